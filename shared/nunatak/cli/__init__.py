@@ -1,0 +1,1 @@
+"""Commands: the layer that wires recipes to the library."""

@@ -1,0 +1,1 @@
+"""Corpora, text, features, augmentation, the batch plan and the loader."""

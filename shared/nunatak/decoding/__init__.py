@@ -1,0 +1,1 @@
+"""Searches, language models, scoring and reports."""

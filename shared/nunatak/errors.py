@@ -1,0 +1,46 @@
+"""Errors that a user can fix, and how a command reports them."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+EXIT_UNFINISHED = 75  # EX_TEMPFAIL: stopped on request; the same command goes on
+
+
+class UserError(Exception):
+    """Bad input or a bad set-up. The message names the file, the cause and the fix."""
+
+
+def describe(error: BaseException) -> str:
+    """The cause of an error in one line, for use inside a message."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def user_message(error: BaseException) -> str | None:
+    """What to tell the user, or None for a fault in the program, which keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{describe(error)}. Check the path, its permissions and the free space."
+    return None
+
+
+@contextmanager
+def report_errors() -> Iterator[None]:
+    """Around a command: bad input ends in one message and a non-zero status."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        sys.exit(141)
+    except Exception as error:
+        message = user_message(error)
+        if message is None:
+            raise
+        sys.exit(f"error: {message}")

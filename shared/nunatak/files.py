@@ -1,0 +1,179 @@
+"""Reading text as people save it, and writing files that a crash cannot tear."""
+
+import codecs
+import errno
+import fcntl
+import gzip
+import hashlib
+import io
+import json
+import os
+import time
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from nunatak.errors import UserError, describe
+
+MAX_LINE_CHARACTERS = 1_000_000
+
+
+def _open_text(path: Path) -> io.TextIOWrapper:
+    raw: Any = path.open("rb")
+    if raw.peek(2)[:2] == b"\x1f\x8b":
+        raw.close()
+        raw = gzip.open(path)  # noqa: SIM115
+    is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    # Undecodable bytes become surrogates, so that the error can name their line.
+    return io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """(line number, NFC text without trailing space) for each line that is not blank.
+
+    Takes UTF-8 or UTF-16 with or without gzip, a byte-order mark, and any line ending.
+    """
+    try:
+        with _open_text(path) as file:
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise UserError(
+                        f"{path}:{number}: the line is over the limit of "
+                        f"{MAX_LINE_CHARACTERS:,} characters. Split it."
+                    )
+                if "\0" in line or not (line.isascii() or _is_unicode(line)):
+                    raise UserError(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.")
+                if line := line.lstrip("\ufeff").rstrip():
+                    yield number, unicodedata.normalize("NFC", line)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(
+            f"{path}: cannot be read ({describe(error)}). Check the path, or restore the file."
+        ) from None
+
+
+def _is_unicode(line: str) -> bool:
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSON-lines log, less any line that a crash tore. None if it is missing."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict):
+            records.append(record)
+    return records
+
+
+def json_line(record: dict[str, Any]) -> str:
+    return json.dumps(record, ensure_ascii=False) + "\n"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """A binary file that appears at `path` whole and synced, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # makes the rename survive a power cut
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def remove_unfinished_writes(folder: Path, pattern: str = "*") -> None:
+    """Delete what a killed `atomic_write` left. Call it only while holding the folder's lock."""
+    for path in folder.glob(f".{pattern}.*.tmp"):
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, *, wait_seconds: float, busy: str) -> Iterator[None]:
+    """Hold a lock that dies with this process. `busy` is the error if another holds it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + wait_seconds
+    with path.open("a") as file:
+        while True:
+            try:
+                # Unlike flock, a POSIX lock is not inherited by forked loader workers.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    break  # the file system has no locks, as some Lustre mounts
+                if time.monotonic() >= deadline:
+                    raise UserError(busy) from None
+                time.sleep(0.1)
+        yield
+
+
+def digest(*values: Any) -> str:
+    """A short hash of JSON-like values."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def file_state(path: Path) -> tuple[int, int] | None:
+    """Size and modification time, which change when the file does. None if it is missing."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+class Stamp:
+    """Records that a step finished on given inputs, so that a rerun can skip it."""
+
+    def __init__(self, path: Path, *inputs: Any) -> None:
+        self._path = path
+        self._key = digest(*inputs)
+
+    def is_current(self) -> bool:
+        """True if the inputs are the same and every output is still there, at its size."""
+        records = read_records(self._path)
+        if not records or records[0].get("inputs") != self._key:
+            return False
+        for name, size in records[0]["outputs"].items():
+            state = file_state(self._path.parent / name)
+            if state is None or state[0] != size:
+                return False
+        return True
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def write(self, outputs: Iterable[Path]) -> None:
+        sizes = {os.path.relpath(p, self._path.parent): p.stat().st_size for p in outputs}
+        write_text(self._path, json_line({"inputs": self._key, "outputs": sizes}))

@@ -1,0 +1,1 @@
+"""Tasks turn a model and a batch into named losses and their counts."""
