@@ -1,0 +1,1 @@
+"""N-gram language models: reading, training, matching to tokens and scoring."""
