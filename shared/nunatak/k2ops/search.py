@@ -1,0 +1,207 @@
+"""Lattice searches on k2. Tensors and plain data in, plain data out, so a pipe can carry both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import k2
+import torch
+from torch import Tensor
+
+# Word sequences matched against a lattice at once, which bounds the memory of a long utterance.
+_SEQUENCES_AT_ONCE = 25
+_BACK_OFF = 1 << 30  # a label that no word has
+
+
+class ScoredPath(NamedTuple):
+    labels: list[int]  # words of the graph, or tokens where there is no graph
+    am_score: float
+    lm_score: float  # before scaling
+
+
+class K2Decoder:
+    """Holds the graphs. A graph arrives as k2 lays it out: `arcs` is (arcs, 4) in int32, with
+    source, destination, label and the bits of a float32 score, ordered by source.
+    """
+
+    def __init__(self) -> None:
+        self._hlg: k2.Fsa = None
+        self._hlg_scale = 1.0
+        self._second_lm: k2.Fsa = None
+        self._second_lm_words = torch.empty(0)
+
+    def set_graph(self, arcs: Tensor, words: Tensor) -> None:
+        """`words` is (arcs,): the word that each arc emits, or 0; -1 on a final arc."""
+        hlg = k2.create_fsa_vec([k2.Fsa(arcs)])
+        hlg.words = words
+        self._hlg = k2.arc_sort(hlg)
+        self._hlg.lm_scores = self._hlg.scores.clone()
+        self._hlg_scale = 1.0
+
+    def set_second_lm(self, arcs: Tensor, words: Tensor) -> None:
+        """Label 0 backs off. `words[i]` is this LM's label for word i of the HLG."""
+        lm = k2.create_fsa_vec([k2.Fsa(arcs)])
+        # Label 0 is needed for the loops in which the LM waits out frames with no word.
+        lm = _relabelled(lm, lm.labels.masked_fill(lm.labels == 0, _BACK_OFF))
+        lm.second_scores = lm.scores.clone()
+        lm.scores = torch.zeros_like(lm.scores)
+        self._second_lm = k2.arc_sort(k2.add_epsilon_self_loops(lm))
+        self._second_lm_words = words
+
+    def search_topology(
+        self, log_probs: Tensor, lengths: list[int], device: str
+    ) -> list[list[ScoredPath]]:
+        """The best path of each utterance through the CTC topology."""
+        log_probs = log_probs.to(_usable(device))
+        # The standard topology is quadratic in the vocabulary. This one takes the same frame
+        # labels, and `unique_consecutive` below reads them as the standard one would.
+        topology = k2.ctc_topo(log_probs.size(2) - 1, modified=True, device=log_probs.device)
+        lattices = k2.intersect_dense_pruned(
+            k2.create_fsa_vec([k2.arc_sort(topology)]),
+            _frames(log_probs, lengths),
+            search_beam=4.0,
+            output_beam=1.0,
+            min_active_states=1,
+            max_active_states=1000,
+        )
+        results = []
+        for lattice in _split(lattices):
+            if lattice is None:
+                results.append([])
+                continue
+            path = k2.shortest_path(lattice, use_double_scores=True)
+            tokens = _emitted(path.labels.unique_consecutive())
+            results.append([ScoredPath(tokens, _total(path.scores), 0.0)])
+        return results
+
+    def search_graph(
+        self,
+        log_probs: Tensor,
+        lengths: list[int],
+        device: str,
+        lm_scale: float,
+        pruning: dict[str, float],
+        num_paths: int,
+        nbest_scale: float,
+        rescore: str | None,
+    ) -> list[list[ScoredPath]]:
+        """Each utterance's best path and those of `num_paths` samples; none for an empty lattice.
+
+        `rescore` says what the second LM scores: "lattice", "paths" or None.
+        """
+        log_probs = log_probs.to(_usable(device))
+        self._hlg = self._hlg.to(log_probs.device)
+        if lm_scale != self._hlg_scale:
+            self._hlg.scores = self._hlg.lm_scores * lm_scale
+            self._hlg_scale = lm_scale
+        lattices = k2.intersect_dense_pruned(self._hlg, _frames(log_probs, lengths), **pruning)
+        results: list[list[ScoredPath]] = []
+        for lattice in _split(lattices):
+            if lattice is None:
+                results.append([])
+                continue
+            lattice.am_scores = lattice.scores - lm_scale * lattice.lm_scores
+            lattice = _relabelled(lattice, lattice.words)
+            if rescore == "lattice":
+                lattice = self._rescored(lattice, lm_scale)
+            paths = _best_paths(lattice)
+            if num_paths:
+                sampled = _sample_words(lattice, num_paths, nbest_scale)
+                paths += _align(lattice, [words for words in sampled if words != paths[0].labels])
+            results.append(self._rescored_paths(paths) if rescore == "paths" else paths)
+        return results
+
+    def _rescored(self, lattices: k2.Fsa, lm_scale: float) -> k2.Fsa:
+        """The same paths of words, with the second LM's scores in place of the first's."""
+        # The LM backs off while the lattice waits in a loop.
+        waiting, origins = k2.add_epsilon_self_loops(lattices, ret_arc_map=True)
+        words = waiting.labels
+        labels = torch.where(words > 0, self._second_lm_words[words.clamp(min=0).long()], words)
+        waiting = _relabelled(waiting, labels.masked_fill(origins < 0, _BACK_OFF))
+        rescored = _intersect(self._second_lm, waiting)
+        rescored.lm_scores = rescored.second_scores
+        rescored.scores = rescored.am_scores + lm_scale * rescored.lm_scores
+        return _relabelled(rescored, rescored.words)
+
+    def _rescored_paths(self, paths: list[ScoredPath]) -> list[ScoredPath]:
+        chains = k2.linear_fsa([path.labels for path in paths])
+        chains.words = chains.labels.clone()
+        chains.am_scores = torch.zeros_like(chains.scores)
+        rescored = _best_paths(self._rescored(chains, lm_scale=1.0))
+        return [path._replace(lm_score=rescored[i].lm_score) for i, path in enumerate(paths)]
+
+
+def _usable(device: str) -> torch.device:
+    """`device`, unless this build of k2 or torch is for the CPU alone."""
+    return torch.device(device if k2.with_cuda and torch.cuda.is_available() else "cpu")
+
+
+def _frames(log_probs: Tensor, lengths: list[int]) -> k2.DenseFsaVec:
+    segments = [[i, 0, length] for i, length in enumerate(lengths)]
+    return k2.DenseFsaVec(log_probs, torch.tensor(segments, dtype=torch.int32))
+
+
+def _split(lattices: k2.Fsa) -> Iterator[k2.Fsa | None]:
+    """Each lattice as a batch of one, or None if it has no path.
+
+    From here on no utterance can sway another, and an empty one can fail no other.
+    """
+    lattices = lattices.to("cpu")
+    for i in range(lattices.shape[0]):
+        lattice = k2.connect(k2.index_fsa(lattices, torch.tensor([i], dtype=torch.int32)))
+        yield k2.top_sort(lattice) if lattice.num_arcs else None
+
+
+def _relabelled(fsas: k2.Fsa, labels: Tensor) -> k2.Fsa:
+    """A copy with other labels. k2 caches properties, so labels must not change in place."""
+    arcs = fsas.arcs.clone()
+    arcs.values()[:, 2] = labels
+    copy = k2.Fsa(arcs)
+    for name, values in fsas.named_tensor_attr(include_scores=False):
+        setattr(copy, name, values)
+    return copy
+
+
+def _intersect(one: k2.Fsa, many: k2.Fsa) -> k2.Fsa:
+    """Each of `many` with `one`, which is sorted by label. Label 0 matches only itself."""
+    all_to_first = torch.zeros(many.shape[0], dtype=torch.int32)
+    product = k2.intersect_device(one, many, all_to_first, sorted_match_a=True)
+    return k2.top_sort(k2.connect(product))
+
+
+def _best_paths(lattices: k2.Fsa) -> list[ScoredPath]:
+    best = k2.shortest_path(lattices, use_double_scores=True)
+    shape = best.arcs.shape()
+    edges = shape.row_splits(2)[shape.row_splits(1).long()]  # each path's first arc
+    sizes = edges.diff().tolist()
+    words, am, lm = (values.split(sizes) for values in (best.words, best.am_scores, best.lm_scores))
+    return [ScoredPath(_emitted(words[i]), _total(am[i]), _total(lm[i])) for i in range(len(sizes))]
+
+
+def _sample_words(lattice: k2.Fsa, num_paths: int, nbest_scale: float) -> list[list[int]]:
+    """The distinct word sequences of sampled paths. A smaller scale gives more of them."""
+    flattened = _relabelled(lattice, lattice.labels)
+    flattened.scores = lattice.scores * nbest_scale
+    # Despite its name this draws at evenly spaced quantiles, so the result is repeatable.
+    paths = k2.random_paths(flattened, use_double_scores=True, num_paths=num_paths)
+    words = k2.ragged.index(lattice.words, paths).remove_values_leq(0).tolist()[0]
+    return [list(sequence) for sequence in sorted(set(map(tuple, words)))]
+
+
+def _align(lattice: k2.Fsa, sequences: list[list[int]]) -> list[ScoredPath]:
+    """The best path of each word sequence; a sampled path is seldom its words' best."""
+    lattice = k2.arc_sort(lattice)
+    paths = []
+    for start in range(0, len(sequences), _SEQUENCES_AT_ONCE):
+        chains = k2.linear_fsa(sequences[start : start + _SEQUENCES_AT_ONCE])
+        paths += _best_paths(_intersect(lattice, k2.add_epsilon_self_loops(chains)))
+    return paths
+
+
+def _emitted(labels: Tensor) -> list[int]:
+    return labels[labels > 0].tolist()
+
+
+def _total(scores: Tensor) -> float:
+    return scores.double().sum().item()
