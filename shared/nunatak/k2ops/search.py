@@ -126,8 +126,9 @@ class K2Decoder:
 
     def _rescored_paths(self, paths: list[ScoredPath]) -> list[ScoredPath]:
         chains = k2.linear_fsa([path.labels for path in paths])
-        chains.words = chains.labels.clone()
-        chains.am_scores = torch.zeros_like(chains.scores)
+        # k2 checks strides, and a plain clone of one element keeps that of the arc table.
+        chains.words = chains.labels.clone(memory_format=torch.contiguous_format)
+        chains.am_scores = torch.zeros(chains.num_arcs)
         rescored = _best_paths(self._rescored(chains, lm_scale=1.0))
         return [path._replace(lm_score=rescored[i].lm_score) for i, path in enumerate(paths)]
 

@@ -76,7 +76,7 @@ def make_grammar(arpa: Arpa, word_ids: list[int], backoff_label: int) -> Fst:
     if end_id < 0:
         finals[_ROOT] = 0.0
     for _ in range(arpa.order - 1):
-        finals = np.where(np.isfinite(finals), finals, lower_costs + finals[lower])
+        finals = np.minimum(finals, lower_costs + finals[lower])
         idle = ~predicts[targets]  # a history that predicts nothing can only back off
         costs[idle] += lower_costs[targets[idle]]
         targets[idle] = lower[targets[idle]]
