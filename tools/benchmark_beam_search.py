@@ -86,7 +86,8 @@ def cached_log_probs(recordings: list[Path], cache_dir: Path) -> list[Tensor]:
 
 
 def in_batches(search: Search, batch_size: int, log_probs: list[Tensor]) -> list[str]:
-    order = sorted(range(len(log_probs)), key=lambda i: len(log_probs[i]))
+    # Longest first: a batch costs a step per frame of its longest, however few it holds.
+    order = sorted(range(len(log_probs)), key=lambda i: -len(log_probs[i]))
     texts: dict[int, str] = {}
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]

@@ -151,7 +151,7 @@ def _ctc_scores(old: Prefixes, step: Step, numbers: Array) -> tuple[Array, Array
 
     am_blank = old.am + step.blank_scores
     am[0] = log_add(am_blank, am_token)
-    return am, am_blank, xp.where(am_token < IMPOSSIBLE, IMPOSSIBLE, am_token)
+    return am, am_blank, am_token
 
 
 def _best_options(totals: Array, beam_size: int, numbers: Array) -> tuple[Array, Array]:

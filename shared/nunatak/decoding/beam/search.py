@@ -37,7 +37,7 @@ class BeamSearch:
         length_bonus: float = 0.0,
         hotwords: Hotwords | None = None,
         tokens_per_frame: int = 16,
-        token_beam: float = 10.0,
+        token_beam: float = 8.0,
     ) -> None:
         _check_range("--beam-size", beam_size, 1, MAX_BEAM_SIZE)
         if nbest > beam_size:

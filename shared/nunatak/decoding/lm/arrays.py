@@ -3,7 +3,7 @@
 Integers, because a float `exp` or `log` can differ in its last bit with an element's place in a
 tensor, which is enough to turn a tie. Numpy, because a search is many operations on small arrays,
 and torch spends several times as long on starting each. The code that runs for every frame uses
-only what the two libraries spell alike, such as `array.take(flat_indexes)`.
+what the two libraries spell alike wherever it can, such as `array.take(flat_indexes)`.
 """
 
 import copy
@@ -39,9 +39,11 @@ def to_fixed(nats: torch.Tensor) -> torch.Tensor:
 
 def log_add(a: Array, b: Array) -> Array:
     """log(exp(a) + exp(b))"""
-    table = _log_add_table(None if library(a) is np else a.device)
-    xp, gaps = library(a), abs(a - b)
-    return xp.maximum(a, b) + table.take(xp.where(gaps < len(table), gaps, len(table) - 1))
+    gaps = abs(a - b)
+    if library(a) is np:
+        return np.maximum(a, b) + _log_add_table(None).take(gaps, mode="clip")
+    table = _log_add_table(a.device)
+    return torch.maximum(a, b) + table.take(gaps.clamp_max(len(table) - 1))
 
 
 @cache
