@@ -65,7 +65,7 @@ class K2Decoder:
             min_active_states=1,
             max_active_states=1000,
         )
-        results = []
+        results: list[list[ScoredPath]] = []
         for lattice in _split(lattices):
             if lattice is None:
                 results.append([])

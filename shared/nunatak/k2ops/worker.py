@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import time
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from torch import Tensor
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.int32)}
 
 
-def send(pipe: IO[bytes], message: dict[str, Any]) -> None:
+def send(pipe: Any, message: dict[str, Any]) -> None:
     tensors = {k: v.cpu().contiguous() for k, v in message.items() if isinstance(v, Tensor)}
     plain = {k: v for k, v in message.items() if k not in tensors}
     layouts = {k: [str(v.dtype), list(v.shape)] for k, v in tensors.items()}
