@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import io
 import json
+import logging
 import os
 import time
 import unicodedata
@@ -31,10 +32,11 @@ def _open_text(path: Path) -> io.TextIOWrapper:
     return io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, *, normalize: bool = True) -> Iterator[tuple[int, str]]:
     """(line number, NFC text without trailing space) for each line that is not blank.
 
     Takes UTF-8 or UTF-16 with or without gzip, a byte-order mark, and any line ending.
+    Turn `normalize` off for lines that hold paths, which must keep their spelling.
     """
     try:
         with _open_text(path) as file:
@@ -48,7 +50,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 if "\0" in line or not (line.isascii() or _is_unicode(line)):
                     raise UserError(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.")
                 if line := line.lstrip("\ufeff").rstrip():
-                    yield number, unicodedata.normalize("NFC", line)
+                    yield number, unicodedata.normalize("NFC", line) if normalize else line
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(
             f"{path}: cannot be read ({describe(error)}). Check the path, or restore the file."
@@ -64,7 +66,7 @@ def _is_unicode(line: str) -> bool:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The objects of a JSON-lines log, less any line that a crash tore. None if it is missing."""
+    """The objects of a JSON-lines log, less any line that a crash tore; [] if it is missing."""
     records = []
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:
@@ -112,9 +114,18 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def remove_unfinished_writes(folder: Path, pattern: str = "*") -> None:
+@contextmanager
+def try_writing(path: Path) -> Iterator[None]:
+    """Around a write that a run can do without: a failure is only a warning."""
+    try:
+        yield
+    except OSError as error:
+        logging.getLogger(__name__).warning("%s cannot be written (%s).", path, describe(error))
+
+
+def remove_unfinished_writes(folder: Path) -> None:
     """Delete what a killed `atomic_write` left. Call it only while holding the folder's lock."""
-    for path in folder.glob(f".{pattern}.*.tmp"):
+    for path in folder.glob(".*.tmp"):
         path.unlink(missing_ok=True)
 
 

@@ -40,6 +40,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
+
     @abstractmethod
     def state(self) -> dict[str, Any]:
         """Plain data from which `tokenizer_from_state` rebuilds this tokenizer."""
@@ -108,6 +111,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        return self._processor.encode(texts)  # on all cores
 
     def state(self) -> dict[str, Any]:
         return {"type": "sentencepiece", "model": self._model.hex()}

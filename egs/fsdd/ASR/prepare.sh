@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Prepares the Free Spoken Digit Dataset: stages 0 to 2. See ./prepare.sh --help.
+# shellcheck source=shared/stages.sh
+. "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
+
+option units bpe "Tokens: bpe or char"
+parse_options "$@"
+
+if stage 0 "corpus"; then
+  get_corpus
+fi
+
+if stage 1 "manifests and features"; then
+  make_manifests
+  make_features
+fi
+
+if stage 2 "tokens"; then
+  step train_tokenizer --units "$units" --vocab-size 64  # enough for each word to be one token
+fi

@@ -1,0 +1,31 @@
+"""Stage 0: download and unpack a recipe's corpus into download/."""
+
+from dataclasses import dataclass
+
+from nunatak.cli.step import run_step
+from nunatak.config import option
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.download import OPENSLR, Archive, fetch_archive
+from nunatak.data.workdir import WorkDir
+
+MUSAN = Archive(
+    f"{OPENSLR}/resources/17/musan.tar.gz", "0c472d4fc0c5141eca47ad1ffeb2a7df", "musan", "musan"
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Download."""
+
+    parts: tuple[str, ...] = option((), "Parts to fetch (default: the recipe's choice)")
+    mirror: str | None = option(None, "A server with the same paths as the corpus's home")
+    musan: bool = option(False, "Fetch MUSAN, 11 GB of noise, instead of the corpus")
+
+
+def download(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+    for archive in [MUSAN] if options.musan else module.archives(options.parts):
+        fetch_archive(archive, work.root / "download", options.mirror)
+
+
+if __name__ == "__main__":
+    run_step(download, Options, __doc__)

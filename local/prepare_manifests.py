@@ -1,0 +1,29 @@
+"""Stage 1: check a corpus, and write its lhotse manifests into data/manifests/."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nunatak.cli.step import run_step
+from nunatak.config import option
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.manifests import StageOneOptions, prepare_manifests
+from nunatak.data.workdir import WorkDir
+
+
+@dataclass(frozen=True)
+class Options(StageOneOptions):
+    """Manifests."""
+
+    corpus_dir: Path | None = option(None, "The corpus (default: what stage 0 made)")
+    demo: bool = option(False, "Stage 0 made a demo")
+    parts: tuple[str, ...] = option((), "Parts to prepare (default: all that are there)")
+
+
+def prepare(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+    from_stage_0 = work.root / ("demo" if options.demo else "download") / module.folder
+    corpus_dir = (options.corpus_dir or from_stage_0).resolve()
+    prepare_manifests(module, corpus_dir, options.parts, work.manifests, options)
+
+
+if __name__ == "__main__":
+    run_step(prepare, Options, __doc__)

@@ -1,0 +1,41 @@
+"""Stage 2: make the tokens from the training text, in data/lang_char/ or data/lang_bpe_N/."""
+
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+from nunatak.cli.step import run_step
+from nunatak.config import option
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.manifests import training_texts
+from nunatak.data.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
+from nunatak.data.workdir import WorkDir
+from nunatak.files import Stamp
+
+logger = logging.getLogger("nunatak")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Tokens."""
+
+    units: Literal["char", "bpe"] = option("bpe", "Characters, or SentencePiece's BPE")
+    vocab_size: int = option(500, "Most pieces that BPE may learn", at_least=4)
+
+
+def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+    texts = training_texts(module, work)
+    is_char = options.units == "char"
+    lang_dir = work.data / ("lang_char" if is_char else f"lang_bpe_{options.vocab_size}")
+    stamp = Stamp(lang_dir / ".tokens.done", texts)
+    if not stamp.is_current():
+        if is_char:
+            stamp.write(CharTokenizer.train(texts).save(lang_dir))
+        else:
+            stamp.write(SentencePieceTokenizer.train(texts, options.vocab_size).save(lang_dir))
+    work.set_lang_dir(lang_dir)
+    logger.info("%d tokens in %s", load_tokenizer(lang_dir).vocab_size, lang_dir)
+
+
+if __name__ == "__main__":
+    run_step(train_tokenizer, Options, __doc__)

@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# Helpers for every script: messages, and finding or installing a Python with nunatak.
+
+NUNATAK_ROOT=${NUNATAK_ROOT:-$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)}
+
+log() { echo "$*" >&2; }
+die() { log "error: $*"; exit 1; }
+
+# A stray folder called nunatak in the current one must not pass for the package.
+has_nunatak() { "$1" -c 'import sys; del sys.path[0]; import nunatak.cli' 2>/dev/null; }
+
+# install_requirements VENV FILE: creates VENV if needed, and installs FILE unless that is done.
+install_requirements() {
+  local venv=$1 file=$2 wanted
+  wanted=$(cd "$NUNATAK_ROOT" && { pwd; cat requirements.txt "$file" pyproject.toml; } | cksum)
+  if [[ $(cat "$venv/.installed-$file" 2>/dev/null) == "$wanted" ]]; then return; fi
+  if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))' 2>/dev/null ||
+      die "nunatak needs Python 3.11.4 or newer as python3. Install it, or activate it."
+    python3 -m venv "$venv" || die "cannot create $venv. On Debian or Ubuntu, install python3-venv."
+  fi
+  log "== Installing $file into $venv (once; the log is $venv/install.log)"
+  (cd "$NUNATAK_ROOT" && "$venv/bin/python" -m pip install -r "$file") >"$venv/install.log" 2>&1 || {
+    tail -n 5 "$venv/install.log" >&2
+    die "pip failed; see $venv/install.log. Check the network, then run the same command."
+  }
+  echo "$wanted" >"$venv/.installed-$file"
+}
+
+# Sets NUNATAK_PYTHON: the active environment if it has nunatak, or else the checkout's .venv.
+find_python() {
+  local venv=$NUNATAK_ROOT/.venv
+  if [[ -z ${NUNATAK_PYTHON:-} ]]; then
+    if has_nunatak python3; then
+      NUNATAK_PYTHON=$(command -v python3)
+    else
+      install_requirements "$venv" requirements.txt
+      NUNATAK_PYTHON=$venv/bin/python
+    fi
+  fi
+  export NUNATAK_PYTHON
+}

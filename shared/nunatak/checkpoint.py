@@ -1,0 +1,91 @@
+"""The checkpoint file: plain data and tensors, checked on reading, never code."""
+
+import io
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nunatak.errors import UserError, describe
+from nunatak.files import atomic_write
+
+FORMAT_VERSION = 1
+BEST_NAME = "best-valid-loss.pt"
+
+
+class DamagedCheckpoint(UserError):
+    """The file is cut short or its bytes have changed."""
+
+
+def numbered_checkpoints(exp_dir: Path, kind: str) -> dict[int, Path]:
+    """The files `KIND-N.pt` by N, rising. `kind` is `epoch` or `checkpoint`."""
+    matches = (re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in exp_dir.glob("*.pt"))
+    return dict(sorted((int(match[1]), exp_dir / match[0]) for match in matches if match))
+
+
+def serialize(state: Mapping[str, Any]) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save({**state, "format_version": FORMAT_VERSION}, buffer)
+    return buffer.getbuffer()
+
+
+def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(serialize(state))
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path}: there is no such checkpoint. Check the path, or train first.")
+    return deserialize(path.read_bytes(), path)
+
+
+def deserialize(data: bytes, path: Path) -> dict[str, Any]:
+    """Read a checkpoint's bytes. `path` is for messages."""
+    try:
+        # torch.load does not verify the checksums that torch.save writes.
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum is wrong")
+        state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path}: it holds Python objects, and loading those could run code. "
+            "Use a checkpoint that nunatak wrote."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # damage shows as almost any error
+        raise DamagedCheckpoint(
+            f"{path}: damaged, or not a checkpoint ({describe(error)}). Use another one."
+        ) from None
+    if not isinstance(state, dict) or not {"format_version", "model"} <= state.keys():
+        raise UserError(f"{path}: not a nunatak checkpoint. Use one that train.py wrote.")
+    if state["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{path}: it has format {state['format_version']}, and this release reads format "
+            f"{FORMAT_VERSION}. Upgrade nunatak."
+        )
+    return state
+
+
+def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Load strictly: a missing, extra or misshapen tensor is an error."""
+    wanted = model.state_dict()
+    faults = [f"{name} is missing" for name in wanted if name not in weights]
+    for name, tensor in weights.items():
+        if name not in wanted:
+            faults.append(f"{name} is not in the model")
+        elif tensor.shape != wanted[name].shape:
+            faults.append(f"{name} is {tuple(tensor.shape)}, not {tuple(wanted[name].shape)}")
+    if faults:
+        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(
+            f"{path}: the weights do not fit the model: {'; '.join(faults[:3])}{more}. "
+            "Use an unedited checkpoint."
+        )
+    model.load_state_dict(weights)

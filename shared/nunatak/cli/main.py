@@ -1,0 +1,55 @@
+"""The `nunatak` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import nunatak
+from nunatak.cli.recipes import DEFAULT_RECIPE, find_recipe
+from nunatak.data.workdir import WorkDir
+from nunatak.errors import UserError, report_errors
+
+COMMANDS = {
+    "run": "prepare, train and decode a recipe, in this folder",
+    "train": "run a recipe's train.py: nunatak train [--recipe R] [FLAGS]",
+    "decode": "run a recipe's decode.py: nunatak decode [--recipe R] [FLAGS]",
+    "transcribe": "turn audio files into text",
+    "doctor": "report devices, back ends and packages, and test the link between ranks",
+}
+
+
+def _run_script(name: str, argv: Sequence[str]) -> None:
+    """Become the recipe's script, so that signals and launchers reach it directly."""
+    parser = argparse.ArgumentParser(f"nunatak {name}", add_help=False, allow_abbrev=False)
+    parser.add_argument("--recipe")
+    parser.add_argument("--work-dir", "--work_dir", type=Path, default=Path.cwd())
+    known, flags = parser.parse_known_args(argv)
+    remembered = WorkDir(known.work_dir.expanduser()).remembered()
+    script = find_recipe(known.recipe or remembered.get("recipe") or DEFAULT_RECIPE) / f"{name}.py"
+    if not script.is_file():
+        raise UserError(f"{script} is missing: this recipe cannot {name}.")
+    os.execv(
+        sys.executable, [sys.executable, str(script), "--work-dir", str(known.work_dir), *flags]
+    )
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    if words[:1] and words[0].startswith(("--local-rank=", "--local_rank=")):
+        words.append(words.pop(0))  # torch.distributed.launch puts it first
+    command, argv = (words[0], words[1:]) if words else ("--help", [])
+    with report_errors():
+        if command == "--version":
+            print(nunatak.__version__)
+        elif command in ("-h", "--help"):
+            rows = "".join(f"  {name:<12}{text}\n" for name, text in COMMANDS.items())
+            print(f"usage: nunatak COMMAND [FLAGS]\n\n{rows}\nEach command has --help.")
+        elif command not in COMMANDS:
+            raise UserError(f"unknown command {command!r}. Use one of: {', '.join(COMMANDS)}.")
+        elif command in ("train", "decode"):
+            _run_script(command, argv)
+        else:  # imported on demand, since torch takes seconds
+            sys.exit(importlib.import_module(f"nunatak.cli.{command}").main(argv))

@@ -1,0 +1,179 @@
+"""`nunatak run` and `./run.sh`: a recipe's stages, from download to error rate.
+
+Stages: 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode.
+Other flags go to the recipe's prepare.sh, and those after `--` to its train.py.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from nunatak.cli.recipes import DEFAULT_RECIPE, find_recipe, recipe_name, script_environment
+from nunatak.config import Parser, find_config, option
+from nunatak.data.workdir import WorkDir
+from nunatak.decoding.results import result_line
+from nunatak.errors import UserError, report_errors
+from nunatak.files import Stamp, file_state, read_records, write_text
+from nunatak.ranks.process import STOP_SIGNALS, die_with_parent
+
+TRAIN_STAGE, DECODE_STAGE = 3, 4
+# Flags after `--` that say where things are, which decoding must know too.
+_SHARED_WITH_DECODE = ("--exp-dir", "--manifest-dir", "--lang-dir", "--device", "--num-workers")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Run."""
+
+    recipe: str | None = option(None, "A name or a folder (default: the librispeech demo)")
+    stage: int = option(0, "First stage", at_least=-1, at_most=DECODE_STAGE)
+    stop_stage: int = option(DECODE_STAGE, "Last stage", at_least=0)
+    demo: bool | None = option(None, "Use a small synthetic corpus")
+    corpus_dir: Path | None = option(None, "The unpacked corpus; skips the download")
+    work_dir: Path | None = option(None, "Gets data/ and exp/, and remembers these flags")
+    world_size: int | None = option(None, "Ranks to train with, one per GPU", at_least=1)
+    config: str | None = option(None, "tiny, small, large or a YAML file")
+
+
+def _call(command: Sequence[str | Path], *, quiet: bool = False) -> None:
+    """Run a stage's script. Signals go on to it, and its failure ends the run."""
+    parent = os.getpid()
+    child = subprocess.Popen(
+        [str(word) for word in command],
+        env=script_environment(),
+        stdout=subprocess.DEVNULL if quiet else None,
+        preexec_fn=lambda: die_with_parent(parent),
+    )
+    signals: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        signals.append(number)
+        child.terminate()
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward)
+    status = child.wait()
+    if status < 0 and not signals:
+        print(f"error: {command[1]} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
+    if status or signals:
+        sys.exit(status if status > 0 else 128 + (signals[0] if signals else -status))
+
+
+def _pairs(words: Sequence[str]) -> dict[str, str]:
+    """Each `--flag value` or `--flag=value`."""
+    split = [
+        part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    pairs = zip(split, [*split[1:], ""], strict=False)
+    return {name.replace("_", "-"): value for name, value in pairs if name[:2] == "--"}
+
+
+def _check_prepared_with(flags: Sequence[str], work: WorkDir) -> None:
+    """When no preparation runs, a flag for it must only repeat what was done."""
+    remembered = work.remembered()
+    if flags and not flags[0].startswith("--"):
+        raise UserError(f"unknown argument {flags[0]}. See --help.")
+    for flag, value in _pairs(flags).items():
+        name = flag[2:].replace("-", "_")
+        if name not in (*remembered, "demo", "corpus_dir", "num_jobs"):
+            raise UserError(f"unknown flag {flag}. Flags for train.py go after `--`; see --help.")
+        before = remembered.get(name, value)
+        same_folder = name.endswith("_dir") and Path(before).resolve() == Path(value).resolve()
+        if before != value and not same_folder:
+            raise UserError(
+                f"{work.data} was not prepared with {flag} {value}. Start from --stage 0, or leave "
+                "the flag out."
+            )
+
+
+def _decode(command: list[str | Path], work: WorkDir, exp_dir: Path, config: Path | None) -> None:
+    inputs = [*exp_dir.glob("*.pt"), *work.data.glob("*/*.gz"), *work.data.glob("lm/*"), config]
+    states = {str(p): file_state(p) for p in inputs if p and "-avg-" not in p.name}
+    stamp = Stamp(exp_dir / ".decode.done", command, states)
+    printed = exp_dir / ".decode.txt"
+    if stamp.is_current():
+        print(f"Decoded already; see {exp_dir / 'report.html'}", file=sys.stderr)
+        print(printed.read_text(encoding="utf-8"), end="")
+        return
+    before = len(read_records(exp_dir / "results.jsonl"))
+    _call(command)
+    results = read_records(exp_dir / "results.jsonl")[before:]
+    if results:
+        write_text(printed, "".join(result_line(result) + "\n" for result in results))
+        kept = [exp_dir / "report.html", exp_dir / "results.jsonl", printed]
+        stamp.write([*kept, *(exp_dir / result["recogs"] for result in results)])
+
+
+def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
+    words = list(argv)
+    split = words.index("--") if "--" in words else len(words)
+    parser = Parser([RunConfig], __doc__, "./run.sh" if in_checkout else "nunatak run")
+    given, prepare_flags = parser.read_known(words[:split])
+    config, train_flags = RunConfig(**given), words[split + 1 :]
+    stages = range(max(config.stage, 0), min(config.stop_stage, DECODE_STAGE) + 1)
+    if not stages:
+        raise UserError(f"--stage {config.stage} comes after --stop-stage {config.stop_stage}.")
+    if train_flags and stages[-1] < TRAIN_STAGE:
+        raise UserError("the flags after `--` are for training, and --stop-stage ends before it.")
+
+    root = config.work_dir or (
+        find_recipe(config.recipe or DEFAULT_RECIPE) if in_checkout else Path.cwd()
+    )
+    work = WorkDir(root)
+    remembered = work.remembered()
+    recipe = find_recipe(config.recipe or remembered.get("recipe") or DEFAULT_RECIPE)
+    if remembered.get("recipe") != recipe_name(recipe):
+        remembered = {}
+    demo = config.demo
+    if demo is None and not (config.recipe or config.corpus_dir or remembered):
+        demo = True
+    if demo is not None:
+        prepare_flags += ["--demo", str(demo).lower()]
+    if config.corpus_dir:
+        prepare_flags += ["--corpus-dir", str(config.corpus_dir)]
+    config_name = config.config or remembered.get("config")
+    config_path = find_config(config_name, recipe / "conf") if config_name else None
+    if config_path and config_path.parent != recipe / "conf":
+        config_name = str(config_path)
+    config_flags = ["--config", config_name] if config_name else []
+
+    place = ["--work-dir", str(root), *config_flags]
+    ranks = ["--world-size", str(config.world_size)] if config.world_size else []
+    train = [
+        sys.executable,
+        recipe / "train.py",
+        *place,
+        *ranks,
+        "--if-changed",
+        "restart",
+        *train_flags,
+    ]
+    is_checked = train_flags or ranks or (config_path and config_path.parent != recipe / "conf")
+    if is_checked and TRAIN_STAGE not in stages[:1] and stages[-1] >= TRAIN_STAGE:
+        _call([*train, "--print-config"], quiet=True)  # a typo should not wait for hours of stage 1
+    if stages[0] < TRAIN_STAGE:
+        limits = ["--stage", str(stages[0]), "--stop-stage", str(stages[-1])]
+        _call(["bash", recipe / "prepare.sh", *place, *limits, *prepare_flags])
+    else:
+        _check_prepared_with(prepare_flags, work)
+        if config.config and config_name and remembered:
+            work.remember({"config": config_name})
+    if TRAIN_STAGE in stages:
+        print(f"== Stage {TRAIN_STAGE}: train", file=sys.stderr, flush=True)
+        _call(train)
+    if DECODE_STAGE in stages:
+        print(f"== Stage {DECODE_STAGE}: decode", file=sys.stderr, flush=True)
+        shared = {flag: v for flag, v in _pairs(train_flags).items() if flag in _SHARED_WITH_DECODE}
+        decode = [sys.executable, recipe / "decode.py", *place, *chain(*shared.items())]
+        _decode(decode, work, Path(shared.get("--exp-dir", root / "exp")), config_path)
+    return 0
+
+
+if __name__ == "__main__":
+    with report_errors():
+        sys.exit(main(sys.argv[1:], in_checkout=True))

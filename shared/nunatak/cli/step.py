@@ -1,0 +1,40 @@
+"""What the preparation steps in `local/` share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.config import option, parse_flags
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.workdir import WorkDir
+from nunatak.errors import report_errors
+from nunatak.files import locked
+from nunatak.logs import log_to_terminal
+
+Options = TypeVar("Options")
+
+
+@dataclass(frozen=True)
+class StepPlace:
+    """Where."""
+
+    recipe: str = option(".", "A recipe's name or folder")
+    work_dir: Path = option(Path(), "The folder that gets data/")
+
+
+def run_step(
+    step: Callable[[AsrDataModule, WorkDir, Options], None],
+    options: type[Options],
+    description: str | None,
+) -> None:
+    """Parse the step's flags and run it, alone in its work folder."""
+    with report_errors():
+        log_to_terminal()
+        settings = parse_flags([StepPlace, options], description)
+        module = load_datamodule(find_recipe(settings[StepPlace].recipe))
+        work = WorkDir(settings[StepPlace].work_dir.absolute())
+        busy = f"{work.data} is being prepared by another process. Wait for it to finish."
+        with locked(work.data / ".lock", wait_seconds=4, busy=busy):
+            step(module(), work, settings[options])

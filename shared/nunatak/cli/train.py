@@ -1,0 +1,163 @@
+"""A recipe's train.py: builds the task and the data, and hands them to the loop."""
+
+import functools
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from nunatak.cli.asr_options import (
+    DECODE_GROUPS,
+    TRAIN_ADVICE,
+    TRAIN_GROUPS,
+    BatchingConfig,
+    NoamConfig,
+)
+from nunatak.cli.options import Folders, parse_recipe_flags
+from nunatak.config import Settings
+from nunatak.data.augment import AugmentConfig
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.dataset import SpeechDataset
+from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
+from nunatak.data.index import CutIndex
+from nunatak.data.plan import PlanSettings
+from nunatak.data.source import LoaderConfig, PlannedData
+from nunatak.data.tokenizer import load_tokenizer
+from nunatak.data.workdir import MUSAN_MANIFEST
+from nunatak.errors import UserError, report_errors
+from nunatak.files import digest
+from nunatak.models.ctc import ModelConfig
+from nunatak.ranks.group import Group
+from nunatak.ranks.launch import LaunchConfig, launch
+from nunatak.tasks.ctc import CtcTask, LossConfig
+from nunatak.training.config import TrainConfig
+from nunatak.training.loop import Trainer
+from nunatak.training.optimizer import OptimizerConfig
+
+logger = logging.getLogger(__name__)
+
+SPEEDS = (0.9, 1.0, 1.1)
+
+
+def train_main(
+    module: type[AsrDataModule], description: str | None = None, argv: Sequence[str] | None = None
+) -> None:
+    """Train on the module's corpus as the command line says, then exit."""
+    with report_errors():
+        settings = parse_train_flags(module, description, argv)
+        work = functools.partial(_train, module(settings[module.Options]), settings)
+        sys.exit(launch(work, settings[LaunchConfig], stops_cleanly=True))
+
+
+def parse_train_flags(
+    module: type[AsrDataModule], description: str | None, argv: Sequence[str] | None
+) -> Settings:
+    settings = parse_recipe_flags(
+        module, TRAIN_GROUPS, DECODE_GROUPS, description, argv, TRAIN_ADVICE
+    )
+    for group in TRAIN_GROUPS:
+        settings[group]  # building a group checks its values, before any process starts
+    if (factor := settings[NoamConfig].lr_factor) is not None:
+        scale = settings[ModelConfig].attention_dim * settings[OptimizerConfig].warmup_steps
+        settings.override({"schedule": "noam", "lr": factor / math.sqrt(scale)})
+    return settings
+
+
+def _train(module: AsrDataModule, settings: Settings, group: Group) -> int:
+    return build_trainer(module, settings, group).run()
+
+
+def build_trainer(module: AsrDataModule, settings: Settings, group: Group) -> Trainer:
+    task, data, identity = build_task_and_data(module, settings, group)
+    return Trainer(task, data, settings, identity, settings[Folders].exp, group)
+
+
+def _noise(settings: Settings, features: FeatureConfig, folder: Path) -> CutIndex | None:
+    wanted, path = settings[AugmentConfig].enable_musan, folder / MUSAN_MANIFEST
+    if wanted is False or (wanted is None and not path.is_file()):
+        return None
+    if not path.is_file():
+        raise UserError(
+            f"--enable-musan true needs {path}. Run prepare.sh --stage 1 --musan-dir DIR first."
+        )
+    noise = CutIndex([path])
+    if noise.feature_config() != features:
+        raise UserError(
+            f"{path} has other feature settings than the speech. Run stage 1 again with "
+            "--musan-dir, or give --enable-musan false."
+        )
+    return noise
+
+
+def build_task_and_data(
+    module: AsrDataModule, settings: Settings, group: Group
+) -> tuple[CtcTask, PlannedData, dict[str, object]]:
+    folders, loader, batching = settings[Folders], settings[LoaderConfig], settings[BatchingConfig]
+    augmentation, seed = settings[AugmentConfig], settings[TrainConfig].seed
+    manifests = folders.cuts(module)
+    prepared = manifests.parts()
+    train_parts, valid_parts = module.train_parts(prepared), module.valid_parts(prepared)
+    if not train_parts:
+        raise UserError(
+            f"{manifests.folder} has no training part, only {', '.join(prepared)}. Prepare one."
+        )
+    lang_dir = folders.lang_dir or folders.work.lang_dir()
+    tokenizer = load_tokenizer(lang_dir)
+    cuts = CutIndex([manifests.path(part) for part in train_parts])
+    valid_cuts = CutIndex([manifests.path(part) for part in valid_parts]) if valid_parts else None
+    features = cuts.feature_config() or FeatureConfig(module.sample_rate)
+    noise = _noise(settings, features, manifests.folder)
+    counts = cuts.token_counts(tokenizer)
+    if group.is_leader:
+        logger.info(
+            "Training on %s%s; validating on %s.",
+            *(", ".join(train_parts), " with noise" * bool(noise)),
+            ", ".join(valid_parts) or "nothing, as no dev part is prepared",
+        )
+        if counts.unknown.sum() > 0.01 * counts.tokens.sum():
+            logger.warning(
+                "%d of %d training tokens are unknown to %s. Run stage 2 again.",
+                *(counts.unknown.sum(), counts.tokens.sum(), lang_dir),
+            )
+
+    dataset = functools.partial(
+        SpeechDataset, features=features, tokenizer=tokenizer, on_the_fly=loader.computes_features
+    )
+    train_set = dataset(cuts, augmentation=augmentation, noise=noise, seed=seed)
+    torch.manual_seed(seed)
+    task = CtcTask(settings[ModelConfig], tokenizer, features, module.metric, settings[LossConfig])
+    task.model.feature_norm.fit(train_set.sample_frames())
+    plan = PlanSettings(
+        round(loader.max_duration * FRAMES_PER_SECOND),
+        batching.num_buckets if batching.bucketing_sampler else 1,
+        SPEEDS if augmentation.speed_perturb else (1.0,),
+        seed,
+        batching.shuffle,
+    )
+    valid_set = dataset(valid_cuts) if valid_cuts else None
+    data = PlannedData(
+        train_set,
+        valid_set,
+        task.min_frames(counts),
+        counts.tokens,
+        plan,
+        loader.num_workers,
+        group,
+    )
+    identity = {
+        **asdict(settings[ModelConfig]),
+        "the tokenizer": digest(tokenizer.state()),
+        "the feature settings": asdict(features),
+        "the training data": cuts.fingerprint,
+    }
+    group.check_agreement(
+        {
+            "the validation data": valid_cuts and valid_cuts.fingerprint,
+            "the noise data": noise and noise.fingerprint,
+        }
+    )
+    return task, data, identity

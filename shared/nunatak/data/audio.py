@@ -1,0 +1,102 @@
+"""Audio files of any rate, channel count and common format, as mono samples."""
+
+import io
+import math
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+
+from nunatak.errors import UserError, describe
+
+_UNKNOWN_WAV_SIZE = 0x7F000000  # programs that write to a pipe leave a size above this
+
+
+class AudioError(UserError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}. Restore the file, or convert it to WAV or FLAC."
+
+
+class AudioInfo(NamedTuple):
+    sample_rate: int
+    samples: int
+    channels: int
+
+
+def _convert_with_ffmpeg(path: Path) -> io.BytesIO | None:
+    if shutil.which("ffmpeg") is None:
+        return None
+    source = ["-protocol_whitelist", "file", "-i", f"file:{path}"]
+    command = ["ffmpeg", "-nostdin", "-v", "error", *source, "-vn", "-f", "au", "-"]
+    result = subprocess.run(command, capture_output=True)
+    return io.BytesIO(result.stdout) if result.returncode == 0 else None
+
+
+@contextmanager
+def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
+    """libsndfile reads WAV, FLAC, MP3, Ogg and Opus; ffmpeg, if installed, reads the rest."""
+    if not path.is_file():
+        raise AudioError(path, "the audio file is missing")
+    if path.stat().st_size == 0:
+        raise AudioError(path, "the audio file is empty")
+    try:
+        try:
+            file = soundfile.SoundFile(path)
+        except (soundfile.LibsndfileError, TypeError):  # TypeError: a .raw file has no header
+            is_native = path.suffix.lower() in (".wav", ".flac")
+            converted = None if is_native else _convert_with_ffmpeg(path)
+            if converted is None:
+                hint = "" if is_native or shutil.which("ffmpeg") else " (M4A and video need ffmpeg)"
+                raise AudioError(path, f"unreadable, or not audio{hint}") from None
+            file = soundfile.SoundFile(converted)
+        with file:
+            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+            # A header that is off by under a hundredth is a sloppy writer's, not a lost tail.
+            if sizes and int(sizes[2]) * 1.01 < int(sizes[1]) < _UNKNOWN_WAV_SIZE:
+                raise AudioError(path, "the audio file is cut short")
+            if file.frames == 0:
+                raise AudioError(path, "the audio file is empty")
+            yield file
+    except (soundfile.LibsndfileError, OSError) as error:
+        raise AudioError(path, f"unreadable audio ({describe(error)})") from None
+
+
+def audio_info(path: Path) -> AudioInfo:
+    with open_audio(path) as file:
+        return AudioInfo(file.samplerate, file.frames, file.channels)
+
+
+def read_audio(
+    path: Path, sample_rate: int, start: float = 0.0, duration: float | None = None
+) -> np.ndarray:
+    """Mono float32 samples in [-1, 1] at `sample_rate`. `start` and `duration` are seconds."""
+    with open_audio(path) as file:
+        rate = file.samplerate
+        if start:
+            file.seek(round(start * rate))
+        count = -1 if duration is None else round(duration * rate)
+        samples = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
+    if len(samples) == 0 or len(samples) < count - rate // 10:  # MP3 lengths are estimates
+        raise AudioError(path, "the audio file is cut short")
+    if not np.isfinite(samples).all():
+        raise AudioError(path, "the audio holds NaN or infinite samples")
+    return resample(samples, rate, sample_rate)
+
+
+def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    if rate == new_rate:
+        return samples
+    from scipy.signal import resample_poly  # slow to import, and seldom needed
+
+    shared = math.gcd(rate, new_rate)
+    return resample_poly(samples, new_rate // shared, rate // shared).astype(np.float32)

@@ -1,0 +1,110 @@
+"""What a recipe tells the library about its corpus."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from nunatak.data.download import Archive
+from nunatak.data.text import Metric, Transcript
+from nunatak.errors import UserError
+
+
+class Utterance(NamedTuple):
+    part: str  # its role follows from how it begins: train, dev or test
+    id: str
+    audio: Path
+    text: str | None  # None if the audio has no transcript
+    speaker: str
+    source: str = ""  # file:line of the transcript, for messages
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    """Recipe."""
+
+
+class AsrDataModule:
+    """A recipe's `asr_datamodule.py` holds one subclass. Only `corpus` and `scan` are required."""
+
+    corpus: ClassVar[str]  # begins the names of its manifests
+    folder: ClassVar[str] = "corpus"  # the corpus's folder inside download/ and demo/
+    metric: ClassVar[Metric] = "wer"
+    language: ClassVar[str | None] = None
+    sample_rate: ClassVar[int] = 16000  # of the features; audio is resampled to it
+    default_config: ClassVar[str] = "small"
+    has_untranscribed_audio: ClassVar[bool] = False  # true if the corpus ships that way
+    Options: ClassVar[type] = NoOptions  # a dataclass of the recipe's own flags
+
+    def __init__(self, options: Any = None) -> None:
+        self.options = options or self.Options()
+
+    def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterable[Utterance]:
+        """Every utterance of `parts`, or of all parts there are if none is named.
+
+        Do not open or check the audio: the library does, and reports all faults at once.
+        """
+        raise NotImplementedError
+
+    def normalize(self, text: str) -> str:
+        """The text rule, applied to transcripts and to text for language models."""
+        return " ".join(text.split())
+
+    def archives(self, parts: Sequence[str]) -> Iterable[Archive]:
+        """What stage 0 downloads."""
+        raise UserError(f"the {self.corpus} recipe has no download. Give --corpus-dir.")
+
+    def write_demo(self, corpus_dir: Path) -> None:
+        """Write a small synthetic corpus in the real one's layout."""
+        raise UserError(
+            f"the {self.corpus} recipe has no demo. Leave out --demo to download the corpus, or "
+            "give --corpus-dir."
+        )
+
+    def train_parts(self, prepared: Sequence[str]) -> list[str]:
+        return [part for part in prepared if part.startswith("train")]
+
+    def valid_parts(self, prepared: Sequence[str]) -> list[str]:
+        return [part for part in prepared if part.startswith("dev")]
+
+    def test_parts(self, prepared: Sequence[str]) -> list[str]:
+        return [part for part in prepared if part.startswith("test")]
+
+
+def require(path: Path, layout: str) -> Path:
+    """`path`, which a whole corpus has. `layout` says what --corpus-dir should hold."""
+    if not path.exists():
+        raise UserError(
+            f"{path} is missing. --corpus-dir must be the folder that holds {layout}. "
+            "If it is, the corpus is half unpacked: unpack it again."
+        )
+    return path
+
+
+def find_files(folder: Path, suffix: str) -> dict[str, Path]:
+    """The files below `folder` by their name less `suffix`. Follows links; skips hidden ones."""
+    found: dict[str, Path] = {}
+    for path in _walk(folder, set()):
+        stem = path.name[: -len(suffix)]
+        if path.name.lower().endswith(suffix) and found.setdefault(stem, path) != path:
+            raise UserError(f"{path} and {found[stem]} have the same name. Remove one.")
+    return found
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith("."):  # such as macOS's ._ copies
+            yield from _walk(path, seen) if path.is_dir() else [path]
+
+
+def without_transcript(
+    part: str, audio: Mapping[str, Path], transcripts: Iterable[Transcript]
+) -> list[Utterance]:
+    """Audio that no transcript mentions, so that it is reported and not silently lost."""
+    named = {transcript.id for transcript in transcripts}
+    return [
+        Utterance(part, name, path, None, "") for name, path in audio.items() if name not in named
+    ]

@@ -1,0 +1,109 @@
+"""Reading one cut of a lhotse manifest: its text, its audio and its stored features.
+
+lhotse, and torch with it, is imported where it is needed, so that steps on text start at once.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nunatak.data.audio import read_audio, resample
+from nunatak.data.features import FRAMES_PER_SECOND
+from nunatak.errors import UserError, describe
+from nunatak.files import read_lines
+
+Cut = dict[str, Any]  # a line of a manifest; lhotse's objects are built only where needed
+
+
+def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
+    return (record for _, record in read_manifest_lines(path))
+
+
+def read_manifest_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in read_lines(path, normalize=False):
+        try:
+            record = json.loads(line)
+            record["id"], record["duration"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{path}:{number}: not a lhotse record with an id and a duration. "
+                "Run stage 1 again."
+            ) from None
+        yield line, record
+
+
+def cut_text(cut: Cut) -> str:
+    return " ".join(s.get("text") or "" for s in cut.get("supervisions", [])).strip()
+
+
+def _covers_all_features(cut: Cut) -> bool:
+    return "features" in cut and abs(cut["features"]["duration"] - cut["duration"]) < 1e-3
+
+
+def cut_frames(cut: Cut) -> int:
+    if _covers_all_features(cut):
+        return cut["features"]["num_frames"]
+    return max(1, round(cut["duration"] * FRAMES_PER_SECOND))
+
+
+def load_features(cut: Cut, manifest_dir: Path) -> np.ndarray:
+    """(frames, bins), as stage 1 stored them."""
+    from lhotse import Features
+
+    if "features" not in cut:
+        raise UserError(
+            f"{manifest_dir}: the cut {cut['id']} has no stored features. Run stage 1, or use "
+            "--on-the-fly-feats true."
+        )
+    stored = Path(cut["features"]["storage_path"])
+    # Looking beside the manifest first lets a data/ folder be moved or copied.
+    beside = manifest_dir.joinpath(*stored.parts[-2:])
+    path = beside if beside.exists() else manifest_dir.parent.parent / stored
+    try:
+        features = Features.from_dict({**cut["features"], "storage_path": str(path)})
+        if _covers_all_features(cut):
+            matrix = features.load()
+        else:
+            matrix = features.load(cut["start"], cut["duration"])
+        if abs(len(matrix) - cut_frames(cut)) > 1 or not np.isfinite(matrix).all():
+            raise ValueError("they are damaged")
+    except Exception as error:  # each storage back end has errors of its own
+        raise UserError(
+            f"{path}: cannot read the features of {cut['id']} ({describe(error)}). Delete the "
+            "file and run stage 1 again."
+        ) from None
+    return matrix
+
+
+def load_samples(cut: Cut, manifest_dir: Path, sample_rate: int) -> np.ndarray:
+    """Mono samples at `sample_rate`."""
+    recording = cut.get("recording", {})
+    sources = recording.get("sources", [])
+    channels = cut.get("channel")
+    is_plain_file = (
+        len(sources) == 1
+        and sources[0]["type"] == "file"
+        and sources[0]["channels"] in (channels, [channels])
+        and not recording.get("transforms")
+    )
+    if is_plain_file:
+        path = manifest_dir.parent.parent / sources[0]["source"]  # relative to the work folder
+        return read_audio(path, sample_rate, cut["start"], cut["duration"])
+    if any(source["type"] in ("command", "url") for source in sources):
+        raise UserError(
+            f"{manifest_dir}: the audio of {cut['id']} is a command or a URL, which a manifest "
+            "may not run or fetch. Use stored features."
+        )
+    from lhotse.cut.set import deserialize_cut
+
+    try:
+        loaded = deserialize_cut(json.loads(json.dumps(cut)))  # lhotse consumes what it is given
+        return resample(loaded.load_audio().mean(axis=0), loaded.sampling_rate, sample_rate)
+    except Exception as error:
+        raise UserError(
+            f"{manifest_dir}: cannot read the audio of {cut['id']} ({describe(error)}). "
+            "Restore it, or use stored features."
+        ) from None

@@ -1,0 +1,79 @@
+"""From a planned batch to tensors: read, augment, tokenize and pad."""
+
+from dataclasses import dataclass
+
+import lhotse  # noqa: F401  (once here, not again in every forked worker)
+import numpy as np
+import torch
+
+from nunatak.data import augment
+from nunatak.data.audio import resample
+from nunatak.data.batch import Batch, Example, collate
+from nunatak.data.cuts import Cut, cut_text, load_features, load_samples
+from nunatak.data.features import FeatureConfig, compute_fbank
+from nunatak.data.index import CutIndex
+from nunatak.data.plan import BatchRequest, frames_at_speed
+from nunatak.data.tokenizer import Tokenizer
+from nunatak.errors import UserError
+
+_STATISTICS_CUTS = 200
+
+
+@dataclass
+class SpeechDataset(torch.utils.data.Dataset[Batch]):
+    """A batch depends on its request alone, so the number of workers changes nothing."""
+
+    index: CutIndex
+    features: FeatureConfig
+    tokenizer: Tokenizer | None = None
+    on_the_fly: bool = False
+    augmentation: augment.AugmentConfig | None = None
+    noise: CutIndex | None = None
+    seed: int = 0
+
+    def __getitem__(self, request: BatchRequest) -> Batch:
+        examples, unreadable = [], []
+        for row, speed in zip(request.cuts.tolist(), request.speeds.tolist(), strict=True):
+            try:
+                examples.append(self._example(row, speed, request.epoch))
+            except UserError as error:
+                unreadable.append(str(error))
+        return collate(examples, request.shape, self.features.num_mel_bins, unreadable)
+
+    def _example(self, row: int, speed: float, epoch: int) -> Example:
+        cut = self.index[row]
+        frames = int(frames_at_speed(self.index.frames[row], speed))
+        features = augment.stretch(self._features(cut, speed), frames)
+        if self.augmentation and epoch:
+            rng = np.random.default_rng([self.seed, epoch, 1, row])
+            if self.noise and rng.random() < augment.NOISE_PROBABILITY:
+                noise = load_features(
+                    self.noise[int(rng.integers(len(self.noise)))], self.noise.folder
+                )
+                features = augment.mix_noise(features, noise, rng)
+            if self.augmentation.enable_spec_aug:
+                features = augment.spec_augment(features, self.augmentation, rng)
+        text = cut_text(cut)
+        tokens = self.tokenizer.encode(text) if self.tokenizer else []
+        return Example(cut["id"], text, cut["duration"] / speed, features, tokens)
+
+    def _features(self, cut: Cut, speed: float) -> np.ndarray:
+        if self.on_the_fly:
+            samples = load_samples(cut, self.index.folder, self.features.sample_rate)
+            return compute_fbank(resample(samples, round(100 * speed), 100), self.features)
+        features = load_features(cut, self.index.folder)
+        if speed == 1:
+            return features
+        return augment.shift_pitch(features, speed, self.features.bin_frequencies())
+
+    def sample_frames(self) -> torch.Tensor:
+        """(frames, bins) from cuts spread over the corpus, for feature statistics."""
+        matrices, error = [], None
+        for row in np.unique(np.linspace(0, len(self.index) - 1, _STATISTICS_CUTS).astype(int)):
+            try:
+                matrices.append(self._features(self.index[row], 1.0))
+            except UserError as unreadable:  # training names it when it gets there
+                error = unreadable
+        if error and not matrices:
+            raise error
+        return torch.from_numpy(np.concatenate(matrices))

@@ -1,0 +1,52 @@
+"""Loads requested batches in order, ahead of time, in workers that last the whole run."""
+
+import functools
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from nunatak.data.batch import Batch
+from nunatak.data.plan import BatchRequest
+from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
+
+
+def _start_worker(parent_id: int, _worker: int) -> None:
+    die_with_parent(parent_id)
+    # Ctrl-C and Slurm signal every process; the rank needs its workers until it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+class BatchLoader:
+    def __init__(self, dataset: Dataset[Batch], num_workers: int, device: torch.device) -> None:
+        self._requests: list[BatchRequest] = []
+        has_workers = num_workers > 0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            self._loader = DataLoader(
+                dataset,
+                batch_size=None,  # a request is a whole batch
+                sampler=self._requests,
+                collate_fn=_unchanged,  # type: ignore[arg-type]
+                num_workers=num_workers,
+                persistent_workers=has_workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=functools.partial(_start_worker, os.getpid()),
+                multiprocessing_context="fork" if has_workers and sys.platform == "linux" else None,
+                generator=torch.Generator(),  # leaves the global one to the model
+            )
+
+    def load(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
+        self._requests[:] = requests
+        with stop_signals_held(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            return iter(self._loader)

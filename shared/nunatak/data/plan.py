@@ -1,0 +1,151 @@
+"""Which cuts go into which batch: a pure function of their lengths, the seed and the epoch.
+
+The plan does not depend on the number of ranks or workers. Ranks take its batches in turn, so a
+position in an epoch is one number, and a run can resume with any world size.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+_MAX_CANDIDATE_EDGES = 512  # bounds the search for bucket edges, which is quadratic in them
+
+
+class Shape(NamedTuple):
+    rows: int
+    frames: int
+
+
+class BatchRequest(NamedTuple):
+    """One batch to load. Rows beyond its cuts are fillers of weight zero."""
+
+    shape: Shape
+    cuts: np.ndarray  # rows of the index
+    speeds: np.ndarray  # a speed factor for each cut
+    epoch: int = 0  # seeds the augmentation; 0 means none
+
+
+FILLER_BATCH = BatchRequest(Shape(1, 8), np.zeros(0, int), np.zeros(0))
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    max_frames: int  # of a padded batch
+    num_buckets: int = 16
+    speeds: tuple[float, ...] = (1.0,)
+    seed: int = 0
+    shuffle: bool = True
+
+
+def frames_at_speed(frames: np.ndarray, speeds: np.ndarray | float) -> np.ndarray:
+    return np.maximum(1, np.rint(frames / speeds)).astype(np.int32)
+
+
+class Plan:
+    """One epoch's batches, in order."""
+
+    def __init__(
+        self, batches: list[tuple[Shape, np.ndarray]], speeds: np.ndarray, epoch: int
+    ) -> None:
+        self._batches, self._speeds, self._epoch = batches, speeds, epoch
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, position: int) -> BatchRequest:
+        shape, cuts = self._batches[position]
+        return BatchRequest(shape, cuts, self._speeds[cuts], self._epoch)
+
+    def deal(self, start: int, rank: int, world_size: int, per_rank: int) -> list[BatchRequest]:
+        """One rank's batches from `start` on, with fillers so that all ranks take equal steps."""
+        per_step = world_size * per_rank
+        end = start + -(-(len(self) - start) // per_step) * per_step
+        positions = range(start + rank, end, world_size)
+        return [self[position] if position < len(self) else FILLER_BATCH for position in positions]
+
+
+class Planner:
+    """`min_frames[i]` is the fewest feature frames that can hold the transcript of cut i."""
+
+    def __init__(self, frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> None:
+        self.settings = settings
+        self._frames, self._min_frames = frames, min_frames
+        self.too_short = frames < min_frames
+        self.too_long = (frames > settings.max_frames) & ~self.too_short
+        self.usable = ~(self.too_short | self.too_long)
+        lengths = [self._apply(np.full(len(frames), s))[1][self.usable] for s in settings.speeds]
+        edges = _bucket_edges(np.concatenate(lengths), settings.num_buckets)
+        most_rows = int(self.usable.sum())
+        self.shapes = [Shape(min(settings.max_frames // e, most_rows), e) for e in edges]
+
+    def _apply(self, speeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Speeds and lengths. A cut that a factor would make unusable keeps its own speed."""
+        lengths = frames_at_speed(self._frames, speeds)
+        fits = (lengths >= self._min_frames) & (lengths <= self.settings.max_frames)
+        return np.where(fits, speeds, 1.0), np.where(fits, lengths, self._frames)
+
+    def plan(self, epoch: int, done: np.ndarray | None = None) -> Plan:
+        """Batches that hold each usable cut once, less those that `done` marks."""
+        rng = np.random.default_rng([self.settings.seed, epoch])
+        speeds, lengths = self._apply(rng.choice(self.settings.speeds, len(self._frames)))
+        cuts = np.flatnonzero(self.usable if done is None else self.usable & ~done)
+        if self.settings.shuffle:
+            cuts = rng.permutation(cuts)
+        buckets = np.searchsorted([shape.frames for shape in self.shapes], lengths[cuts])
+        batches = []
+        carried = cuts[:0]
+        for bucket, shape in enumerate(self.shapes):
+            members = np.concatenate([carried, cuts[buckets == bucket]])
+            spare = len(members) % shape.rows
+            # The remainder moves up a bucket, where it is padded less than fillers would pad it.
+            is_last = bucket + 1 == len(self.shapes)
+            moves_up = not is_last and spare < self.shapes[bucket + 1].rows
+            if moves_up and spare:
+                longest = np.argsort(lengths[members], kind="stable")[-spare:]
+                carried, members = members[longest], np.delete(members, longest)
+            else:
+                carried = cuts[:0]
+            starts = range(0, len(members), shape.rows)
+            batches += [(shape, members[start : start + shape.rows]) for start in starts]
+        if self.settings.shuffle:
+            batches = [batches[i] for i in rng.permutation(len(batches))]
+        return Plan(batches, speeds, epoch)
+
+
+def _bucket_edges(lengths: np.ndarray, count: int) -> list[int]:
+    """Up to `count` padded lengths that waste the fewest frames, by dynamic programming."""
+    if len(lengths) == 0:
+        return []
+    edges, cuts = np.unique(lengths, return_counts=True)
+    below = np.cumsum(cuts)
+    if len(edges) > _MAX_CANDIDATE_EDGES:
+        keep = np.linspace(0, len(edges) - 1, _MAX_CANDIDATE_EDGES).round().astype(int)
+        edges, below = edges[keep], below[keep]
+    # extra[i, j]: frames of the cuts above edge i, up to edge j, when padded to edge j
+    extra = (below[None, :] - below[:, None]) * edges[None, :].astype(float)
+    extra[np.tril_indices(len(edges))] = np.inf
+    cost = below * edges.astype(float)
+    choices = []
+    for _ in range(min(count, len(edges)) - 1):
+        total = cost[:, None] + extra
+        choices.append(total.argmin(axis=0))
+        cost = total.min(axis=0)
+    chosen = [len(edges) - 1]
+    for previous in reversed(choices):
+        chosen.append(previous[chosen[-1]])
+    return [int(edges[i]) for i in reversed(chosen)]
+
+
+def sorted_batches(
+    frames: np.ndarray, max_frames: int, max_rows: int | None = None
+) -> list[BatchRequest]:
+    """Every cut once, longest first, for scoring. One over the limit gets a batch of its own."""
+    order = np.argsort(-frames, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        longest = int(frames[order[start]])
+        cuts = order[start : start + (max_rows or max(1, max_frames // longest))]
+        batches.append(BatchRequest(Shape(len(cuts), longest), cuts, np.ones(len(cuts))))
+        start += len(cuts)
+    return batches

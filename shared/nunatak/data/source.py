@@ -1,0 +1,181 @@
+"""Training data as the loop sees it: steps, validation batches, and a position to save."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from nunatak.config import option
+from nunatak.data.batch import Batch, Example, collate
+from nunatak.data.dataset import SpeechDataset
+from nunatak.data.features import FRAMES_PER_SECOND
+from nunatak.data.loader import BatchLoader
+from nunatak.data.plan import Plan, Planner, PlanSettings, Shape, sorted_batches
+from nunatak.errors import UserError
+from nunatak.files import try_writing, write_text
+from nunatak.ranks.group import Group
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    """Loading."""
+
+    max_duration: float = option(
+        200.0, "Seconds of audio in a batch, padding included, per rank", at_least=0.01
+    )
+    on_the_fly_feats: bool = option(False, "Compute features from the audio, not from stage 1")
+    input_strategy: Literal["PrecomputedFeatures", "OnTheFlyFeatures"] | None = option(
+        None, "icefall's other spelling of --on-the-fly-feats"
+    )
+    num_workers: int = option(2, "Loader processes per rank", at_least=0, scope="host")
+
+    @property
+    def computes_features(self) -> bool:
+        return self.on_the_fly_feats or self.input_strategy == "OnTheFlyFeatures"
+
+
+class Step(NamedTuple):
+    batches: list[Batch]  # this rank's, one per accumulated micro-batch
+    seeds: list[tuple[int, ...]]  # names each batch, whatever the world size
+    epoch: int
+    epoch_share: float  # of the epoch, done before this step
+    steps_left: int  # in the epoch, after this one
+    epoch_steps: int  # of a whole epoch
+
+
+class PlannedData:
+    """Deals the plan to the ranks. The position counts batches handed out, never prefetched."""
+
+    def __init__(
+        self,
+        train: SpeechDataset,
+        valid: SpeechDataset | None,
+        min_frames: np.ndarray,
+        token_counts: np.ndarray,
+        settings: PlanSettings,
+        num_workers: int,
+        group: Group,
+    ) -> None:
+        self._train, self._valid, self._group = train, valid, group
+        self._min_frames, self._token_counts = min_frames, token_counts
+        self.planner = Planner(train.index.frames, min_frames, settings)
+        self.num_cuts = int(self.planner.usable.sum())
+        if not self.num_cuts:
+            raise UserError(
+                f"{train.index.folder}: no training cut is left. {self._left_out_summary()}; "
+                f"the first is {train.index[0]['id']}. Raise --max-duration for long cuts. For "
+                "short ones, check the transcripts, or use a larger vocabulary."
+            )
+        self._train_loader = BatchLoader(train, num_workers, group.device)
+        self._valid_loader = valid and BatchLoader(valid, min(num_workers, 2), group.device)
+        self.epoch = 1
+        self._position = 0
+        # If the settings changed within this epoch: each earlier setting and its batches trained.
+        self._earlier: list[tuple[PlanSettings, int]] = []
+
+    def _left_out_summary(self) -> str:
+        planner = self.planner
+        limit = planner.settings.max_frames / FRAMES_PER_SECOND
+        return (
+            f"{planner.too_short.sum()} too short for the transcript, "
+            f"{planner.too_long.sum()} too long for --max-duration {limit:g}"
+        )
+
+    def report(self, exp_dir: Path) -> None:
+        """Log what will be trained on, and list what will not."""
+        if not self._group.is_leader:
+            return
+        planner, index = self.planner, self._train.index
+        hours = index.frames[planner.usable].sum() / FRAMES_PER_SECOND / 3600
+        logger.info(
+            "%d cuts, %.2f hours, %d batch shapes.", self.num_cuts, hours, len(planner.shapes)
+        )
+        lines = []
+        for row in np.flatnonzero(~planner.usable).tolist():
+            needed = self._min_frames[row] / FRAMES_PER_SECOND
+            cause = f"too short\tneeds {needed:g} s" if planner.too_short[row] else "too long"
+            lines.append(
+                f"{index[row]['id']}\t{index.frames[row] / FRAMES_PER_SECOND:g} s\t{cause}\n"
+            )
+        listing = exp_dir / "left-out.tsv"
+        with try_writing(listing):
+            write_text(listing, "".join(lines)) if lines else listing.unlink(missing_ok=True)
+        if lines:
+            names = " ".join(line.split("\t")[0] for line in lines[:3])
+            logger.warning(
+                "Left out of training: %s (%s%s). They are listed in %s",
+                *(self._left_out_summary(), names, " ..." * (len(lines) > 3), listing),
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        stretches = [*self._earlier, (self.planner.settings, self._position)]
+        return {"epoch": self.epoch, "trained": [[asdict(s), count] for s, count in stretches]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._position = state["epoch"], 0
+        self._earlier = [(PlanSettings(**s), count) for s, count in state["trained"] if count]
+        if self._earlier and self._earlier[-1][0] == self.planner.settings:
+            self._position = self._earlier.pop()[1]
+
+    def _plan(self) -> tuple[Plan, float]:
+        """The plan for what earlier settings left of the epoch, and the share that they did."""
+        frames = self._train.index.frames
+        done = np.zeros(len(frames), bool)
+        for settings, count in self._earlier:
+            plan = Planner(frames, self._min_frames, settings).plan(self.epoch, done)
+            for position in range(count):
+                done[plan[position].cuts] = True
+        return self.planner.plan(self.epoch, done), float(done[self.planner.usable].mean())
+
+    def steps(self, batches_per_rank: int) -> Iterator[Step]:
+        """Steps without end. Train each one before saving the position."""
+        group = self._group
+        per_step = group.world_size * batches_per_rank
+        while True:
+            plan, share_before = self._plan()
+            if not len(plan):  # new settings leave nothing usable in the rest of this epoch
+                self._next_epoch()
+                continue
+            requests = plan.deal(self._position, group.rank, group.world_size, batches_per_rank)
+            loaded = self._train_loader.load(requests)
+            epoch_steps = -(-len(plan) // per_step)
+            for steps_left in reversed(range(len(requests) // batches_per_rank)):
+                batches = list(islice(loaded, batches_per_rank))
+                epoch, start = self.epoch, self._position
+                positions = range(start + group.rank, start + per_step, group.world_size)
+                seeds: list[tuple[int, ...]] = [(epoch, position) for position in positions]
+                share = share_before + (1 - share_before) * start / len(plan)
+                self._position += per_step
+                if not steps_left:
+                    self._next_epoch()
+                yield Step(batches, seeds, epoch, share, steps_left, epoch_steps)
+
+    def _next_epoch(self) -> None:
+        self.epoch, self._position, self._earlier = self.epoch + 1, 0, []
+
+    def valid_batches(self) -> Iterator[Batch] | None:
+        """This rank's share of the validation set, which may be nothing; None if there is no set."""
+        if self._valid is None or self._valid_loader is None:
+            return None
+        requests = sorted_batches(self._valid.index.frames, self.planner.settings.max_frames)
+        return self._valid_loader.load(requests[self._group.rank :: self._group.world_size])
+
+    def largest_shapes(self) -> list[Shape]:
+        """Those that need the most memory: the longest cuts, and the most frames."""
+        shapes = self.planner.shapes
+        return list(dict.fromkeys([shapes[-1], max(shapes, key=lambda s: s.rows * s.frames)]))
+
+    def dummy_batch(self, shape: Shape) -> Batch:
+        """A batch of weight zero that needs the memory of the worst real one of this shape."""
+        fitting = self.planner.usable & (self._train.index.frames <= shape.frames)
+        tokens = [2] * int(self._token_counts[fitting].max(initial=0))
+        bins = self._train.features.num_mel_bins
+        example = Example("", "", 0.0, np.zeros((shape.frames, bins), np.float32), tokens)
+        batch = collate([example] * shape.rows, shape, bins)
+        return replace(batch, ids=[], texts=[], weights=batch.weights * 0)

@@ -1,0 +1,96 @@
+"""The layout of a work folder, and what it remembers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nunatak.errors import UserError
+from nunatak.files import read_records, write_text
+
+MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
+
+
+@dataclass(frozen=True)
+class WorkDir:
+    root: Path
+
+    @property
+    def data(self) -> Path:
+        return self.root / "data"
+
+    @property
+    def manifests(self) -> Path:
+        return self.data / "manifests"
+
+    @property
+    def fbank(self) -> Path:
+        return self.data / "fbank"
+
+    @property
+    def _memory(self) -> Path:
+        return self.data / "prepare.conf"
+
+    def remembered(self) -> dict[str, str]:
+        """The options that prepare.sh last ran with: `name=value` lines, shared with the shell."""
+        if not self._memory.is_file():
+            return {}
+        lines = self._memory.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
+        return dict(line.split("=", 1) for line in lines if "=" in line)
+
+    def remember(self, values: Mapping[str, str]) -> None:
+        merged = {**self.remembered(), **values}
+        write_text(self._memory, "".join(f"{name}={value}\n" for name, value in merged.items()))
+
+    def lang_dir(self) -> Path:
+        """The tokenizer's folder: the one that stage 2 last made, or else the only one."""
+        for record in read_records(self.data / "lang.json"):
+            return self.data / record["lang_dir"]
+        found = sorted(path.parent for path in self.data.glob("lang_*/tokens.txt"))
+        if len(found) > 1:
+            raise UserError(f"{self.data} has several lang_* folders. Choose one with --lang-dir.")
+        if not found:
+            raise UserError(
+                f"{self.data} has no lang_*/tokens.txt. Run stage 2 first: prepare.sh --stage 2"
+            )
+        return found[0]
+
+    def set_lang_dir(self, lang_dir: Path) -> None:
+        write_text(self.data / "lang.json", json.dumps({"lang_dir": lang_dir.name}) + "\n")
+
+
+@dataclass(frozen=True)
+class Manifests:
+    """One corpus's manifests of one kind, such as `fbank/aishell_cuts_PART.jsonl.gz`."""
+
+    folder: Path
+    corpus: str
+    kind: str = "cuts"
+
+    def path(self, part: str) -> Path:
+        return self.folder / f"{self.corpus}_{self.kind}_{part}.jsonl.gz"
+
+    @property
+    def _listing(self) -> Path:
+        return self.folder / f"{self.corpus}_parts.json"
+
+    def set_parts(self, parts: Sequence[str] | None) -> None:
+        """Record the parts that belong together, or None while they are being written."""
+        if read_records(self._listing) != [{"parts": parts}]:
+            write_text(self._listing, json.dumps({"parts": parts}) + "\n")
+
+    def parts(self) -> list[str]:
+        """The prepared parts. In a folder that icefall wrote, all that are there."""
+        records = read_records(self._listing)
+        if records:
+            parts = records[0]["parts"]
+        else:
+            prefix, suffix = self.path("\n").name.split("\n")
+            names = (path.name for path in self.folder.glob(f"{prefix}*{suffix}"))
+            parts = sorted(name[len(prefix) : -len(suffix)] for name in names)
+        if parts is None:
+            raise UserError(f"{self.folder}: stage 1 did not finish. Run prepare.sh --stage 1")
+        for path in [self.path(part) for part in parts or ["*"]]:
+            if not path.is_file():
+                raise UserError(f"{path} is missing. Run stages 0 and 1 first: prepare.sh")
+        return parts

@@ -1,0 +1,69 @@
+"""The Conformer encoder (Gulati et al., 2020), built so that padding changes nothing."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nunatak.models.layers import FeedForward, Rotation, SelfAttention, length_mask
+
+Lengths = TypeVar("Lengths", Tensor, np.ndarray, int)
+
+
+def divide_up(lengths: Lengths, factor: int) -> Lengths:
+    return (lengths + factor - 1) // factor
+
+
+class Subsampling(nn.Module):
+    """Two strided convolutions. T frames become exactly ceil(T / factor), so one is enough."""
+
+    def __init__(self, bins: int, channels: int, dim: int, factor: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(1, channels, 3, stride=2, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, stride=(factor // 2, 2), padding=1)
+        self.project = nn.Linear(channels * divide_up(bins, 4), dim)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """(batch, frames, bins) -> (batch, frames / factor, dim)"""
+        x = torch.where(length_mask(lengths, features.size(1))[:, :, None], features, 0)
+        x = self.first(x[..., None].permute(0, 3, 1, 2))
+        x = F.relu(x * length_mask(divide_up(lengths, 2), x.size(2))[:, None, :, None])
+        x = F.relu(self.second(x))
+        return self.project(x.permute(0, 2, 3, 1).flatten(2))
+
+
+class ConvolutionModule(nn.Module):
+    def __init__(self, dim: int, kernel: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.project_in = nn.Linear(dim, 2 * dim)
+        # As a channels-last conv2d it needs no copy of (batch, frames, dim), and has fast kernels.
+        self.depthwise = nn.Conv2d(dim, dim, (1, kernel), padding=(0, kernel // 2), groups=dim)
+        self.depthwise_norm = nn.LayerNorm(dim)  # BatchNorm would let the batch leak in
+        self.project_out = nn.Linear(dim, dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        x = F.glu(self.project_in(self.norm(x))) * mask[:, :, None]
+        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
+        return self.dropout(self.project_out(F.silu(self.depthwise_norm(x))))
+
+
+class ConformerLayer(nn.Module):
+    def __init__(self, dim: int, heads: int, hidden_dim: int, kernel: int, dropout: float) -> None:
+        super().__init__()
+        self.feed_forward_in = FeedForward(dim, hidden_dim, dropout)
+        self.attention = SelfAttention(dim, heads, dropout)
+        self.convolution = ConvolutionModule(dim, kernel, dropout)
+        self.feed_forward_out = FeedForward(dim, hidden_dim, dropout)
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor) -> Tensor:
+        """x: (batch, frames, dim). mask: (batch, frames), true on real frames."""
+        x = x.add(self.feed_forward_in(x), alpha=0.5)
+        x = x + self.attention(x, rotation, mask)
+        x = x + self.convolution(x, mask)
+        return self.norm(x.add(self.feed_forward_out(x), alpha=0.5))

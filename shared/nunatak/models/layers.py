@@ -1,0 +1,90 @@
+"""Pieces that several models share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (frames, 1, head_dim)
+
+
+def length_mask(lengths: Tensor, frames: int) -> Tensor:
+    """(batch, frames), true on real frames and false on padding."""
+    return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def position_angles(frames: int, dim: int, device: torch.device) -> Tensor:
+    """(frames, dim / 2): the angles behind sinusoidal and rotary positions."""
+    rates = 10000.0 ** (-torch.arange(0, dim, 2, device=device, dtype=torch.float32) / dim)
+    return torch.arange(frames, device=device, dtype=torch.float32)[:, None] * rates
+
+
+def sinusoids(frames: int, dim: int, device: torch.device) -> Tensor:
+    angles = position_angles(frames, dim, device)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def rotary_positions(frames: int, head_dim: int, device: torch.device) -> Rotation:
+    angles = position_angles(frames, head_dim, device)[:, None]
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+class FeatureNorm(nn.Module):
+    """Scales each bin by statistics of the training set, so no utterance affects another."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(bins))
+        self.register_buffer("std", torch.ones(bins))
+
+    def fit(self, frames: Tensor) -> None:
+        self.mean.copy_(frames.mean(dim=0))
+        # The floor keeps a nearly empty bin, as above a codec's cut-off, from being blown up.
+        self.std.copy_(frames.std(dim=0, correction=0).clamp(min=1.0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+
+class FeedForward(nn.Sequential):
+    def __init__(self, dim: int, hidden_dim: int, dropout: float) -> None:
+        super().__init__(
+            nn.LayerNorm(dim),
+            nn.Linear(dim, hidden_dim),
+            nn.SiLU(),
+            nn.Linear(hidden_dim, dim),
+            nn.Dropout(dropout),
+        )
+
+
+class SelfAttention(nn.Module):
+    """Pre-norm attention with rotary positions (Su et al., 2021), which fused kernels can run."""
+
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(dim)
+        self.project_in = nn.Linear(dim, 3 * dim)
+        self.project_out = nn.Linear(dim, dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None) -> Tensor:
+        """x: (batch, frames, dim). mask: (batch, frames), or None for causal attention."""
+        batch, frames, dim = x.shape
+        projected = self.project_in(self.norm(x)).view(batch, frames, 3 * self.heads, -1)
+        query_key, value = projected.split([2 * self.heads, self.heads], dim=2)
+        cos, sin = (part.to(projected.dtype) for part in rotation)
+        first, second = query_key.chunk(2, dim=-1)
+        query_key = query_key * cos + torch.cat([second, first], dim=-1) * sin
+        query, key = query_key.transpose(1, 2).chunk(2, dim=1)
+        attended = F.scaled_dot_product_attention(
+            query,
+            key,
+            value.transpose(1, 2),
+            attn_mask=None if mask is None else mask[:, None, None, :],
+            is_causal=mask is None,
+        )
+        return self.dropout(self.project_out(attended.transpose(1, 2).reshape(batch, frames, dim)))

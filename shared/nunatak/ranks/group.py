@@ -1,0 +1,100 @@
+"""What one rank knows of the others, and how it talks to them."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as distributed
+
+from nunatak.config import flag
+from nunatak.dist import Placement
+from nunatak.errors import UserError
+from nunatak.ranks.roll_call import name_all
+from nunatak.ranks.watchdog import Watchdog
+
+Value = TypeVar("Value")
+_CHUNK_BYTES = 1 << 26  # each piece of a large broadcast gets the whole timeout
+
+
+class Group:
+    """Messages travel over gloo in host memory, so they never make a GPU wait."""
+
+    def __init__(
+        self, placement: Placement, device: torch.device, watchdog: Watchdog | None = None
+    ) -> None:
+        self.rank = placement.rank
+        self.world_size = placement.world_size
+        self.launcher = placement.launcher
+        self.device = device
+        self.stop_requested = False  # set by a signal to this rank alone
+        self._watchdog = watchdog
+        self._host_group: Any = None
+        if self.world_size > 1 and device.type == "cuda":
+            self._host_group = distributed.new_group(backend="gloo")
+
+    @property
+    def is_leader(self) -> bool:
+        """Global rank 0, the only one that writes shared files."""
+        return self.rank == 0
+
+    def watch(self, activity: str, *, meets_peers: bool = False) -> AbstractContextManager[None]:
+        """Around work that must end within --dist-timeout."""
+        if self._watchdog is None:
+            return nullcontext()
+        return self._watchdog.watch(activity, meets_peers=meets_peers)
+
+    def _meeting(self) -> AbstractContextManager[None]:
+        return self.watch("waiting for the other ranks", meets_peers=True)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.world_size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        with self._meeting():
+            distributed.all_reduce(total, group=self._host_group)
+        return total.tolist()
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            with self._meeting():
+                distributed.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def broadcast(self, value: Value) -> Value:
+        """The leader's value."""
+        box = [value]
+        if self.world_size > 1:
+            with self._meeting():
+                distributed.broadcast_object_list(box, src=0, group=self._host_group)
+        return box[0]
+
+    def broadcast_bytes(self, data: bytes) -> bytes:
+        """The leader's bytes, which may be gigabytes."""
+        starts = range(0, self.broadcast(len(data)), _CHUNK_BYTES)
+        return b"".join(self.broadcast(data[start : start + _CHUNK_BYTES]) for start in starts)
+
+    def fail_together(self, message: str) -> NoReturn:
+        """For an error that all ranks have found: the leader reports it, so that none is blamed."""
+        if not self.is_leader:
+            self.barrier()  # never completes: the leader's verdict ends this rank
+        raise UserError(message)
+
+    def check_agreement(self, facts: dict[str, Any]) -> None:
+        """Refuse to go on unless all ranks hold the same facts, and say who differs."""
+        everyone = self.gather(facts)
+        for name in everyone[0]:
+            values = [rank_facts.get(name) for rank_facts in everyone]
+            usual = max(values, key=values.count)
+            odd = [rank for rank, value in enumerate(values) if value != usual]
+            if odd:
+                self.fail_together(
+                    f"{name_all('rank', odd)} differs in {name if ' ' in name else flag(name)}: it has {values[odd[0]]}, and rank "
+                    f"{values.index(usual)} has {usual}. Give every node the same flags, config "
+                    "and data/ folder."
+                )

@@ -1,0 +1,39 @@
+"""What the training loop needs of a task."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from nunatak.data.batch import Batch
+
+
+@dataclass
+class Evaluation:
+    """One validation batch. Each figure is its sum over all batches, divided by its count."""
+
+    sums: dict[str, float]
+    counts: dict[str, float]
+    samples: dict[str, str] = field(default_factory=dict)  # by cut id, to show in the logs
+
+
+class Task(nn.Module):
+    """Named losses, each summed over a batch and divided later by its count over all ranks."""
+
+    model: nn.Module
+    loss_weights: dict[str, float]
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        """What each loss is divided by, from the lengths on the host."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """The summed losses. Fillers add zero, but reach every parameter."""
+        raise NotImplementedError
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        return Evaluation({k: loss.item() for k, loss in self(batch).items()}, self.counts(batch))
+
+    def description(self) -> dict[str, Any]:
+        """Plain data for checkpoints: with the weights, all that it takes to use the model."""
+        raise NotImplementedError

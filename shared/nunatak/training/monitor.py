@@ -1,0 +1,176 @@
+"""Follows the steps, and at log steps reads their figures back and reports them."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from nunatak.logs import FILE_ONLY, progress_bar
+from nunatak.ranks.group import Group
+from nunatak.training.config import TrainConfig
+from nunatak.training.sinks import StepLog, TensorBoard
+
+logger = logging.getLogger(__name__)
+
+SLOW_RANK_WAIT = 0.25  # a rank is named if it waits this much more of the time than most do
+
+
+class StepRecord(NamedTuple):
+    step: int
+    epoch: int
+    lr: float
+    ids: list[str]  # of this rank
+    counts: list[float]  # of all ranks, for each loss
+    audio_seconds: float  # of all ranks
+    data_wait: float  # seconds
+    figures: Tensor  # on the device: this rank's summed losses, then the gradient norm
+
+
+class Monitor:
+    def __init__(
+        self,
+        exp_dir: Path,
+        config: TrainConfig,
+        loss_weights: Mapping[str, float],
+        group: Group,
+        step: int,
+        bad_streak: int,
+    ) -> None:
+        self._config, self._loss_weights, self._group = config, loss_weights, group
+        self.bad_streak = bad_streak  # non-finite steps in a row, as of the last read-back
+        self._pending: list[StepRecord] = []
+        self._metrics = StepLog(exp_dir / "metrics.jsonl")
+        self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
+        self._board = None
+        if group.is_leader:
+            # The cuts of every rank, since the crashed run may have had more of them.
+            for log in (self._metrics, *map(StepLog, exp_dir.glob("cuts-rank-*.jsonl"))):
+                log.rewind(step)
+            if config.tensorboard:
+                self._board = TensorBoard(exp_dir / "tensorboard", step)
+        group.barrier()
+        self._cuts.rewind(step)  # on a disk of its own, the leader has not seen it
+        self._has_bar = group.is_leader and sys.stderr.isatty()
+        self._bar = progress_bar("training", None, "step", shown=self._has_bar)
+        self._bar.n = self._bar.last_print_n = self._bar.initial = self._first_step = step
+        self._started = self._window_start = time.monotonic()
+        self._total_steps = 0
+
+    def add(self, record: StepRecord, total_steps: int) -> None:
+        self._pending.append(record)
+        if self._config.log_cut_ids:
+            self._cuts.write({"step": record.step, "epoch": record.epoch, "ids": record.ids})
+        self._bar.total = self._total_steps = total_steps
+        self._bar.set_description(f"epoch {record.epoch}", refresh=False)
+        self._bar.update()
+
+    def read_back(self) -> dict[str, Any]:
+        """The figures of the steps since the last call. All ranks call it together."""
+        steps, self._pending = self._pending, []
+        with self._group.watch("finishing its steps"):
+            figures = torch.stack([step.figures for step in steps]).double().cpu().numpy()
+        elapsed = time.monotonic() - self._window_start
+        is_bad = ~np.isfinite(figures[:, -1])  # the norm is the same on all ranks
+        bad_ids = {step.step: step.ids for step, bad in zip(steps, is_bad, strict=True) if bad}
+        wait = min(1.0, sum(step.data_wait for step in steps) / elapsed)
+        sums, waits, bad_ids_by_rank = zip(
+            *self._group.gather((figures[~is_bad, :-1].sum(axis=0), wait, bad_ids)), strict=True
+        )
+        self._check_bad_steps(steps, bad_ids_by_rank)
+        counts = np.array([step.counts for step in steps])[~is_bad].sum(axis=0)
+        losses = dict(
+            zip(self._loss_weights, (sum(sums) / np.maximum(counts, 1)).tolist(), strict=True)
+        )
+        has_good = not is_bad.all()
+        record: dict[str, Any] = {
+            "step": steps[-1].step,
+            "epoch": steps[-1].epoch,
+            "loss": weighted_loss(losses, self._loss_weights) if has_good else None,
+            "lr": steps[-1].lr,
+            "audio_s_per_s": sum(step.audio_seconds for step in steps) / elapsed,
+            "data_wait": max(waits),
+            "grad_norm": float(figures[~is_bad, -1].mean()) if has_good else None,
+            "skipped_steps": len(bad_ids),
+        }
+        if len(losses) > 1 and has_good:
+            record |= {f"{name}_loss": loss for name, loss in losses.items()}
+        if len(waits) > 1:
+            record["data_wait_rank"] = slowest = int(np.argmax(waits))
+            others = float(np.median(np.delete(waits, slowest)))
+            if self._group.is_leader and max(waits) > others + SLOW_RANK_WAIT:
+                logger.warning(
+                    "rank %d is slow: its data wait is %.0f%% of the time, against %.0f%% on the "
+                    "others. Check its disk, or raise --num-workers.",
+                    *(slowest, 100 * max(waits), 100 * others),
+                )
+        return record
+
+    def _check_bad_steps(
+        self, steps: list[StepRecord], bad_ids: tuple[dict[int, list[str]], ...]
+    ) -> None:
+        for step in steps:
+            self.bad_streak = self.bad_streak + 1 if step.step in bad_ids[0] else 0
+            if self.bad_streak and self._group.is_leader:
+                cuts = (f"rank {r}: {' '.join(ids[step.step])}" for r, ids in enumerate(bad_ids))
+                logger.warning(
+                    "Step %d had a non-finite loss or gradient, and was skipped on all ranks. "
+                    "Its cuts: %s",
+                    *(step.step, "; ".join(cuts)),
+                )
+            if self.bad_streak >= self._config.max_bad_steps:
+                self.fail_on_bad_steps(step.step)
+
+    def fail_on_bad_steps(self, step: int) -> None:
+        self._group.fail_together(
+            f"the last {self.bad_streak} steps, up to step {step}, had a non-finite loss or "
+            "gradient. Lower --lr, or check the cuts in the log. No checkpoint holds NaN."
+        )
+
+    def report(self, record: dict[str, Any], samples: Mapping[str, str]) -> None:
+        if not self._group.is_leader:
+            return
+        self._metrics.write(record)
+        if self._board:
+            self._board.write(record, samples)
+        step = record["step"]
+        loss = "none" if record["loss"] is None else f"{record['loss']:.3f}"
+        speed = f"{record['audio_s_per_s']:.0f} audio s/s"
+        self._bar.set_postfix_str(f"loss {loss}, {speed}", refresh=False)
+        pace = (time.monotonic() - self._started) / (step - self._first_step)
+        left = tqdm.format_interval(pace * (self._total_steps - step))
+        rank = f" (rank {record['data_wait_rank']})" if "data_wait_rank" in record else ""
+        logger.info(
+            "epoch %d, step %d/%d: loss %s, lr %.2e, %s, data wait %.0f%%%s, %s left",
+            *(record["epoch"], step, self._total_steps, loss, record["lr"], speed),
+            *(100 * record["data_wait"], rank, left),
+            extra=FILE_ONLY if self._has_bar else None,
+        )
+        valid = [
+            f"{k[6:]} {v:.4g}"
+            for k, v in record.items()
+            if k.startswith("valid_") and v is not None
+        ]
+        if valid:
+            logger.info("epoch %d, step %d: validation %s", record["epoch"], step, ", ".join(valid))
+        for name, text in samples.items():
+            logger.info("  %s: %s", name, text, extra=FILE_ONLY)
+
+    def restart_clock(self) -> None:
+        """Validation and saving are no part of the training speed."""
+        self._window_start = time.monotonic()
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._board:
+            self._board.close()
+
+
+def weighted_loss(losses: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return sum(weight * losses[name] for name, weight in weights.items())

@@ -1,0 +1,170 @@
+# shellcheck shell=bash
+# What every prepare.sh shares: its flags, the work folder's memory of them, and stages.
+#
+#   option NAME DEFAULT HELP   declares a flag; its value is then in $NAME
+#   parse_options "$@"         flags win over remembered values, and those over defaults
+#   if stage N TITLE; then     true if stage N is to run
+#   step NAME [FLAGS]          runs local/NAME.py for this recipe and work folder
+
+set -euo pipefail
+# shellcheck source=shared/common.sh
+. "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+recipe_dir=$(cd "$(dirname "$0")" && pwd -P)
+option_names=() option_help=() given=" " child="" has_stepped=false
+
+option() {
+  printf -v "$1" %s "$2"
+  option_names+=("$1")
+  option_help+=("$(printf '  --%-15s %s' "${1//_/-}" "$3${2:+ (default: $2)}")")
+}
+
+stage='' stop_stage='' work_dir='' corpus_dir='' demo='' musan_dir='' mirror='' parts=''
+download_musan='' num_jobs='' max_bad_share=''
+option stage 0 "First stage: 0 download, 1 manifests and features, 2 tokens and language model"
+option stop_stage 2 "Last stage"
+option work_dir "" "The folder that gets data/ (default: this recipe's)"
+option corpus_dir "" "The unpacked corpus; skips the download"
+option demo false "Use a small synthetic corpus"
+option parts "" "Prepare only these parts, separated by commas"
+option config "" "The config that training will use"
+option musan_dir "" "MUSAN, for noise (default: musan/ beside the corpus or in download/, if there)"
+option download_musan false "Fetch MUSAN (11 GB) in stage 0"
+option mirror "" "Download from this server, which has the same paths as the corpus's home"
+option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Processes for stage 1"
+option max_bad_share 0.02 "Largest share of a training part to leave out as unreadable"
+not_remembered=" stage stop_stage work_dir num_jobs "
+
+is_option() { [[ $1 =~ ^[a-z_0-9]+$ && " ${option_names[*]} " == *" $1 "* ]]; }
+was_given() { [[ $given == *" $1 "* ]]; }
+
+# Paths are remembered, so they must not depend on the current folder.
+absolute() {
+  case $1 in
+    "" | /*) printf %s "$1" ;;
+    \~/*) printf %s "$HOME/${1#*/}" ;;
+    *) printf %s "$PWD/$1" ;;
+  esac
+}
+
+as_boolean() {
+  case $(tr '[:upper:]' '[:lower:]' <<<"${!1}") in
+    true | yes | y | t | on | 1) printf -v "$1" true ;;
+    false | no | n | f | off | 0) printf -v "$1" false ;;
+    *) die "--${1//_/-} is '${!1}'. Use true or false." ;;
+  esac
+}
+
+read_flags() {
+  local flag name value
+  while (($#)); do
+    flag=${1%%=*} name=${flag#--} name=${name//-/_}
+    if [[ $flag == -h || $flag == --help ]]; then
+      printf '%s\n' "usage: $0 [FLAGS]" "" "${option_help[@]}"
+      exit 0
+    fi
+    if [[ $flag != --* ]] || ! is_option "$name"; then
+      die "unknown flag $flag. See $0 --help. With run.sh, flags for train.py go after \`--\`."
+    fi
+    if [[ $1 == *=* ]]; then value=${1#*=}; else
+      (($# > 1)) || die "$flag needs a value."
+      shift
+      value=$1
+    fi
+    shift
+    [[ $value != *$'\n'* ]] || die "$flag cannot hold a line break."
+    case $name in
+      *_dir | lm | lm_text) value=$(absolute "$value") ;;
+      config) if [[ -f $value ]]; then value=$(absolute "$value"); fi ;;
+    esac
+    printf -v "$name" %s "$value"
+    given+="$name "
+  done
+}
+
+recall() {
+  local line name
+  grep -qxF "recipe=$recipe" "$memory" 2>/dev/null || return 0
+  while IFS= read -r line; do
+    name=${line%%=*}
+    if is_option "$name" && ! was_given "$name"; then printf -v "$name" %s "${line#*=}"; fi
+  done <"$memory"
+}
+
+remember() {
+  local name
+  mkdir -p "$work_dir/data"
+  {
+    echo "recipe=$recipe"
+    for name in "${option_names[@]}"; do
+      [[ $not_remembered == *" $name "* ]] || printf '%s=%s\n' "$name" "${!name}"
+    done
+  } >"$memory.$$"
+  mv "$memory.$$" "$memory"
+}
+
+parse_options() {
+  read_flags "$@"
+  [[ $stage =~ ^-?[0-9]+$ && $stop_stage =~ ^[0-9]+$ ]] || die "--stage and --stop-stage take numbers."
+  ((stage <= stop_stage && stage <= 2)) ||
+    die "--stage $stage selects nothing: prepare.sh has stages 0 to 2. train.py comes next."
+  work_dir=${work_dir:-$recipe_dir}
+  memory=$work_dir/data/prepare.conf
+  recipe=$recipe_dir
+  if [[ $recipe_dir == "$(cd "$NUNATAK_ROOT" && pwd -P)"/egs/*/* ]]; then
+    recipe=$(basename "$(dirname "$recipe_dir")")
+  fi
+  as_boolean demo
+  as_boolean download_musan
+  if $demo && [[ -n $corpus_dir ]]; then die "give --demo true or --corpus-dir, not both."; fi
+  if was_given corpus_dir || $demo; then given+="demo corpus_dir parts "; fi # a new corpus
+  recall
+  if [[ -n $corpus_dir && ! -d $corpus_dir ]] && ((stage <= 1)); then
+    die "$corpus_dir: there is no such folder. Check --corpus-dir."
+  fi
+  find_python
+  # Until a stage has passed, a mistyped flag must not replace what is remembered.
+  [[ -f $memory ]] || remember
+  trap 'if (($? == 0)); then remember; fi' EXIT
+  trap '[[ -z $child ]] || kill "$child" 2>/dev/null; wait; exit 130' INT TERM
+}
+
+stage() {
+  if $has_stepped; then remember; fi
+  ((stage <= $1 && $1 <= stop_stage)) || return 1
+  log "== Stage $1: $2"
+}
+
+# In the background, so that a signal is passed on at once.
+step() {
+  "$NUNATAK_PYTHON" "$NUNATAK_ROOT/local/$1.py" --recipe "$recipe_dir" --work-dir "$work_dir" "${@:2}" &
+  child=$!
+  wait "$child"
+  child="" has_stepped=true
+}
+
+# Stage 0: the user's folder, the demo or the download.
+get_corpus() {
+  if [[ -n $corpus_dir ]]; then
+    log "Using $corpus_dir"
+  elif $demo; then
+    step demo_corpus
+  else
+    step download --parts "$parts" ${mirror:+--mirror "$mirror"}
+  fi
+  if $download_musan; then step download --musan true ${mirror:+--mirror "$mirror"}; fi
+}
+
+# Stage 1, in two steps.
+make_manifests() {
+  step prepare_manifests --parts "$parts" --demo "$demo" ${corpus_dir:+--corpus-dir "$corpus_dir"} \
+    --max-bad-share "$max_bad_share" --num-jobs "$num_jobs"
+}
+
+make_features() {
+  local noise=$musan_dir folder
+  for folder in ${corpus_dir:+"$corpus_dir/../musan"} "$work_dir/download/musan"; do
+    if [[ -z $noise && -d $folder ]]; then noise=$folder; fi
+  done
+  step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" ${noise:+--musan-dir "$noise"}
+}

@@ -1,0 +1,112 @@
+import logging
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and compare bit for bit
+
+import pytest
+
+from helpers import RECIPE, ROOT, run, write_librispeech
+from nunatak.files import locked
+from nunatak.ranks.process import STOP_SIGNALS
+
+
+def unavailable(reason):
+    """Skip, except in CI, which must have everything."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def need():
+    return lambda condition, reason: condition or unavailable(reason)
+
+
+@pytest.fixture(scope="session")
+def build_once(tmp_path_factory):
+    """build_once(name, build) calls build(folder) once for all parallel test workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def once(name, build):
+        with locked(root / f"{name}.lock", wait_seconds=900, busy=f"{name} was never built"):
+            if not (root / f"{name}.done").exists():
+                shutil.rmtree(root / name, ignore_errors=True)
+                build(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def real_data(build_once):
+    """Real speech from ../shared/data: fsdd/, aishell/, mls/, lm/, icefall/ and LJSpeech-1.1/."""
+    unpack = ROOT.parent / "shared/data/unpack.py"
+    if not unpack.is_file():
+        unavailable("real speech is not there: it is looked for in ../shared/data")
+    return build_once("real", lambda folder: run(sys.executable, unpack, folder, "small"))
+
+
+@pytest.fixture(scope="session")
+def k2_python():
+    if not os.environ.get("NUNATAK_K2_PYTHON"):
+        unavailable("NUNATAK_K2_PYTHON names no Python with k2; tools/install_k2.sh makes one")
+    return Path(os.environ["NUNATAK_K2_PYTHON"])
+
+
+@pytest.fixture(scope="session")
+def corpus(build_once):
+    """A synthetic corpus in LibriSpeech's layout. Copy it before changing it."""
+    return build_once("corpus", lambda folder: write_librispeech(folder, train=41, dev=7, test=9))
+
+
+@pytest.fixture(scope="session")
+def prepared(build_once, corpus):
+    flags = ["--corpus-dir", corpus, "--vocab-size", 80]
+    return build_once("prepared", lambda w: run(RECIPE / "prepare.sh", "--work-dir", w, *flags))
+
+
+@pytest.fixture
+def work(prepared, tmp_path):
+    """A work folder of this test's own, prepared from `corpus`."""
+    return Path(shutil.copytree(prepared, tmp_path / "work"))
+
+
+@pytest.fixture(scope="session")
+def trained(build_once):
+    """A work folder whose model, with an attention decoder, has learned eight words."""
+
+    def build(folder):
+        corpus = write_librispeech(folder / "LibriSpeech", train=200, dev=20, test=20)
+        flags = [
+            "--work-dir",
+            folder,
+            "--corpus-dir",
+            corpus,
+            "--config",
+            ROOT / "tests/learns.yaml",
+        ]
+        run(ROOT / "run.sh", *flags, "--vocab-size", 100)
+
+    return build_once("trained", build)
+
+
+@pytest.fixture
+def trained_copy(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "trained"))
+
+
+@pytest.fixture(autouse=True)
+def undo_process_wide_changes():
+    """A command that runs in this process installs signal and log handlers."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    logger = logging.getLogger("nunatak")
+    for handler in logger.handlers:
+        handler.close()
+    logger.handlers, logger.propagate = [], True

@@ -1,0 +1,145 @@
+"""Running the product as a user does, and small corpora to run it on."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from nunatak.checkpoint import load_checkpoint, numbered_checkpoints
+from nunatak.data.demo import append_line, demo_utterances
+from nunatak.files import read_records
+
+ROOT = Path(__file__).parents[1]
+RECIPE = ROOT / "egs/librispeech/ASR"
+MICRO = Path(__file__).with_name("micro.yaml")  # a model that takes a step in milliseconds
+WORDS = ["APPLE", "RIVER", "MOUNTAIN", "YELLOW", "SEVEN", "CHICKEN", "OPEN", "SUGAR"]
+PART_NAMES = {"train": "train-clean-5", "dev": "dev-clean-2", "test": "test-clean"}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+NUNATAK = [sys.executable, "-m", "nunatak"]
+
+
+def environment(**extra):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, **{name: str(value) for name, value in extra.items()}}
+
+
+def start(*command, env=None, **options):
+    """A process whose output, both streams together, `finish` returns."""
+    return subprocess.Popen(
+        [str(word) for word in command],
+        env=environment(**(env or {})),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, status=0, timeout=300):
+    """Wait, and check the exit status. `status=None` takes any failure."""
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    finally:
+        process.kill()
+    assert process.returncode != 0 if status is None else process.returncode == status, output
+    return output
+
+
+def run(*command, **options):
+    return finish(start(*command, **options))
+
+
+def refused(*command, **options):
+    """The output of a command that must fail with a message and no traceback."""
+    output = finish(start(*command, **options), status=None)
+    assert "Traceback" not in output and "error: " in output, output
+    return output
+
+
+def train_flags(work, *flags):
+    return [str(word) for word in ("--work-dir", work, "--config", MICRO, *flags)]
+
+
+def train_command(work, *flags):
+    return [sys.executable, RECIPE / "train.py", *train_flags(work, *flags)]
+
+
+def decode_command(work, *flags):
+    return [sys.executable, RECIPE / "decode.py", "--work-dir", work, *flags]
+
+
+def librispeech():
+    from nunatak.cli.recipes import load_datamodule
+
+    return load_datamodule(RECIPE)
+
+
+def _call(main, argv):
+    try:
+        main(librispeech(), None, [str(word) for word in argv])
+    except SystemExit as end:
+        return end.code
+
+
+def train_here(work, *flags):
+    """train.py in this process, which saves its start-up. Returns 0 or the error message."""
+    from nunatak.cli.train import train_main
+
+    return _call(train_main, train_flags(work, *flags))
+
+
+def decode_here(work, *flags):
+    from nunatak.cli.decode import decode_main
+
+    return _call(decode_main, ["--work-dir", work, *flags])
+
+
+def write_librispeech(folder, **sizes):
+    """Synthetic speech in LibriSpeech's layout, with so many sentences in train, dev and test."""
+    for utterance in demo_utterances("en-us", WORDS, sizes=sizes):
+        chapter = folder / PART_NAMES[utterance.part] / str(utterance.speaker) / "1"
+        name = f"{utterance.speaker}-1-{utterance.number:04}"
+        utterance.save(chapter / f"{name}.flac")
+        append_line(
+            chapter / f"{utterance.speaker}-1.trans.txt", " ".join([name, *utterance.words])
+        )
+    return folder
+
+
+def last_checkpoint(exp):
+    return load_checkpoint(list(numbered_checkpoints(exp, "checkpoint").values())[-1])
+
+
+def same_weights(first_exp, second_exp):
+    first, second = (last_checkpoint(exp) for exp in (first_exp, second_exp))
+    weights = first["model"]
+    same_step = first["step"] == second["step"]
+    return same_step and all(torch.equal(weights[k], second["model"][k]) for k in weights)
+
+
+def cuts_by_epoch(exp):
+    """The ids that all ranks logged, in the order of the steps."""
+    records = [r for path in sorted(exp.glob("cuts-rank-*.jsonl")) for r in read_records(path)]
+    epochs = {}
+    for record in sorted(records, key=lambda record: record["step"]):
+        epochs.setdefault(record["epoch"], []).extend(record["ids"])
+    return epochs
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, *processes, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
