@@ -30,7 +30,7 @@ from nunatak.data.tokenizer import load_tokenizer
 from nunatak.data.workdir import MUSAN_MANIFEST
 from nunatak.errors import UserError, report_errors
 from nunatak.files import digest
-from nunatak.models.ctc import ModelConfig
+from nunatak.models.config import ModelConfig
 from nunatak.ranks.group import Group
 from nunatak.ranks.launch import LaunchConfig, launch
 from nunatak.tasks.ctc import CtcTask, LossConfig
@@ -130,7 +130,7 @@ def build_task_and_data(
     train_set = dataset(cuts, augmentation=augmentation, noise=noise, seed=seed)
     torch.manual_seed(seed)
     task = CtcTask(settings[ModelConfig], tokenizer, features, module.metric, settings[LossConfig])
-    task.model.feature_norm.fit(train_set.sample_frames())
+    task.model.fit_features(train_set.sample_frames())
     plan = PlanSettings(
         round(loader.max_duration * FRAMES_PER_SECOND),
         batching.num_buckets if batching.bucketing_sampler else 1,

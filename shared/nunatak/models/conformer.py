@@ -1,19 +1,11 @@
 """The Conformer encoder (Gulati et al., 2020), built so that padding changes nothing."""
 
-from typing import TypeVar
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nunatak.models.base import divide_up
 from nunatak.models.layers import FeedForward, Rotation, SelfAttention, length_mask
-
-Lengths = TypeVar("Lengths", Tensor, np.ndarray, int)
-
-
-def divide_up(lengths: Lengths, factor: int) -> Lengths:
-    return (lengths + factor - 1) // factor
 
 
 class Subsampling(nn.Module):

@@ -1,5 +1,6 @@
 """Speech recognition with CTC, and optionally an attention decoder's loss beside it."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,8 +19,10 @@ from nunatak.data.index import TokenCounts
 from nunatak.data.text import Metric, scoring_units
 from nunatak.data.tokenizer import BLANK_ID, SOS_EOS_ID, Tokenizer, tokenizer_from_state
 from nunatak.errors import UserError
-from nunatak.models.ctc import CtcModel, Encoded, ModelConfig
+from nunatak.models.base import CtcModel, Encoded
+from nunatak.models.config import ModelConfig
 from nunatak.models.layers import length_mask
+from nunatak.models.registry import model_class
 from nunatak.tasks.task import Evaluation, Task
 
 
@@ -52,19 +55,25 @@ class CtcTask(Task):
         features: FeatureConfig,
         metric: Metric = "wer",
         loss: LossConfig | None = None,
+        model_settings: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.tokenizer, self.features, self.metric = tokenizer, features, metric
         self.loss_config = loss or LossConfig()
-        self.model = CtcModel(config, features.num_mel_bins, tokenizer.vocab_size)
-        self.loss_weights = {"ctc": 1 - config.att_rate}
-        if config.att_rate:
-            self.loss_weights["att"] = config.att_rate
+        build: Callable[..., CtcModel] = model_class(config.model)
+        self.model = build(
+            config, features.num_mel_bins, tokenizer.vocab_size, **(model_settings or {})
+        )
+        att_rate = 0 if self.model.decoder is None else config.att_rate
+        self.loss_weights = {"ctc": 1.0 - att_rate}
+        if att_rate:
+            self.loss_weights["att"] = att_rate
 
     def description(self) -> dict[str, Any]:
         return {
             "task": "ctc",
             "model_config": asdict(self.model.config),
+            "model_settings": self.model.settings(),
             "tokenizer": self.tokenizer.state(),
             "features": asdict(self.features),
             "metric": self.metric,
@@ -81,7 +90,11 @@ class CtcTask(Task):
                 ModelConfig(**state["model_config"]),
                 FeatureConfig(**state["features"]),
             )
-            task = cls(config, tokenizer_from_state(state["tokenizer"]), features, state["metric"])
+            tokenizer, settings = (
+                tokenizer_from_state(state["tokenizer"]),
+                state.get("model_settings"),
+            )
+            task = cls(config, tokenizer, features, state["metric"], model_settings=settings)
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{path}: the model's settings are incomplete or unknown ({error}). Use an "
@@ -92,8 +105,7 @@ class CtcTask(Task):
 
     def min_frames(self, counts: TokenCounts) -> np.ndarray:
         """The fewest feature frames for each transcript: an output frame per token and repeat."""
-        needed = np.maximum(1, counts.tokens + counts.repeats)
-        return (needed - 1) * self.model.config.subsampling_factor + 1
+        return self.model.min_input_frames(np.maximum(1, counts.tokens + counts.repeats))
 
     def counts(self, batch: Batch) -> dict[str, float]:
         tokens = float(batch.token_lengths[: len(batch.ids)].sum())

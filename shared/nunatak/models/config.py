@@ -1,0 +1,41 @@
+"""The options of all CTC models. Each model names those that it reads."""
+
+from dataclasses import dataclass
+
+from nunatak.config import option
+from nunatak.errors import UserError
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model."""
+
+    model: str = option("ctc", "The architecture: ctc is a Conformer")
+    attention_dim: int = option(256, "Width of the encoder and the decoder", at_least=2)
+    nhead: int = option(4, "Attention heads", at_least=1)
+    feedforward_dim: int = option(1024, "Width of the feed-forward layers", at_least=1)
+    num_encoder_layers: int = option(12, "Encoder layers", at_least=1)
+    cnn_module_kernel: int = option(31, "Frames that a convolution module sees; odd", at_least=1)
+    subsampling_factor: int = option(4, "Feature frames per output frame: 2, 4 or 6", at_least=2)
+    subsampling_channels: int = option(128, "Channels of the subsampling", at_least=1)
+    dropout: float = option(0.1, "Dropout rate", at_least=0, at_most=0.9)
+    att_rate: float = option(
+        0.0, "Weight of the attention decoder's loss; 0 builds no decoder", at_least=0, at_most=0.99
+    )
+    num_decoder_layers: int = option(6, "Layers of the attention decoder", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.attention_dim % (2 * self.nhead):
+            raise UserError(
+                f"--attention-dim {self.attention_dim} must be a multiple of twice --nhead "
+                f"{self.nhead}."
+            )
+        if self.cnn_module_kernel % 2 == 0:
+            raise UserError(f"--cnn-module-kernel {self.cnn_module_kernel} must be odd.")
+        if self.subsampling_factor not in (2, 4, 6):
+            raise UserError(f"--subsampling-factor {self.subsampling_factor} must be 2, 4 or 6.")
+        if self.att_rate and not self.num_decoder_layers:
+            raise UserError(
+                f"--att-rate {self.att_rate} needs a decoder. Raise --num-decoder-layers, or use "
+                "--att-rate 0."
+            )
