@@ -33,6 +33,13 @@ option download_musan false "Fetch MUSAN (11 GB) in stage 0"
 option mirror "" "Download from this server, which has the same paths as the corpus's home"
 option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Processes for stage 1"
 option max_bad_share 0.02 "Largest share of a training part to leave out as unreadable"
+lm='' lm_text='' lm_order='' hlg=''
+if [[ -f $recipe_dir/decode.py ]]; then
+  option lm "" "An ARPA language model, plain or gzipped (default: train one)"
+  option lm_text "" "Train the language model on this text, not on the transcripts"
+  option lm_order 3 "Order of the language model that is trained"
+  option hlg auto "Build the decoding graph now: true, false, or auto for up to 5 million n-grams"
+fi
 not_remembered=" stage stop_stage work_dir num_jobs "
 
 is_option() { [[ $1 =~ ^[a-z_0-9]+$ && " ${option_names[*]} " == *" $1 "* ]]; }
@@ -118,7 +125,13 @@ parse_options() {
   as_boolean download_musan
   if $demo && [[ -n $corpus_dir ]]; then die "give --demo true or --corpus-dir, not both."; fi
   if was_given corpus_dir || $demo; then given+="demo corpus_dir parts "; fi # a new corpus
+  if [[ -n $lm && -n $lm_text ]]; then die "give --lm or --lm-text, not both."; fi
+  if [[ -n $lm ]] && was_given lm_order; then die "--lm has its own order. Leave out --lm-order."; fi
+  if was_given lm || was_given lm_text; then given+="lm lm_text "; fi # a new language model
   recall
+  if [[ -n $lm$lm_text && ! -f $lm$lm_text ]] && ((stop_stage >= 2)); then
+    die "$lm$lm_text: there is no such file. Check --lm${lm_text:+-text}, or give it '' to use the default."
+  fi
   if [[ -n $corpus_dir && ! -d $corpus_dir ]] && ((stage <= 1)); then
     die "$corpus_dir: there is no such folder. Check --corpus-dir."
   fi
@@ -167,4 +180,11 @@ make_features() {
     if [[ -z $noise && -d $folder ]]; then noise=$folder; fi
   done
   step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" ${noise:+--musan-dir "$noise"}
+}
+
+# Stage 2, after the tokens: the n-gram and its graph. Any flags go to local/prepare_lm.py.
+# shellcheck disable=SC2120
+make_language_model() {
+  step prepare_lm --lm-order "$lm_order" --hlg "$hlg" ${lm:+--lm "$lm"} \
+    ${lm_text:+--lm-text "$lm_text"} ${mirror:+--mirror "$mirror"} "$@"
 }

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from nunatak.data.tokenizer import CharTokenizer, SentencePieceTokenizer
-from nunatak.decoding.graph import GraphOptions, build_graph, cached_graph, open_graph_search
+from nunatak.decoding.graph.build import build_graph, cached_graph
 from nunatak.decoding.graph.fst import read_fst
+from nunatak.decoding.graph.options import GraphOptions
+from nunatak.decoding.graph.search import open_graph_search
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 

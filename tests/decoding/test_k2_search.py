@@ -16,8 +16,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from nunatak.data.tokenizer import CharTokenizer, load_tokenizer
-from nunatak.decoding.graph import GRAPH_METHODS, GraphOptions, open_graph_search
 from nunatak.decoding.graph.k2_backend import K2Subprocess
+from nunatak.decoding.graph.options import GraphOptions
+from nunatak.decoding.graph.search import GRAPH_METHODS, open_graph_search
 from nunatak.decoding.greedy import GreedySearch
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram

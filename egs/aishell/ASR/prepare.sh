@@ -14,6 +14,7 @@ if stage 1 "manifests and features"; then
   make_features
 fi
 
-if stage 2 "tokens"; then
+if stage 2 "tokens and language model"; then
   step train_tokenizer --units char
+  make_language_model
 fi

@@ -3,6 +3,7 @@
 # shellcheck source=shared/stages.sh
 . "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
 
+units=''
 option units bpe "Tokens: bpe or char"
 parse_options "$@"
 
@@ -15,6 +16,7 @@ if stage 1 "manifests and features"; then
   make_features
 fi
 
-if stage 2 "tokens"; then
+if stage 2 "tokens and language model"; then
   step train_tokenizer --units "$units" --vocab-size 64  # enough for each word to be one token
+  make_language_model
 fi

@@ -3,10 +3,26 @@
 # shellcheck source=shared/stages.sh
 . "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
 
+size='' units='' vocab_size='' official_lm=''
 option size "" "mini, 100 or 960 hours (default: mini, or all that --corpus-dir has)"
 option units bpe "Tokens: bpe or char"
 option vocab_size 500 "Most pieces that BPE may learn"
+option official_lm auto "Fetch OpenSLR's 3-gram, both (a 4-gram rescores) or none; auto: with the corpus"
 parse_options "$@"
+
+lm_home=https://www.openslr.org/resources/11
+trigram="$lm_home/3-gram.pruned.3e-7.arpa.gz#8f67ec741827742eee05799ab7605b50"
+fourgram="$lm_home/4-gram.arpa.gz#6abdcd5b055bd482e4f9defe91d40408"
+case $official_lm in
+  3-gram) fetch=$trigram ;;
+  both) fetch=$trigram,$fourgram ;;
+  auto | none) fetch='' ;;
+  *) die "--official-lm is '$official_lm'. Use auto, 3-gram, both or none." ;;
+esac
+if [[ -n $fetch ]] && was_given official_lm; then
+  if was_given lm && [[ -n $lm$lm_text ]]; then die "give --official-lm or your own model, not both."; fi
+  lm='' lm_text=''
+fi
 
 if was_given size; then
   held_out=dev-clean,dev-other,test-clean,test-other
@@ -27,6 +43,11 @@ if stage 1 "manifests and features"; then
   make_features
 fi
 
-if stage 2 "tokens"; then
+if stage 2 "tokens and language model"; then
   step train_tokenizer --units "$units" --vocab-size "$vocab_size"
+  if [[ $official_lm == auto && -z $corpus_dir && -d $work_dir/download/LibriSpeech ]] && ! $demo; then
+    fetch=$trigram
+  fi
+  if [[ -n $lm$lm_text ]]; then fetch=''; fi
+  make_language_model --fetch "$fetch"
 fi

@@ -1,17 +1,15 @@
 """All option groups of speech recognition, and what icefall's other flags mean here."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from nunatak.cli.decode_options import DECODE_GROUPS as DECODE_GROUPS
 from nunatak.config import option
 from nunatak.data.augment import AugmentConfig
 from nunatak.data.source import LoaderConfig
-from nunatak.decoding.weights import WeightsConfig
 from nunatak.errors import UserError
 from nunatak.models.ctc import ModelConfig
 from nunatak.ranks.launch import LaunchConfig
 from nunatak.tasks.ctc import LossConfig
-from nunatak.tasks.precision import PrecisionConfig
 from nunatak.training.loop import OPTION_GROUPS
 
 _NO_CONCATENATION = "Cuts are never concatenated: bucketing keeps padding low. See --num-buckets."
@@ -65,19 +63,7 @@ class NoamConfig:
     )
 
 
-@dataclass(frozen=True)
-class DecodeConfig:
-    """Decoding."""
-
-    method: Literal["ctc-decoding"] = option("ctc-decoding", "The search: the best path")
-    test_sets: tuple[str, ...] = option((), "Parts to decode (default: dev, then test)")
-    batch_size: int | None = option(
-        None, "Utterances in a batch, instead of --max-duration", at_least=1, scope="host"
-    )
-
-
 TRAIN_GROUPS = (
     *(ModelConfig, LossConfig, *OPTION_GROUPS, NoamConfig),
     *(LoaderConfig, BatchingConfig, AugmentConfig, LaunchConfig),
 )
-DECODE_GROUPS = (WeightsConfig, DecodeConfig, LoaderConfig, PrecisionConfig, LaunchConfig)

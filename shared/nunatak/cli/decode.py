@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nunatak.checkpoint import load_checkpoint
-from nunatak.cli.asr_options import DECODE_ADVICE, DECODE_GROUPS, TRAIN_GROUPS, DecodeConfig
+from nunatak.cli.asr_options import DECODE_ADVICE, DECODE_GROUPS, TRAIN_GROUPS
+from nunatak.cli.decode_options import DecodeConfig
 from nunatak.cli.options import Folders, parse_recipe_flags
 from nunatak.config import Settings
 from nunatak.data.corpus import AsrDataModule
@@ -78,9 +79,9 @@ def _decode(module: AsrDataModule, settings: Settings, group: Group) -> int:
             units = functools.partial(scoring_units, metric=module.metric)
             scored = [align(name, units(ref), units(hyp)) for name, ref, hyp in sorted(texts)]
             details = {"rtfx": round(cuts.frames.sum() / FRAMES_PER_SECOND / elapsed, 2)}
-            label = f"{config.method}-{path.stem}"
+            label = f"ctc-decoding-{path.stem}"
             result = record_result(
-                folders.exp, part, config.method, label, path, module.metric, scored, details
+                folders.exp, part, "ctc-decoding", label, path, module.metric, scored, details
             )
             logger.info("%s", result_line(result), extra=FILE_ONLY)
             print(result_line(result), flush=True)

@@ -68,6 +68,11 @@ def read_arpa(path: Path) -> Arpa:
     return Arpa(path, list(word_ids), ngrams)
 
 
+def count_ngrams(path: Path) -> int:
+    """From the header alone."""
+    return sum(_read_header(path, read_lines(path))[0])
+
+
 def _expect(wanted: str, found: str, path: Path, number: int) -> None:
     if found != wanted:
         raise UserError(f"{path}:{number}: expected {wanted} but found '{found[:40]}'. {_REBUILD}")

@@ -1,0 +1,92 @@
+"""Stage 2: train, fetch or adopt an n-gram model in data/lm/, and build its lexicon and HLG."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nunatak.cli.step import run_step
+from nunatak.config import option
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.download import download, from_mirror
+from nunatak.data.manifests import training_texts
+from nunatak.data.tokenizer import Tokenizer, load_tokenizer
+from nunatak.data.workdir import WorkDir
+from nunatak.decoding.graph.build import cached_graph
+from nunatak.decoding.lm.arpa import MAX_ORDER, count_ngrams
+from nunatak.decoding.lm.folder import LmFiles, write_listing
+from nunatak.decoding.lm.text import lm_units, read_lm_text
+from nunatak.decoding.lm.train import train_ngram
+from nunatak.errors import UserError
+from nunatak.files import Stamp, file_state
+
+logger = logging.getLogger("nunatak")
+
+AUTO_GRAPH_NGRAMS = 5_000_000  # building takes about 1 kB of memory for each
+
+
+@dataclass(frozen=True)
+class Options:
+    """Language model."""
+
+    lm: Path | None = option(None, "An ARPA file to use as it is")
+    lm_text: Path | None = option(None, "Text to train on, instead of the transcripts")
+    lm_order: int = option(3, "Order of a model that is trained", at_least=1, at_most=MAX_ORDER)
+    hlg: Literal["auto", "true", "false"] = option("auto", "Build the graph; auto: if it is small")
+    fetch: tuple[str, ...] = option((), "URL#MD5 of a published model, then of one for rescoring")
+    mirror: str | None = option(None, "A server with the same paths as the models' home")
+
+
+def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
+    paths: list[Path] = []
+    for url, _, md5 in (source.partition("#") for source in options.fetch):
+        path = lm_dir / url.rsplit("/", 1)[1]
+        instead = f"{paths[0].name} rescores too" if paths else "one is trained on the transcripts"
+        try:
+            download(from_mirror(url, options.mirror), path, md5 or None, f"For now {instead}.")
+        except UserError as error:
+            logger.warning("%s", error)
+            break
+        paths.append(path)
+    return LmFiles(*paths) if paths else None
+
+
+def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: Options) -> LmFiles:
+    source: object
+    if options.lm_text:
+        source = options.lm_text, file_state(options.lm_text)
+        sentences = read_lm_text(options.lm_text, module.normalize, tokenizer)
+    else:
+        source = texts = training_texts(module, work)
+        sentences = (lm_units(text, tokenizer) for text in texts)
+    path = work.data / "lm" / f"{options.lm_order}-gram.arpa"
+    stamp = Stamp(path.with_name(f".{path.name}.done"), source, tokenizer.state())
+    if not stamp.is_current():
+        logger.info("Training %s on %s", path, options.lm_text or "the training transcripts")
+        stamp.clear()
+        train_ngram(sentences, options.lm_order, path)
+        stamp.write([path])
+    return LmFiles(path)
+
+
+def prepare_lm(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+    lm_dir, tokenizer = work.data / "lm", load_tokenizer(work.lang_dir())
+    files = LmFiles(options.lm) if options.lm else fetch(options, lm_dir)
+    is_from_transcripts = not (files or options.lm_text)
+    files = files or train(module, work, tokenizer, options)
+    ngrams = count_ngrams(files.first)
+    if options.hlg == "true" or (options.hlg == "auto" and ngrams <= AUTO_GRAPH_NGRAMS):
+        try:
+            cached_graph(tokenizer, files.first, work.lang_dir())
+        except UserError as error:
+            if not is_from_transcripts:
+                raise
+            logger.warning("%s There is no graph; training needs none.", error)
+    else:
+        logger.info("The HLG is left to the first decode that needs it.")
+    write_listing(lm_dir, files)
+    logger.info("%s n-grams in %s", f"{ngrams:,}", files.first)
+
+
+if __name__ == "__main__":
+    run_step(prepare_lm, Options, __doc__)

@@ -1,0 +1,90 @@
+"""The options of a search, and which method reads which."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Literal
+
+from nunatak.config import flag, option
+from nunatak.errors import UserError
+
+Method = Literal[
+    "ctc-decoding",
+    "ctc-beam-search",
+    "1best",
+    "nbest",
+    "nbest-rescoring",
+    "whole-lattice-rescoring",
+    "attention-decoder",
+    "nbest-oracle",
+    "rnn-lm",
+]
+
+BEAM_ONLY = {"beam_size", "length_bonus", "hotwords", "hotword_boost"}
+LATTICE_ONLY = {"k2_python", "nbest_scale", "search_beam"}
+_LM = {"lm", "lm_dir", "lm_scale"}
+_GRAPH = _LM | {"k2_python", "search_beam"}
+_PATHS = _GRAPH | {"num_paths", "nbest_scale", "nbest"}
+_READS: dict[str, set[str]] = {
+    "ctc-decoding": {"k2_python"},
+    "ctc-beam-search": _LM | BEAM_ONLY | {"nbest"},
+    "1best": _GRAPH,
+    "nbest": _PATHS,
+    "nbest-rescoring": _PATHS | {"rescoring_lm"},
+    "whole-lattice-rescoring": _GRAPH | {"rescoring_lm"},
+    "attention-decoder": _PATHS | BEAM_ONLY | {"attention_scale"},
+    "nbest-oracle": _PATHS,
+}
+
+
+@dataclass(frozen=True)
+class SearchConfig:
+    """Search."""
+
+    method: Method = option("ctc-decoding", "The search; see docs/decoding.md")
+    lm: Path | None = option(None, "An ARPA file, plain or gzipped")
+    lm_dir: Path | None = option(None, "The folder of stage 2's language model, such as data/lm")
+    rescoring_lm: Path | None = option(None, "The second ARPA file of the rescoring methods")
+    lm_scale: float | None = option(None, "Weight of the language model", at_least=0, at_most=100)
+    length_bonus: float | None = option(
+        None, "Added for each word or token in the beam search", at_least=-100, at_most=100
+    )
+    attention_scale: float | None = option(None, "Weight of the attention decoder", at_least=0)
+    beam_size: int | None = option(None, "Prefixes kept (default: 8)", at_least=1, at_most=1024)
+    nbest: int | None = option(None, "Also write up to this many hypotheses", at_least=1)
+    hotwords: Path | None = option(None, "A file of phrases to favour, one a line")
+    hotword_boost: float | None = option(
+        None, "For each token of a hotword (default: 1.5)", at_least=-100, at_most=100
+    )
+    num_paths: int | None = option(
+        None, "Paths drawn from a lattice (default: 100)", at_least=1, at_most=10_000
+    )
+    nbest_scale: float | None = option(
+        None, "Scales a lattice's scores as paths are drawn (default: 0.5)", at_least=0
+    )
+    search_beam: float | None = option(None, "Prunes a graph search (default: 20)", at_least=0.01)
+    k2_python: Path | None = option(None, "A Python that has k2, if this one has not", scope="host")
+
+    def given(self) -> set[str]:
+        return {f.name for f in fields(self) if getattr(self, f.name) is not None} - {"method"}
+
+    def for_method(self, flags: Collection[str]) -> "SearchConfig":
+        """Refuse any of `flags` that the method would ignore, and drop such values of a config."""
+        if self.method == "rnn-lm":
+            raise UserError(
+                "--method rnn-lm needs a neural language model, which nunatak does not train or "
+                "load. Use attention-decoder, or ctc-beam-search with an n-gram (--lm)."
+            )
+        unread = self.given() - _READS[self.method]
+        for name in sorted(unread.intersection(flags)):
+            readers = ", ".join(method for method, names in _READS.items() if name in names)
+            raise UserError(
+                f"--method {self.method} does not use {flag(name)}. Leave the flag out, or give "
+                f"--method one of: {readers}."
+            )
+        config = replace(self, **dict.fromkeys(unread))  # type: ignore[arg-type]
+        if config.hotword_boost is not None and config.hotwords is None:
+            raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
+        if "lm" in flags and "lm_dir" in flags:
+            raise UserError("--lm and --lm-dir both name the language model. Leave one out.")
+        return replace(config, lm=None) if "lm_dir" in flags else config
