@@ -16,6 +16,7 @@ class Subsampling(nn.Module):
         self.first = nn.Conv2d(1, channels, 3, stride=2, padding=1)
         self.second = nn.Conv2d(channels, channels, 3, stride=(factor // 2, 2), padding=1)
         self.project = nn.Linear(channels * divide_up(bins, 4), dim)
+        self.norm = nn.LayerNorm(dim)  # without it the first layer's branches drown the signal
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ class Subsampling(nn.Module):
         x = self.first(x[..., None].permute(0, 3, 1, 2))
         x = F.relu(x * length_mask(divide_up(lengths, 2), x.size(2))[:, None, :, None])
         x = F.relu(self.second(x))
-        return self.project(x.permute(0, 2, 3, 1).flatten(2))
+        return self.norm(self.project(x.permute(0, 2, 3, 1).flatten(2)))
 
 
 class ConvolutionModule(nn.Module):

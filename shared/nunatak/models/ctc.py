@@ -6,7 +6,7 @@ from nunatak.models.attention_decoder import AttentionDecoder
 from nunatak.models.base import CtcModel, Encoded, Lengths, divide_up
 from nunatak.models.config import ModelConfig
 from nunatak.models.conformer import ConformerLayer, Subsampling
-from nunatak.models.layers import FeatureNorm, length_mask, rotary_positions
+from nunatak.models.layers import FeatureNorm, ctc_output, length_mask, rotary_positions
 
 
 class ConformerCtc(CtcModel):
@@ -29,7 +29,7 @@ class ConformerCtc(CtcModel):
             ConformerLayer(dim, heads, hidden_dim, config.cnn_module_kernel, config.dropout)
             for _ in range(config.num_encoder_layers)
         )
-        self.output = nn.Linear(dim, vocab_size)
+        self.output = ctc_output(dim, vocab_size)
         if config.att_rate:
             self.decoder = AttentionDecoder(
                 vocab_size, dim, heads, hidden_dim, config.num_decoder_layers, config.dropout

@@ -1,5 +1,7 @@
 """Pieces that several models share."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,6 +29,16 @@ def rotary_positions(frames: int, head_dim: int, device: torch.device) -> Rotati
     angles = position_angles(frames, head_dim, device)[:, None]
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def ctc_output(dim: int, vocab_size: int) -> nn.Linear:
+    """An output layer that starts out predicting blank on nine frames in ten.
+
+    Otherwise the encoder learns to do that by making all frames alike, and takes long to recover.
+    """
+    layer = nn.Linear(dim, vocab_size)
+    nn.init.constant_(layer.bias[:1], math.log(9 * vocab_size))
+    return layer
 
 
 class FeatureNorm(nn.Module):
