@@ -54,6 +54,5 @@ def progress_bar(label: str, total: float | None, unit: str, *, shown: bool = Tr
         dynamic_ncols=True,
         mininterval=0.2 if is_terminal else 30,
         maxinterval=60,
-        delay=0 if is_terminal else 1e-3,
         disable=not shown,
     )

@@ -8,7 +8,7 @@ subsampling-channels: 16
 num-decoder-layers: 1
 dropout: 0.05
 
-num-epochs: 25
+num-epochs: 20
 max-duration: 16
 num-buckets: 8
 num-workers: 0

@@ -8,8 +8,8 @@ subsampling-channels: 16
 num-decoder-layers: 1
 dropout: 0.05
 
-num-epochs: 8
-max-duration: 30
+num-epochs: 7
+max-duration: 20
 num-buckets: 8
 num-workers: 0
 lr: 0.003

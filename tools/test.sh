@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs what the tests need into .venv, and runs them. Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=shared/common.sh
+. "$(dirname "$0")/../shared/common.sh"
+
+cd "$NUNATAK_ROOT"
+install_requirements "$NUNATAK_ROOT/.venv" requirements-dev.txt
+exec .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
