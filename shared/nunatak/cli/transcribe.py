@@ -1,55 +1,111 @@
-"""`nunatak transcribe`: audio files to text, one `path<TAB>text` a line."""
+"""Turns audio files and folders into text, with word times and confidences."""
 
+import logging
+import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from nunatak.checkpoint import load_checkpoint
+from tqdm import tqdm
+
 from nunatak.config import Parser, Settings, option
-from nunatak.data.audio import AudioError, read_audio
-from nunatak.data.batch import Example, collate
-from nunatak.data.features import compute_fbank
-from nunatak.data.plan import Shape
-from nunatak.decoding.acoustic import AcousticModel
-from nunatak.decoding.greedy import GreedySearch
-from nunatak.dist import Placement, pick_device
-from nunatak.errors import UserError
-from nunatak.tasks.precision import PrecisionConfig
+from nunatak.decoding.recognizer import RECOGNIZER_GROUPS, Recognizer, expand
+from nunatak.decoding.transcript import Transcript
+from nunatak.errors import UserError, user_message
+from nunatak.files import atomic_write
+from nunatak.logs import log_to_terminal, progress_bar
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TranscribeConfig:
     """Transcribing."""
 
-    checkpoint: Path | None = option(None, "The model")
+    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-loss.pt")
+    format: Literal["text", "jsonl", "ctm", "srt"] = option("text", "text is path<TAB>text")
+    output_dir: Path | None = option(None, "Write a file for each recording here, not to stdout")
 
 
 def main(argv: Sequence[str]) -> int:
-    groups = (TranscribeConfig, PrecisionConfig)
-    parser = Parser(groups, __doc__, "nunatak transcribe")
-    parser.add_argument("audio", nargs="+", metavar="AUDIO")
-    flags, settings = parser.read(argv), Settings(groups)
+    log_to_terminal()
+    parser = Parser((TranscribeConfig, *RECOGNIZER_GROUPS), __doc__, "nunatak transcribe")
+    parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
+    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="Files and folders")
+    flags, later = parser.read_known(argv)  # `later` has the files that follow a flag
+    if any(word.startswith("-") and not os.path.exists(word) for word in later if word != "--"):
+        parser.read([word for word in argv if word.startswith("-") or word not in later])
+    sources = [*flags.pop("audio"), *(word for word in later if word != "--")]
+    settings = Settings([TranscribeConfig])
     settings.override(flags)
-    path = settings[TranscribeConfig].checkpoint
-    if path is None:
+    config = settings[TranscribeConfig]
+    if config.checkpoint is None:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
-    model = AcousticModel(
-        load_checkpoint(path), path, pick_device(Placement()), settings[PrecisionConfig]
-    )
-    config, status = model.task.features, 0
-    for name in flags["audio"]:
-        try:
-            features = compute_fbank(read_audio(Path(name), config.sample_rate), config)
-        except AudioError as error:
-            print(f"error: {error}", file=sys.stderr)
-            status = 1
-            continue
-        batch = collate(
-            [Example(name, "", 0, features)], Shape(1, len(features)), config.num_mel_bins
+    if flags.get("nbest") and config.format != "jsonl":
+        raise UserError(f"--format {config.format} has no room for --nbest. Use --format jsonl.")
+    paths = [path for source in sources for path in expand(source)]
+    if config.format == "srt" and len(paths) > 1 and config.output_dir is None:
+        raise UserError(
+            f"subtitles of {len(paths)} recordings need a file each. Give --output-dir."
         )
-        encoded, lengths = model.encode(batch)
-        print(
-            f"{name}\t{GreedySearch(model.task.tokenizer)(encoded.log_probs, lengths)[0][0].text}"
-        )
-    return status
+    if config.output_dir:
+        config.output_dir.mkdir(parents=True, exist_ok=True)
+    options = {name: value for name, value in flags.items() if name not in vars(config)}
+    names, failures = recording_names(paths), 0
+    with (
+        Recognizer(config.checkpoint, **options) as recognizer,
+        progress_bar("transcribing", len(paths), " files", shown=sys.stderr.isatty()) as bar,
+    ):
+        transcripts = recognizer.transcribe_all(paths, words=config.format != "text")
+        for path, transcript in zip(paths, transcripts, strict=True):
+            if error := transcript.error or _write(transcript, names[path], config):
+                logger.error("error: %s", error)
+                failures += 1
+            if transcript.fallback:
+                logger.warning("%s: the graph had no path, so the text is the greedy one.", path)
+            bar.update()
+    if failures and len(paths) > 1:
+        logger.error("error: %d of %d files were not transcribed.", failures, len(paths))
+    return int(failures > 0)
+
+
+def recording_names(paths: Sequence[str]) -> dict[str, str]:
+    """Each file's stem. Files that share one go by their whole path below their common folder."""
+    places = {path: Path(os.path.abspath(path)) for path in paths}
+
+    def key(place: Path) -> str:  # as a CTM file, or a disk that ignores case, would see it
+        return "_".join(place.stem.split()).casefold()
+
+    stems = Counter(map(key, set(places.values())))
+    clashing = {place for place in places.values() if stems[key(place)] > 1}
+    root = os.path.commonpath([place.parent for place in clashing] or ["/"])
+    return {
+        path: str(place.relative_to(root)) if place in clashing else place.stem
+        for path, place in places.items()
+    }
+
+
+def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str | None:
+    """Returns what went wrong with its file, if anything."""
+    text = {
+        "text": transcript.to_text,
+        "jsonl": transcript.to_jsonl,
+        "ctm": lambda: transcript.to_ctm(name),
+        "srt": transcript.to_srt,
+    }[config.format]()
+    data = text.encode(errors="surrogateescape")  # a name keeps its bytes, in any locale
+    if config.output_dir is None:
+        with tqdm.external_write_mode():
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        return None
+    suffix = "txt" if config.format == "text" else config.format
+    try:
+        with atomic_write(config.output_dir / f"{name}.{suffix}") as file:
+            file.write(data)
+    except OSError as error:
+        return user_message(error)
+    return None

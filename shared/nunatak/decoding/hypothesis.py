@@ -1,7 +1,7 @@
 """What every search returns."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -14,6 +14,11 @@ class Hypothesis:
     am_score: float = 0.0  # the CTC model's part
     lm_score: float = 0.0  # the language model's part, before scaling
     fallback: bool = False  # the search found nothing, so this is the greedy result
+    attention_score: float = 0.0  # the attention decoder's part, before scaling
+
+    def record(self) -> dict[str, Any]:
+        scores = ("score", "am_score", "lm_score", "attention_score")
+        return {"text": self.text, **{name: round(getattr(self, name), 4) for name in scores}}
 
 
 class Search(Protocol):

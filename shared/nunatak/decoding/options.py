@@ -63,7 +63,7 @@ class SearchConfig:
         None, "Scales a lattice's scores as paths are drawn (default: 0.5)", at_least=0
     )
     search_beam: float | None = option(None, "Prunes a graph search (default: 20)", at_least=0.01)
-    k2_python: Path | None = option(None, "A Python that has k2, if this one has not", scope="host")
+    k2_python: Path | None = option(None, "Run k2 under this Python", scope="host")
 
     def given(self) -> set[str]:
         return {f.name for f in fields(self) if getattr(self, f.name) is not None} - {"method"}

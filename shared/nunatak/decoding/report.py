@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from nunatak.decoding.results import latest_results, read_recogs
+from nunatak.decoding.results import latest_results, read_recogs, result_notes
 from nunatak.files import read_records, write_text
 
 WORST_SHOWN = 15
@@ -64,6 +64,7 @@ def write_report(exp_dir: Path, title: str) -> Path:
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         title=title,
         results=results,
+        notes=result_notes,
         charts=charts,
         worst=worst,
         config=config.read_text(encoding="utf-8") if config.is_file() else "",

@@ -3,13 +3,35 @@
 import ast
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nunatak.data.text import Metric
-from nunatak.decoding.scoring import Scored, align, error_rate, write_errors, write_recogs
-from nunatak.files import json_line, locked, read_lines, read_records, write_text
+from nunatak.decoding.scoring import (
+    Scored,
+    align,
+    confidence_interval,
+    error_rate,
+    write_errors,
+    write_recogs,
+)
+from nunatak.files import digest, json_line, locked, read_lines, read_records, write_text
+
+
+def result_label(
+    exp_dir: Path,
+    method: str,
+    checkpoint: Path,
+    scales: Mapping[str, float],
+    others: Mapping[str, Any],
+) -> str:
+    """Names a decode's files. What does not fit in a name, such as `others`, goes into a hash."""
+    place = checkpoint.resolve()
+    if place != exp_dir.resolve() / f"{checkpoint.stem}.pt":
+        others = {**others, "checkpoint": place}
+    words = [method, checkpoint.stem[:80], *(f"{name}_{value}" for name, value in scales.items())]
+    return "-".join([*words, digest(others)[:8]] if others else words)
 
 
 def record_result(
@@ -22,7 +44,6 @@ def record_result(
     scored: Sequence[Scored],
     details: dict[str, Any],
 ) -> dict[str, Any]:
-    """`label` tells this decode's files from those of other methods, scales and checkpoints."""
     recogs = exp_dir / f"recogs-{test_set}-{label}.txt"
     write_recogs(recogs, scored)
     write_errors(exp_dir / f"errs-{test_set}-{label}.txt", scored)
@@ -32,6 +53,7 @@ def record_result(
         "checkpoint": os.path.relpath(checkpoint.resolve(), exp_dir.resolve()),
         "metric": metric,
         "error_rate": round(error_rate(scored), 4),
+        "ci95": [round(bound, 4) for bound in confidence_interval(scored)],
         "errors": sum(utterance.errors for utterance in scored),
         "ref_length": sum(len(utterance.reference) for utterance in scored),
         "utterances": len(scored),
@@ -72,9 +94,23 @@ def read_recogs(path: Path) -> list[Scored]:
     return scored
 
 
+def result_notes(result: dict[str, Any]) -> str:
+    """The scales, where they were tuned, and the fallbacks."""
+    names = ("lm_scale", "length_bonus", "attention_scale")
+    notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in names if name in result]
+    if "tuned_on" in result:
+        notes.append(f"tuned on {' and '.join(result['tuned_on'])}")
+    if result.get("fallbacks"):
+        notes.append(f"{len(result['fallbacks'])} fell back to greedy")
+    return ", ".join(notes)
+
+
 def result_line(result: dict[str, Any]) -> str:
+    interval = ", 95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if "ci95" in result else ""
+    notes = result_notes(result)
     return (
         f"{result['set']}: {result['metric'].upper()} {result['error_rate']:.2f}% "
-        f"({result['errors']} / {result['ref_length']}) by {result['method']} from "
-        f"{result['checkpoint']}, {result['rtfx']:.0f} times real time"
+        f"({result['errors']} / {result['ref_length']}){interval}, by {result['method']}"
+        f"{notes and f' ({notes})'} from {result['checkpoint']}, "
+        f"{result['rtfx']:.0f} times real time"
     )

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import kaldialign
+import numpy as np
 
 from nunatak.files import write_text
 
 _GAP = "\0"  # icefall's `*` could be a word of the text
+_RESAMPLES = 1000
 Pair = tuple[str | None, str | None]  # (reference, hypothesis); None is a gap
 
 
@@ -35,6 +37,16 @@ def align(name: str, reference: list[str], hypothesis: list[str]) -> Scored:
 def error_rate(scored: Sequence[Scored]) -> float:
     """In percent."""
     return 100 * sum(s.errors for s in scored) / max(1, sum(len(s.reference) for s in scored))
+
+
+def confidence_interval(scored: Sequence[Scored]) -> tuple[float, float]:
+    """The central 95 % of the error rate, over sets of utterances drawn with replacement."""
+    counts = np.array([(s.errors, len(s.reference)) for s in scored]).T.copy()
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(scored), size=len(scored)) for _ in range(_RESAMPLES))
+    errors, lengths = np.array([counts.take(rows, axis=1).sum(axis=1) for rows in draws]).T
+    low, high = np.percentile(100 * errors / np.maximum(lengths, 1), [2.5, 97.5]).tolist()
+    return low, high
 
 
 def write_recogs(path: Path, scored: Sequence[Scored]) -> None:

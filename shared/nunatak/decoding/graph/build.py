@@ -115,7 +115,7 @@ def _cached(
     arpa_path: Path,
     cache_dir: Path,
 ) -> Path:
-    key = digest(_FORMAT_VERSION, tokenizer.state(), _content_hash(arpa_path))
+    key = digest(_FORMAT_VERSION, tokenizer.state(), content_hash(arpa_path))
     folder = cache_dir / f"{name}-{key}"
     stamp = Stamp(folder / ".done", key)
     if stamp.is_current():
@@ -132,7 +132,7 @@ def _cached(
     return folder
 
 
-def _content_hash(path: Path) -> str:
+def content_hash(path: Path) -> str:
     content = hashlib.sha256()
     try:
         with path.open("rb") as file:

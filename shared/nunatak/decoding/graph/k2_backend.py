@@ -114,11 +114,18 @@ def k2_environment(python: Path) -> dict[str, str]:
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
 
-def find_k2(python: Path | None) -> K2 | None:
+def k2_imports() -> bool:
     try:
-        return K2InProcess()
+        importlib.import_module("nunatak.k2ops.search")
     except (ImportError, OSError):  # also a k2 that was built for another torch
-        return None if python is None else K2Subprocess(python)
+        return False
+    return True
+
+
+def find_k2(python: Path | None) -> K2 | None:
+    if python is not None:
+        return K2Subprocess(python)
+    return K2InProcess() if k2_imports() else None
 
 
 def k2_arcs(fst: Fst, label_shift: int) -> tuple[Tensor, Tensor]:

@@ -118,7 +118,7 @@ def open_graph_search(
 ) -> GraphSearch:
     """Pick the back end, and load the graphs from `cache_dir`, building those that it lacks.
 
-    k2 is used in this process if it imports, and else under `k2_python`. With neither, `1best`
+    k2 runs under `k2_python`, or else in this process if it imports. With neither, `1best`
     runs on kaldi-decoder and `ctc-decoding` is greedy search.
     """
     if method not in GRAPH_METHODS:
