@@ -1,7 +1,12 @@
-"""Stage 2: make the tokens from the training text, in data/lang_char/ or data/lang_bpe_N/."""
+"""Stage 2: make the tokens from the training text, in data/lang_char/ or data/lang_bpe_N/.
+
+With --tokenizer, fit that file to the text instead, in data/lang_given/.
+"""
 
 import logging
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from nunatak.cli.step import run_step
@@ -9,7 +14,9 @@ from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.manifests import training_texts
 from nunatak.data.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
+from nunatak.data.tokenizer_choice import TrainingText, read_tokenizer
 from nunatak.data.workdir import WorkDir
+from nunatak.errors import UserError
 from nunatak.files import Stamp
 
 logger = logging.getLogger("nunatak")
@@ -21,6 +28,19 @@ class Options:
 
     units: Literal["char", "bpe"] = option("bpe", "Characters, or SentencePiece's BPE")
     vocab_size: int = option(500, "Most pieces that BPE may learn", at_least=4)
+    tokenizer: Path | None = option(
+        None, "Use this SentencePiece model, tokens.txt or Hugging Face tokenizer.json instead"
+    )
+
+
+def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
+    tokenizer = read_tokenizer(path, TrainingText(lambda: texts, len(texts)))
+    stamp = Stamp(lang_dir / ".tokens.done", tokenizer.state())
+    if not stamp.is_current():
+        if lang_dir.resolve() in path.resolve().parents:
+            raise UserError(f"{path}: stage 2 rewrites its folder. Give a copy from elsewhere.")
+        shutil.rmtree(lang_dir, ignore_errors=True)  # the last one may have had other files
+        stamp.write(tokenizer.save(lang_dir))
 
 
 def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> None:
@@ -28,7 +48,10 @@ def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> N
     is_char = options.units == "char"
     lang_dir = work.data / ("lang_char" if is_char else f"lang_bpe_{options.vocab_size}")
     stamp = Stamp(lang_dir / ".tokens.done", texts)
-    if not stamp.is_current():
+    if options.tokenizer:
+        lang_dir = work.data / "lang_given"
+        adopt(options.tokenizer, texts, lang_dir)
+    elif not stamp.is_current():
         if is_char:
             stamp.write(CharTokenizer.train(texts).save(lang_dir))
         else:

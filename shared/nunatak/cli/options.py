@@ -1,9 +1,10 @@
 """The options of a recipe's train.py and decode.py, and the config that they share."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nunatak.cli.recipes import recipe_folder
 from nunatak.config import Parser, Settings, find_config, option, read_config
@@ -43,6 +44,27 @@ def default_config(work: WorkDir, module: type[AsrDataModule]) -> str:
     return remembered.get("config") or ("tiny" if is_demo else module.default_config)
 
 
+def config_layers(
+    path: Path, groups: Sequence[type], conf_dir: Path, model: str | None = None
+) -> list[dict[str, Any]]:
+    """A config's layers. `NAME-MODEL.yaml` goes on top of `NAME.yaml`, also where that is a base.
+
+    `model` is the flag's value; without one it is the config's.
+    """
+    layers = read_config(path, groups, conf_dir)
+    model = model or next((layer["model"] for layer in layers[::-1] if "model" in layer), "ctc")
+    ending = f"-{model}.yaml"
+    folders = dict.fromkeys([conf_dir, path.parent])
+    for variant in sorted(p for f in folders for p in f.glob("*.yaml") if p.name.endswith(ending)):
+        general = variant.with_name(variant.name.removesuffix(ending) + ".yaml")
+        if general.is_file():
+            below = read_config(general, groups, conf_dir)
+            if below[-1] in layers:
+                own = read_config(variant, groups, conf_dir)[-1]
+                layers.insert(layers.index(below[-1]) + 1, own)
+    return layers
+
+
 def parse_recipe_flags(
     module: type[AsrDataModule],
     groups: Sequence[type],
@@ -50,8 +72,12 @@ def parse_recipe_flags(
     description: str | None,
     argv: Sequence[str] | None,
     advice: Mapping[str, str],
+    complete: Callable[[Settings, Mapping[str, Any]], None] | None = None,
 ) -> Settings:
-    """Defaults, then the config, then the flags. One config may set any of `config_groups`."""
+    """Defaults, then the config, then the flags. One config may set any of `config_groups`.
+
+    `complete` checks the result and fills in what follows from it, knowing the flags given.
+    """
     groups = [Folders, module.Options, *groups]
     parser = Parser(groups, description)
     parser.add_argument("--print-config", action="store_true", help="Print the settings and exit")
@@ -61,9 +87,12 @@ def parse_recipe_flags(
     name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
     settings = Settings(groups)
     path = find_config(name, recipe / "conf")
-    for layer in read_config(path, [*groups, *config_groups], recipe / "conf"):
+    all_groups = [*groups, *config_groups]
+    for layer in config_layers(path, all_groups, recipe / "conf", flags.get("model")):
         settings.override(layer)
     settings.override(flags)
+    if complete:
+        complete(settings, flags)
     if flags["print_config"]:
         print(settings.to_yaml(), end="")
         sys.exit(0)

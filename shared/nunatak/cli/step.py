@@ -1,5 +1,12 @@
-"""What the preparation steps in `local/` share."""
+"""What the preparation steps in `local/` share.
 
+A recipe whose preparation has flags of its own, such as a language, declares them in its data
+module as the dataclass `PrepareOptions`, and its prepare.sh exports them in NUNATAK_RECIPE_FLAGS.
+Each step then finds their values in the module's `prepare_options`.
+"""
+
+import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +31,14 @@ class StepPlace:
     work_dir: Path = option(Path(), "The folder that gets data/")
 
 
+def module_for_preparation(module: type[AsrDataModule]) -> AsrDataModule:
+    instance = module()
+    if group := getattr(module, "PrepareOptions", None):
+        flags = shlex.split(os.environ.get("NUNATAK_RECIPE_FLAGS", ""))
+        vars(instance)["prepare_options"] = parse_flags([group], None, flags)[group]
+    return instance
+
+
 def run_step(
     step: Callable[[AsrDataModule, WorkDir, Options], None],
     options: type[Options],
@@ -33,8 +48,8 @@ def run_step(
     with report_errors():
         log_to_terminal()
         settings = parse_flags([StepPlace, options], description)
-        module = load_datamodule(find_recipe(settings[StepPlace].recipe))
+        module = module_for_preparation(load_datamodule(find_recipe(settings[StepPlace].recipe)))
         work = WorkDir(settings[StepPlace].work_dir.absolute())
         busy = f"{work.data} is being prepared by another process. Wait for it to finish."
         with locked(work.data / ".lock", wait_seconds=4, busy=busy):
-            step(module(), work, settings[options])
+            step(module, work, settings[options])

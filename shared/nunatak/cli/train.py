@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from nunatak.cli.asr_options import (
     DECODE_GROUPS,
     TRAIN_ADVICE,
     TRAIN_GROUPS,
     BatchingConfig,
     NoamConfig,
+)
+from nunatak.cli.model_choice import (
+    build_task,
+    check_model_flags,
+    model_identity,
 )
 from nunatak.cli.options import Folders, parse_recipe_flags
 from nunatak.config import Settings
@@ -26,14 +29,13 @@ from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.index import CutIndex
 from nunatak.data.plan import PlanSettings
 from nunatak.data.source import LoaderConfig, PlannedData
-from nunatak.data.tokenizer import load_tokenizer
 from nunatak.data.workdir import MUSAN_MANIFEST
 from nunatak.errors import UserError, report_errors
-from nunatak.files import digest
 from nunatak.models.config import ModelConfig
 from nunatak.ranks.group import Group
 from nunatak.ranks.launch import LaunchConfig, launch
-from nunatak.tasks.ctc import CtcTask, LossConfig
+from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.ctc_losses import LossConfig
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer
 from nunatak.training.optimizer import OptimizerConfig
@@ -57,7 +59,7 @@ def parse_train_flags(
     module: type[AsrDataModule], description: str | None, argv: Sequence[str] | None
 ) -> Settings:
     settings = parse_recipe_flags(
-        module, TRAIN_GROUPS, DECODE_GROUPS, description, argv, TRAIN_ADVICE
+        module, TRAIN_GROUPS, DECODE_GROUPS, description, argv, TRAIN_ADVICE, check_model_flags
     )
     for group in TRAIN_GROUPS:
         settings[group]  # building a group checks its values, before any process starts
@@ -105,13 +107,12 @@ def build_task_and_data(
         raise UserError(
             f"{manifests.folder} has no training part, only {', '.join(prepared)}. Prepare one."
         )
-    lang_dir = folders.lang_dir or folders.work.lang_dir()
-    tokenizer = load_tokenizer(lang_dir)
     cuts = CutIndex([manifests.path(part) for part in train_parts])
     valid_cuts = CutIndex([manifests.path(part) for part in valid_parts]) if valid_parts else None
     features = cuts.feature_config() or FeatureConfig(module.sample_rate)
     noise = _noise(settings, features, manifests.folder)
-    counts = cuts.token_counts(tokenizer)
+    task = build_task(settings, cuts, features, module.metric)
+    counts = cuts.token_counts(task.tokenizer)
     if group.is_leader:
         logger.info(
             "Training on %s%s; validating on %s.",
@@ -120,16 +121,22 @@ def build_task_and_data(
         )
         if counts.unknown.sum() > 0.01 * counts.tokens.sum():
             logger.warning(
-                "%d of %d training tokens are unknown to %s. Run stage 2 again.",
-                *(counts.unknown.sum(), counts.tokens.sum(), lang_dir),
+                "%d of %d training tokens are unknown to the tokenizer. Run stage 2 again.",
+                *(counts.unknown.sum(), counts.tokens.sum()),
             )
 
     dataset = functools.partial(
-        SpeechDataset, features=features, tokenizer=tokenizer, on_the_fly=loader.computes_features
+        SpeechDataset,
+        features=features,
+        tokenizer=task.tokenizer,
+        inter_tokenizers=task.inter_tokenizers,
+        on_the_fly=loader.computes_features,
     )
-    train_set = dataset(cuts, augmentation=augmentation, noise=noise, seed=seed)
-    torch.manual_seed(seed)
-    task = CtcTask(settings[ModelConfig], tokenizer, features, module.metric, settings[LossConfig])
+    loss = settings[LossConfig]
+    ratio = loss.time_mask_ratio if loss.cr_ctc else None
+    train_set = dataset(
+        cuts, augmentation=augmentation, noise=noise, seed=seed, two_view_mask_ratio=ratio
+    )
     task.model.fit_features(train_set.sample_frames())
     plan = PlanSettings(
         round(loader.max_duration * FRAMES_PER_SECOND),
@@ -149,8 +156,7 @@ def build_task_and_data(
         group,
     )
     identity = {
-        **asdict(settings[ModelConfig]),
-        "the tokenizer": digest(tokenizer.state()),
+        **model_identity(task),
         "the feature settings": asdict(features),
         "the training data": cuts.fingerprint,
     }

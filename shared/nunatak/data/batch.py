@@ -26,10 +26,14 @@ class Batch:
     feature_lengths: Tensor
     token_lengths: Tensor
     unreadable: list[str] = field(default_factory=list)  # a message for each cut that is missing
+    second_view: Tensor | None = None  # `features` under other masks, for CR-CTC
+    inter_tokens: Tensor | None = None  # (levels, rows, width), from inner layers' own tokenizers
+    inter_token_lengths: Tensor | None = None  # (levels, rows)
 
     def to(self, device: torch.device) -> "Batch":
-        names = ("features", "tokens", "weights")
-        moved = {name: getattr(self, name).to(device, non_blocking=True) for name in names}
+        names = ("features", "tokens", "weights", "second_view", "inter_tokens")
+        present = [name for name in names if getattr(self, name) is not None]
+        moved = {name: getattr(self, name).to(device, non_blocking=True) for name in present}
         return replace(self, **moved)
 
     def pin_memory(self) -> "Batch":
@@ -45,27 +49,48 @@ class Example:
     seconds: float
     features: np.ndarray  # (frames, bins)
     tokens: Sequence[int] = ()
+    second_view: np.ndarray | None = None
+    inter_tokens: Sequence[Sequence[int]] = ()
+
+
+def _pad_features(matrices: Sequence[np.ndarray], shape: Shape, bins: int) -> Tensor:
+    features = np.zeros((*shape, bins), np.float32)
+    for row, matrix in enumerate(matrices):
+        features[row, : len(matrix)] = matrix
+    return torch.from_numpy(features)
+
+
+def _pad_tokens(levels: Sequence[Sequence[Sequence[int]]], rows: int) -> tuple[Tensor, Tensor]:
+    """Tokens (levels, rows, width) and their lengths (levels, rows)."""
+    longest = max((len(sequence) for level in levels for sequence in level), default=0)
+    tokens = np.zeros((len(levels), rows, (longest // TOKEN_PADDING + 1) * TOKEN_PADDING), np.int64)
+    lengths = np.zeros((len(levels), rows), np.int64)
+    for number, level in enumerate(levels):
+        for row, sequence in enumerate(level):
+            tokens[number, row, : len(sequence)], lengths[number, row] = sequence, len(sequence)
+    return torch.from_numpy(tokens), torch.from_numpy(lengths)
 
 
 def collate(
     examples: Sequence[Example], shape: Shape, bins: int, unreadable: Sequence[str] = ()
 ) -> Batch:
-    longest = max((len(example.tokens) for example in examples), default=0)
-    features = np.zeros((*shape, bins), np.float32)
-    tokens = np.zeros((shape.rows, (longest // TOKEN_PADDING + 1) * TOKEN_PADDING), np.int64)
-    feature_lengths, token_lengths = np.ones(shape.rows, np.int64), np.zeros(shape.rows, np.int64)
-    for row, example in enumerate(examples):
-        feature_lengths[row], token_lengths[row] = len(example.features), len(example.tokens)
-        features[row, : len(example.features)] = example.features
-        tokens[row, : len(example.tokens)] = example.tokens
+    tokens, token_lengths = _pad_tokens([[example.tokens for example in examples]], shape.rows)
+    feature_lengths = np.ones(shape.rows, np.int64)
+    feature_lengths[: len(examples)] = [len(example.features) for example in examples]
+    views = [example.second_view for example in examples if example.second_view is not None]
+    levels = list(zip(*(example.inter_tokens for example in examples), strict=True))
+    inter_tokens, inter_token_lengths = _pad_tokens(levels, shape.rows) if levels else (None, None)
     return Batch(
         [example.id for example in examples],
         [example.text for example in examples],
         sum(example.seconds for example in examples),
-        torch.from_numpy(features),
-        torch.from_numpy(tokens),
+        _pad_features([example.features for example in examples], shape, bins),
+        tokens[0],
         (torch.arange(shape.rows) < len(examples)).float(),
         torch.from_numpy(feature_lengths),
-        torch.from_numpy(token_lengths),
+        token_lengths[0],
         list(unreadable),
+        _pad_features(views, shape, bins) if views else None,
+        inter_tokens,
+        inter_token_lengths,
     )

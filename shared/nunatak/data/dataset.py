@@ -1,6 +1,7 @@
 """From a planned batch to tensors: read, augment, tokenize and pad."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import lhotse  # noqa: F401  (once here, not again in every forked worker)
 import numpy as np
@@ -19,6 +20,18 @@ from nunatak.errors import UserError
 _STATISTICS_CUTS = 200
 
 
+def two_views(
+    features: np.ndarray, config: augment.AugmentConfig, mask_ratio: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """One time warp, so that their frames line up, and then masks of their own."""
+    warp_only = replace(config, spec_aug_freq_masks=0, spec_aug_time_share=0.0)
+    time_share = min(1.0, mask_ratio * config.spec_aug_time_share)
+    masks_only = replace(config, spec_aug_time_warp_factor=0, spec_aug_time_share=time_share)
+    warped = augment.spec_augment(features, warp_only, rng)
+    first, second = (augment.spec_augment(warped, masks_only, rng) for _ in range(2))
+    return first, second
+
+
 @dataclass
 class SpeechDataset(torch.utils.data.Dataset[Batch]):
     """A batch depends on its request alone, so the number of workers changes nothing."""
@@ -30,6 +43,9 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
     augmentation: augment.AugmentConfig | None = None
     noise: CutIndex | None = None
     seed: int = 0
+    inter_tokenizers: Sequence[Tokenizer] = ()
+    # If set, each cut gets two views for CR-CTC, with so many times the usual time masking.
+    two_view_mask_ratio: float | None = None
 
     def __getitem__(self, request: BatchRequest) -> Batch:
         examples, unreadable = [], []
@@ -44,6 +60,7 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
         cut = self.index[row]
         frames = int(frames_at_speed(self.index.frames[row], speed))
         features = augment.stretch(self._features(cut, speed), frames)
+        second_view = None
         if self.augmentation and epoch:
             rng = np.random.default_rng([self.seed, epoch, 1, row])
             if self.noise and rng.random() < augment.NOISE_PROBABILITY:
@@ -51,11 +68,17 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
                     self.noise[int(rng.integers(len(self.noise)))], self.noise.folder
                 )
                 features = augment.mix_noise(features, noise, rng)
-            if self.augmentation.enable_spec_aug:
+            if self.two_view_mask_ratio is not None:
+                features, second_view = two_views(
+                    features, self.augmentation, self.two_view_mask_ratio, rng
+                )
+            elif self.augmentation.enable_spec_aug:
                 features = augment.spec_augment(features, self.augmentation, rng)
         text = cut_text(cut)
         tokens = self.tokenizer.encode(text) if self.tokenizer else []
-        return Example(cut["id"], text, cut["duration"] / speed, features, tokens)
+        inter_tokens = [tokenizer.encode(text) for tokenizer in self.inter_tokenizers]
+        seconds = cut["duration"] / speed
+        return Example(cut["id"], text, seconds, features, tokens, second_view, inter_tokens)
 
     def _features(self, cut: Cut, speed: float) -> np.ndarray:
         if self.on_the_fly:

@@ -32,11 +32,21 @@ class CtcModel(nn.Module):
 
     # The fields of ModelConfig that it reads; the other flags are refused. None takes them all.
     options: ClassVar[tuple[str, ...] | None] = None
+    needs_characters: ClassVar[bool] = False  # true trains on characters, whatever stage 2 made
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
         self.decoder: nn.Module | None = None  # called as AttentionDecoder is
+        self.inter_weight = 0.0  # the inner predictions' share of the CTC loss
+
+    @classmethod
+    def inter_vocabularies(cls, config: ModelConfig) -> int:
+        """How many inner predictions have tokenizers of their own: all of them, or none.
+
+        If any have, the class is also given the setting `inter_vocab_sizes`.
+        """
+        return 0
 
     def settings(self) -> dict[str, Any]:
         """Plain data beyond the config. A checkpoint keeps it, and hands it back as keywords."""
@@ -45,6 +55,10 @@ class CtcModel(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
         """features: (batch, frames, bins). lengths: (batch,), each at least 1, on any device."""
         raise NotImplementedError
+
+    def forward_with_inner(self, features: Tensor, lengths: Tensor) -> tuple[Encoded, list[Tensor]]:
+        """What training calls: also inner layers' log-probabilities, over the same frames."""
+        return self(features, lengths), []
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
         """Output frames for so many input frames. More input never gives fewer."""

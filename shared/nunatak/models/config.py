@@ -1,6 +1,7 @@
 """The options of all CTC models. Each model names those that it reads."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nunatak.config import option
 from nunatak.errors import UserError
@@ -10,7 +11,11 @@ from nunatak.errors import UserError
 class ModelConfig:
     """Model."""
 
-    model: str = option("ctc", "The architecture: ctc is a Conformer")
+    model: str = option(
+        "ctc",
+        "ctc (a Conformer), inter_ctc, sc_ctc, hc_ctc, deepspeech, deepspeech2, or your own as "
+        "file.py:Class or package.module:Class",
+    )
     attention_dim: int = option(256, "Width of the encoder and the decoder", at_least=2)
     nhead: int = option(4, "Attention heads", at_least=1)
     feedforward_dim: int = option(1024, "Width of the feed-forward layers", at_least=1)
@@ -23,6 +28,23 @@ class ModelConfig:
         0.0, "Weight of the attention decoder's loss; 0 builds no decoder", at_least=0, at_most=0.99
     )
     num_decoder_layers: int = option(6, "Layers of the attention decoder", at_least=0)
+    inter_layers: tuple[int, ...] = option(
+        (), "Layers, from 1, with an inner CTC loss (default: evenly spaced)", at_least=1
+    )
+    inter_weight: float | None = option(
+        None,
+        "Inner losses' share of the CTC loss (default: the paper's)",
+        at_least=0.01,
+        at_most=0.99,
+    )
+    rnn_dim: int = option(768, "Width of the Deep Speech models", at_least=1)
+    rnn_cell: Literal["plain", "gru", "lstm"] | None = option(
+        None, "Their recurrent unit (default: plain in deepspeech, gru in deepspeech2)"
+    )
+    rnn_stride: int = option(2, "Their feature frames per output frame", at_least=1, at_most=8)
+    num_rnn_layers: int = option(3, "Recurrent layers of deepspeech2", at_least=1)
+    num_cnn_blocks: int = option(2, "Residual blocks of deepspeech2", at_least=0)
+    cnn_channels: int = option(32, "Channels of deepspeech2's convolutions", at_least=1)
 
     def __post_init__(self) -> None:
         if self.attention_dim % (2 * self.nhead):

@@ -1,37 +1,30 @@
-"""Speech recognition with CTC, and optionally an attention decoder's loss beside it."""
+"""Speech recognition with CTC, and the losses that a model or the flags add to it."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import kaldialign
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nunatak.checkpoint import load_weights
-from nunatak.config import option
 from nunatak.data.batch import Batch
 from nunatak.data.features import FeatureConfig
 from nunatak.data.index import TokenCounts
 from nunatak.data.text import Metric, scoring_units
-from nunatak.data.tokenizer import BLANK_ID, SOS_EOS_ID, Tokenizer, tokenizer_from_state
+from nunatak.data.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
 from nunatak.errors import UserError
 from nunatak.models.base import CtcModel, Encoded
 from nunatak.models.config import ModelConfig
 from nunatak.models.layers import length_mask
 from nunatak.models.registry import model_class
+from nunatak.models.user import is_import_path, trusted_name
+from nunatak.tasks.ctc_losses import LossConfig, attention_losses, consistency_losses, ctc_losses
 from nunatak.tasks.task import Evaluation, Task
-
-
-@dataclass(frozen=True)
-class LossConfig:
-    """Loss."""
-
-    label_smoothing: float = option(0.1, "Of the attention decoder", at_least=0, at_most=1)
-    ctc_loss: Literal["torch"] = option("torch", "Whose CTC loss to use")
 
 
 def best_paths(log_probs: Tensor, lengths: Tensor) -> list[tuple[tuple[int, ...], float]]:
@@ -45,7 +38,32 @@ def best_paths(log_probs: Tensor, lengths: Tensor) -> list[tuple[tuple[int, ...]
     return [(tuple(row[keep].tolist()), score) for row, keep, score in rows]
 
 
+def _both_views(batch: Batch) -> Batch:
+    """Twice the rows, each at half its weight. Fillers have one view, and repeat it."""
+
+    def twice(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else torch.cat([tensor, tensor], dim=1)
+
+    second = batch.features if batch.second_view is None else batch.second_view
+    return replace(
+        batch,
+        features=torch.cat([batch.features, second]),
+        tokens=batch.tokens.repeat(2, 1),
+        weights=batch.weights.repeat(2) / 2,
+        feature_lengths=batch.feature_lengths.repeat(2),
+        token_lengths=batch.token_lengths.repeat(2),
+        inter_tokens=twice(batch.inter_tokens),
+        inter_token_lengths=twice(batch.inter_token_lengths),
+    )
+
+
 class CtcTask(Task):
+    """Losses: `ctc`, and where they apply `inter`, `cr` and `att`.
+
+    All but `att` are divided by the same number of tokens, so their weights mean what they do in
+    the papers.
+    """
+
     model: CtcModel
 
     def __init__(
@@ -56,18 +74,25 @@ class CtcTask(Task):
         metric: Metric = "wer",
         loss: LossConfig | None = None,
         model_settings: dict[str, Any] | None = None,
+        inter_tokenizers: Sequence[Tokenizer] = (),
     ) -> None:
         super().__init__()
         self.tokenizer, self.features, self.metric = tokenizer, features, metric
+        self.inter_tokenizers = list(inter_tokenizers)
         self.loss_config = loss or LossConfig()
+        settings = dict(model_settings or {})
+        if inter_tokenizers:
+            settings["inter_vocab_sizes"] = [inner.vocab_size for inner in inter_tokenizers]
         build: Callable[..., CtcModel] = model_class(config.model)
-        self.model = build(
-            config, features.num_mel_bins, tokenizer.vocab_size, **(model_settings or {})
-        )
-        att_rate = 0 if self.model.decoder is None else config.att_rate
-        self.loss_weights = {"ctc": 1.0 - att_rate}
-        if att_rate:
-            self.loss_weights["att"] = att_rate
+        self.model = build(config, features.num_mel_bins, tokenizer.vocab_size, **settings)
+        att_rate = 0.0 if self.model.decoder is None else config.att_rate
+        weights = {
+            "ctc": (1 - att_rate) * (1 - self.model.inter_weight),
+            "inter": (1 - att_rate) * self.model.inter_weight,
+            "cr": (1 - att_rate) * self.loss_config.cr_loss_scale * self.loss_config.cr_ctc,
+            "att": att_rate,
+        }
+        self.loss_weights = {name: weight for name, weight in weights.items() if weight}
 
     def description(self) -> dict[str, Any]:
         return {
@@ -75,6 +100,7 @@ class CtcTask(Task):
             "model_config": asdict(self.model.config),
             "model_settings": self.model.settings(),
             "tokenizer": self.tokenizer.state(),
+            "inter_tokenizers": [inner.state() for inner in self.inter_tokenizers],
             "features": asdict(self.features),
             "metric": self.metric,
         }
@@ -86,15 +112,17 @@ class CtcTask(Task):
                 raise UserError(
                     f"{path} holds a {state['task']} model, which recognises no speech."
                 )
-            config, features = (
-                ModelConfig(**state["model_config"]),
-                FeatureConfig(**state["features"]),
-            )
-            tokenizer, settings = (
+            config = ModelConfig(**state["model_config"])
+            if is_import_path(config.model):
+                config = replace(config, model=trusted_name(config.model, path))
+            task = cls(
+                config,
                 tokenizer_from_state(state["tokenizer"]),
-                state.get("model_settings"),
+                FeatureConfig(**state["features"]),
+                state["metric"],
+                model_settings=state.get("model_settings"),
+                inter_tokenizers=[*map(tokenizer_from_state, state.get("inter_tokenizers", ()))],
             )
-            task = cls(config, tokenizer, features, state["metric"], model_settings=settings)
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{path}: the model's settings are incomplete or unknown ({error}). Use an "
@@ -109,35 +137,57 @@ class CtcTask(Task):
 
     def counts(self, batch: Batch) -> dict[str, float]:
         tokens = float(batch.token_lengths[: len(batch.ids)].sum())
-        counts = {"ctc": tokens, "att": tokens + len(batch.ids)}
-        return {name: counts[name] for name in self.loss_weights}
+        ends = {"att": len(batch.ids)}
+        return {name: tokens + ends.get(name, 0) for name in self.loss_weights}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self._losses(self.model(batch.features, batch.feature_lengths), batch)
-
-    def _losses(self, encoded: Encoded, batch: Batch) -> dict[str, Tensor]:
-        per_cut = F.ctc_loss(
-            encoded.log_probs.transpose(0, 1),
-            batch.tokens,
-            self.model.output_lengths(batch.feature_lengths),
-            batch.token_lengths,
-            blank=BLANK_ID,
-            reduction="none",
-            # Training cuts all fit, so there an infinity is a fault and must show.
-            zero_infinity=not (self.training and batch.ids),
-        )
-        losses = {"ctc": (per_cut * batch.weights).sum()}
-        if self.model.decoder is not None:
-            lengths = batch.token_lengths.to(batch.tokens.device, non_blocking=True)
-            per_cut = attention_losses(
-                self.model, encoded, batch.tokens, lengths, self.loss_config.label_smoothing
-            )
-            losses["att"] = (per_cut * batch.weights).sum()
+        if not (self.loss_config.cr_ctc and self.training):
+            return self._losses(batch)[0]
+        both = _both_views(batch)
+        losses, encoded = self._losses(both)
+        if "cr" in self.loss_weights:
+            losses["cr"] = (consistency_losses(encoded) * both.weights).sum()
         return losses
 
+    def _losses(self, batch: Batch) -> tuple[dict[str, Tensor], Encoded]:
+        encoded, inner = self.model.forward_with_inner(batch.features, batch.feature_lengths)
+        lengths = self.model.output_lengths(batch.feature_lengths)
+        ctc = functools.partial(
+            ctc_losses, lengths=lengths, use_k2=self.loss_config.ctc_loss == "k2"
+        )
+        # Training cuts all fit, so there an infinity is a fault and must show.
+        may_not_fit = not (self.training and batch.ids)
+        per_cut = {
+            "ctc": ctc(
+                encoded.log_probs, batch.tokens, batch.token_lengths, may_not_fit=may_not_fit
+            )
+        }
+        if "inter" in self.loss_weights:
+            may_not_fit |= bool(self.inter_tokenizers)  # finer tokens need more frames
+            levels = [
+                ctc(log_probs, *self._inner_targets(batch, level), may_not_fit=may_not_fit)
+                for level, log_probs in enumerate(inner)
+            ]
+            per_cut["inter"] = torch.stack(levels).mean(dim=0)
+        if "cr" in self.loss_weights:
+            per_cut["cr"] = torch.zeros_like(batch.weights)  # one view agrees with itself
+        if "att" in self.loss_weights:
+            on_device = batch.token_lengths.to(batch.tokens.device, non_blocking=True)
+            per_cut["att"] = attention_losses(
+                self.model, encoded, batch.tokens, on_device, self.loss_config.label_smoothing
+            )
+        return {name: (loss * batch.weights).sum() for name, loss in per_cut.items()}, encoded
+
+    def _inner_targets(self, batch: Batch, level: int) -> tuple[Tensor, Tensor]:
+        if not self.inter_tokenizers:
+            return batch.tokens, batch.token_lengths
+        if batch.inter_tokens is None or batch.inter_token_lengths is None:  # only fillers
+            return torch.zeros_like(batch.tokens), torch.zeros_like(batch.token_lengths)
+        return batch.inter_tokens[level], batch.inter_token_lengths[level]
+
     def evaluate(self, batch: Batch) -> Evaluation:
-        encoded = self.model(batch.features, batch.feature_lengths)
-        sums = {name: loss.item() for name, loss in self._losses(encoded, batch).items()}
+        losses, encoded = self._losses(batch)
+        sums = {name: loss.item() for name, loss in losses.items()}
         result = Evaluation(sums | {self.metric: 0}, self.counts(batch) | {self.metric: 0})
         paths = best_paths(encoded.log_probs, self.model.output_lengths(batch.feature_lengths))
         for name, text, (tokens, _) in zip(batch.ids, batch.texts, paths, strict=False):
@@ -153,21 +203,3 @@ def count_errors(reference: list[str], hypothesis: list[str]) -> int:
     if not reference:
         return len(hypothesis)
     return kaldialign.edit_distance(reference, hypothesis)["total"]
-
-
-def attention_losses(
-    model: CtcModel, encoded: Encoded, tokens: Tensor, lengths: Tensor, smoothing: float = 0.0
-) -> Tensor:
-    """Minus the decoder's log-probability of each sequence and its end.
-
-    tokens: (batch * n, width), wider than the longest sequence. lengths: (batch * n,).
-    """
-    assert model.decoder is not None
-    width = tokens.size(1)
-    targets = torch.where(length_mask(lengths, width), tokens, SOS_EOS_ID)
-    inputs = F.pad(targets[:, :-1], (1, 0), value=SOS_EOS_ID)
-    logits = model.decoder(inputs, encoded.hidden, encoded.mask).float()
-    losses = F.cross_entropy(
-        logits.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing
-    )
-    return (losses.view_as(targets) * length_mask(lengths + 1, width)).sum(dim=1)

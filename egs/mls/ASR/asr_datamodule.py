@@ -1,0 +1,80 @@
+"""Multilingual LibriSpeech (Pratap et al., 2020): mls_LANGUAGE[_opus]/PART/audio/SPEAKER/BOOK/."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nunatak.config import option
+from nunatak.data import mls
+from nunatak.data.corpus import AsrDataModule, Utterance
+from nunatak.data.download import Archive
+from nunatak.data.text import Metric
+from nunatak.errors import UserError
+
+HOME = "https://dl.fbaipublicfiles.com/mls"
+DEMO_VOICES = {"german": "de", "polish": "pl"}
+
+
+class MlsAsrDataModule(AsrDataModule):
+    corpus = "mls"
+
+    @dataclass(frozen=True)
+    class Options:
+        """MLS."""
+
+        metric: Metric = option("wer", "Score words or characters", scope="run")
+
+    @dataclass(frozen=True)
+    class PrepareOptions:
+        """What prepare.sh prepares."""
+
+        language: Literal[
+            "german", "polish", "dutch", "english", "french", "italian", "portuguese", "spanish"
+        ] = option("german", "The language")
+        subset: Literal["full", "10h", "9h", "1h", "10min"] = option("full", "Of the training part")
+        audio_format: Literal["opus", "flac"] = option("opus", "The edition")
+
+    prepare_options = PrepareOptions()
+
+    @property
+    def metric(self) -> Metric:  # type: ignore[override]
+        return self.options.metric
+
+    @property
+    def language(self) -> str:  # type: ignore[override]
+        return self.prepare_options.language
+
+    @property
+    def folder(self) -> str:  # type: ignore[override]
+        return f"mls-{self.language}"
+
+    def _editions(self) -> list[str]:
+        """The names that the language's folder may have, the chosen one first."""
+        names = [f"mls_{self.language}_opus", f"mls_{self.language}"]
+        return names if self.prepare_options.audio_format == "opus" else names[::-1]
+
+    def archives(self, parts: Sequence[str]) -> Iterator[Archive]:
+        name = self._editions()[0]  # one archive holds all parts
+        yield Archive(f"{HOME}/{name}.tar.gz", None, name, f"{self.folder}/{name}")
+
+    def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterator[Utterance]:
+        root = mls.find_edition(corpus_dir, self._editions())
+        for part in parts or ("train", "dev", "test"):
+            subset = self.prepare_options.subset if part == "train" else "full"
+            yield from mls.scan_part(root / part, subset)
+
+    def normalize(self, text: str) -> str:
+        """Lower case, as MLS is. A letter and its accent are one character, however saved."""
+        return " ".join(unicodedata.normalize("NFC", text.lower()).replace("’", "'").split())
+
+    def write_demo(self, corpus_dir: Path) -> None:
+        if self.language not in DEMO_VOICES:
+            raise UserError(
+                f"the demo speaks {' or '.join(DEMO_VOICES)}, not {self.language}. Change "
+                "--language, or give --corpus-dir."
+            )
+        words = Path(__file__).parent / f"conf/demo-words-{self.language}.txt"
+        root = corpus_dir / f"mls_{self.language}_opus"
+        mls.write_demo(root, DEMO_VOICES[self.language], words.read_text("utf-8").split())

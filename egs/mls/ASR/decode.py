@@ -1,0 +1,12 @@
+#!/usr/bin/env python3
+"""Decode and score the dev and test sets of MLS.
+
+./decode.py --epoch 10 --avg 3 --metric cer
+"""
+
+from asr_datamodule import MlsAsrDataModule
+
+from nunatak.cli.decode import decode_main
+
+if __name__ == "__main__":
+    decode_main(MlsAsrDataModule, __doc__)
