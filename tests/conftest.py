@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and com
 
 import pytest
 
-from helpers import RECIPE, ROOT, run, write_librispeech
+from helpers import RECIPE, ROOT, STARTED, run, write_librispeech
 from nunatak.files import locked
 from nunatak.ranks.process import STOP_SIGNALS
 
@@ -104,6 +104,8 @@ def undo_process_wide_changes():
     """A command that runs in this process installs signal and log handlers."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield
+    while STARTED:
+        STARTED.pop().kill()
     for number, handler in handlers.items():
         signal.signal(number, handler)
     logger = logging.getLogger("nunatak")

@@ -20,6 +20,7 @@ WORDS = ["APPLE", "RIVER", "MOUNTAIN", "YELLOW", "SEVEN", "CHICKEN", "OPEN", "SU
 PART_NAMES = {"train": "train-clean-5", "dev": "dev-clean-2", "test": "test-clean"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 NUNATAK = [sys.executable, "-m", "nunatak"]
+STARTED = []  # processes to end after a test, in case it failed before they did
 
 
 def environment(**extra):
@@ -29,7 +30,7 @@ def environment(**extra):
 
 def start(*command, env=None, **options):
     """A process whose output, both streams together, `finish` returns."""
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [str(word) for word in command],
         env=environment(**(env or {})),
         stdout=subprocess.PIPE,
@@ -37,6 +38,8 @@ def start(*command, env=None, **options):
         text=True,
         **options,
     )
+    STARTED.append(process)
+    return process
 
 
 def finish(process, status=0, timeout=300):

@@ -6,6 +6,7 @@ arguments that icefall's do.
 
 import fcntl
 import os
+import re
 import shutil
 import socket
 import struct
@@ -60,8 +61,7 @@ def _slurm_first_node() -> str:
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
     if not nodes:
         return "127.0.0.1"
-    head, bracket, ranges = nodes.split(",")[0].partition("[")  # n[03-08,11],m1 -> n03
-    name = head + ranges.partition("]")[0].split("-")[0] + ranges.partition("]")[2] * bool(bracket)
+    name = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]  # n[03-08,11],m1 -> n03
     if shutil.which("scontrol"):  # a node's name in Slurm need not be a host name
         answer = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True)
         for field in answer.stdout.split():

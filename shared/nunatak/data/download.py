@@ -63,10 +63,11 @@ def download(url: str, path: Path, md5: str | None, advice: str = _CORPUS_ADVICE
             failures = 0 if partial.stat().st_size > before else failures + 1
             is_final = isinstance(e, urllib.error.HTTPError) and e.code < 500
             if is_final or failures >= TRIES_WITHOUT_PROGRESS:
-                reason = getattr(e, "reason", e)
+                reason = getattr(e, "reason", None)
+                cause = describe(reason if isinstance(reason, OSError) else e)
                 raise UserError(
-                    f"cannot download {url} ({describe(reason if isinstance(reason, OSError) else e)}). "
-                    f"Run the same command to go on, or try a --mirror. {advice}"
+                    f"cannot download {url} ({cause}). Run the same command to go on, or try a "
+                    f"--mirror. {advice}"
                 ) from None
             time.sleep(failures / 2)
     if md5 is not None and (found := _md5(partial)) != md5:

@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -17,9 +18,18 @@ from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_he
 
 def _start_worker(parent_id: int, _worker: int) -> None:
     die_with_parent(parent_id)
-    # Ctrl-C and Slurm signal every process; the rank needs its workers until it has saved.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        threading.Thread(target=_obey_only_parent, args=[parent_id], daemon=True).start()
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _obey_only_parent(parent_id: int) -> None:
+    """Ctrl-C and Slurm signal every process, but a rank needs its workers until it has saved."""
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent_id:  # blocked since the fork
+        pass
+    os._exit(0)
 
 
 def _unchanged(batch: Batch) -> Batch:

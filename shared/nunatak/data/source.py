@@ -160,7 +160,7 @@ class PlannedData:
         self.epoch, self._position, self._earlier = self.epoch + 1, 0, []
 
     def valid_batches(self) -> Iterator[Batch] | None:
-        """This rank's share of the validation set, which may be nothing; None if there is no set."""
+        """This rank's share of the validation set, perhaps empty; None if there is no set."""
         if self._valid is None or self._valid_loader is None:
             return None
         requests = sorted_batches(self._valid.index.frames, self.planner.settings.max_frames)

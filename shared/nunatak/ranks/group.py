@@ -94,7 +94,7 @@ class Group:
             odd = [rank for rank, value in enumerate(values) if value != usual]
             if odd:
                 self.fail_together(
-                    f"{name_all('rank', odd)} differs in {name if ' ' in name else flag(name)}: it has {values[odd[0]]}, and rank "
-                    f"{values.index(usual)} has {usual}. Give every node the same flags, config "
-                    "and data/ folder."
+                    f"{name_all('rank', odd)} differs in {name if ' ' in name else flag(name)}: "
+                    f"it has {values[odd[0]]}, and rank {values.index(usual)} has {usual}. "
+                    "Give every node the same flags, config and data/ folder."
                 )

@@ -180,7 +180,7 @@ class Experiment:
         # The best goes first: it replaces a file, so `_finish_saving` could not tell it is missing.
         names = sorted(names, key=lambda name: name != BEST_NAME)
         data = serialize({**state, "saved_as": names, "start_epoch": self._config.start_epoch})
-        if not all([self._write(name, data) for name in names]):
+        if not all(self._write(name, data) for name in names):
             return False
         steps = list(numbered_checkpoints(self.folder, "checkpoint").values())
         for path in steps[: -self._config.keep_last_k]:

@@ -36,7 +36,7 @@ OPTION_GROUPS = (TrainConfig, OptimizerConfig, PrecisionConfig)
 
 
 class Trainer:
-    """`identity` is what must stay the same over a resume. Its keys are option names, or phrases."""
+    """`identity` must stay the same over a resume. Its keys are option names, or phrases."""
 
     def __init__(
         self,
@@ -200,7 +200,7 @@ class Trainer:
         if not (names or validates or self._step == 1 or self._is_due(config.log_interval)):
             return
         record = monitor.read_back()
-        if is_last and monitor.bad_streak >= max(1, self._step - 1):  # too short to reach the limit
+        if is_last and monitor.bad_streak >= min(3, self._step):  # it ended before the limit
             monitor.fail_on_bad_steps(self._step)
         samples: dict[str, str] = {}
         if validates and (batches := self._data.valid_batches()) is not None:

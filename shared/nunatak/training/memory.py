@@ -50,6 +50,6 @@ def check_memory(stepper: Stepper, data: PlannedData) -> None:
             )
             break
     raise UserError(
-        f"out of memory on a batch of {failed.rows} cuts of {failed.frames / FRAMES_PER_SECOND:g} s. "
-        f"{advice}"
+        f"out of memory on a batch of {failed.rows} cuts of "
+        f"{failed.frames / FRAMES_PER_SECOND:g} s. {advice}"
     )

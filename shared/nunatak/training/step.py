@@ -46,7 +46,7 @@ class Stepper:
     def backward(
         self, batch: Batch, counts: Mapping[str, float], *, syncs: bool, alone: bool = False
     ) -> Tensor:
-        """Add one batch's gradient, and return its summed losses. `counts` covers the whole step."""
+        """Add one batch's gradient and return its summed losses. `counts` is the whole step's."""
         module = self.task if alone or self._ddp is None else self._ddp
         with self._ddp.no_sync() if self._ddp and not syncs else nullcontext():
             with self.precision.autocast(self._group.device):
