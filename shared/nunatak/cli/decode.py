@@ -42,24 +42,32 @@ def decode_main(
     module: type[AsrDataModule], description: str | None = None, argv: Sequence[str] | None = None
 ) -> None:
     """Decode the module's corpus as the command line says, then exit."""
+    words = list(sys.argv[1:] if argv is None else argv)
     with report_errors():
-        settings = parse_recipe_flags(
-            module, DECODE_GROUPS, TRAIN_GROUPS, description, argv, DECODE_ADVICE
-        )
-        # One config serves every method, so only flags are refused for having no effect.
-        flags = Parser([SearchConfig, DecodeConfig], None).read_known(argv)[0]
-        search = settings[SearchConfig].for_method(flags)
-        if "tune_duration" in flags and search.method == "ctc-decoding":
-            raise UserError(
-                "--method ctc-decoding has no scale to tune. Leave out --tune-duration."
-            )
-        work = functools.partial(_decode, module(settings[module.Options]), settings, search)
-        sys.exit(launch(work, settings[LaunchConfig]))
+        settings, _ = _read_flags(module, words, description)
+        sys.exit(launch(functools.partial(_decode, module, words), settings[LaunchConfig]))
 
 
-def _decode(module: AsrDataModule, settings: Settings, search: SearchConfig, group: Group) -> int:
+def _read_flags(
+    module: type[AsrDataModule], argv: Sequence[str], description: str | None = None
+) -> tuple[Settings, SearchConfig]:
+    settings = parse_recipe_flags(
+        module, DECODE_GROUPS, TRAIN_GROUPS, description, argv, DECODE_ADVICE
+    )
+    # One config serves every method, so only flags are refused for having no effect.
+    flags = Parser([SearchConfig, DecodeConfig], None).read_known(argv)[0]
+    search = settings[SearchConfig].for_method(flags)
+    if "tune_duration" in flags and search.method == "ctc-decoding":
+        raise UserError("--method ctc-decoding has no scale to tune. Leave out --tune-duration.")
+    return settings, search
+
+
+def _decode(module_class: type[AsrDataModule], argv: Sequence[str], group: Group) -> int:
+    settings, search = _read_flags(module_class, argv)
+    module = module_class(settings[module_class.Options])
     folders, config, lockstep = settings[Folders], settings[DecodeConfig], Lockstep(group)
     parts, dev = _chosen_parts(module, settings)
+    module.recall(folders.work, folders.cuts(module))
     model = _load_model(settings, lockstep)
     if group.is_leader:
         log_to_file(folders.exp / "log" / "log-decode.txt")

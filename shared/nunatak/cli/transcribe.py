@@ -81,7 +81,7 @@ def recording_names(paths: Sequence[str]) -> dict[str, str]:
 
     stems = Counter(map(key, set(places.values())))
     clashing = {place for place in places.values() if stems[key(place)] > 1}
-    root = os.path.commonpath([place.parent for place in clashing] or ["/"])
+    root = os.path.commonpath([place.parent for place in clashing] or [Path()])
     return {
         path: str(place.relative_to(root)) if place in clashing else place.stem
         for path, place in places.items()

@@ -27,6 +27,9 @@ from nunatak.errors import UserError, user_message
 from nunatak.tasks.precision import PrecisionConfig
 
 Audio = Any  # a path, or samples in a numpy array or a tensor
+# An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
+# short utterances loses its way in long ones.
+_WHOLE_SECONDS, _WINDOW_SECONDS = 30.0, 10.0
 _BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to search it together
 
 
@@ -34,7 +37,9 @@ _BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to
 class RecognizerConfig:
     """Windows and batches."""
 
-    window: float = option(30.0, "Seconds; longer audio is cut up", at_least=1, at_most=600)
+    window: float | None = option(
+        None, "Cut audio into so many seconds (default: 10, if over 30)", at_least=1, at_most=600
+    )
     overlap: float | None = option(
         None, "Seconds that two windows share (default: a fifth of one)", at_least=0.2
     )
@@ -43,7 +48,7 @@ class RecognizerConfig:
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute")
 
     def __post_init__(self) -> None:
-        if self.overlap and self.overlap > self.window / 2:
+        if self.overlap and self.overlap > (self.window or _WINDOW_SECONDS) / 2:
             raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
 
 
@@ -84,9 +89,12 @@ class Recognizer:
         model = AcousticModel(load_checkpoint(path), path, device, settings[PrecisionConfig])
         work = WorkDir(path.resolve().parent.parent)  # if the checkpoint is still in its exp/
         self._model, self._decoder = model, Decoder(model, search, work.data / "lm", _graphs(work))
-        window = self._config.window
-        self._step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
-        self._windowing = Windowing(model.sample_rate, window, self._step * model.frame_seconds)
+        window, whole = (
+            self._config.window or _WINDOW_SECONDS,
+            self._config.window or _WHOLE_SECONDS,
+        )
+        step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
+        self._windowing = Windowing(model.sample_rate, window, step * model.frame_seconds, whole)
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript:
         """One file, or one array of samples at `sample_rate`."""

@@ -1,6 +1,8 @@
 """Files, folders and arrays as overlapping windows of mono samples, read a window at a time."""
 
 import os
+import shutil
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +14,11 @@ import numpy as np
 from nunatak.data.audio import AudioError, open_audio, resample
 from nunatak.errors import UserError
 
-AUDIO_SUFFIXES = frozenset(
-    ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .au .caf .sph .w64 "  # noqa: SIM905
-    ".m4a .aac .amr .wma .mp4 .mov .mkv .webm".split()
-)
+FFMPEG_SUFFIXES = {".m4a", ".aac", ".amr", ".wma", ".mp4", ".mov", ".mkv", ".webm"}
+AUDIO_SUFFIXES = FFMPEG_SUFFIXES | {
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus"),
+    *(".aif", ".aiff", ".au", ".caf", ".sph", ".w64"),
+}
 SAMPLE_RATES = range(1000, 768_001)
 _MAX_CHANNELS = 64
 
@@ -30,6 +33,7 @@ class Windowing(NamedTuple):
     sample_rate: int
     seconds: float
     step: float  # seconds from one start to the next
+    whole_seconds: float = 0  # a recording no longer than this is one window
 
 
 def audio_files(folder: str) -> list[str]:
@@ -60,7 +64,7 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
     if not path.exists():
         raise UserError(f"{name}: there is no such file. Check the path.")
     try:
-        with _utf8_name(path) as readable, open_audio(readable) as file:
+        with _streamable(path) as readable, open_audio(readable) as file:
             if file.samplerate not in SAMPLE_RATES:
                 raise AudioError(path, f"a sample rate of {file.samplerate} Hz is not plausible")
             yield from _windows(
@@ -74,20 +78,30 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
 
 
 @contextmanager
-def _utf8_name(path: Path) -> Iterator[Path]:
-    """soundfile cannot open a name that is not UTF-8, so such a file is read through a link."""
-    if str(path).encode(errors="ignore").decode() == str(path):
+def _streamable(path: Path) -> Iterator[Path]:
+    """The file, or a stand-in for it that soundfile can read a block at a time."""
+    needs_ffmpeg = path.suffix.lower() in FFMPEG_SUFFIXES and shutil.which("ffmpeg")
+    if not needs_ffmpeg and str(path).encode(errors="ignore").decode() == str(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, "audio" + path.suffix.encode(errors="ignore").decode())
-        link.symlink_to(path.absolute())
-        yield link
+        if needs_ffmpeg:  # `open_audio` would convert all of it in memory
+            stand_in = Path(folder, "audio.w64")
+            source = ["-protocol_whitelist", "file", "-i", f"file:{path}"]
+            command = ["ffmpeg", "-nostdin", *source, "-vn", "-ac", "1", str(stand_in)]
+            if subprocess.run(command, capture_output=True).returncode:
+                raise AudioError(
+                    path, f"unreadable or without sound, or no room for it in {folder}"
+                )
+        else:  # soundfile cannot open a name that is not UTF-8
+            stand_in = Path(folder, "audio" + path.suffix.encode(errors="ignore").decode())
+            stand_in.symlink_to(path.absolute())
+        yield stand_in
 
 
 def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterator[Window]:
     """`array` is (samples,), (samples, channels) or (channels, samples), in floats or PCM."""
-    if rate not in SAMPLE_RATES:
+    if rate is None or rate not in SAMPLE_RATES:
         raise UserError(f"an array needs its rate in Hz, such as sample_rate=16000, not {rate}.")
     samples = np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
     if samples.ndim == 1:
@@ -116,7 +130,9 @@ def _windows(
     fault: Callable[[str], UserError],
 ) -> Iterator[Window]:
     size = round(windowing.seconds * rate)
-    samples, number = read(size + 1), 0  # the extra sample shows whether more follows
+    whole = max(size, round(windowing.whole_seconds * rate))
+    samples, number = read(whole + 1), 0  # the extra sample shows whether more follows
+    size = whole if len(samples) <= whole else size
     if not len(samples):
         raise fault("the audio is empty")
     while True:

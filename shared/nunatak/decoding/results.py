@@ -78,7 +78,7 @@ def record_result(
 
 def latest_results(exp_dir: Path) -> list[dict[str, Any]]:
     """The results whose files have not been replaced by a later decode, oldest first."""
-    newest_first = {}
+    newest_first: dict[str, dict[str, Any]] = {}
     for result in reversed(read_records(exp_dir / "results.jsonl")):
         newest_first.setdefault(result["recogs"], result)
     return list(newest_first.values())[::-1]

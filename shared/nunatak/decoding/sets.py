@@ -50,7 +50,8 @@ class SetDecoder:
 
     def decode(self, name: str, cuts: CutIndex) -> list[Decoded]:
         """Every cut once, by id, on every rank."""
-        keep, decoded = self.decoder.config.nbest or 1, []
+        keep = self.decoder.config.nbest or 1
+        decoded: list[Decoded] = []
         with self.lockstep.apart():
             for heard in self.hear(name, cuts, np.arange(len(cuts))):
                 lists = (found[:keep] for found in self.decoder(heard.outputs, heard.references))

@@ -1,0 +1,205 @@
+#!/usr/bin/env python3
+"""Measure decode.py's code on a prepared work folder's dev set, on the device at hand.
+
+batches: every method gives the same text at batch size 1 and in large batches, in fp32.
+speed: greedy and beam search from stored features to text, after a warm-up.
+lm: errors with an n-gram against greedy search. Half of the speakers tune, the others are scored.
+"""
+
+import gzip
+import sys
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from nunatak.checkpoint import load_checkpoint
+from nunatak.cli.asr_options import DECODE_GROUPS, TRAIN_GROUPS
+from nunatak.cli.options import Folders
+from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.config import Settings, find_config, option, parse_flags, read_config
+from nunatak.data.index import CutIndex
+from nunatak.data.source import LoaderConfig
+from nunatak.data.text import scoring_units
+from nunatak.data.tokenizer import load_tokenizer
+from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.decoding.acoustic import AcousticModel
+from nunatak.decoding.decoder import Decoder
+from nunatak.decoding.graph.k2_backend import k2_imports
+from nunatak.decoding.graph.search import GRAPH_METHODS
+from nunatak.decoding.lockstep import Lockstep
+from nunatak.decoding.options import SearchConfig
+from nunatak.decoding.scoring import align, confidence_interval, error_rate
+from nunatak.decoding.sets import SetDecoder, duration
+from nunatak.decoding.tuning import as_flags, tune
+from nunatak.dist import Placement, pick_device
+from nunatak.errors import UserError, report_errors
+from nunatak.files import json_line
+from nunatak.models.config import ModelConfig
+from nunatak.ranks.group import Group
+from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.precision import PrecisionConfig
+
+
+@dataclass(frozen=True)
+class Options:
+    """Benchmark."""
+
+    checks: tuple[Literal["batches", "speed", "lm"], ...] = option(
+        ("batches", "speed", "lm"), "What to measure"
+    )
+    work_dir: Path = option(Path(), "A folder that has been through stage 2")
+    checkpoint: Path | None = option(None, "The model (default: exp/best-valid-loss.pt)")
+    untrained: str | None = option(None, "Time greedy search on random weights of this config")
+    lm: Path | None = option(None, "An ARPA file (default: stage 2's)")
+    k2_python: Path | None = option(None, "A Python that has k2")
+    utterances: int = option(100, "For the runs at batch size 1", at_least=1)
+    hours: float | None = option(None, "To time (default: 20 on a GPU, else dev once)", at_least=0)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute")
+
+
+class Benchmark:
+    def __init__(self, options: Options, loader: LoaderConfig, scratch: Path) -> None:
+        self.options, self.loader, self.scratch = options, loader, scratch
+        self.work = WorkDir(options.work_dir)
+        self.recipe = find_recipe(self.work.remembered().get("recipe", "librispeech"))
+        self.module = load_datamodule(self.recipe)()
+        manifests = Manifests(self.work.fbank, self.module.corpus)
+        self.module.recall(self.work, manifests)
+        parts = self.module.valid_parts(manifests.parts())
+        if not parts:
+            raise UserError(f"{self.work.fbank} has no dev part. Prepare one.")
+        self.dev = CutIndex([manifests.path(part) for part in parts])
+        self.device = pick_device(Placement(), options.device)
+        self.path = options.checkpoint or self.work.root / "exp/best-valid-loss.pt"
+        name = options.untrained
+        self.state = self._untrained(name) if name else load_checkpoint(self.path)
+
+    def _untrained(self, name: str) -> dict[str, Any]:
+        conf, groups = self.recipe / "conf", [Folders, *TRAIN_GROUPS, *DECODE_GROUPS]
+        settings = Settings(groups)
+        for layer in read_config(find_config(name, conf), groups, conf):
+            settings.override(layer)
+        tokenizer, features = load_tokenizer(self.work.lang_dir()), self.dev.feature_config()
+        if features is None:
+            raise UserError(f"{self.work.fbank} holds no features. Run stage 1.")
+        task = CtcTask(settings[ModelConfig], tokenizer, features)
+        return {**task.description(), "model": task.model.state_dict()}
+
+    def cuts(self, rows: np.ndarray) -> CutIndex:
+        """These rows of dev, which may repeat."""
+        path = Path(tempfile.mkdtemp(dir=self.scratch)) / "cuts.jsonl.gz"
+        with gzip.open(path, "wt", encoding="utf-8") as file:
+            file.writelines(json_line(self.dev[row]) for row in rows.tolist())
+        index = CutIndex([path])
+        index.folder = self.dev.folder  # where its features are
+        return index
+
+    def sample(self) -> CutIndex:
+        rows = np.linspace(0, len(self.dev) - 1, self.options.utterances)
+        return self.cuts(np.unique(rows.astype(int)))
+
+    def open(self, method: Any, precision: Any = "auto") -> SetDecoder:
+        model = AcousticModel(self.state, self.path, self.device, PrecisionConfig(precision))
+        search = SearchConfig(method, self.options.lm, k2_python=self.options.k2_python)
+        decoder = Decoder(model, search.for_method(()), self.work.data / "lm", self.scratch)
+        return SetDecoder(decoder, self.loader, None, Lockstep(Group(Placement(), self.device)))
+
+    def batches(self) -> bool:
+        cuts, is_same = self.sample(), True
+        has_k2 = self.options.k2_python or k2_imports()
+        methods = [*GRAPH_METHODS[: None if has_k2 else 2], "ctc-beam-search"]
+        if any(name.startswith("decoder.") for name in self.state["model"]):
+            methods.append("attention-decoder")
+        print(f"Texts that differ between batches of 1 and of {len(cuts)}, in fp32")
+        for method in methods:
+            sets = self.open(method, "fp32")
+            with closing(sets.decoder):
+                runs = [replace(sets, batch_size=n).decode(method, cuts) for n in (1, len(cuts))]
+            texts = ([row.hypotheses[0].text for row in rows] for rows in runs)
+            differing = sum(a != b for a, b in zip(*texts, strict=True))
+            print(f"  {method:24} {sets.decoder.backend:14} {differing}", flush=True)
+            is_same &= not differing
+        return is_same
+
+    def speed(self) -> None:
+        hours = self.options.hours
+        hours = 20 * (self.device.type == "cuda") if hours is None else hours
+        repeats = max(1, int(np.ceil(hours * 3600 / duration(self.dev))))
+        cuts, sample = self.cuts(np.tile(np.arange(len(self.dev)), repeats)), self.sample()
+        runs = [("ctc-decoding", None, cuts), ("ctc-decoding", 1, sample)]
+        if not self.options.untrained:  # random weights give the beam search nothing to prune
+            runs.append(("ctc-beam-search", None, cuts))
+        print("Times real time, from stored features to text")
+        speeds = []
+        for method, size, timed in runs:
+            sets = replace(self.open(method), batch_size=size)
+            if sets.decoder.uses_beam and not sets.decoder.lm_files:
+                raise UserError("the beam search is timed with an n-gram. Give --lm.")
+            sets.decode("warm-up", sample if size or self.device.type == "cpu" else self.dev)
+            wall, cpu = time.perf_counter(), time.process_time()
+            sets.decode(method, timed)
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+            speeds.append(duration(timed) / wall)
+            batch = f"batch of {size}" if size else f"batch of {self.loader.max_duration:g} s"
+            print(
+                f"  {method:16} {batch:16} {speeds[-1]:8.0f}  {speeds[-1] / speeds[0]:.2f} of "
+                f"greedy  ({duration(timed) / 3600:.2f} h in {wall:.1f} s; {cpu:.1f} s of CPU)",
+                flush=True,
+            )
+
+    def lm(self) -> None:
+        speakers = [self.dev[row]["supervisions"][0].get("speaker") for row in range(len(self.dev))]
+        names, numbers = np.unique(np.array(speakers, str), return_inverse=True)
+        if len(names) < 2:
+            raise UserError(
+                "dev has one speaker, so none is left to score. Leave out the lm check."
+            )
+        tuning, scoring = (self.cuts(np.flatnonzero(numbers % 2 == half)) for half in (0, 1))
+        metric, counts = self.module.metric, []
+        print(f"Tuned on {len(tuning)} utterances, scored on {len(scoring)} of other speakers")
+        for method in ("ctc-decoding", "ctc-beam-search", "1best"):
+            sets = self.open(method)
+            with closing(sets.decoder) as decoder:
+                if decoder.open_scales:
+                    decoder.scales = tune(sets, {"dev": tuning}, metric, duration(tuning))
+                scored = [
+                    align(name, *(scoring_units(text, metric) for text in (reference, best.text)))
+                    for name, reference, (best,) in sets.decode(method, scoring)
+                ]
+            counts.append(sum(row.errors for row in scored))
+            interval = "{:.2f} to {:.2f}".format(*confidence_interval(scored))
+            print(
+                f"  {method:16} {metric.upper()} {error_rate(scored):.2f}% ({interval})"
+                f"  {counts[-1]} errors, {1 - counts[-1] / max(counts[0], 1):.1%} fewer than greedy"
+                f"  {as_flags(decoder.scales)}",
+                flush=True,
+            )
+
+
+def main() -> None:
+    settings = parse_flags([Options, LoaderConfig], __doc__)
+    options = settings[Options]
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(options, settings[LoaderConfig], Path(scratch))
+        device, threads = benchmark.device, torch.get_num_threads()
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        precision = "bf16" if PrecisionConfig().uses_bf16(device) else "fp32"
+        print(f"{name}, {precision}, {threads} threads, torch {torch.__version__}")
+        is_same = "batches" not in options.checks or benchmark.batches()
+        if "speed" in options.checks:
+            benchmark.speed()
+        if "lm" in options.checks:
+            benchmark.lm()
+    if not is_same:
+        sys.exit("The text depends on the batch size.")
+
+
+if __name__ == "__main__":
+    with report_errors():
+        main()
