@@ -145,7 +145,7 @@ class Settings:
         values = {name: value for name, value in values.items() if name in self._options}
         for name, value in values.items():
             replaced = self._options[name].field.metadata["replaces"]
-            if replaced and value is not None:
+            if replaced in self._options and value is not None:
                 self._values[replaced] = None
         self._values.update(values)
 

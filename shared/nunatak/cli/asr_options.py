@@ -1,6 +1,7 @@
 """All option groups of speech recognition, and what icefall's other flags mean here."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nunatak.cli.decode_options import DECODE_GROUPS as DECODE_GROUPS
 from nunatak.config import option
@@ -36,6 +37,12 @@ DECODE_ADVICE = (
 class BatchingConfig:
     """Batches."""
 
+    batch_size: int | None = option(
+        None, "Cuts in a batch, per rank, instead of --max-duration", at_least=1
+    )
+    sampler: Literal["plan", "dynamic-bucketing"] = option(
+        "plan", "What makes the batches: the plan, or lhotse's DynamicBucketingSampler"
+    )
     num_buckets: int = option(16, "Batch shapes; more of them pad less", at_least=1, at_most=512)
     bucketing_sampler: bool = option(True, "Batch cuts of like length; false gives one shape")
     shuffle: bool = option(True, "Take the cuts in a new order each epoch")

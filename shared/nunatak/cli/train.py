@@ -3,10 +3,13 @@
 import functools
 import logging
 import math
+import random
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from nunatak.cli.asr_options import (
     DECODE_GROUPS,
@@ -21,7 +24,7 @@ from nunatak.cli.model_choice import (
     model_identity,
 )
 from nunatak.cli.options import Folders, parse_recipe_flags
-from nunatak.config import Settings
+from nunatak.config import Settings, flag
 from nunatak.data.augment import AugmentConfig
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.dataset import SpeechDataset
@@ -43,6 +46,7 @@ from nunatak.training.optimizer import OptimizerConfig
 logger = logging.getLogger(__name__)
 
 SPEEDS = (0.9, 1.0, 1.1)
+NO_FRAME_LIMIT = 2**31 - 1
 
 
 def train_main(
@@ -59,7 +63,7 @@ def parse_train_flags(
     module: type[AsrDataModule], description: str | None, argv: Sequence[str] | None
 ) -> Settings:
     settings = parse_recipe_flags(
-        module, TRAIN_GROUPS, DECODE_GROUPS, description, argv, TRAIN_ADVICE, check_model_flags
+        module, TRAIN_GROUPS, DECODE_GROUPS, description, argv, TRAIN_ADVICE, _check_flags
     )
     for group in TRAIN_GROUPS:
         settings[group]  # building a group checks its values, before any process starts
@@ -67,6 +71,26 @@ def parse_train_flags(
         scale = settings[ModelConfig].attention_dim * settings[OptimizerConfig].warmup_steps
         settings.override({"schedule": "noam", "lr": factor / math.sqrt(scale)})
     return settings
+
+
+def _check_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
+    """Refuse a flag that the other settings would leave without effect."""
+    check_model_flags(settings, flags)
+    optimizer = settings[OptimizerConfig]
+    idle = {
+        "max_duration": flags.get("batch_size") and "--batch-size",
+        "lr": flags.get("lr_factor") is not None and "--lr-factor",
+        "schedule": settings[NoamConfig].lr_factor
+        and optimizer.schedule != "noam"
+        and "--lr-factor",
+        "warmup_steps": optimizer.schedule == "onecycle" and "--schedule onecycle",
+        "plateau_patience": optimizer.schedule != "plateau" and f"--schedule {optimizer.schedule}",
+        "plateau_factor": optimizer.schedule != "plateau" and f"--schedule {optimizer.schedule}",
+        "base_batch_size": optimizer.lr_scaling == "none" and "--lr-scaling none",
+    }
+    for name, cause in idle.items():
+        if cause and name in flags:
+            raise UserError(f"{flag(name)} has no effect with {cause}. Leave one of them out.")
 
 
 def _train(module: AsrDataModule, settings: Settings, group: Group) -> int:
@@ -95,12 +119,21 @@ def _noise(settings: Settings, features: FeatureConfig, folder: Path) -> CutInde
     return noise
 
 
+def _has_speed_copies(cuts: CutIndex) -> bool:
+    """icefall stores each cut at three speeds, so two thirds of its ids end in a speed."""
+    rows = random.Random(0).sample(range(len(cuts)), min(len(cuts), 50))
+    if found := any(re.search(r"_sp\d\.\d+$", cuts[row]["id"]) for row in rows):
+        logger.info("The cuts are stored at several speeds, so their speed is not changed again.")
+    return found
+
+
 def build_task_and_data(
     module: AsrDataModule, settings: Settings, group: Group
 ) -> tuple[CtcTask, PlannedData, dict[str, object]]:
     folders, loader, batching = settings[Folders], settings[LoaderConfig], settings[BatchingConfig]
     augmentation, seed = settings[AugmentConfig], settings[TrainConfig].seed
     manifests = folders.cuts(module)
+    module.recall(folders.work, manifests)
     prepared = manifests.parts()
     train_parts, valid_parts = module.train_parts(prepared), module.valid_parts(prepared)
     if not train_parts:
@@ -139,11 +172,13 @@ def build_task_and_data(
     )
     task.model.fit_features(train_set.sample_frames())
     plan = PlanSettings(
-        round(loader.max_duration * FRAMES_PER_SECOND),
+        NO_FRAME_LIMIT if batching.batch_size else round(loader.max_duration * FRAMES_PER_SECOND),
         batching.num_buckets if batching.bucketing_sampler else 1,
-        SPEEDS if augmentation.speed_perturb else (1.0,),
+        SPEEDS if augmentation.speed_perturb and not _has_speed_copies(cuts) else (1.0,),
         seed,
         batching.shuffle,
+        batching.batch_size,
+        batching.sampler,
     )
     valid_set = dataset(valid_cuts) if valid_cuts else None
     data = PlannedData(

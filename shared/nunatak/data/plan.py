@@ -36,6 +36,8 @@ class PlanSettings:
     speeds: tuple[float, ...] = (1.0,)
     seed: int = 0
     shuffle: bool = True
+    max_rows: int | None = None  # of a batch
+    sampler: str = "plan"
 
 
 def frames_at_speed(frames: np.ndarray, speeds: np.ndarray | float) -> np.ndarray:
@@ -76,7 +78,7 @@ class Planner:
         self.usable = ~(self.too_short | self.too_long)
         lengths = [self._apply(np.full(len(frames), s))[1][self.usable] for s in settings.speeds]
         edges = _bucket_edges(np.concatenate(lengths), settings.num_buckets)
-        most_rows = int(self.usable.sum())
+        most_rows = min(int(self.usable.sum()), settings.max_rows or len(frames))
         self.shapes = [Shape(min(settings.max_frames // e, most_rows), e) for e in edges]
 
     def _apply(self, speeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -90,6 +92,12 @@ class Planner:
         rng = np.random.default_rng([self.settings.seed, epoch])
         speeds, lengths = self._apply(rng.choice(self.settings.speeds, len(self._frames)))
         cuts = np.flatnonzero(self.usable if done is None else self.usable & ~done)
+        return Plan(self.batches(cuts, lengths, rng), speeds, epoch)
+
+    def batches(
+        self, cuts: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+    ) -> list[tuple[Shape, np.ndarray]]:
+        """Group and order `cuts`. `lengths` has this epoch's frames for every row of the index."""
         if self.settings.shuffle:
             cuts = rng.permutation(cuts)
         buckets = np.searchsorted([shape.frames for shape in self.shapes], lengths[cuts])
@@ -110,7 +118,7 @@ class Planner:
             batches += [(shape, members[start : start + shape.rows]) for start in starts]
         if self.settings.shuffle:
             batches = [batches[i] for i in rng.permutation(len(batches))]
-        return Plan(batches, speeds, epoch)
+        return batches
 
 
 def _bucket_edges(lengths: np.ndarray, count: int) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 from nunatak.config import option
 from nunatak.data.batch import Batch, Example, collate
 from nunatak.data.dataset import SpeechDataset
+from nunatak.data.dynamic_bucketing import DynamicBucketingPlanner
 from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.loader import BatchLoader
 from nunatak.data.plan import Plan, Planner, PlanSettings, Shape, sorted_batches
@@ -27,7 +28,10 @@ class LoaderConfig:
     """Loading."""
 
     max_duration: float = option(
-        200.0, "Seconds of audio in a batch, padding included, per rank", at_least=0.01
+        200.0,
+        "Seconds of audio in a batch, padding included, per rank",
+        at_least=0.01,
+        replaces="batch_size",
     )
     on_the_fly_feats: bool = option(False, "Compute features from the audio, not from stage 1")
     input_strategy: Literal["PrecomputedFeatures", "OnTheFlyFeatures"] | None = option(
@@ -49,6 +53,11 @@ class Step(NamedTuple):
     epoch_steps: int  # of a whole epoch
 
 
+def _planner(frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> Planner:
+    kind = DynamicBucketingPlanner if settings.sampler == "dynamic-bucketing" else Planner
+    return kind(frames, min_frames, settings)
+
+
 class PlannedData:
     """Deals the plan to the ranks. The position counts batches handed out, never prefetched."""
 
@@ -64,7 +73,7 @@ class PlannedData:
     ) -> None:
         self._train, self._valid, self._group = train, valid, group
         self._min_frames, self._token_counts = min_frames, token_counts
-        self.planner = Planner(train.index.frames, min_frames, settings)
+        self.planner = _planner(train.index.frames, min_frames, settings)
         self.num_cuts = int(self.planner.usable.sum())
         if not self.num_cuts:
             raise UserError(
@@ -78,6 +87,16 @@ class PlannedData:
         self._position = 0
         # If the settings changed within this epoch: each earlier setting and its batches trained.
         self._earlier: list[tuple[PlanSettings, int]] = []
+
+    @property
+    def batch_size(self) -> float:
+        """A batch's limit: cuts if it is by count, and else seconds."""
+        settings = self.planner.settings
+        return settings.max_rows or settings.max_frames / FRAMES_PER_SECOND
+
+    @property
+    def can_validate(self) -> bool:
+        return self._valid is not None
 
     def _left_out_summary(self) -> str:
         planner = self.planner
@@ -128,7 +147,7 @@ class PlannedData:
         frames = self._train.index.frames
         done = np.zeros(len(frames), bool)
         for settings, count in self._earlier:
-            plan = Planner(frames, self._min_frames, settings).plan(self.epoch, done)
+            plan = _planner(frames, self._min_frames, settings).plan(self.epoch, done)
             for position in range(count):
                 done[plan[position].cuts] = True
         return self.planner.plan(self.epoch, done), float(done[self.planner.usable].mean())
@@ -163,7 +182,8 @@ class PlannedData:
         """This rank's share of the validation set, perhaps empty; None if there is no set."""
         if self._valid is None or self._valid_loader is None:
             return None
-        requests = sorted_batches(self._valid.index.frames, self.planner.settings.max_frames)
+        limits = self.planner.settings
+        requests = sorted_batches(self._valid.index.frames, limits.max_frames, limits.max_rows)
         return self._valid_loader.load(requests[self._group.rank :: self._group.world_size])
 
     def largest_shapes(self) -> list[Shape]:

@@ -24,7 +24,13 @@ class TrainConfig:
     accum_grad: int = option(1, "Batches per rank in one step", at_least=1)
     log_interval: int = option(50, "Steps between log lines", at_least=1, scope="run")
     valid_interval: int = option(
-        0, "Also validate every N steps, beside each epoch's end", at_least=0, scope="run"
+        0, "Steps between validations; 0 for none", at_least=0, scope="run"
+    )
+    valid_every_n_epochs: int = option(
+        1, "Epochs between validations; the last step always has one", at_least=0, scope="run"
+    )
+    save_every_n_epochs: int = option(
+        1, "Epochs between epoch-N.pt files; 0 for none", at_least=0, scope="run"
     )
     save_every_n: int = option(
         2000, "Steps between checkpoint-STEP.pt files; 0 for none", at_least=0, scope="run"
@@ -43,6 +49,9 @@ class TrainConfig:
         scope="call",
     )
     tensorboard: bool = option(True, "Write TensorBoard events", scope="host")
+    wandb: bool = option(
+        False, "Log to Weights & Biases too; WANDB_* variables apply", scope="host"
+    )
     log_cut_ids: bool = option(False, "Write each step's cuts to cuts-rank-R.jsonl", scope="host")
 
     def __post_init__(self) -> None:

@@ -26,13 +26,17 @@ from nunatak.training.config import TrainConfig
 from nunatak.training.experiment import Experiment, RunFacts
 from nunatak.training.memory import check_memory, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
-from nunatak.training.optimizer import OptimizerConfig, learning_rate
+from nunatak.training.optimizer import OptimizerConfig, Schedule
 from nunatak.training.step import Stepper
 from nunatak.training.validation import validate
 
 logger = logging.getLogger(__name__)
 
 OPTION_GROUPS = (TrainConfig, OptimizerConfig, PrecisionConfig)
+
+
+def _is_due(count: int, interval: int) -> bool:
+    return interval > 0 and count % interval == 0
 
 
 class Trainer:
@@ -49,6 +53,11 @@ class Trainer:
     ) -> None:
         self._task, self._data, self._settings, self._group = task, data, settings, group
         self._config, self._optimizer_config = settings[TrainConfig], settings[OptimizerConfig]
+        batches_per_step = group.world_size * self._config.accum_grad
+        self._schedule = Schedule(self._optimizer_config, data.batch_size, batches_per_step)
+        if self._optimizer_config.schedule == "plateau" and not data.can_validate:
+            raise UserError("--schedule plateau needs a dev part. Prepare one, or use another.")
+        identity = identity | {"optimizer": self._optimizer_config.optimizer}
         self._facts = RunFacts(identity, settings.plain("result"))
         self._experiment = Experiment(exp_dir, self._config)
         self._step = 0
@@ -95,6 +104,7 @@ class Trainer:
         self._data.load_state_dict(state["data"])
         self._step, self._best_loss = state["step"], state["best_valid_loss"]
         self._unreadable = state["unreadable"]
+        self._schedule.load_state_dict(state["schedule"])
         logger.info("Resuming from %s, at step %d.", path, self._step)
         return state
 
@@ -108,6 +118,8 @@ class Trainer:
             *(group.world_size, group.launcher),
         )
         logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
+        if self._schedule.peak != self._optimizer_config.lr:
+            logger.info("Scaled to the size of a step, the peak rate is %.3g.", self._schedule.peak)
         self._data.report(folder)
         try:
             self._stepper = Stepper(task, self._optimizer_config, precision, group)
@@ -124,7 +136,9 @@ class Trainer:
             with try_writing(folder / "config.yaml"):
                 write_text(folder / "config.yaml", self._settings.to_yaml())
         streak = state["bad_streak"] if state else 0
-        self._monitor = Monitor(folder, self._config, task.loss_weights, group, self._step, streak)
+        self._monitor = Monitor(
+            folder, self._settings, task.loss_weights, group, self._step, streak
+        )
 
     def _train_step(self, steps: Iterator[Step]) -> bool:
         """Take one step, and all that falls due after it. True if a rank was asked to stop."""
@@ -147,7 +161,7 @@ class Trainer:
         self._step += 1
         epochs = step.epoch - 1 + step.epoch_share + 0.5 / step.epoch_steps
         share = config.share_done(self._step - 0.5, epochs)
-        lr = learning_rate(self._optimizer_config, self._step, share)
+        lr = self._schedule.rate(self._step, share)
         ids = [name for batch in step.batches for name in batch.ids]
         seeds = [(config.seed, *seed) for seed in step.seeds]
         try:
@@ -187,17 +201,16 @@ class Trainer:
         if not step.steps_left:
             self._unreadable = 0
 
-    def _is_due(self, interval: int) -> bool:
-        return interval > 0 and self._step % interval == 0
-
     def _after_step(self, step: Step, stops: bool) -> None:
         config, monitor = self._config, self._monitor
         is_last, ends_epoch = self._is_finished(), not step.steps_left
-        validates = is_last or ends_epoch or self._is_due(config.valid_interval)
-        names = [f"epoch-{step.epoch}.pt"] if ends_epoch else []
-        if is_last or stops or self._is_due(config.save_every_n):
+        validates = is_last or _is_due(self._step, config.valid_interval)
+        validates |= ends_epoch and _is_due(step.epoch, config.valid_every_n_epochs)
+        saves_epoch = ends_epoch and _is_due(step.epoch, config.save_every_n_epochs)
+        names = [f"epoch-{step.epoch}.pt"] if saves_epoch else []
+        if is_last or stops or _is_due(self._step, config.save_every_n):
             names.append(f"checkpoint-{self._step}.pt")
-        if not (names or validates or self._step == 1 or self._is_due(config.log_interval)):
+        if not (names or validates or self._step == 1 or _is_due(self._step, config.log_interval)):
             return
         record = monitor.read_back()
         if is_last and monitor.bad_streak >= min(3, self._step):  # it ended before the limit
@@ -209,6 +222,7 @@ class Trainer:
             if record["valid_loss"] is not None and record["valid_loss"] < self._best_loss:
                 self._best_loss = record["valid_loss"]
                 names.append(BEST_NAME)
+            self._schedule.after_validation(is_best=BEST_NAME in names)
         monitor.report(record, samples)
         if names:
             # If the leader saves, every rank's log of cuts is already whole: they met in read_back.
@@ -224,6 +238,7 @@ class Trainer:
             "model": self._task.model.state_dict(),
             "optimizer": self._stepper.optimizer.state_dict(),
             "data": self._data.state_dict(),
+            "schedule": self._schedule.state_dict(),
             "step": self._step,
             "epoch": epoch,
             "best_valid_loss": self._best_loss,

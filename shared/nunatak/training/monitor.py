@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from nunatak.config import Settings
 from nunatak.logs import FILE_ONLY, progress_bar
 from nunatak.ranks.group import Group
 from nunatak.training.config import TrainConfig
-from nunatak.training.sinks import StepLog, TensorBoard
+from nunatak.training.sinks import StepLog, TensorBoard, WeightsAndBiases
 
 logger = logging.getLogger(__name__)
 
@@ -37,24 +38,26 @@ class Monitor:
     def __init__(
         self,
         exp_dir: Path,
-        config: TrainConfig,
+        settings: Settings,
         loss_weights: Mapping[str, float],
         group: Group,
         step: int,
         bad_streak: int,
     ) -> None:
-        self._config, self._loss_weights, self._group = config, loss_weights, group
+        self._config, self._loss_weights, self._group = settings[TrainConfig], loss_weights, group
         self.bad_streak = bad_streak  # non-finite steps in a row, as of the last read-back
         self._pending: list[StepRecord] = []
         self._metrics = StepLog(exp_dir / "metrics.jsonl")
         self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
-        self._board = None
+        self._boards: list[TensorBoard | WeightsAndBiases] = []
         if group.is_leader:
             # The cuts of every rank, since the crashed run may have had more of them.
             for log in (self._metrics, *map(StepLog, exp_dir.glob("cuts-rank-*.jsonl"))):
                 log.rewind(step)
-            if config.tensorboard:
-                self._board = TensorBoard(exp_dir / "tensorboard", step)
+            if self._config.tensorboard:
+                self._boards.append(TensorBoard(exp_dir / "tensorboard", step))
+            if self._config.wandb:
+                self._boards.append(WeightsAndBiases(exp_dir, settings.plain("result", "run")))
         group.barrier()
         self._cuts.rewind(step)  # on a disk of its own, the leader has not seen it
         self._has_bar = group.is_leader and sys.stderr.isatty()
@@ -137,8 +140,8 @@ class Monitor:
         if not self._group.is_leader:
             return
         self._metrics.write(record)
-        if self._board:
-            self._board.write(record, samples)
+        for board in self._boards:
+            board.write(record, samples)
         step = record["step"]
         loss = "none" if record["loss"] is None else f"{record['loss']:.3f}"
         speed = f"{record['audio_s_per_s']:.0f} audio s/s"
@@ -168,8 +171,8 @@ class Monitor:
 
     def close(self) -> None:
         self._bar.close()
-        if self._board:
-            self._board.close()
+        for board in self._boards:
+            board.close()
 
 
 def weighted_loss(losses: Mapping[str, float], weights: Mapping[str, float]) -> float:

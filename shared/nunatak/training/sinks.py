@@ -1,13 +1,14 @@
-"""Where figures go: JSON lines and TensorBoard. A full disk loses figures, never the run."""
+"""Where figures go: JSON lines, TensorBoard, Weights & Biases. A full disk loses only figures."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nunatak.errors import describe
+from nunatak.errors import UserError, describe
 from nunatak.files import json_line, read_records, write_text
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,14 @@ class StepLog(_Tolerant):
             self._has_failed = False
 
 
+def _tagged(record: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        name.replace("valid_", "valid/") if name.startswith("valid_") else f"train/{name}": value
+        for name, value in record.items()
+        if name != "step" and value is not None
+    }
+
+
 class TensorBoard(_Tolerant):
     def __init__(self, folder: Path, start_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # slow to import
@@ -61,10 +70,8 @@ class TensorBoard(_Tolerant):
         if self._has_failed:
             return
         with self._writing():
-            for name, value in record.items():
-                if name != "step" and value is not None:
-                    tag = name.replace("valid_", "valid/") if "valid_" in name else f"train/{name}"
-                    self._writer.add_scalar(tag, value, record["step"])
+            for tag, value in _tagged(record).items():
+                self._writer.add_scalar(tag, value, record["step"])
             for name, text in samples.items():  # indented, so that Markdown leaves it alone
                 self._writer.add_text(f"valid/{name}", f"    {text}", record["step"])
 
@@ -72,3 +79,42 @@ class TensorBoard(_Tolerant):
         if not self._has_failed:
             with self._writing():
                 self._writer.close()
+
+
+class WeightsAndBiases:
+    """One run for each `exp/`, which a resume continues."""
+
+    def __init__(self, exp_dir: Path, settings: dict[str, Any]) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise UserError("--wandb true needs the wandb package: pip install wandb") from None
+        id_file = exp_dir / "wandb" / "run-id.txt"
+        if not id_file.is_file():
+            write_text(id_file, os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex())
+        try:
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "nunatak"),
+                id=id_file.read_text().strip(),
+                resume="allow",
+                dir=exp_dir,
+                config=settings,
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"Weights & Biases did not start ({describe(error)}). Run `wandb login`, or set "
+                "WANDB_MODE=offline."
+            ) from None
+        # Its own step counter cannot go back to a checkpoint, so charts follow ours.
+        self._run.define_metric("*", step_metric="step")
+        self._table = wandb.Table
+
+    def write(self, record: Mapping[str, Any], samples: Mapping[str, str]) -> None:
+        entry: dict[str, Any] = {"step": record["step"], **_tagged(record)}
+        if samples:
+            entry["valid/samples"] = self._table(["cut", "text"], [*map(list, samples.items())])
+        self._run.log(entry)
+
+    def close(self) -> None:
+        self._run.finish()
