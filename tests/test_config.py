@@ -1,0 +1,94 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+from nunatak.config import Parser, Settings, option, read_config
+from nunatak.errors import UserError
+
+
+@dataclass(frozen=True)
+class Options:
+    """Options."""
+
+    lr: float = option(0.1, "Rate", at_least=0)
+    epochs: int | None = option(3, "Epochs", replaces="steps")
+    steps: int | None = option(None, "Steps", replaces="epochs")
+    use_noise: bool = option(False, "100% noise")
+    name: str = option("a", "Name")
+    kind: Literal["none", "sqrt"] = option("sqrt", "Kind")
+    sets: tuple[str, ...] = option((), "Sets")
+    folder: Path | None = option(None, "Folder")
+
+
+def load(path, *flags):
+    settings = Settings([Options])
+    for layer in read_config(path, [Options], path.parent):
+        settings.override(layer)
+    settings.override(Parser([Options], None).read(flags))
+    return settings
+
+
+CLEAN = "lr: 1e-3\nuse-noise: true\nname: 007\nsets: [dev, test]\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.encode("utf-16"),
+        b"---\n# note\nLR:\t0.001  \nuse_noise: Yes\n--name: '007'\nsets: dev,test",
+    ],
+)
+def test_config_as_people_save_it(tmp_path, saved):
+    (tmp_path / "c.yaml").write_bytes(saved)
+    wanted = Options(lr=0.001, use_noise=True, name="007", sets=("dev", "test"))
+    assert load(tmp_path / "c.yaml")[Options] == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n\nuse-nose: 1", r"c.yaml:3: unknown key 'use-nose'. Did you mean use-noise\?"),
+        ("lr: 0,001", "c.yaml:1: lr is '0,001'. Use a number"),
+        ("lr: -1", "at least 0"),
+        ("lr: nan", "Use a number"),
+        ("lr:", "needs a value"),
+        ("epochs: 2.5", "whole number"),
+        ("lr: 1\nlr: 2", "c.yaml:2: lr is set twice"),
+        ("kind: cubic", "none, sqrt"),
+        ("name:\n  inner: 1", "nested"),
+        ("lr = 1", "key: value"),
+        ("lr: [1", "not valid YAML"),
+        ("base: c.yaml", "its own base"),
+        ("base: other", "c.yaml:1: there is no config 'other'"),
+        ("name: caf\udce9", "c.yaml:1: this is not UTF-8"),
+    ],
+)
+def test_bad_config_names_line_and_cause(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text, errors="surrogateescape")
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / "c.yaml")
+
+
+def test_flags_win_over_a_config_and_that_over_its_base(tmp_path):
+    (tmp_path / "base.yaml").write_text("lr: 1\nname: base\nsteps: 7\nkind: none")
+    (tmp_path / "c.yaml").write_text("lr: 2\nbase: base\nname: c")
+    options = load(tmp_path / "c.yaml", "--name=flag", "--use_noise", "TRUE")[Options]
+    assert options == Options(2, None, 7, True, "flag", "none")
+    assert load(tmp_path / "c.yaml", "--epochs", "5")[Options].steps is None
+
+
+def test_written_settings_read_back_the_same(tmp_path):
+    (tmp_path / "c.yaml").write_text(CLEAN)
+    first = load(tmp_path / "c.yaml", "--steps", "4", "--name", "no: #1", "--folder", "/a b")
+    (tmp_path / "again.yaml").write_text(first.to_yaml())
+    assert load(tmp_path / "again.yaml")[Options] == first[Options]
+
+
+def test_help_shows_every_flag():
+    text = Parser([Options], "About").format_help()
+    assert "--use-noise BOOL" in text and "100% noise (default: false)" in text
