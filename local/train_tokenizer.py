@@ -15,6 +15,7 @@ from nunatak.data.corpus import AsrDataModule
 from nunatak.data.manifests import training_texts
 from nunatak.data.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
 from nunatak.data.tokenizer_choice import TrainingText, read_tokenizer
+from nunatak.data.user_corpus.text_rule import is_unspaced
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp
@@ -26,7 +27,7 @@ logger = logging.getLogger("nunatak")
 class Options:
     """Tokens."""
 
-    units: Literal["char", "bpe"] = option("bpe", "Characters, or SentencePiece's BPE")
+    units: Literal["char", "bpe", "auto"] = option("bpe", "Characters, BPE, or by the script")
     vocab_size: int = option(500, "Most pieces that BPE may learn", at_least=4)
     tokenizer: Path | None = option(
         None, "Use this SentencePiece model, tokens.txt or Hugging Face tokenizer.json instead"
@@ -45,7 +46,9 @@ def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
 
 def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> None:
     texts = training_texts(module, work)
-    is_char = options.units == "char"
+    is_char = options.units == "char" or (
+        options.units == "auto" and is_unspaced("".join(texts[:: len(texts) // 1000 + 1]))
+    )
     lang_dir = work.data / ("lang_char" if is_char else f"lang_bpe_{options.vocab_size}")
     stamp = Stamp(lang_dir / ".tokens.done", texts)
     if options.tokenizer:

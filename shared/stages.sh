@@ -133,7 +133,8 @@ parse_options() {
     die "$lm$lm_text: there is no such file. Check --lm${lm_text:+-text}, or give it '' to use the default."
   fi
   if [[ -n $corpus_dir && ! -d $corpus_dir ]] && ((stage <= 1)); then
-    die "$corpus_dir: there is no such folder. Check --corpus-dir."
+    [[ -n ${corpus_may_be_file:-} && -f $corpus_dir ]] ||
+      die "$corpus_dir: there is no such ${corpus_may_be_file:+file or }folder. Check --corpus-dir."
   fi
   find_python
   # Until a stage has passed, a mistyped flag must not replace what is remembered.

@@ -1,5 +1,6 @@
 """What a recipe tells the library about its corpus."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from nunatak.data.download import Archive
 from nunatak.data.text import Metric, Transcript
+from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 
 
@@ -17,6 +19,12 @@ class Utterance(NamedTuple):
     text: str | None  # None if the audio has no transcript
     speaker: str
     source: str = ""  # file:line of the transcript, for messages
+    start: float = 0.0  # seconds into the audio
+    end: float | None = None  # None is the audio's end
+    recording: str = ""  # an id for the audio, if several utterances share it
+    channel: int | None = None  # None mixes all channels
+    command: str = ""  # a shell command that writes the audio; only with the user's consent
+    fault: str = ""  # why it cannot be used, if the scan can tell
 
 
 @dataclass(frozen=True)
@@ -29,11 +37,13 @@ class AsrDataModule:
 
     corpus: ClassVar[str]  # begins the names of its manifests
     folder: ClassVar[str] = "corpus"  # the corpus's folder inside download/ and demo/
-    metric: ClassVar[Metric] = "wer"
+    metric: Metric = "wer"
     language: ClassVar[str | None] = None
-    sample_rate: ClassVar[int] = 16000  # of the features; audio is resampled to it
+    sample_rate: int = 16000  # of the features; audio is resampled to it
     default_config: ClassVar[str] = "small"
     has_untranscribed_audio: ClassVar[bool] = False  # true if the corpus ships that way
+    is_users_own: ClassVar[bool] = False  # true if it may be a file, and is not an unpacked archive
+    max_seconds: ClassVar[float] = math.inf  # of an utterance
     Options: ClassVar[type] = NoOptions  # a dataclass of the recipe's own flags
 
     def __init__(self, options: Any = None) -> None:
@@ -50,6 +60,9 @@ class AsrDataModule:
         """The text rule, applied to transcripts and to text for language models."""
         return " ".join(text.split())
 
+    def recall(self, work: WorkDir, cuts: Manifests) -> None:
+        """Called before training and decoding, for what depends on how the data was prepared."""
+
     def archives(self, parts: Sequence[str]) -> Iterable[Archive]:
         """What stage 0 downloads."""
         raise UserError(f"the {self.corpus} recipe has no download. Give --corpus-dir.")
@@ -62,7 +75,9 @@ class AsrDataModule:
         )
 
     def train_parts(self, prepared: Sequence[str]) -> list[str]:
-        return [part for part in prepared if part.startswith("train")]
+        parts = [part for part in prepared if part.startswith("train")]
+        # icefall writes its other training parts again under this name.
+        return [part for part in parts if part != "train-all-shuf"] or parts
 
     def valid_parts(self, prepared: Sequence[str]) -> list[str]:
         return [part for part in prepared if part.startswith("dev")]
@@ -84,11 +99,16 @@ def require(path: Path, layout: str) -> Path:
 def find_files(folder: Path, suffix: str) -> dict[str, Path]:
     """The files below `folder` by their name less `suffix`. Follows links; skips hidden ones."""
     found: dict[str, Path] = {}
-    for path in _walk(folder, set()):
+    for path in walk_files(folder):
         stem = path.name[: -len(suffix)]
         if path.name.lower().endswith(suffix) and found.setdefault(stem, path) != path:
             raise UserError(f"{path} and {found[stem]} have the same name. Remove one.")
     return found
+
+
+def walk_files(folder: Path) -> Iterator[Path]:
+    """Every file below `folder`, in order. Follows links; skips hidden ones."""
+    return _walk(folder, set())
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

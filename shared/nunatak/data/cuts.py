@@ -100,7 +100,11 @@ def load_samples(cut: Cut, manifest_dir: Path, sample_rate: int) -> np.ndarray:
     from lhotse.cut.set import deserialize_cut
 
     try:
-        loaded = deserialize_cut(json.loads(json.dumps(cut)))  # lhotse consumes what it is given
+        plain = json.loads(json.dumps(cut))  # lhotse consumes what it is given
+        plain.pop("features", None)  # or it reports their sample rate as the audio's
+        for source in plain.get("recording", {}).get("sources", []):
+            source["source"] = str(manifest_dir.parent.parent / source["source"])
+        loaded = deserialize_cut(plain)
         return resample(loaded.load_audio().mean(axis=0), loaded.sampling_rate, sample_rate)
     except Exception as error:
         raise UserError(

@@ -164,7 +164,9 @@ def _speech_cuts(folder: Path, corpus: str, part: str) -> Iterator[Cut]:
     for segment in read_manifest(Manifests(folder, corpus, "supervisions").path(part)):
         recording = recordings[segment["recording_id"]]
         within_cut = {**segment, "start": 0.0}
-        yield _cut(segment["id"], recording, segment["start"], segment["duration"], [within_cut])
+        cut = _cut(segment["id"], recording, segment["start"], segment["duration"], [within_cut])
+        is_mono = isinstance(segment["channel"], int)  # perhaps one side of a call
+        yield cut | {"channel": segment["channel"], "type": "MonoCut"} if is_mono else cut
 
 
 def extract_corpus(module: AsrDataModule, work: WorkDir, options: StageOneOptions) -> None:

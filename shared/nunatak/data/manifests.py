@@ -1,16 +1,19 @@
 """Stage 1, first half: from a recipe's utterances to checked lhotse manifests."""
 
+import functools
 import gzip
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nunatak.config import option
 from nunatak.data.audio import AudioError, AudioInfo, audio_info
+from nunatak.data.commands import run_commands
 from nunatak.data.corpus import AsrDataModule, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.data.workdir import Manifests, WorkDir
@@ -22,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 NO_TRANSCRIPT = "the audio has no transcript"
 FAULTS_SHOWN = 5
+END_TOLERANCE = 0.1  # seconds by which a rounded time may pass the audio's end
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,16 @@ def check_faults(
     counts = Counter(fault.part for fault in faults if fault.cause != expected)
     for part in sorted({*counts, *good}):
         total = counts[part] + good.get(part, 0)
+        limit = max_bad_share * total
+        if module.is_users_own:
+            if module.train_parts([part]) and counts[part] <= min(total - 1, limit):
+                continue
+            if counts[part]:
+                raise UserError(
+                    f"{len(faults)} utterances cannot be used:\n{show_faults(faults, listing)}\n"
+                    "Fix or remove them. Only in training can some be left out, up to "
+                    f"--max-bad-share {max_bad_share:g}; {part} has {counts[part]} in {total}."
+                )
         if not good.get(part):
             fix = "Nothing is left of it. If the corpus is half unpacked, unpack it again."
         elif not counts[part]:
@@ -79,7 +93,7 @@ def check_faults(
                 "Leaving them out would change the score. Restore the files or unpack the corpus "
                 "again; to do without one, remove both its audio and its transcript."
             )
-        elif counts[part] > max_bad_share * total:
+        elif counts[part] > limit:
             fix = (
                 "If the corpus is half unpacked, unpack it again. To train without them, raise "
                 f"--max-bad-share from {max_bad_share:g}."
@@ -106,7 +120,7 @@ def prepare_manifests(
     options: StageOneOptions,
 ) -> None:
     """Write `CORPUS_recordings_PART` and `CORPUS_supervisions_PART`, unless they are current."""
-    if not corpus_dir.is_dir():
+    if not (corpus_dir.is_dir() or (module.is_users_own and corpus_dir.exists())):
         raise UserError(
             f"{corpus_dir}: there is no such folder. Give the corpus with --corpus-dir, or run "
             "stage 0 to download it."
@@ -128,13 +142,15 @@ def prepare_manifests(
     pending = []
     for part, utterances in sorted(by_part.items()):
         utterances.sort(key=lambda utterance: utterance.id)
+        if any(utterance.command for utterance in utterances):
+            utterances = run_commands(utterances, out_dir / "audio", options.num_jobs)
         states = [(u, file_state(u.audio)) for u in utterances]
         stamp = Stamp(out_dir / f".{module.corpus}_{part}.done", states, module.language)
         faults_path = faults_file(out_dir, module.corpus, part)
         if stamp.is_current():
             part_faults = read_faults(faults_path)
         else:
-            usable, part_faults = _inspect(part, utterances, options.num_jobs)
+            usable, part_faults = _inspect(part, utterances, module.max_seconds, options.num_jobs)
             pending.append((part, usable, part_faults, stamp))
         faults += part_faults
         good[part] = len(utterances) - len(part_faults)
@@ -146,9 +162,8 @@ def prepare_manifests(
     for part, usable, part_faults, stamp in pending:
         recordings.set_parts(None)
         stamp.clear()
-        write_manifest(
-            recordings.path(part), (recording_record(u.id, u.audio, i) for u, i in usable)
-        )
+        audio = {u.recording or u.id: (u.audio, info) for u, info in usable}
+        write_manifest(recordings.path(part), (recording_record(k, *v) for k, v in audio.items()))
         write_manifest(supervisions.path(part), (_supervision(*pair, module) for pair in usable))
         write_faults(faults_file(out_dir, module.corpus, part), part_faults)
         outputs = [recordings.path(part), supervisions.path(part)]
@@ -175,10 +190,14 @@ def faults_file(folder: Path, corpus: str, part: str) -> Path:
 
 
 def _inspect(
-    part: str, utterances: Sequence[Utterance], num_jobs: int
+    part: str, utterances: Sequence[Utterance], max_seconds: float, num_jobs: int
 ) -> tuple[list[tuple[Utterance, AudioInfo]], list[Fault]]:
+    info_of = functools.lru_cache(1024)(audio_info)  # segments share their recording
+
     def probe(utterance: Utterance) -> AudioInfo | Fault:
         source = utterance.source or str(utterance.audio)
+        if utterance.fault:
+            return Fault(part, utterance.id, source, utterance.fault)
         if utterance.text is None:
             return Fault(part, utterance.id, str(utterance.audio), NO_TRANSCRIPT)
         if not utterance.audio.exists():
@@ -188,11 +207,13 @@ def _inspect(
         if not utterance.text and part.startswith("train"):
             return Fault(part, utterance.id, source, "the transcript is empty")
         try:
-            return audio_info(utterance.audio)
+            info = info_of(utterance.audio)
         except AudioError as error:
             return Fault(part, utterance.id, str(utterance.audio), error.cause)
+        cause = _span_fault(utterance, info, max_seconds)
+        return Fault(part, utterance.id, source, cause) if cause else info
 
-    for first, second in zip(utterances, utterances[1:], strict=False):
+    for first, second in pairwise(u for u in utterances if not u.fault):
         if first.id == second.id:
             raise UserError(
                 f"{second.source or second.audio}: the id {second.id} is also at "
@@ -210,6 +231,28 @@ def _inspect(
     return usable, faults
 
 
+def _span(utterance: Utterance, info: AudioInfo) -> tuple[float, float]:
+    """Start and duration in seconds, on whole samples and within the audio."""
+    first, last = round(utterance.start * info.sample_rate), info.samples
+    if utterance.end is not None:
+        last = min(last, round(utterance.end * info.sample_rate))
+    return first / info.sample_rate, (last - first) / info.sample_rate
+
+
+def _span_fault(utterance: Utterance, info: AudioInfo, max_seconds: float) -> str | None:
+    start, end, length = utterance.start, utterance.end, info.samples / info.sample_rate
+    duration = _span(utterance, info)[1]
+    if start >= length or (end or 0) > length + END_TOLERANCE:
+        return f"the segment reaches {end or start:g} s, past the audio's end at {length:g} s"
+    if duration <= 0:
+        return f"the segment from {start:g} s to {end:g} s is empty"
+    if duration > max_seconds:
+        return f"it lasts {duration:.0f} s, over the limit of {max_seconds:g} s; cut it up"
+    if (utterance.channel or 0) >= info.channels:
+        return f"the audio has no channel {utterance.channel}"
+    return None
+
+
 # These write lhotse's records directly: importing it would triple the time of a rerun.
 def recording_record(name: str, path: Path, info: AudioInfo) -> dict[str, Any]:
     channels = list(range(info.channels))
@@ -224,13 +267,15 @@ def recording_record(name: str, path: Path, info: AudioInfo) -> dict[str, Any]:
 
 
 def _supervision(utterance: Utterance, info: AudioInfo, module: AsrDataModule) -> dict[str, Any]:
+    start, duration = _span(utterance, info)
+    all_channels = 0 if info.channels == 1 else list(range(info.channels))
     return {
         "id": utterance.id,
-        "recording_id": utterance.id,
-        "start": 0.0,
-        "duration": info.samples / info.sample_rate,
-        "channel": 0 if info.channels == 1 else list(range(info.channels)),
+        "recording_id": utterance.recording or utterance.id,
+        "start": start,
+        "duration": duration,
+        "channel": all_channels if utterance.channel is None else utterance.channel,
         "text": utterance.text,
         **({"language": module.language} if module.language else {}),
-        "speaker": utterance.speaker,
+        **({"speaker": utterance.speaker} if utterance.speaker else {}),
     }

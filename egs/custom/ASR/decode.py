@@ -1,0 +1,12 @@
+#!/usr/bin/env python3
+"""Decode and score the dev and test sets of your own corpus.
+
+./decode.py --epoch 10 --avg 3
+"""
+
+from asr_datamodule import CustomAsrDataModule
+
+from nunatak.cli.decode import decode_main
+
+if __name__ == "__main__":
+    decode_main(CustomAsrDataModule, __doc__)

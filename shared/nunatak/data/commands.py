@@ -1,0 +1,40 @@
+"""Audio that a shell command writes, as in Kaldi's wav.scp. Each runs once, into a file."""
+
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from nunatak.data.corpus import Utterance
+from nunatak.files import atomic_write, digest, file_state
+
+
+def _run(command: str, folder: Path) -> Path | str:
+    """The file with its output, or what went wrong."""
+    inputs = [file_state(Path(word.strip("'\""))) for word in command.split()]
+    path = folder / f"{digest(command, inputs)}.wav"
+    if not path.is_file():
+        try:
+            with atomic_write(path) as file:
+                shell = ["bash", "-o", "pipefail", "-c", command]
+                subprocess.run(
+                    shell, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE, check=True
+                )
+        except subprocess.CalledProcessError as error:
+            said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
+            return f"its command ended with status {error.returncode}: {said}"
+    return path
+
+
+def run_commands(utterances: Sequence[Utterance], folder: Path, num_jobs: int) -> list[Utterance]:
+    commands = list({u.command: None for u in utterances if u.command and not u.fault})
+    with ThreadPoolExecutor(num_jobs) as pool:
+        results = dict(zip(commands, pool.map(lambda c: _run(c, folder), commands), strict=True))
+
+    def finished(utterance: Utterance) -> Utterance:
+        result = results.get(utterance.command, utterance.audio)
+        if isinstance(result, Path):
+            return utterance._replace(audio=result)
+        return utterance._replace(fault=result)
+
+    return list(map(finished, utterances))
