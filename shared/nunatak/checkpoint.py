@@ -1,6 +1,8 @@
 """The checkpoint file: plain data and tensors, checked on reading, never code."""
 
+import hashlib
 import io
+import json
 import pickle
 import re
 import zipfile
@@ -33,6 +35,47 @@ def serialize(state: Mapping[str, Any]) -> memoryview:
     return buffer.getbuffer()
 
 
+def _safetensors() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise UserError("the safetensors format needs: pip install safetensors") from None
+    return safetensors.torch
+
+
+def _split_safetensors(data: bytes) -> tuple[bytes, str]:
+    """Its header, and the checksum of its tensors, which the format lacks."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    return data[8:end], hashlib.sha256(memoryview(data)[end:]).hexdigest()
+
+
+def serialize_weights(description: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> bytes:
+    """A safetensors file that loads as a checkpoint does, though training cannot resume from it."""
+    tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
+    checksum = _split_safetensors(_safetensors().save(tensors))[1]
+    facts = {**description, "format_version": FORMAT_VERSION, "sha256": checksum}
+    return _safetensors().save(tensors, {"nunatak": json.dumps(facts)})
+
+
+def _load_safetensors(data: bytes) -> dict[str, Any] | None:
+    header, checksum = _split_safetensors(data)
+    facts = json.loads(header).get("__metadata__", {}).get("nunatak")
+    if facts is None:
+        return None
+    state = json.loads(facts)
+    if state.pop("sha256") != checksum:
+        raise ValueError("its checksum is wrong")
+    return {**state, "model": _safetensors().load(data)}
+
+
+def _load_torch(data: bytes) -> Any:
+    # torch.load does not verify the checksums that torch.save writes.
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum is wrong")
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
 def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
     with atomic_write(path) as file:
         file.write(serialize(state))
@@ -47,24 +90,23 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 def deserialize(data: bytes, path: Path) -> dict[str, Any]:
     """Read a checkpoint's bytes. `path` is for messages."""
     try:
-        # torch.load does not verify the checksums that torch.save writes.
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum is wrong")
-        state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        state = _load_safetensors(data) if data[8:10] == b'{"' else _load_torch(data)
     except pickle.UnpicklingError:
         raise UserError(
             f"{path}: it holds Python objects, and loading those could run code. "
-            "Use a checkpoint that nunatak wrote."
+            "Use a checkpoint that nunatak wrote; `nunatak import-icefall` converts icefall's."
         ) from None
-    except MemoryError:
+    except (MemoryError, UserError):
         raise
     except Exception as error:  # damage shows as almost any error
         raise DamagedCheckpoint(
             f"{path}: damaged, or not a checkpoint ({describe(error)}). Use another one."
         ) from None
     if not isinstance(state, dict) or not {"format_version", "model"} <= state.keys():
-        raise UserError(f"{path}: not a nunatak checkpoint. Use one that train.py wrote.")
+        raise UserError(
+            f"{path}: not a nunatak checkpoint. Use one that train.py wrote, the folder of a "
+            "Hugging Face model, or `nunatak import-icefall` for icefall's."
+        )
     if state["format_version"] != FORMAT_VERSION:
         raise UserError(
             f"{path}: it has format {state['format_version']}, and this release reads format "

@@ -17,6 +17,8 @@ COMMANDS = {
     "train": "run a recipe's train.py: nunatak train [--recipe R] [FLAGS]",
     "decode": "run a recipe's decode.py: nunatak decode [--recipe R] [FLAGS]",
     "transcribe": "turn audio files into text",
+    "export": "write a model as ONNX or safetensors",
+    "import-icefall": "convert a checkpoint of icefall's conformer_ctc",
     "doctor": "report devices, back ends and packages, and test the link between ranks",
 }
 
@@ -45,11 +47,12 @@ def main() -> None:
         if command == "--version":
             print(nunatak.__version__)
         elif command in ("-h", "--help"):
-            rows = "".join(f"  {name:<12}{text}\n" for name, text in COMMANDS.items())
+            rows = "".join(f"  {name:<16}{text}\n" for name, text in COMMANDS.items())
             print(f"usage: nunatak COMMAND [FLAGS]\n\n{rows}\nEach command has --help.")
         elif command not in COMMANDS:
             raise UserError(f"unknown command {command!r}. Use one of: {', '.join(COMMANDS)}.")
         elif command in ("train", "decode"):
             _run_script(command, argv)
         else:  # imported on demand, since torch takes seconds
-            sys.exit(importlib.import_module(f"nunatak.cli.{command}").main(argv))
+            module = importlib.import_module(f"nunatak.cli.{command.replace('-', '_')}")
+            sys.exit(module.main(argv))

@@ -1,6 +1,7 @@
 """`nunatak run` and `./run.sh`: a recipe's stages, from download to error rate.
 
-Stages: 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode.
+Stages: 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode,
+and on request 5 export.
 Other flags go to the recipe's prepare.sh, and those after `--` to its train.py.
 """
 
@@ -21,7 +22,7 @@ from nunatak.errors import UserError, report_errors
 from nunatak.files import Stamp, file_state, read_records, write_text
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent
 
-TRAIN_STAGE, DECODE_STAGE = 3, 4
+TRAIN_STAGE, DECODE_STAGE, EXPORT_STAGE = 3, 4, 5
 # Flags after `--` that say where things are, which decoding must know too.
 _SHARED_WITH_DECODE = ("--exp-dir", "--manifest-dir", "--lang-dir", "--device", "--num-workers")
 
@@ -31,13 +32,14 @@ class RunConfig:
     """Run."""
 
     recipe: str | None = option(None, "A name or a folder (default: the librispeech demo)")
-    stage: int = option(0, "First stage", at_least=-1, at_most=DECODE_STAGE)
-    stop_stage: int = option(DECODE_STAGE, "Last stage", at_least=0)
+    stage: int = option(0, "First stage", at_least=-1, at_most=EXPORT_STAGE)
+    stop_stage: int | None = option(None, "Last stage (default: 4); 5 exports", at_least=0)
     demo: bool | None = option(None, "Use a small synthetic corpus")
     corpus_dir: Path | None = option(None, "The unpacked corpus; skips the download")
     work_dir: Path | None = option(None, "Gets data/ and exp/, and remembers these flags")
     world_size: int | None = option(None, "Ranks to train with, one per GPU", at_least=1)
     config: str | None = option(None, "tiny, small, large or a YAML file")
+    int8: bool = option(False, "In stage 5, also write a model with 8-bit weights")
 
 
 def _call(command: Sequence[str | Path], *, quiet: bool = False) -> None:
@@ -109,15 +111,30 @@ def _decode(command: list[str | Path], work: WorkDir, exp_dir: Path, config: Pat
         stamp.write([*kept, *(exp_dir / result["recogs"] for result in results)])
 
 
+def _export(exp_dir: Path, int8: bool) -> None:
+    folder = exp_dir / "export"
+    states = {path.name: file_state(path) for path in exp_dir.glob("*.pt")}
+    stamp = Stamp(exp_dir / ".export.done", states, int8)
+    if stamp.is_current():
+        print(f"Exported already; see {folder}", file=sys.stderr)
+        return
+    flags = ["--exp-dir", str(exp_dir), "--int8", str(int8)]
+    _call([sys.executable, "-P", "-m", "nunatak", "export", *flags])
+    stamp.write([folder / "tokens.txt", *folder.glob("*.onnx")])
+
+
 def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
     words = list(argv)
     split = words.index("--") if "--" in words else len(words)
     parser = Parser([RunConfig], __doc__, "./run.sh" if in_checkout else "nunatak run")
     given, prepare_flags = parser.read_known(words[:split])
     config, train_flags = RunConfig(**given), words[split + 1 :]
-    stages = range(max(config.stage, 0), min(config.stop_stage, DECODE_STAGE) + 1)
+    last = max(DECODE_STAGE, config.stage) if config.stop_stage is None else config.stop_stage
+    stages = range(max(config.stage, 0), min(last, EXPORT_STAGE) + 1)
     if not stages:
         raise UserError(f"--stage {config.stage} comes after --stop-stage {config.stop_stage}.")
+    if config.int8 and EXPORT_STAGE not in stages:
+        raise UserError(f"--int8 is for the export. Add --stop-stage {EXPORT_STAGE}.")
     if train_flags and stages[-1] < TRAIN_STAGE:
         raise UserError("the flags after `--` are for training, and --stop-stage ends before it.")
 
@@ -166,11 +183,15 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
     if TRAIN_STAGE in stages:
         print(f"== Stage {TRAIN_STAGE}: train", file=sys.stderr, flush=True)
         _call(train)
+    shared = {flag: v for flag, v in _pairs(train_flags).items() if flag in _SHARED_WITH_DECODE}
+    exp_dir = Path(shared.get("--exp-dir", root / "exp"))
     if DECODE_STAGE in stages:
         print(f"== Stage {DECODE_STAGE}: decode", file=sys.stderr, flush=True)
-        shared = {flag: v for flag, v in _pairs(train_flags).items() if flag in _SHARED_WITH_DECODE}
         decode = [sys.executable, recipe / "decode.py", *place, *chain(*shared.items())]
-        _decode(decode, work, Path(shared.get("--exp-dir", root / "exp")), config_path)
+        _decode(decode, work, exp_dir, config_path)
+    if EXPORT_STAGE in stages:
+        print(f"== Stage {EXPORT_STAGE}: export", file=sys.stderr, flush=True)
+        _export(exp_dir, config.int8)
     return 0
 
 

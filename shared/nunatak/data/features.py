@@ -15,7 +15,16 @@ FRAMES_PER_SECOND = 100
 @dataclass(frozen=True)
 class FeatureConfig:
     sample_rate: int = 16000
-    num_mel_bins: int = 80
+    num_mel_bins: int = 80  # 0 for a model that takes the samples themselves
+
+    @property
+    def takes_samples(self) -> bool:
+        return self.num_mel_bins == 0
+
+    @property
+    def width(self) -> int:
+        """Values in a frame."""
+        return self.num_mel_bins or 2 * self.sample_rate // FRAMES_PER_SECOND
 
     def num_frames(self, samples: int) -> int:
         shift = self.sample_rate // FRAMES_PER_SECOND
@@ -43,3 +52,22 @@ def compute_fbank(samples: np.ndarray, config: FeatureConfig) -> np.ndarray:
     if missing > 0:
         samples = np.pad(samples, (0, missing))
     return _extractor(config).extract(samples, config.sample_rate)[:frames]
+
+
+def compute_features(
+    samples: np.ndarray, config: FeatureConfig, frames: int | None = None
+) -> np.ndarray:
+    """(frames, width): filterbanks, or the samples in a form that batches as filterbanks do.
+
+    In that form the samples fill the first half of each row, the last row holds all that are left,
+    and the last column has each row's count. `frames` trims or pads them to that many rows.
+    """
+    if not config.takes_samples:
+        return compute_fbank(samples, config)
+    shift, frames = config.width // 2, frames or config.num_frames(len(samples))
+    rows, split = np.zeros((frames, config.width), np.float32), (frames - 1) * shift
+    count = min(max(len(samples) - split, shift // 2), shift + shift // 2 - 1)
+    samples = np.pad(samples, (0, max(0, split + count - len(samples))))
+    rows[:-1, :shift], rows[:-1, -1] = samples[:split].reshape(-1, shift), shift
+    rows[-1, :count], rows[-1, -1] = samples[split : split + count], count
+    return rows

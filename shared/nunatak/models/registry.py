@@ -16,7 +16,9 @@ TRAINABLE = {
     "deepspeech2": "nunatak.models.deepspeech:DeepSpeech2",
 }
 # Models that only checkpoints made elsewhere hold: they decode, but train.py cannot start one.
-IMPORTED: dict[str, str] = {}
+IMPORTED = {
+    "icefall_conformer": "nunatak.models.icefall:IcefallConformer",
+}
 
 
 def model_class(name: str) -> type[CtcModel]:

@@ -1,0 +1,98 @@
+"""Every kind of model as ONNX and as safetensors."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from nunatak.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint
+from nunatak.cli import export
+from nunatak.data.features import FeatureConfig
+from nunatak.data.tokenizer import CharTokenizer
+from nunatak.errors import UserError
+from nunatak.export.folder import export_model
+from nunatak.models.config import ModelConfig
+from nunatak.models.ctc import ConformerCtc
+from nunatak.models.registry import TRAINABLE
+from nunatak.tasks.ctc import CtcTask
+
+SMALL = {
+    "attention_dim": 16,
+    "nhead": 2,
+    "feedforward_dim": 16,
+    "num_encoder_layers": 2,
+    "subsampling_channels": 4,
+    "inter_layers": (1,),
+    "rnn_dim": 8,
+    "num_rnn_layers": 1,
+    "num_cnn_blocks": 1,
+    "cnn_channels": 4,
+}
+
+
+def saved(path, **config):
+    torch.manual_seed(0)
+    inner = [CharTokenizer.train(["a b"])] * (config.get("model") == "hc_ctc")
+    tokenizer, config = CharTokenizer.train(["ab cd"]), ModelConfig(**SMALL, **config)
+    task = CtcTask(config, tokenizer, FeatureConfig(), inter_tokenizers=inner).eval()
+    save_checkpoint(path, {**task.description(), "model": task.model.state_dict(), "optimizer": {}})
+    return task
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"model": name} for name in TRAINABLE]
+    + [{"model": "deepspeech2", "rnn_cell": "lstm"}, {"subsampling_factor": 6, "att_rate": 0.3}],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
+    task = saved(tmp_path / "in.pt", **config)
+    export_model(tmp_path / "in.pt", tmp_path, ["onnx", "safetensors"])
+    reloaded = CtcTask.from_checkpoint(load_checkpoint(tmp_path / "model.safetensors"), tmp_path)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for lengths in ([1], [40, 1, 17, 2, 33]):
+        x = torch.randn(len(lengths), max(lengths), 80)
+        found, counts = session.run(None, {"x": x.numpy(), "x_lens": np.array(lengths)})
+        for row, length in enumerate(lengths):
+            alone = x[None, row, :length], torch.tensor([length])
+            wanted = task.model(*alone).log_probs[0]
+            np.testing.assert_allclose(found[row, : counts[row]], wanted, atol=1e-4)
+            assert torch.equal(reloaded.model(*alone).log_probs[0], wanted)
+
+
+def test_a_model_that_tracing_gets_wrong_is_refused(tmp_path, monkeypatch):
+    forward = ConformerCtc.forward
+
+    def branching(self, features, lengths):
+        return forward(self, features * (2 if features.size(1) > 100 else 1), lengths)
+
+    saved(tmp_path / "in.pt")
+    monkeypatch.setattr(ConformerCtc, "forward", branching)
+    with pytest.raises(UserError, match="differ from torch's"):
+        export_model(tmp_path / "in.pt", tmp_path / "out", ["onnx"])
+    assert not (tmp_path / "out").exists()
+
+
+def test_safetensors_hold_only_weights_and_show_damage(tmp_path):
+    saved(tmp_path / "in.pt")
+    path = export_model(tmp_path / "in.pt", tmp_path, ["safetensors"])[-1]
+    assert "optimizer" not in load_checkpoint(path)
+    data = path.read_bytes()
+    for damaged in (data[:-9], data[:40], data[:-1] + bytes([data[-1] ^ 1])):
+        path.write_bytes(damaged)
+        with pytest.raises(DamagedCheckpoint):
+            load_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--format safetensors --int8 true", "Add onnx"),
+        ("--output model.onnx", "must be a folder"),
+        ("--checkpoint gone.pt", "no such checkpoint"),
+    ],
+)
+def test_bad_flags(flags, message):
+    with pytest.raises(UserError, match=message):
+        export.main(flags.split())
