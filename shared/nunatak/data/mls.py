@@ -69,7 +69,8 @@ def write_demo(
         name = f"{speaker}_{book}_{utterance.number:06}"
         seconds = len(utterance.samples) / utterance.sample_rate
         path = folder / "audio" / str(speaker) / str(book) / f"{name}.opus"
-        utterance.save(path, format="OGG", subtype="OPUS")
+        # About 60 kbit/s, where Opus encodes twice as fast as at the real corpus's 35.
+        utterance.save(path, format="OGG", subtype="OPUS", compression_level=0.8)
         append_line(folder / "transcripts.txt", f"{name}\t{' '.join(utterance.words)}")
         append_line(folder / "segments.txt", f"{name}\tsynthetic\t0.00\t{seconds:.2f}")
         minutes[speaker, utterance.part] += seconds / 60

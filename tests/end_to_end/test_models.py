@@ -1,0 +1,231 @@
+"""Every model through the one trainer: two ranks, resume, decoding, flags and configs."""
+
+import functools
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from helpers import (
+    MICRO,
+    RECIPE,
+    ROOT,
+    cuts_by_epoch,
+    decode_here,
+    last_checkpoint,
+    librispeech,
+    run,
+    same_weights,
+    train_flags,
+    train_here,
+)
+from nunatak.cli.recipes import load_datamodule
+from nunatak.cli.train import build_trainer, parse_train_flags
+from nunatak.data.batch import Example, collate
+from nunatak.data.features import FeatureConfig
+from nunatak.data.plan import Shape
+from nunatak.data.tokenizer import CharTokenizer
+from nunatak.errors import UserError
+from nunatak.files import read_records
+from nunatak.models.config import ModelConfig
+from nunatak.models.registry import TRAINABLE, model_class
+from nunatak.ranks.launch import LaunchConfig, launch
+from nunatak.tasks.ctc import CtcTask, LossConfig
+
+# The example in the manual, so that it is known to work.
+USER_MODEL = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]
+DEEP = ["--num-encoder-layers", 3]
+NARROW = ["--rnn-dim", 12, "--rnn-stride", 3]
+FLAGS = {
+    "ctc": [],
+    "inter_ctc": DEEP,
+    "sc_ctc": [*DEEP, "--att-rate", 0.3],
+    "hc_ctc": [*DEEP, "--cr-ctc", "true"],
+    "deepspeech": [*NARROW, "--cr-ctc", "true"],
+    "deepspeech2": [*NARROW, "--num-rnn-layers", 1, "--num-cnn-blocks", 1, "--cnn-channels", 2],
+    "user": [],
+}
+RESUMED_AT = 2
+
+
+def model_flag(root, name):
+    return f"{root / 'model.py'}:Convolutional" if name == "user" else name
+
+
+def train_all_twice(root, group):
+    """On each rank: an unbroken run, and one that goes on from a checkpoint in its first epoch."""
+    module = librispeech()
+    for name in FLAGS:
+        whole, resumed = root / name / "whole", root / name / "resumed"
+        for exp in (whole, resumed):
+            flags = ["--model", model_flag(root, name), *FLAGS[name], "--exp-dir", exp]
+            flags += ["--num-epochs", 1, "--save-every-n", RESUMED_AT, "--max-duration", 14]
+            settings = parse_train_flags(module, None, train_flags(root / "work", *flags))
+            assert build_trainer(module(), settings, group).run() == 0
+            if group.is_leader and exp == whole:
+                resumed.mkdir()
+                shutil.copy(whole / f"checkpoint-{RESUMED_AT}.pt", resumed)
+            group.barrier()
+    return 0
+
+
+@pytest.fixture(scope="module")
+def runs(build_once, prepared):
+    """One pair of ranks trains all models, which saves a start-up for each."""
+
+    def build(root):
+        shutil.copytree(prepared, root / "work")
+        (root / "model.py").write_text(USER_MODEL)
+        run(sys.executable, __file__, root, env={"PYTHONPATH": ROOT / "tests"})
+
+    return build_once("models", build)
+
+
+def test_no_model_is_left_out():
+    assert {*FLAGS} == {*TRAINABLE, "user"}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_two_ranks_exact_resume_and_decoding_in_any_batch(runs, name, work, monkeypatch):
+    whole, resumed = runs / name / "whole", runs / name / "resumed"
+    ids = cuts_by_epoch(whole)[1]
+    assert len(ids) == len(set(ids)) == 41
+    assert read_records(whole / "cuts-rank-1.jsonl")[0]["ids"]
+    assert read_records(resumed / "cuts-rank-0.jsonl")[0]["step"] == RESUMED_AT + 1
+    assert same_weights(whole, resumed)
+    state, earlier = last_checkpoint(whole), torch.load(whole / f"checkpoint-{RESUMED_AT}.pt")
+    monkeypatch.setenv("NUNATAK_TRUST_MODEL", model_flag(runs, "user"))
+    task = CtcTask.from_checkpoint(state, whole)
+    for key, parameter in task.model.named_parameters():
+        assert not torch.equal(parameter, earlier["model"][key]), key
+    assert task.tokenizer.is_characters == (name == "deepspeech")
+
+    features, lengths = torch.randn(2, 100, 80), torch.tensor([37, 100])
+    alone = task.model(features[:1, :37], lengths[:1]).log_probs[0]
+    assert (task.model(features, lengths).log_probs[0, : len(alone)] - alone).abs().max() < 1e-4
+    if name in ("hc_ctc", "deepspeech", "user"):  # each needs more than the flags to be rebuilt
+        assert decode_here(work, "--checkpoint", whole / "epoch-1.pt", "--num-workers", 0) == 0
+        assert read_records(work / "exp/results.jsonl")[-1]["utterances"] == 9
+
+
+def test_a_checkpoint_never_chooses_the_code_that_runs(runs, tmp_path, monkeypatch):
+    named, mark = tmp_path / "named.py", tmp_path / "ran"
+    named.write_text(f"open({str(mark)!r}, 'w').close()\n{USER_MODEL}")
+    state = last_checkpoint(runs / "user/whole")
+    state["model_config"]["model"] = f"{named}:Convolutional"
+    for value in ("", "1", f"{named}:Other"):
+        monkeypatch.setenv("NUNATAK_TRUST_MODEL", value)
+        with pytest.raises(UserError, match=f"set NUNATAK_TRUST_MODEL={named}:Convolutional"):
+            CtcTask.from_checkpoint(state, tmp_path)
+    (tmp_path / "moved_model.py").write_text(USER_MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("NUNATAK_TRUST_MODEL", "moved_model:Convolutional")
+    assert type(CtcTask.from_checkpoint(state, tmp_path).model).__module__ == "moved_model"
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("class Convolutional", "class Other", "no subclass of"),
+        ("import torch", "import no_such_package", "model.py:1: ModuleNotFoundError"),
+        ("divide_up(lengths, 4)", "divide_up(lengths, 3)", "they should be (2, 34,"),
+        (".log_softmax(dim=-1)", "", "not normalised"),
+    ],
+)
+def test_a_faulty_user_model_is_explained(work, old, new, message):
+    assert old in USER_MODEL
+    (work / "model.py").write_text(USER_MODEL.replace(old, new))
+    assert message in train_here(work, "--model", model_flag(work, "user"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model transducer", "Use one of ctc, inter_ctc"),
+        ("--model missing.py:Net", "no such model file"),
+        ("--model missing.package:Net", "PYTHONPATH"),
+        ("--rnn-dim 8", "--rnn-dim does not apply to --model ctc"),
+        ("--model deepspeech2 --att-rate 0.3", "--att-rate does not apply"),
+        ("--model deepspeech --tokenizer 60", "trains on characters"),
+        ("--model sc_ctc --num-encoder-layers 2 --inter-tokenizers char", "does not apply"),
+        ("--model inter_ctc", "--num-encoder-layers 2 or more"),
+        ("--model sc_ctc --num-encoder-layers 3 --inter-layers 3", "stay below"),
+        ("--model hc_ctc --num-encoder-layers 2 --inter-tokenizers char,40", "2 for 1 inner"),
+        ("--cr-ctc true --enable-spec-aug false", "by masking"),
+        ("--cr-loss-scale 0.1", "only with --cr-ctc true"),
+        ("--tokenizer missing.json", "no such tokenizer file"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(work, flags, message):
+    assert message in train_here(work, *flags.split())
+    assert not list(work.glob("exp/*.pt"))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("k2") is not None, reason="k2 is installed")
+def test_k2s_loss_without_k2_is_refused_at_start_up(tmp_path):
+    assert "docs/graphs.md" in train_here(tmp_path, "--ctc-loss", "k2")
+
+
+def test_named_tokenizers_travel_in_the_checkpoint(work, monkeypatch):
+    monkeypatch.chdir(work)
+    Path("own.txt").write_text("".join(f"{chr(97 + i)} {i}\n" for i in range(26)))
+    flags = ["--model", "hc_ctc", "--num-encoder-layers", 4, "--max-steps", 1, "--tokenizer", 50]
+    assert train_here(work, *flags, "--inter-tokenizers", "own.txt") == 0
+    written = yaml.safe_load((work / "exp/config.yaml").read_text())
+    assert (written["inter-layers"], written["inter-tokenizers"]) == ([2], [str(work / "own.txt")])
+    assert "the inner tokenizers (changed)" in train_here(work, *flags, "--inter-tokenizers", 30)
+    Path("own.txt").unlink()
+    task = CtcTask.from_checkpoint(last_checkpoint(work / "exp"), work)
+    assert [t.vocab_size for t in (*task.inter_tokenizers, task.tokenizer)] == [3 + 26 + 1, 50]
+
+
+def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_path, capsys):
+    def printed(config, *flags):
+        assert train_here(tmp_path, "--config", config, *flags, "--print-config") == 0
+        return yaml.safe_load(capsys.readouterr().out)
+
+    variant = yaml.safe_load((RECIPE / "conf/tiny-deepspeech.yaml").read_text())
+    del variant["base"]
+    assert printed("tiny", "--model", "deepspeech") == printed("tiny") | variant
+    assert printed("tiny-deepspeech") == printed("tiny") | variant
+    (tmp_path / "mine.yaml").write_text("base: tiny\nmodel: deepspeech\nlr: 0.5\n")
+    changes = {"lr": 0.5, "rnn-dim": 7}
+    assert printed(tmp_path / "mine.yaml", "--rnn-dim", 7) == printed("tiny") | variant | changes
+    assert printed(MICRO, "--model", "deepspeech")["rnn-dim"] == ModelConfig().rnn_dim
+
+
+CONFIGS = sorted(ROOT.glob("egs/*/ASR/conf/*.yaml"))
+
+
+@functools.cache
+def check_builds(config, loss):
+    tokenizer = CharTokenizer.train(["A B"])
+    inner = [tokenizer] * model_class(config.model).inter_vocabularies(config)
+    with torch.device("meta"):  # large models at no cost
+        task = CtcTask(config, tokenizer, FeatureConfig(), loss=loss, inter_tokenizers=inner)
+    if sum(parameter.numel() for parameter in task.parameters()) < 2e6:
+        task = CtcTask(config, tokenizer, FeatureConfig(), loss=loss, inter_tokenizers=inner)
+        example = Example("a", "A", 0.3, torch.randn(30, 80).numpy(), [3], None, [[3]] * len(inner))
+        assert sum(task(collate([example], Shape(1, 30), 80)).values()).isfinite()
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parts[-4]}-{path.stem}")
+def test_every_config_builds(path, tmp_path):
+    module = load_datamodule(path.parents[1])
+    choices = [[]] + [["--model", name] for name in TRAINABLE if path.stem == "tiny"]
+    for choice in choices:
+        flags = ["--work-dir", str(tmp_path), "--config", path.stem, *choice]
+        settings = parse_train_flags(module, None, flags)
+        check_builds(settings[ModelConfig], settings[LossConfig])
+        if choice[1:] in (["deepspeech"], ["deepspeech2"]):  # the default is sized for a GPU
+            assert settings[ModelConfig].rnn_dim < ModelConfig().rnn_dim
+
+
+if __name__ == "__main__":
+    train = functools.partial(train_all_twice, Path(sys.argv[1]))
+    sys.exit(launch(train, LaunchConfig(world_size=2, device="cpu")))
