@@ -35,10 +35,17 @@ def option(
     at_most: float = math.inf,
     scope: Scope = "result",
     replaces: str | None = None,
+    alone: str | None = None,
+    takes_auto: bool = False,
 ) -> Any:
-    """A dataclass field that is a flag. Setting it unsets `replaces` in the layers below."""
+    """A dataclass field that is a flag. Setting it unsets `replaces` in the layers below.
+
+    `alone` is what the flag means with no value. With `takes_auto`, `auto` leaves the field at its
+    default, and `Settings.is_auto` tells.
+    """
     metadata = {"help": help, "range": (at_least, at_most), "scope": scope, "replaces": replaces}
-    return dataclasses.field(default=default, metadata=metadata)
+    forms = {"alone": alone, "takes_auto": takes_auto}
+    return dataclasses.field(default=default, metadata=metadata | forms)
 
 
 def flag(name: str) -> str:
@@ -70,6 +77,8 @@ class _Option:
         return self._convert_one(text, source)
 
     def _convert_one(self, text: str, source: str) -> Any:
+        if self.field.metadata["takes_auto"] and text.lower() == "auto":
+            return "auto"
         if self.choices:
             for choice in self.choices:
                 if choice.lower() == text.lower():
@@ -107,7 +116,8 @@ class _Option:
         names = {bool: "BOOL", int: "N", float: "X", Path: "PATH", str: "TEXT"}
         parser.add_argument(
             flag(self.field.name),
-            nargs="+" if self.is_list else None,
+            nargs="+" if self.is_list else "?" if self.field.metadata["alone"] else None,
+            const=self.field.metadata["alone"],
             default=argparse.SUPPRESS,
             metavar="|".join(self.choices) or names[self.kind],
             help=(self.field.metadata["help"] + suffix).replace("%", "%%"),
@@ -150,7 +160,11 @@ class Settings:
         self._values.update(values)
 
     def __getitem__(self, group: type[Group]) -> Group:
-        return group(**{name: self._values[name] for name in _options([group])})
+        names = [name for name in _options([group]) if not self.is_auto(name)]
+        return group(**{name: self._values[name] for name in names})
+
+    def is_auto(self, name: str) -> bool:
+        return self._options[name].field.metadata["takes_auto"] and self._values[name] == "auto"
 
     def plain(self, *scopes: Scope) -> dict[str, Any]:
         """The values of the given scopes, as plain data."""

@@ -6,7 +6,7 @@ from typing import Literal
 from nunatak.cli.decode_options import DECODE_GROUPS as DECODE_GROUPS
 from nunatak.config import option
 from nunatak.data.augment import AugmentConfig
-from nunatak.data.source import LoaderConfig
+from nunatak.data.source import FeedConfig, LoaderConfig
 from nunatak.errors import UserError
 from nunatak.models.ctc import ModelConfig
 from nunatak.ranks.launch import LaunchConfig
@@ -72,5 +72,5 @@ class NoamConfig:
 
 TRAIN_GROUPS = (
     *(ModelConfig, LossConfig, *OPTION_GROUPS, NoamConfig),
-    *(LoaderConfig, BatchingConfig, AugmentConfig, LaunchConfig),
+    *(LoaderConfig, FeedConfig, BatchingConfig, AugmentConfig, LaunchConfig),
 )

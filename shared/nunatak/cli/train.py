@@ -31,7 +31,8 @@ from nunatak.data.dataset import SpeechDataset
 from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.index import CutIndex
 from nunatak.data.plan import PlanSettings
-from nunatak.data.source import LoaderConfig, PlannedData
+from nunatak.data.raw_dataset import RawDataset
+from nunatak.data.source import FeedConfig, LoaderConfig, PlannedData
 from nunatak.data.workdir import MUSAN_MANIFEST
 from nunatak.errors import UserError, report_errors
 from nunatak.models.config import ModelConfig
@@ -42,6 +43,7 @@ from nunatak.tasks.ctc_losses import LossConfig
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer
 from nunatak.training.optimizer import OptimizerConfig
+from nunatak.training.speed import SpeedConfig
 
 logger = logging.getLogger(__name__)
 
@@ -76,9 +78,12 @@ def parse_train_flags(
 def _check_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
     """Refuse a flag that the other settings would leave without effect."""
     check_model_flags(settings, flags)
+    if settings[SpeedConfig].cuda_graphs and settings[BatchingConfig].sampler != "plan":
+        raise UserError("--cuda-graphs true needs the few batch shapes of --sampler plan.")
     optimizer = settings[OptimizerConfig]
     idle = {
         "max_duration": flags.get("batch_size") and "--batch-size",
+        "compile_cache": not settings[SpeedConfig].compile and "--compile false",
         "lr": flags.get("lr_factor") is not None and "--lr-factor",
         "schedule": settings[NoamConfig].lr_factor
         and optimizer.schedule != "noam"
@@ -158,8 +163,11 @@ def build_task_and_data(
                 *(counts.unknown.sum(), counts.tokens.sum()),
             )
 
+    feed = settings[FeedConfig]
+    if feed.device_features and not features.num_mel_bins:
+        raise UserError("--device-features true makes filterbanks, and this model takes samples.")
     dataset = functools.partial(
-        SpeechDataset,
+        RawDataset if feed.device_features else SpeechDataset,
         features=features,
         tokenizer=task.tokenizer,
         inter_tokenizers=task.inter_tokenizers,
@@ -168,7 +176,12 @@ def build_task_and_data(
     loss = settings[LossConfig]
     ratio = loss.time_mask_ratio if loss.cr_ctc else None
     train_set = dataset(
-        cuts, augmentation=augmentation, noise=noise, seed=seed, two_view_mask_ratio=ratio
+        cuts,
+        augmentation=augmentation,
+        noise=noise,
+        seed=seed,
+        two_view_mask_ratio=ratio,
+        memory_bytes=feed.memory_gb * 1e9,
     )
     task.model.fit_features(train_set.sample_frames())
     plan = PlanSettings(
@@ -189,6 +202,7 @@ def build_task_and_data(
         plan,
         loader.num_workers,
         group,
+        feed.overlap_copies,
     )
     identity = {
         **model_identity(task),

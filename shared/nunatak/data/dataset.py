@@ -1,32 +1,39 @@
 """From a planned batch to tensors: read, augment, tokenize and pad."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import lhotse  # noqa: F401  (once here, not again in every forked worker)
 import numpy as np
 import torch
 
 from nunatak.data import augment
 from nunatak.data.audio import resample
 from nunatak.data.batch import Batch, Example, collate
-from nunatak.data.cuts import Cut, cut_text, load_features, load_samples
+from nunatak.data.cuts import Cut, cut_text, load_features
 from nunatak.data.features import FeatureConfig, compute_fbank
 from nunatak.data.index import CutIndex
 from nunatak.data.plan import BatchRequest, frames_at_speed
+from nunatak.data.reader import CutReader
 from nunatak.data.tokenizer import Tokenizer
 from nunatak.errors import UserError
 
 _STATISTICS_CUTS = 200
 
 
+def view_configs(
+    config: augment.AugmentConfig, mask_ratio: float
+) -> tuple[augment.AugmentConfig, augment.AugmentConfig]:
+    """Two views get one time warp, so that their frames line up, and then masks of their own."""
+    warp_only = replace(config, spec_aug_freq_masks=0, spec_aug_time_share=0.0)
+    time_share = min(1.0, mask_ratio * config.spec_aug_time_share)
+    return warp_only, replace(config, spec_aug_time_warp_factor=0, spec_aug_time_share=time_share)
+
+
 def two_views(
     features: np.ndarray, config: augment.AugmentConfig, mask_ratio: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One time warp, so that their frames line up, and then masks of their own."""
-    warp_only = replace(config, spec_aug_freq_masks=0, spec_aug_time_share=0.0)
-    time_share = min(1.0, mask_ratio * config.spec_aug_time_share)
-    masks_only = replace(config, spec_aug_time_warp_factor=0, spec_aug_time_share=time_share)
+    warp_only, masks_only = view_configs(config, mask_ratio)
     warped = augment.spec_augment(features, warp_only, rng)
     first, second = (augment.spec_augment(warped, masks_only, rng) for _ in range(2))
     return first, second
@@ -46,6 +53,10 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
     inter_tokenizers: Sequence[Tokenizer] = ()
     # If set, each cut gets two views for CR-CTC, with so many times the usual time masking.
     two_view_mask_ratio: float | None = None
+    memory_bytes: float = 0  # the cuts stay in memory once read, if all of them fit in this
+
+    def __post_init__(self) -> None:
+        self._reader = CutReader(self.index, self.features, self.on_the_fly, self.memory_bytes)
 
     def __getitem__(self, request: BatchRequest) -> Batch:
         examples, unreadable = [], []
@@ -59,14 +70,11 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
     def _example(self, row: int, speed: float, epoch: int) -> Example:
         cut = self.index[row]
         frames = int(frames_at_speed(self.index.frames[row], speed))
-        features = augment.stretch(self._features(cut, speed), frames)
+        features = augment.stretch(self._features(row, cut, speed), frames)
         second_view = None
         if self.augmentation and epoch:
-            rng = np.random.default_rng([self.seed, epoch, 1, row])
-            if self.noise and rng.random() < augment.NOISE_PROBABILITY:
-                noise = load_features(
-                    self.noise[int(rng.integers(len(self.noise)))], self.noise.folder
-                )
+            rng = self._generator(row, epoch)
+            if (noise := self._draw_noise(rng)) is not None:
                 features = augment.mix_noise(features, noise, rng)
             if self.two_view_mask_ratio is not None:
                 features, second_view = two_views(
@@ -74,27 +82,44 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
                 )
             elif self.augmentation.enable_spec_aug:
                 features = augment.spec_augment(features, self.augmentation, rng)
+        return self._with_text(cut, speed, features, second_view)
+
+    def _generator(self, row: int, epoch: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, epoch, 1, row])
+
+    def _draw_noise(self, rng: np.random.Generator) -> np.ndarray | None:
+        if self.noise and rng.random() < augment.NOISE_PROBABILITY:
+            return load_features(self.noise[int(rng.integers(len(self.noise)))], self.noise.folder)
+        return None
+
+    def _with_text(
+        self, cut: Cut, speed: float, features: np.ndarray, second_view: np.ndarray | None = None
+    ) -> Example:
         text = cut_text(cut)
         tokens = self.tokenizer.encode(text) if self.tokenizer else []
         inter_tokens = [tokenizer.encode(text) for tokenizer in self.inter_tokenizers]
         seconds = cut["duration"] / speed
         return Example(cut["id"], text, seconds, features, tokens, second_view, inter_tokens)
 
-    def _features(self, cut: Cut, speed: float) -> np.ndarray:
+    def _features(self, row: int, cut: Cut, speed: float) -> np.ndarray:
         if self.on_the_fly:
-            samples = load_samples(cut, self.index.folder, self.features.sample_rate)
+            samples = self._reader.read(row, cut)
             return compute_fbank(resample(samples, round(100 * speed), 100), self.features)
-        features = load_features(cut, self.index.folder)
+        features = self._reader.read(row, cut)
         if speed == 1:
             return features
-        return augment.shift_pitch(features, speed, self.features.bin_frequencies())
+        return augment.shift_pitch(features, speed, self._bin_frequencies)
+
+    @functools.cached_property
+    def _bin_frequencies(self) -> np.ndarray:
+        return self.features.bin_frequencies()
 
     def sample_frames(self) -> torch.Tensor:
         """(frames, bins) from cuts spread over the corpus, for feature statistics."""
         matrices, error = [], None
         for row in np.unique(np.linspace(0, len(self.index) - 1, _STATISTICS_CUTS).astype(int)):
             try:
-                matrices.append(self._features(self.index[row], 1.0))
+                matrices.append(self._features(row, self.index[row], 1.0))
             except UserError as unreadable:  # training names it when it gets there
                 error = unreadable
         if error and not matrices:

@@ -9,8 +9,9 @@ import json
 import math
 import os
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,10 +79,12 @@ class _ManifestIndex:
         return {"offsets": offsets, "frames": frames, "fingerprint": content.hexdigest()}
 
     def cut(self, row: int) -> Cut:
-        start, end = self.offsets[row : row + 2]
-        with self._lines.open("rb", buffering=0) as file:
-            file.seek(start)
-            return json.loads(file.read(end - start))
+        start, end = self.offsets[row : row + 2].tolist()
+        descriptor = os.open(self._lines, os.O_RDONLY)
+        try:
+            return json.loads(os.pread(descriptor, end - start, start).decode())
+        finally:
+            os.close(descriptor)
 
     def texts(self) -> Iterator[str]:
         with self._texts.open("rb") as file:
@@ -114,7 +117,7 @@ class CutIndex:
     def __init__(self, manifests: Sequence[Path]) -> None:
         self.folder = manifests[0].parent
         self._parts = [_ManifestIndex(path) for path in manifests]
-        self._starts = np.cumsum([0] + [len(part.frames) for part in self._parts])
+        self._starts = [0, *accumulate(len(part.frames) for part in self._parts)]
         self.frames = np.concatenate([part.frames for part in self._parts])
         self.fingerprint = digest([part.fingerprint for part in self._parts])
 
@@ -122,7 +125,7 @@ class CutIndex:
         return len(self.frames)
 
     def __getitem__(self, row: int) -> Cut:
-        part = int(np.searchsorted(self._starts, row, side="right")) - 1
+        part = bisect_right(self._starts, row) - 1
         return self._parts[part].cut(row - self._starts[part])
 
     def texts(self) -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nunatak.data.batch import Batch
+from nunatak.data.device_features import RawBatch
 from nunatak.data.plan import BatchRequest
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
 
@@ -37,7 +38,17 @@ def _unchanged(batch: Batch) -> Batch:
 
 
 class BatchLoader:
-    def __init__(self, dataset: Dataset[Batch], num_workers: int, device: torch.device) -> None:
+    """With `overlaps`, a GPU takes in the next batch while it computes the last."""
+
+    def __init__(
+        self,
+        dataset: Dataset[Batch],
+        num_workers: int,
+        device: torch.device,
+        overlaps: bool = False,
+    ) -> None:
+        self._device = device
+        self._copy_stream = torch.cuda.Stream(device) if overlaps else None
         self._requests: list[BatchRequest] = []
         has_workers = num_workers > 0
         with warnings.catch_warnings():
@@ -59,4 +70,21 @@ class BatchLoader:
         self._requests[:] = requests
         with stop_signals_held(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
-            return iter(self._loader)
+            return map(self._deliver, self._loader)
+
+    def _deliver(self, batch: Batch | RawBatch) -> Batch:
+        if self._copy_stream is not None:
+            batch = self._copy_aside(batch, self._copy_stream)
+        return batch.to(self._device).finish() if isinstance(batch, RawBatch) else batch
+
+    def _copy_aside(self, batch: Batch | RawBatch, stream: torch.cuda.Stream) -> Batch | RawBatch:
+        """The host is ahead of the GPU here, which still works on the last backward pass."""
+        computing = torch.cuda.current_stream(self._device)
+        with torch.cuda.stream(stream):
+            moved = batch.to(self._device)
+        computing.wait_stream(stream)
+        fields = vars(moved.batch) | moved.parts if isinstance(moved, RawBatch) else vars(moved)
+        for value in fields.values():
+            if isinstance(value, torch.Tensor) and value.is_cuda:
+                value.record_stream(computing)  # or the next copy could take its memory too soon
+        return moved

@@ -15,7 +15,7 @@ from nunatak.data.dataset import SpeechDataset
 from nunatak.data.dynamic_bucketing import DynamicBucketingPlanner
 from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.loader import BatchLoader
-from nunatak.data.plan import Plan, Planner, PlanSettings, Shape, sorted_batches
+from nunatak.data.plan import Plan, Planner, PlanSettings, Shape, frames_at_speed, sorted_batches
 from nunatak.errors import UserError
 from nunatak.files import try_writing, write_text
 from nunatak.ranks.group import Group
@@ -29,8 +29,10 @@ class LoaderConfig:
 
     max_duration: float = option(
         200.0,
-        "Seconds of audio in a batch, padding included, per rank",
+        "Seconds of audio in a batch, padding included, per rank. With auto, training takes what "
+        "the GPU holds, and decoding the default",
         at_least=0.01,
+        takes_auto=True,
         replaces="batch_size",
     )
     on_the_fly_feats: bool = option(False, "Compute features from the audio, not from stage 1")
@@ -42,6 +44,19 @@ class LoaderConfig:
     @property
     def computes_features(self) -> bool:
         return self.on_the_fly_feats or self.input_strategy == "OnTheFlyFeatures"
+
+
+@dataclass(frozen=True)
+class FeedConfig:
+    """Feeding the device."""
+
+    memory_gb: float = option(
+        1.0, "A training set up to this size stays in each rank's memory", at_least=0, scope="host"
+    )
+    device_features: bool = option(
+        False, "Compute features and augmentation in batches on the device", scope="run"
+    )
+    overlap_copies: bool = option(False, "Copy a batch to the GPU while it computes", scope="host")
 
 
 class Step(NamedTuple):
@@ -70,18 +85,21 @@ class PlannedData:
         settings: PlanSettings,
         num_workers: int,
         group: Group,
+        overlaps: bool = False,
     ) -> None:
         self._train, self._valid, self._group = train, valid, group
         self._min_frames, self._token_counts = min_frames, token_counts
         self.planner = _planner(train.index.frames, min_frames, settings)
-        self.num_cuts = int(self.planner.usable.sum())
         if not self.num_cuts:
             raise UserError(
                 f"{train.index.folder}: no training cut is left. {self._left_out_summary()}; "
                 f"the first is {train.index[0]['id']}. Raise --max-duration for long cuts. For "
                 "short ones, check the transcripts, or use a larger vocabulary."
             )
-        self._train_loader = BatchLoader(train, num_workers, group.device)
+        if overlaps and group.device.type != "cuda":
+            logger.warning("Training without --overlap-copies: the device is no GPU.")
+            overlaps = False
+        self._train_loader = BatchLoader(train, num_workers, group.device, overlaps)
         self._valid_loader = valid and BatchLoader(valid, min(num_workers, 2), group.device)
         self.epoch = 1
         self._position = 0
@@ -98,6 +116,21 @@ class PlannedData:
     def can_validate(self) -> bool:
         return self._valid is not None
 
+    @property
+    def num_cuts(self) -> int:
+        return int(np.count_nonzero(self.planner.usable))
+
+    @property
+    def num_frames(self) -> int:
+        return int(self._train.index.frames[self.planner.usable].sum())
+
+    def set_max_frames(self, frames: int) -> None:
+        """Before the first step, and before `load_state_dict`."""
+        settings = replace(self.planner.settings, max_frames=frames)
+        self.planner = _planner(self._train.index.frames, self._min_frames, settings)
+        if not self.num_cuts:
+            raise UserError("no training cut fits into memory. Use a smaller model.")
+
     def _left_out_summary(self) -> str:
         planner = self.planner
         limit = planner.settings.max_frames / FRAMES_PER_SECOND
@@ -111,7 +144,7 @@ class PlannedData:
         if not self._group.is_leader:
             return
         planner, index = self.planner, self._train.index
-        hours = index.frames[planner.usable].sum() / FRAMES_PER_SECOND / 3600
+        hours = self.num_frames / FRAMES_PER_SECOND / 3600
         logger.info(
             "%d cuts, %.2f hours, %d batch shapes.", self.num_cuts, hours, len(planner.shapes)
         )
@@ -193,7 +226,8 @@ class PlannedData:
 
     def dummy_batch(self, shape: Shape) -> Batch:
         """A batch of weight zero that needs the memory of the worst real one of this shape."""
-        fitting = self.planner.usable & (self._train.index.frames <= shape.frames)
+        fastest = frames_at_speed(self._train.index.frames, max(self.planner.settings.speeds))
+        fitting = self.planner.usable & (fastest <= shape.frames)
         tokens = [2] * int(self._token_counts[fitting].max(initial=0))
         bins = self._train.features.num_mel_bins
         example = Example("", "", 0.0, np.zeros((shape.frames, bins), np.float32), tokens)

@@ -18,7 +18,7 @@ from nunatak.data.index import TokenCounts
 from nunatak.data.text import Metric, scoring_units
 from nunatak.data.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
 from nunatak.errors import UserError
-from nunatak.models.base import CtcModel, Encoded
+from nunatak.models.base import CtcModel
 from nunatak.models.config import ModelConfig
 from nunatak.models.layers import length_mask
 from nunatak.models.registry import model_class
@@ -55,6 +55,10 @@ def _both_views(batch: Batch) -> Batch:
         inter_tokens=twice(batch.inter_tokens),
         inter_token_lengths=twice(batch.inter_token_lengths),
     )
+
+
+def _inputs(batch: Batch) -> tuple[Tensor, ...]:
+    return batch.features, batch.feature_lengths, batch.tokens, batch.token_lengths
 
 
 class CtcTask(Task):
@@ -141,16 +145,34 @@ class CtcTask(Task):
         return {name: tokens + ends.get(name, 0) for name in self.loss_weights}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        if not (self.loss_config.cr_ctc and self.training):
-            return self._losses(batch)[0]
-        both = _both_views(batch)
-        losses, encoded = self._losses(both)
-        if "cr" in self.loss_weights:
-            losses["cr"] = (consistency_losses(encoded) * both.weights).sum()
-        return losses
+        batch = self._with_views(batch)
+        network = self.replayed_network if self.training and self.replayed_network else self.network
+        return self._losses(batch, network(*_inputs(batch)))
 
-    def _losses(self, batch: Batch) -> tuple[dict[str, Tensor], Encoded]:
-        encoded, inner = self.model.forward_with_inner(batch.features, batch.feature_lengths)
+    def _with_views(self, batch: Batch) -> Batch:
+        return _both_views(batch) if self.loss_config.cr_ctc and self.training else batch
+
+    def network_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
+        return _inputs(self._with_views(batch))
+
+    def network(self, *inputs: Tensor) -> dict[str, Tensor]:
+        """Log-probabilities for the CTC losses, and each cut's other losses."""
+        features, lengths, tokens, token_lengths = inputs
+        encoded, inner = self.model.forward_with_inner(features, lengths)
+        outputs = {"log_probs": encoded.log_probs}
+        if "inter" in self.loss_weights:
+            outputs |= {f"inner {level}": log_probs for level, log_probs in enumerate(inner)}
+        if "cr" in self.loss_weights and self.training:
+            outputs["cr"] = consistency_losses(encoded)
+        if "att" in self.loss_weights:
+            on_device = token_lengths.to(tokens.device, non_blocking=True)
+            outputs["att"] = attention_losses(
+                self.model, encoded, tokens, on_device, self.loss_config.label_smoothing
+            )
+        return outputs
+
+    def _losses(self, batch: Batch, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        inner = [output for name, output in outputs.items() if name.startswith("inner")]
         lengths = self.model.output_lengths(batch.feature_lengths)
         ctc = functools.partial(
             ctc_losses, lengths=lengths, use_k2=self.loss_config.ctc_loss == "k2"
@@ -159,7 +181,7 @@ class CtcTask(Task):
         may_not_fit = not (self.training and batch.ids)
         per_cut = {
             "ctc": ctc(
-                encoded.log_probs, batch.tokens, batch.token_lengths, may_not_fit=may_not_fit
+                outputs["log_probs"], batch.tokens, batch.token_lengths, may_not_fit=may_not_fit
             )
         }
         if "inter" in self.loss_weights:
@@ -170,13 +192,10 @@ class CtcTask(Task):
             ]
             per_cut["inter"] = torch.stack(levels).mean(dim=0)
         if "cr" in self.loss_weights:
-            per_cut["cr"] = torch.zeros_like(batch.weights)  # one view agrees with itself
+            per_cut["cr"] = outputs.get("cr", batch.weights * 0)  # one view agrees with itself
         if "att" in self.loss_weights:
-            on_device = batch.token_lengths.to(batch.tokens.device, non_blocking=True)
-            per_cut["att"] = attention_losses(
-                self.model, encoded, batch.tokens, on_device, self.loss_config.label_smoothing
-            )
-        return {name: (loss * batch.weights).sum() for name, loss in per_cut.items()}, encoded
+            per_cut["att"] = outputs["att"]
+        return {name: (loss * batch.weights).sum() for name, loss in per_cut.items()}
 
     def _inner_targets(self, batch: Batch, level: int) -> tuple[Tensor, Tensor]:
         if not self.inter_tokenizers:
@@ -186,10 +205,10 @@ class CtcTask(Task):
         return batch.inter_tokens[level], batch.inter_token_lengths[level]
 
     def evaluate(self, batch: Batch) -> Evaluation:
-        losses, encoded = self._losses(batch)
-        sums = {name: loss.item() for name, loss in losses.items()}
+        outputs = self.network(*_inputs(batch))
+        sums = {name: loss.item() for name, loss in self._losses(batch, outputs).items()}
         result = Evaluation(sums | {self.metric: 0}, self.counts(batch) | {self.metric: 0})
-        paths = best_paths(encoded.log_probs, self.model.output_lengths(batch.feature_lengths))
+        paths = best_paths(outputs["log_probs"], self.model.output_lengths(batch.feature_lengths))
         for name, text, (tokens, _) in zip(batch.ids, batch.texts, paths, strict=False):
             heard = self.tokenizer.decode(tokens)
             reference, hypothesis = (scoring_units(t, self.metric) for t in (text, heard))

@@ -1,5 +1,6 @@
 """What the training loop needs of a task."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class Task(nn.Module):
 
     model: nn.Module
     loss_weights: dict[str, float]
+    replayed_network: Callable[..., dict[str, Tensor]] | None = None  # for `forward` to call
 
     def counts(self, batch: Batch) -> dict[str, float]:
         """What each loss is divided by, from the lengths on the host."""
@@ -30,6 +32,14 @@ class Task(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The summed losses. Fillers add zero, but reach every parameter."""
         raise NotImplementedError
+
+    def network(self, *inputs: Tensor) -> dict[str, Tensor]:
+        """The part of `forward` that a CUDA graph can hold: it reads no tensor on the host."""
+        raise NotImplementedError
+
+    def network_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The first has the batch's shape; zeros may be added to the others. () for no network."""
+        return ()
 
     def evaluate(self, batch: Batch) -> Evaluation:
         return Evaluation({k: loss.item() for k, loss in self(batch).items()}, self.counts(batch))

@@ -14,6 +14,7 @@ import torch
 
 from nunatak.checkpoint import BEST_NAME, deserialize, load_weights
 from nunatak.config import Settings
+from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.plan import FILLER_BATCH
 from nunatak.data.source import PlannedData, Step
 from nunatak.errors import EXIT_UNFINISHED, UserError
@@ -24,15 +25,17 @@ from nunatak.tasks.precision import PrecisionConfig
 from nunatak.tasks.task import Task
 from nunatak.training.config import TrainConfig
 from nunatak.training.experiment import Experiment, RunFacts
-from nunatak.training.memory import check_memory, is_out_of_memory
+from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
 from nunatak.training.optimizer import OptimizerConfig, Schedule
+from nunatak.training.profile import Profile
+from nunatak.training.speed import SpeedConfig
 from nunatak.training.step import Stepper
 from nunatak.training.validation import validate
 
 logger = logging.getLogger(__name__)
 
-OPTION_GROUPS = (TrainConfig, OptimizerConfig, PrecisionConfig)
+OPTION_GROUPS = (TrainConfig, OptimizerConfig, PrecisionConfig, SpeedConfig)
 
 
 def _is_due(count: int, interval: int) -> bool:
@@ -61,6 +64,7 @@ class Trainer:
         self._facts = RunFacts(identity, settings.plain("result"))
         self._experiment = Experiment(exp_dir, self._config)
         self._step = 0
+        self._last_step = self._config.max_steps or math.inf  # as far as is known
         self._best_loss = math.inf
         self._unreadable = 0  # cuts, in this epoch
 
@@ -79,7 +83,12 @@ class Trainer:
             del state
             stack.enter_context(closing(self._monitor))
             steps = self._data.steps(self._config.accum_grad)
+            profile = None
+            if self._settings[SpeedConfig].profile:
+                profile = stack.enter_context(closing(Profile(self._experiment.folder, group)))
             while not self._is_finished():
+                if profile:
+                    profile.before_step(self._last_step - self._step)
                 if self._train_step(steps) and not self._is_finished():
                     logger.info("Stopped at step %d. Run the same command to go on.", self._step)
                     return EXIT_UNFINISHED
@@ -118,11 +127,9 @@ class Trainer:
             *(group.world_size, group.launcher),
         )
         logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
-        if self._schedule.peak != self._optimizer_config.lr:
-            logger.info("Scaled to the size of a step, the peak rate is %.3g.", self._schedule.peak)
-        self._data.report(folder)
+        speed, data = self._settings[SpeedConfig], self._data
         try:
-            self._stepper = Stepper(task, self._optimizer_config, precision, group)
+            self._stepper = Stepper(task, self._optimizer_config, precision, group, speed)
             if state:
                 self._stepper.load_optimizer(state["optimizer"])
             with group.watch("warming up", meets_peers=True):
@@ -131,7 +138,13 @@ class Trainer:
             if not is_out_of_memory(error):
                 raise
             raise UserError("out of memory before the first batch. Use a smaller model.") from None
-        check_memory(self._stepper, self._data)
+        if self._settings.is_auto("max_duration") and not data.planner.settings.max_rows:
+            self._choose_max_duration(state)
+        if self._schedule.peak != self._optimizer_config.lr:
+            logger.info("Scaled to the size of a step, the peak rate is %.3g.", self._schedule.peak)
+        data.report(folder)
+        check_memory(self._stepper, data)
+        self._stepper.speed_up(map(data.dummy_batch, data.planner.shapes))
         if group.is_leader:
             with try_writing(folder / "config.yaml"):
                 write_text(folder / "config.yaml", self._settings.to_yaml())
@@ -139,6 +152,20 @@ class Trainer:
         self._monitor = Monitor(
             folder, self._settings, task.loss_weights, group, self._step, streak
         )
+
+    def _choose_max_duration(self, state: dict[str, Any] | None) -> None:
+        """A resumed run keeps what it found, so that its batches stay the same."""
+        if state and state["settings"]["max_duration"] == "auto":
+            frames = state["data"]["trained"][-1][0]["max_frames"]
+        else:
+            frames = find_max_frames(self._stepper, self._data, self._group)
+        self._data.set_max_frames(frames)
+        batches_per_step = self._group.world_size * self._config.accum_grad
+        self._schedule = Schedule(self._optimizer_config, self._data.batch_size, batches_per_step)
+        if state:
+            self._data.load_state_dict(state["data"])
+            self._schedule.load_state_dict(state["schedule"])
+        logger.info("--max-duration auto is %g s.", frames / FRAMES_PER_SECOND)
 
     def _train_step(self, steps: Iterator[Step]) -> bool:
         """Take one step, and all that falls due after it. True if a rank was asked to stop."""
@@ -177,7 +204,8 @@ class Trainer:
                 "the log has all). Run again with a lower --max-duration: it will resume."
             ) from None
         record = StepRecord(self._step, step.epoch, lr, ids, counts, seconds, data_wait, figures)
-        self._monitor.add(record, self._total_steps(step))
+        self._last_step = total_steps = self._total_steps(step)
+        self._monitor.add(record, total_steps)
         self._after_step(step, stops > 0)
         return stops > 0
 

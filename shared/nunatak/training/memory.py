@@ -1,6 +1,7 @@
-"""Find out at start-up, not hours later, whether the largest batches fit."""
+"""Find out at start-up, not hours later, whether the largest batches fit, and which would."""
 
 import gc
+import math
 
 import torch
 
@@ -8,7 +9,13 @@ from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.plan import Shape
 from nunatak.data.source import PlannedData
 from nunatak.errors import UserError
+from nunatak.ranks.group import Group
+from nunatak.training.speed import without_timeout
 from nunatak.training.step import Stepper
+
+MOST_SECONDS = 4000  # at twice this the subsampling outgrows the 32-bit indices of fast kernels
+FEWEST_STEPS = 10  # in an epoch
+USED_SHARE = 0.8  # the rest is for fragmentation, validation and device features
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -27,10 +34,42 @@ def fits(stepper: Stepper, data: PlannedData, shape: Shape) -> bool:
         if not is_out_of_memory(error):
             raise
     finally:
-        stepper.optimizer.zero_grad()
+        stepper.zero_gradients()
     gc.collect()
     torch.cuda.empty_cache()
     return False
+
+
+def _limit_fits(stepper: Stepper, data: PlannedData, frames: int) -> bool:
+    """With the longest cuts, and with the most."""
+    shapes = (*data.largest_shapes(), data.planner.shapes[0])
+    lengths = dict.fromkeys(min(shape.frames, frames) for shape in shapes)
+    return all(fits(stepper, data, Shape(frames // n, n)) for n in lengths)
+
+
+def fails_cleanly(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def find_max_frames(stepper: Stepper, data: PlannedData, group: Group) -> int:
+    """The limit for --max-duration auto, in whole seconds, that suits every rank."""
+    if not fails_cleanly(group.device):
+        raise UserError(
+            "--max-duration auto needs a GPU. A process that asks for too much main memory is "
+            "killed, so the limit cannot be tried. Give a number of seconds."
+        )
+    longest = -(-data.planner.shapes[-1].frames // FRAMES_PER_SECOND)
+    share = data.num_frames // (FRAMES_PER_SECOND * FEWEST_STEPS * group.world_size)
+    most = min(MOST_SECONDS, max(share, longest))
+    low, high = 0, math.ceil(most / USED_SHARE) + 1  # one fits, and the other does not
+    with without_timeout(group):
+        while high - low > max(1, low // 20):
+            seconds = (low + high) // 2 if low else max(1, high // 4)
+            is_enough = _limit_fits(stepper, data, seconds * FRAMES_PER_SECOND)
+            low, high = (seconds, high) if is_enough else (low, seconds)
+    # The margin must not cost the longest cuts their place, if they fit.
+    seconds = max(int(low * USED_SHARE), min(low, longest), 1)
+    return min(group.gather(seconds)) * FRAMES_PER_SECOND
 
 
 def check_memory(stepper: Stepper, data: PlannedData) -> None:
@@ -42,8 +81,7 @@ def check_memory(stepper: Stepper, data: PlannedData) -> None:
     limit = failed.rows * failed.frames
     while (limit := limit * 3 // 4) >= FRAMES_PER_SECOND:
         limit -= limit % FRAMES_PER_SECOND
-        lengths = [min(shape.frames, limit) for shape in (*shapes, data.planner.shapes[0])]
-        if all(fits(stepper, data, Shape(limit // n, n)) for n in lengths):
+        if _limit_fits(stepper, data, limit):
             advice = (
                 f"--max-duration {limit // FRAMES_PER_SECOND} fits; raise --accum-grad to keep the "
                 "size of a step."

@@ -1,6 +1,9 @@
 """One optimiser step over all ranks, with nothing read back from the device."""
 
-from collections.abc import Mapping, Sequence
+import gc
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,10 +13,18 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from nunatak.data.batch import Batch
+from nunatak.errors import describe
 from nunatak.ranks.group import Group
 from nunatak.tasks.precision import PrecisionConfig
 from nunatak.tasks.task import Task
+from nunatak.training import graphs
+from nunatak.training.compiled import CompiledLayers
 from nunatak.training.optimizer import OptimizerConfig, make_optimizer
+from nunatak.training.speed import SpeedConfig, without_timeout
+
+logger = logging.getLogger(__name__)
+
+_ALIGNMENT = 64  # values; fused kernels read aligned tensors in wider steps
 
 
 def seed_device(device: torch.device, *entropy: int) -> None:
@@ -24,19 +35,97 @@ def seed_device(device: torch.device, *entropy: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def _gradients_in_one_buffer(parameters: Sequence[Tensor]) -> Tensor:
+    sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+    buffer = parameters[0].new_zeros(sum(sizes))
+    for parameter, room in zip(parameters, buffer.split(sizes), strict=True):
+        parameter.grad = room.as_strided(parameter.shape, parameter.stride())
+    return buffer
+
+
 class Stepper:
     def __init__(
-        self, task: Task, config: OptimizerConfig, precision: PrecisionConfig, group: Group
+        self,
+        task: Task,
+        config: OptimizerConfig,
+        precision: PrecisionConfig,
+        group: Group,
+        speed: SpeedConfig | None = None,
     ) -> None:
+        self._speed = speed or SpeedConfig()
         self.task = task.to(group.device).train()
         self.precision, self._config, self._group = precision, config, group
         precision.tune(group.device, few_shapes=True)
         self.optimizer = make_optimizer(task, config)
         self._parameters = [p for entry in self.optimizer.param_groups for p in entry["params"]]
-        self._ddp = None
+        self._ddp = self._gradients = None
+        # A graph fills all gradients at once, unseen by DDP's hooks. One sum after the step's last
+        # batch takes their place, also on a rank that has no graphs, so all keep one order.
+        if self._speed.cuda_graphs:
+            self._gradients = _gradients_in_one_buffer(self._parameters)
         if group.world_size > 1:
             with group.watch("sharing the first weights", meets_peers=True):
-                self._ddp = DistributedDataParallel(task, broadcast_buffers=False)
+                if self._gradients is None:
+                    self._ddp = DistributedDataParallel(task, broadcast_buffers=False)
+                else:
+                    for tensor in task.state_dict().values():
+                        shared = tensor.contiguous()
+                        torch.distributed.broadcast(shared, src=0)
+                        tensor.copy_(shared)
+
+    def speed_up(self, batches: Iterable[Batch]) -> None:
+        """Compile and capture, as far as asked, given the widest batch of each shape."""
+        if not (self._speed.compile or self._speed.cuda_graphs):
+            return
+        started = time.monotonic()
+        with without_timeout(self._group):
+            batches = list(batches)
+            if self._speed.compile:
+                self._compile([batches[0], batches[-1]])
+            if self._speed.cuda_graphs:
+                self._capture(batches)
+            self.zero_gradients()
+        logger.info("Warming up took %.0f s.", time.monotonic() - started)
+
+    def _compile(self, batches: Sequence[Batch]) -> None:
+        layers = CompiledLayers(self.task, self._speed.compile_cache)
+        try:
+            for batch in batches:
+                self.backward(batch, self.task.counts(batch), syncs=False, alone=True)
+        except Exception as error:  # the backward pass is compiled apart, and may fail apart
+            layers.give_up(describe(error))
+        if len(layers):
+            logger.info("Compiled %d layers.", len(layers))
+
+    def _capture(self, batches: Sequence[Batch]) -> None:
+        device, task = self._group.device, self.task
+
+        def network(*inputs: Tensor) -> dict[str, Tensor]:
+            # Within the graph, or it would replay copies of the weights as they are now.
+            with self.precision.autocast(device):
+                return task.network(*inputs)
+
+        recorder = graphs.recorder_for(device)
+        examples = [task.network_inputs(batch) for batch in batches]
+        reason = "the device is no GPU" if recorder is None else "this task has no part to capture"
+        if recorder and examples[0]:
+            try:
+                graphed = graphs.GraphedNetwork(network, self._parameters, examples, recorder)
+            except Exception as error:
+                reason = describe(error)
+            else:
+                task.replayed_network = graphed
+                logger.info("Captured graphs for %d batch shapes.", len(graphed))
+                return
+        logger.warning("Training without --cuda-graphs: %s.", reason)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def zero_gradients(self) -> None:
+        if self._gradients is None:
+            self.optimizer.zero_grad()
+        else:
+            self._gradients.zero_()
 
     def load_optimizer(self, state: dict[str, Any]) -> None:
         """Take the moments, and keep this run's settings."""
@@ -53,10 +142,13 @@ class Stepper:
                 losses = module(batch.to(self._group.device))
             weights = self.task.loss_weights
             # DDP takes the mean over ranks; the world size turns that back into the sum.
-            scales = {k: self._group.world_size * w / max(counts[k], 1) for k, w in weights.items()}
+            ranks = self._group.world_size if self._ddp else 1
+            scales = {k: ranks * w / max(counts[k], 1) for k, w in weights.items()}
             total = torch.stack([losses[name] * scale for name, scale in scales.items()]).sum()
             # A non-finite loss may have finite gradients. This spoils them, so all ranks see it.
             total.backward(1 + 0 * total.detach())
+        if syncs and self._gradients is not None and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self._gradients)
         return torch.stack([losses[name].detach() for name in weights])
 
     def step(
@@ -85,7 +177,7 @@ class Stepper:
         # Fused optimisers read this on the device, as they do under a GradScaler.
         self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.zero_gradients()
 
     def warm_up(self, batch: Batch) -> None:
         """Allocate the optimiser's state and settle DDP's buckets, changing no weight.

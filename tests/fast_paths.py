@@ -1,0 +1,137 @@
+"""For testing fast paths against the plain step, on the CPU and on a GPU."""
+
+import functools
+import time
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import faults
+from nunatak.data.batch import Example, collate
+from nunatak.data.features import FeatureConfig
+from nunatak.data.plan import Shape
+from nunatak.data.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.dist import Placement
+from nunatak.models.config import ModelConfig
+from nunatak.ranks.group import Group
+from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.ctc_losses import LossConfig
+from nunatak.tasks.precision import PrecisionConfig
+from nunatak.training import graphs, memory
+from nunatak.training.optimizer import OptimizerConfig
+from nunatak.training.speed import SpeedConfig
+from nunatak.training.step import Stepper
+
+SHAPES = [Shape(6, 52), Shape(3, 100)]
+SMALL = {"attention_dim": 32, "nhead": 2, "feedforward_dim": 48, "num_encoder_layers": 2}
+SMALL |= {"num_decoder_layers": 1, "cnn_module_kernel": 7, "subsampling_channels": 4}
+SMALL |= {"rnn_dim": 8, "num_rnn_layers": 1, "num_cnn_blocks": 1, "cnn_channels": 4, "dropout": 0}
+
+
+def make_task(cr_ctc=False, **model):
+    torch.manual_seed(0)
+    tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *"ABCDEFG"])
+    config = ModelConfig(**SMALL | model)
+    return CtcTask(config, tokenizer, FeatureConfig(), loss=LossConfig(cr_ctc=cr_ctc))
+
+
+def make_batch(shape, seed, cuts=None, tokens=None):
+    """By default one row is a filler, and the transcripts are shorter than a graph's."""
+    rng, shape = np.random.default_rng(seed), Shape(*shape)
+    examples = []
+    for row in range(max(1, shape.rows - 1) if cuts is None else cuts):
+        size = (2, rng.integers(shape.frames - 10, shape.frames + 1), 80)
+        first, second = rng.normal(size=size).astype(np.float32)
+        ids = rng.integers(3, 10, tokens or rng.integers(1, 4)).tolist()
+        examples.append(Example(str(row), "A", 1.0, first, ids, second))
+    return collate(examples, shape, 80)
+
+
+def make_stepper(task, device="cpu", precision="fp32", **speed):
+    group = Group(Placement(), torch.device(device))
+    optimizer = OptimizerConfig(optimizer="sgd")  # Adam would blow rounding errors up
+    stepper = Stepper(task, optimizer, PrecisionConfig(precision), group, SpeedConfig(**speed))
+    stepper.speed_up(make_batch(shape, 0, tokens=9) for shape in SHAPES)
+    return stepper
+
+
+def take_steps(task, steps, lr=0.05, **options):
+    """Each step's losses, gradient norm and gradients."""
+    stepper, results = make_stepper(task, **options), []
+
+    def keep(*_):
+        results.append({name: p.grad.to("cpu", copy=True) for name, p in task.named_parameters()})
+
+    stepper.optimizer.register_step_pre_hook(keep)
+    for number, batches in enumerate(steps):
+        counts = {k: sum(task.counts(batch)[k] for batch in batches) for k in task.loss_weights}
+        figures = stepper.step(batches, [(number, n) for n in range(len(batches))], counts, lr)
+        results[-1]["figures"] = figures.cpu()
+    return results
+
+
+class _Tape(TorchDispatchMode):
+    """As a CUDA graph does, it repeats the same kernels on the same memory, and runs no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, kernel, _types, arguments=(), options=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(kernel.tags):
+            raise RuntimeError(f"a capture cannot read a tensor on the host, as {kernel} does")
+        result = kernel(*arguments, **(options or {}))
+        if not (kernel.is_view or torch.Tag.inplace_view in kernel.tags):
+            call = (arguments, options or {}, result)
+            self.calls.append((kernel, *tree_map_only(torch.Tensor, lambda x: x.data, call)))
+        return result
+
+    def replay(self):
+        with torch.autocast("cpu", enabled=False):
+            for kernel, arguments, options, result in self.calls:
+                new = kernel(*arguments, **options)
+                for place, values in zip(tree_leaves(result), tree_leaves(new), strict=True):
+                    if isinstance(place, torch.Tensor) and place.data_ptr() != values.data_ptr():
+                        place.copy_(values)
+
+
+class TapeRecorder:
+    session = nullcontext
+
+    def __init__(self, log=None):
+        self.replays, self._log = 0, log
+
+    def record(self, *passes):
+        tapes = [_Tape() for _ in passes]
+        for tape, work in zip(tapes, passes, strict=True):
+            with tape:
+                work()
+        return [functools.partial(self._replay, tape) for tape in tapes]
+
+    def _replay(self, tape):
+        tape.replay()
+        self.replays += 1
+        if self._log:
+            self._log.write_text(str(self.replays))
+
+
+def _use_tapes(log, delay):
+    graphs.recorder_for = lambda _: time.sleep(delay) or TapeRecorder(log)
+
+
+def with_tapes(log, delay):
+    return functools.partial(_use_tapes, log, delay)
+
+
+def _limit_memory(*others):
+    memory.fails_cleanly, memory.FEWEST_STEPS = lambda _: True, 1
+    for fault in others:
+        fault()
+
+
+def with_memory(frames, *others):
+    """A device that refuses larger batches, as a GPU does."""
+    return functools.partial(_limit_memory, faults.small_memory(frames), *others)

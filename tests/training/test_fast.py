@@ -1,0 +1,160 @@
+"""Graphs and compiled layers against the plain step. A tape of kernels stands in for a graph."""
+
+import copy
+import json
+import re
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fast_paths
+import faults
+from fast_paths import SHAPES, make_batch, make_task, take_steps
+from forked import Ranks
+from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
+from nunatak.data.plan import FILLER_BATCH
+from nunatak.files import read_records
+from nunatak.training import compiled, graphs
+
+GRAPHS = ["--cuda-graphs", "true"]
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    recorder = fast_paths.TapeRecorder()
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: recorder)
+    return recorder
+
+
+def assert_same_steps(fast, plain):
+    torch.testing.assert_close(fast, plain, rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{}, {"att_rate": 0.3}, {"model": "sc_ctc", "cr_ctc": True}, {"model": "deepspeech2"}],
+    ids=str,
+)
+def test_replay_gives_the_plain_losses_and_gradients(tapes, model):
+    first, second = ([make_batch(shape, seed) for shape in SHAPES] for seed in (1, 2))
+    steps = [[first[1], first[0]], [second[0]], [second[1], make_batch(FILLER_BATCH.shape, 3, 0)]]
+    fast = take_steps(make_task(**model), steps, cuda_graphs=True)
+    assert tapes.replays == 2 * 4  # the filler has no graph
+    assert_same_steps(fast, take_steps(make_task(**model), steps))
+
+
+def test_transcript_wider_than_the_graph_runs_plainly(tapes):
+    batch = make_batch(SHAPES[1], 1)
+    steps = [[replace(batch, tokens=torch.nn.functional.pad(batch.tokens, (0, 40)))]]
+    fast = take_steps(make_task(att_rate=0.3), steps, cuda_graphs=True)
+    assert tapes.replays == 0
+    assert_same_steps(fast, take_steps(make_task(att_rate=0.3), steps))
+
+
+def test_replayed_dropout_follows_the_seed_of_the_batch(tapes):
+    steps = [[make_batch(SHAPES[0], 1)]] * 2
+    fast = take_steps(make_task(dropout=0.3), steps, lr=0, cuda_graphs=True)
+    assert fast[0]["figures"][0] != fast[1]["figures"][0]
+    assert_same_steps(fast, take_steps(make_task(dropout=0.3), steps, lr=0))
+
+
+def test_replay_under_bf16_sees_the_new_weights(tapes):
+    steps = [[make_batch(SHAPES[0], 1)]] * 2
+    fast = take_steps(make_task(), steps, precision="bf16", cuda_graphs=True)
+    assert_same_steps(fast, take_steps(make_task(), steps, precision="bf16"))
+
+
+def test_model_that_reads_on_the_host_falls_back_with_the_reason(tapes, caplog):
+    task, steps = make_task(), [[make_batch(SHAPES[0], 1)]]
+    task.model.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
+    fast = take_steps(task, steps, cuda_graphs=True)
+    assert "without --cuda-graphs: a capture cannot read" in caplog.text
+    assert_same_steps(fast, take_steps(make_task(), steps))
+
+
+def test_one_compilation_serves_all_layers_and_shapes(tapes, monkeypatch, tmp_path):
+    traced = []
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(compiled, "BACKEND", backend)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    torch.compiler.reset()
+    task = make_task()
+    plain = copy.deepcopy(task)
+    steps = [[make_batch(shape, 1)] for shape in (*SHAPES, (5, 77), (1, 30))]
+    fast = take_steps(task, steps, compile=True, compile_cache=tmp_path, cuda_graphs=True)
+    task.eval().evaluate(steps[0][0])
+    assert len(traced) == 1
+    assert tapes.replays == 2 * len(SHAPES)
+    assert task.state_dict().keys() == plain.state_dict().keys()
+    assert_same_steps(fast, take_steps(plain, steps))
+
+
+def test_compiler_that_fails_falls_back_with_the_reason(monkeypatch, caplog):
+    def fail(*_, **__):
+        raise torch._dynamo.exc.TorchDynamoException("no C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    steps = [[make_batch(SHAPES[0], 1)]]
+    fast = take_steps(make_task(), steps, compile=True)
+    assert caplog.text.count("without --compile: no C++ compiler") == 1
+    assert_same_steps(fast, take_steps(make_task(), steps))
+
+
+def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(work):
+    flags = ["--num-epochs", 2, "--accum-grad", 2, "--dropout", 0, "--optimizer", "sgd"]
+    Ranks(work, *flags, "--exp-dir", work / "plain").succeed()
+    # Only rank 0 has graphs, and rank 1 waits for them beyond its timeout.
+    slow = {0: fast_paths.with_tapes(work / "replays", delay=4)}
+    ranks = Ranks(work, *flags, *GRAPHS, faults=slow, extra={1: ["--dist-timeout", 3]})
+    assert "Captured graphs for 3 batch shapes" in ranks.succeed()
+    assert "without --cuda-graphs: the device is no GPU" in ranks.output(1)
+    sizes = [[len(r["ids"]) for r in read_records(p)] for p in work.glob("exp/cuts-rank-*")]
+    assert sizes[0] != sizes[1]
+    assert int((work / "replays").read_text()) >= 2 * len(sizes[0])
+    fast, plain = (last_checkpoint(work / name) for name in ("exp", "plain"))
+    torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-6)
+    assert fast["best_valid_loss"] == pytest.approx(plain["best_valid_loss"], rel=1e-4)
+
+
+def test_resume_with_graphs_is_exact(work, tapes, monkeypatch):
+    flags = [*GRAPHS, "--att-rate", 0.3, "--max-steps", 6, "--valid-interval", 2]
+    assert train_here(work, *flags, "--exp-dir", work / "unbroken", "--save-every-n", 3) == 0
+    assert tapes.replays == 2 * 6
+    (work / "exp").mkdir()
+    (work / "unbroken/checkpoint-3.pt").rename(work / "exp/checkpoint-3.pt")
+    assert train_here(work, *flags) == 0
+    assert tapes.replays == 2 * 9
+    assert same_weights(work / "exp", work / "unbroken")
+
+
+def test_auto_takes_what_the_smallest_rank_holds_and_keeps_it_on_resume(work):
+    def run(*faults_of_ranks):
+        ranks = Ranks(work, "--max-duration", "auto", faults=dict(enumerate(faults_of_ranks)))
+        ranks.wait()
+        return float(re.search(r"auto is (\d+) s", ranks.output(0))[1])
+
+    stop = faults.signal_at_step(2, signal.SIGTERM)
+    found = run(fast_paths.with_memory(10_000, stop), fast_paths.with_memory(1000))
+    assert found == 8
+    assert run(fast_paths.with_memory(10_000), fast_paths.with_memory(10_000)) == found
+    assert [len(ids) for ids in cuts_by_epoch(work / "exp").values()] == [41, 41]
+
+
+def test_auto_is_refused_on_the_cpu(work):
+    assert "auto needs a GPU" in train_here(work, "--max-duration", "auto")
+
+
+def test_profile_writes_a_trace_and_changes_nothing(work):
+    assert train_here(work, "--max-steps", 2, "--profile") == 0
+    assert train_here(work, "--max-steps", 2, "--exp-dir", work / "plain") == 0
+    events = json.loads((work / "exp/profile/trace-rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name", "").startswith("Optimizer.step") for event in events) == 2
+    assert "aten::" in (work / "exp/profile/trace-rank-0.txt").read_text()
+    assert same_weights(work / "exp", work / "plain")
