@@ -57,6 +57,11 @@ class Options:
     checkpoint: Path | None = option(None, "The model (default: exp/best-valid-loss.pt)")
     untrained: str | None = option(None, "Time greedy search on random weights of this config")
     lm: Path | None = option(None, "An ARPA file (default: stage 2's)")
+    lm_methods: tuple[Literal["ctc-beam-search", "1best"], ...] = option(
+        ("ctc-beam-search",), "The methods of the lm check"
+    )
+    beam_size: int | None = option(None, "Of the beam search (default: 8)", at_least=1)
+    tune_duration: float = option(900.0, "Most seconds of dev to tune on", at_least=1)
     k2_python: Path | None = option(None, "A Python that has k2")
     utterances: int = option(100, "For the runs at batch size 1", at_least=1)
     hours: float | None = option(None, "To time (default: 20 on a GPU, else dev once)", at_least=0)
@@ -107,7 +112,10 @@ class Benchmark:
     def open(self, method: Any, precision: Any = "auto") -> SetDecoder:
         model = AcousticModel(self.state, self.path, self.device, PrecisionConfig(precision))
         search = SearchConfig(method, self.options.lm, k2_python=self.options.k2_python)
-        decoder = Decoder(model, search.for_method(()), self.work.data / "lm", self.scratch)
+        if method == "ctc-beam-search":
+            search = replace(search, beam_size=self.options.beam_size)
+        folders = self.work.data / "lm", self.work.lang_dir()
+        decoder = Decoder(model, search.for_method(()), *folders)
         return SetDecoder(decoder, self.loader, None, Lockstep(Group(Placement(), self.device)))
 
     def batches(self) -> bool:
@@ -162,12 +170,12 @@ class Benchmark:
             )
         tuning, scoring = (self.cuts(np.flatnonzero(numbers % 2 == half)) for half in (0, 1))
         metric, counts = self.module.metric, []
-        print(f"Tuned on {len(tuning)} utterances, scored on {len(scoring)} of other speakers")
-        for method in ("ctc-decoding", "ctc-beam-search", "1best"):
+        print(f"Scored on {len(scoring)} utterances of {len(names) // 2} speakers; the others tune")
+        for method in ("ctc-decoding", *self.options.lm_methods):
             sets = self.open(method)
             with closing(sets.decoder) as decoder:
                 if decoder.open_scales:
-                    decoder.scales = tune(sets, {"dev": tuning}, metric, duration(tuning))
+                    decoder.scales = tune(sets, {"dev": tuning}, metric, self.options.tune_duration)
                 scored = [
                     align(name, *(scoring_units(text, metric) for text in (reference, best.text)))
                     for name, reference, (best,) in sets.decode(method, scoring)

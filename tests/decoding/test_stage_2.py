@@ -45,7 +45,7 @@ def test_transcripts_then_text_then_an_arpa_file(work, tmp_path):
     assert {line.split()[0] for line in lexicon.read_text("utf-8").splitlines()} == set(WORDS)
 
     text = tmp_path / "my text.txt"
-    text.write_text("Open, “sugar”!\r\n\r\nriver-horse\r\n", "utf-16")
+    text.write_text("Open, “sugar”!\r\n\r\n<s> river-horse <UNK> </s>\r\n", "utf-16")
     assert "Building" in run(*stage_2(work, "--lm-text", text))
     assert lm_words(work) == {"OPEN", "SUGAR", "RIVER", "HORSE"}
     again = run(*stage_2(work))  # remembered, and finished

@@ -74,7 +74,7 @@ def test_formats():
     assert json.loads(transcript.to_jsonl().encode())["path"] == transcript.path
     assert transcript.to_ctm("my talk").startswith("my_talk 1 0.040 0.460 A 0.900\n")
     assert transcript.to_srt() == (
-        "1\n00:00:00,040 --> 00:00:01,000\nA B\n\n2\n01:01:01,200 --> 01:01:02,000\nC\n\n"
+        "1\n00:00:00,040 --> 00:00:01,500\nA B\n\n2\n01:01:01,200 --> 01:01:02,500\nC\n\n"
     )
     assert "\nAB\n" in Transcript(None, "ABC", 3663.0, words).to_srt()
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 _CUE_CHARACTERS = 42  # a line of subtitles; half as many for scripts without spaces
 _CUE_SECONDS, _CUE_PAUSE = 6.0, 0.8
+_CUE_HOLD = 0.5  # seconds past the last token, which CTC emits in a frame or two
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
@@ -50,10 +51,12 @@ class Transcript:
     def to_srt(self) -> str:
         is_unspaced = len(self.words) > 1 and " " not in self.text
         space, most = ("", _CUE_CHARACTERS // 2) if is_unspaced else (" ", _CUE_CHARACTERS)
+        cues = list(self._cues(space, most))
+        limits = [cue[0].start for cue in cues[1:]] + [self.duration]
         return "".join(
-            f"{number}\n{_clock(cue[0].start)} --> {_clock(cue[-1].end)}\n"
-            f"{space.join(word.text for word in cue)}\n\n"
-            for number, cue in enumerate(self._cues(space, most), 1)
+            f"{i + 1}\n{_clock(cue[0].start)} --> {_clock(min(cue[-1].end + _CUE_HOLD, limits[i]))}"
+            f"\n{space.join(word.text for word in cue)}\n\n"
+            for i, cue in enumerate(cues)
         )
 
     def _cues(self, space: str, most: int) -> Iterator[list[Word]]:

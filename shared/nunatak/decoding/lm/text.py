@@ -1,6 +1,7 @@
 """From lines of text to the units that a language model counts."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 
 MAX_TEXT_UNITS = 20_000_000  # kaldingram keeps every n-gram as Python objects
+_TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # in text that was prepared for another toolkit
 
 
 def lm_units(text: str, tokenizer: Tokenizer) -> list[str]:
@@ -30,7 +32,7 @@ def read_lm_text(
 
     total = written = 0
     for number, line in read_lines(path):
-        text = "".join(" " if is_mark(c) else c for c in normalize(line))
+        text = "".join(" " if is_mark(c) else c for c in normalize(_TAG.sub(" ", line)))
         units = lm_units(text, tokenizer)
         spellings = [alphabet.spell(unit) for unit in units]
         total += len(units)
