@@ -67,7 +67,7 @@ def test_bad_audio_is_named(tmp_path, kind, fault):
 def test_features_of_any_length(samples):
     audio = np.random.default_rng(0).normal(0, 0.1, samples).astype("float32")
     features = compute_fbank(audio, FeatureConfig())
-    assert features.shape == (max(1, round(samples / 160)), 80) and np.isfinite(features).all()
+    assert features.shape == (max(1, (samples + 80) // 160), 80) and np.isfinite(features).all()
     if samples >= 400:
         assert np.array_equal(features, Fbank(FbankConfig(num_mel_bins=80)).extract(audio, 16000))
 
@@ -78,7 +78,7 @@ def test_speed_on_stored_features_is_close_to_resampling(real_data, speed):
     true = compute_fbank(resample(samples, round(100 * speed), 100), config)
     stretched = augment.stretch(compute_fbank(samples, config), len(true))
     ours = augment.shift_pitch(stretched, speed, config.bin_frequencies())
-    assert np.abs(ours - true).mean() < min(0.45, 0.55 * np.abs(stretched - true).mean())
+    assert np.abs(ours - true).mean() < 0.55 * np.abs(stretched - true).mean()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Prepares your own corpus: stages 0 to 2. See ./prepare.sh --help and docs/your-own-data.md.
+set -euo pipefail
 # shellcheck source=shared/stages.sh
 . "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Prepares LibriSpeech: stages 0 to 2. See ./prepare.sh --help.
+set -euo pipefail
 # shellcheck source=shared/stages.sh
 . "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
 
