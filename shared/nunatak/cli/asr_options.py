@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nunatak.cli.decode_options import DECODE_GROUPS as DECODE_GROUPS
+from nunatak.cli.init_from import InitConfig
 from nunatak.config import option
 from nunatak.data.augment import AugmentConfig
 from nunatak.data.source import FeedConfig, LoaderConfig
@@ -71,6 +72,6 @@ class NoamConfig:
 
 
 TRAIN_GROUPS = (
-    *(ModelConfig, LossConfig, *OPTION_GROUPS, NoamConfig),
+    *(ModelConfig, InitConfig, LossConfig, *OPTION_GROUPS, NoamConfig),
     *(LoaderConfig, FeedConfig, BatchingConfig, AugmentConfig, LaunchConfig),
 )

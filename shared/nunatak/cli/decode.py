@@ -82,7 +82,10 @@ def _decode(module_class: type[AsrDataModule], argv: Sequence[str], group: Group
         facts |= {"its search settings or files": identity}
         facts |= {"its cuts": [index.fingerprint for index in cuts.values()]}
         group.check_agreement(facts)
-        sets = SetDecoder(decoder, settings[LoaderConfig], config.batch_size, lockstep)
+        # A model from elsewhere may write by another text rule than the references follow.
+        may_differ = module.is_users_own or model.task.features.takes_samples
+        rule = module.normalize if may_differ else str
+        sets = SetDecoder(decoder, settings[LoaderConfig], config.batch_size, lockstep, rule)
         tuning = _tune(sets, {part: cuts[part] for part in dev}, module.metric, config)
         circumstances = _circumstances(settings)
         label = result_label(
@@ -96,7 +99,7 @@ def _decode(module_class: type[AsrDataModule], argv: Sequence[str], group: Group
             with lockstep.apart():
                 if group.is_leader:
                     details = {"rtfx": rtfx, **tuning}
-                    _record(folders.exp, part, label, decoder, module.metric, decoded, details)
+                    _record(folders.exp, part, label, sets, module.metric, decoded, details)
     with lockstep.apart():
         if group.is_leader:
             from nunatak.decoding.report import write_report  # matplotlib is slow to import
@@ -179,11 +182,12 @@ def _record(
     exp_dir: Path,
     part: str,
     label: str,
-    decoder: Decoder,
+    sets: SetDecoder,
     metric: Metric,
     decoded: list[Decoded],
     details: dict[str, Any],
 ) -> None:
+    decoder = sets.decoder
     details = {**details, "backend": decoder.backend, **decoder.scales}
     if decoder.lm_files:
         details["lm"] = str(decoder.lm_files.first)
@@ -199,7 +203,10 @@ def _record(
         rows = ({"id": r.id, "hypotheses": [h.record() for h in r.hypotheses]} for r in decoded)
         write_text(exp_dir / details["nbest"], "".join(map(json_line, rows)))
     units = functools.partial(scoring_units, metric=metric)
-    scored = [align(row.id, units(row.reference), units(row.hypotheses[0].text)) for row in decoded]
+    scored = [
+        align(row.id, units(row.reference), units(sets.normalize(row.hypotheses[0].text)))
+        for row in decoded
+    ]
     result = record_result(
         exp_dir, part, decoder.config.method, label, decoder.model.path, metric, scored, details
     )

@@ -44,7 +44,7 @@ def check_model_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
     config, loss = settings[ModelConfig], settings[LossConfig]
     if config.model in IMPORTED:
         raise UserError(
-            f"--model {config.model} only decodes imported checkpoints. Train one of "
+            f"--model {config.model} comes only from --init-from. Add that, or train one of "
             f"{', '.join(TRAINABLE)}."
         )
     model = model_class(config.model)
@@ -65,7 +65,7 @@ def check_model_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
             f"--inter-tokenizers names {len(loss.inter_tokenizers)} for {levels} inner layers. "
             "Give one for each of --inter-layers, which lie below --num-encoder-layers."
         )
-    _check_losses(settings, flags)
+    check_loss_flags(settings, flags)
     settings.override(
         {
             "model": with_absolute_file(config.model),
@@ -75,7 +75,7 @@ def check_model_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
     )
 
 
-def _check_losses(settings: Settings, flags: Mapping[str, Any]) -> None:
+def check_loss_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
     loss = settings[LossConfig]
     if loss.cr_ctc and not settings[AugmentConfig].enable_spec_aug:
         raise UserError("--cr-ctc true makes its views by masking. Give --enable-spec-aug true.")
@@ -96,7 +96,7 @@ def build_task(
     """A new task for the training cuts. It depends on its arguments alone, so ranks agree."""
     config, loss = settings[ModelConfig], settings[LossConfig]
     text = TrainingText(cuts.texts, len(cuts))
-    tokenizer = _final_tokenizer(settings, text)
+    tokenizer = final_tokenizer(settings, text)
     inner: list[Tokenizer] = []
     if levels := model_class(config.model).inter_vocabularies(config):
         inner = [named_tokenizer(name, text) for name in loss.inter_tokenizers]
@@ -115,7 +115,7 @@ def build_task(
     return task
 
 
-def _final_tokenizer(settings: Settings, text: TrainingText) -> Tokenizer:
+def final_tokenizer(settings: Settings, text: TrainingText) -> Tokenizer:
     folders, name = settings[Folders], settings[LossConfig].tokenizer
     model = settings[ModelConfig].model
     if name:

@@ -161,7 +161,7 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
 
     place = ["--work-dir", str(root), *config_flags]
     ranks = ["--world-size", str(config.world_size)] if config.world_size else []
-    train = [
+    train: list[str | Path] = [
         sys.executable,
         recipe / "train.py",
         *place,
@@ -187,7 +187,8 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
     exp_dir = Path(shared.get("--exp-dir", root / "exp"))
     if DECODE_STAGE in stages:
         print(f"== Stage {DECODE_STAGE}: decode", file=sys.stderr, flush=True)
-        decode = [sys.executable, recipe / "decode.py", *place, *chain(*shared.items())]
+        script = recipe / "decode.py"
+        decode: list[str | Path] = [sys.executable, script, *place, *chain(*shared.items())]
         _decode(decode, work, exp_dir, config_path)
     if EXPORT_STAGE in stages:
         print(f"== Stage {EXPORT_STAGE}: export", file=sys.stderr, flush=True)

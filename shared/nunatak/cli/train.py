@@ -18,11 +18,8 @@ from nunatak.cli.asr_options import (
     BatchingConfig,
     NoamConfig,
 )
-from nunatak.cli.model_choice import (
-    build_task,
-    check_model_flags,
-    model_identity,
-)
+from nunatak.cli.init_from import InitConfig, check_train_flags, start_from
+from nunatak.cli.model_choice import build_task, model_identity
 from nunatak.cli.options import Folders, parse_recipe_flags
 from nunatak.config import Settings, flag
 from nunatak.data.augment import AugmentConfig
@@ -41,7 +38,7 @@ from nunatak.ranks.launch import LaunchConfig, launch
 from nunatak.tasks.ctc import CtcTask
 from nunatak.tasks.ctc_losses import LossConfig
 from nunatak.training.config import TrainConfig
-from nunatak.training.loop import Trainer
+from nunatak.training.loop import HeadStart, Trainer
 from nunatak.training.optimizer import OptimizerConfig
 from nunatak.training.speed import SpeedConfig
 
@@ -77,7 +74,7 @@ def parse_train_flags(
 
 def _check_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
     """Refuse a flag that the other settings would leave without effect."""
-    check_model_flags(settings, flags)
+    check_train_flags(settings, flags)
     if settings[SpeedConfig].cuda_graphs and settings[BatchingConfig].sampler != "plan":
         raise UserError("--cuda-graphs true needs the few batch shapes of --sampler plan.")
     optimizer = settings[OptimizerConfig]
@@ -103,8 +100,8 @@ def _train(module: AsrDataModule, settings: Settings, group: Group) -> int:
 
 
 def build_trainer(module: AsrDataModule, settings: Settings, group: Group) -> Trainer:
-    task, data, identity = build_task_and_data(module, settings, group)
-    return Trainer(task, data, settings, identity, settings[Folders].exp, group)
+    task, data, identity, head_start = build_task_and_data(module, settings, group)
+    return Trainer(task, data, settings, identity, settings[Folders].exp, group, head_start)
 
 
 def _noise(settings: Settings, features: FeatureConfig, folder: Path) -> CutIndex | None:
@@ -134,7 +131,7 @@ def _has_speed_copies(cuts: CutIndex) -> bool:
 
 def build_task_and_data(
     module: AsrDataModule, settings: Settings, group: Group
-) -> tuple[CtcTask, PlannedData, dict[str, object]]:
+) -> tuple[CtcTask, PlannedData, dict[str, object], HeadStart]:
     folders, loader, batching = settings[Folders], settings[LoaderConfig], settings[BatchingConfig]
     augmentation, seed = settings[AugmentConfig], settings[TrainConfig].seed
     manifests = folders.cuts(module)
@@ -147,9 +144,17 @@ def build_task_and_data(
         )
     cuts = CutIndex([manifests.path(part) for part in train_parts])
     valid_cuts = CutIndex([manifests.path(part) for part in valid_parts]) if valid_parts else None
-    features = cuts.feature_config() or FeatureConfig(module.sample_rate)
+    stored = cuts.feature_config() or FeatureConfig(module.sample_rate)
+    if settings[InitConfig].init_from:
+        task, head_start, origin = start_from(settings, cuts, module.metric)
+    else:
+        task, head_start, origin = (
+            build_task(settings, cuts, stored, module.metric),
+            HeadStart(),
+            "",
+        )
+    features = task.features
     noise = _noise(settings, features, manifests.folder)
-    task = build_task(settings, cuts, features, module.metric)
     counts = cuts.token_counts(task.tokenizer)
     if group.is_leader:
         logger.info(
@@ -171,7 +176,7 @@ def build_task_and_data(
         features=features,
         tokenizer=task.tokenizer,
         inter_tokenizers=task.inter_tokenizers,
-        on_the_fly=loader.computes_features,
+        on_the_fly=loader.computes_features or features != stored,
     )
     loss = settings[LossConfig]
     ratio = loss.time_mask_ratio if loss.cr_ctc else None
@@ -183,7 +188,8 @@ def build_task_and_data(
         two_view_mask_ratio=ratio,
         memory_bytes=feed.memory_gb * 1e9,
     )
-    task.model.fit_features(train_set.sample_frames())
+    if not origin:
+        task.model.fit_features(train_set.sample_frames())
     plan = PlanSettings(
         NO_FRAME_LIMIT if batching.batch_size else round(loader.max_duration * FRAMES_PER_SECOND),
         batching.num_buckets if batching.bucketing_sampler else 1,
@@ -206,6 +212,7 @@ def build_task_and_data(
     )
     identity = {
         **model_identity(task),
+        "the starting model": origin,
         "the feature settings": asdict(features),
         "the training data": cuts.fingerprint,
     }
@@ -215,4 +222,4 @@ def build_task_and_data(
             "the noise data": noise and noise.fingerprint,
         }
     )
-    return task, data, identity
+    return task, data, identity, head_start

@@ -11,7 +11,7 @@ from nunatak.data import augment
 from nunatak.data.audio import resample
 from nunatak.data.batch import Batch, Example, collate
 from nunatak.data.cuts import Cut, cut_text, load_features
-from nunatak.data.features import FeatureConfig, compute_fbank
+from nunatak.data.features import FeatureConfig, compute_features
 from nunatak.data.index import CutIndex
 from nunatak.data.plan import BatchRequest, frames_at_speed
 from nunatak.data.reader import CutReader
@@ -65,12 +65,12 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
                 examples.append(self._example(row, speed, request.epoch))
             except UserError as error:
                 unreadable.append(str(error))
-        return collate(examples, request.shape, self.features.num_mel_bins, unreadable)
+        return collate(examples, request.shape, self.features.width, unreadable)
 
     def _example(self, row: int, speed: float, epoch: int) -> Example:
         cut = self.index[row]
         frames = int(frames_at_speed(self.index.frames[row], speed))
-        features = augment.stretch(self._features(row, cut, speed), frames)
+        features = augment.stretch(self._features(row, cut, speed, frames), frames)
         second_view = None
         if self.augmentation and epoch:
             rng = self._generator(row, epoch)
@@ -101,10 +101,12 @@ class SpeechDataset(torch.utils.data.Dataset[Batch]):
         seconds = cut["duration"] / speed
         return Example(cut["id"], text, seconds, features, tokens, second_view, inter_tokens)
 
-    def _features(self, row: int, cut: Cut, speed: float) -> np.ndarray:
+    def _features(self, row: int, cut: Cut, speed: float, frames: int | None = None) -> np.ndarray:
         if self.on_the_fly:
             samples = self._reader.read(row, cut)
-            return compute_fbank(resample(samples, round(100 * speed), 100), self.features)
+            return compute_features(
+                resample(samples, round(100 * speed), 100), self.features, frames
+            )
         features = self._reader.read(row, cut)
         if speed == 1:
             return features

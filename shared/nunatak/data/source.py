@@ -229,7 +229,7 @@ class PlannedData:
         fastest = frames_at_speed(self._train.index.frames, max(self.planner.settings.speeds))
         fitting = self.planner.usable & (fastest <= shape.frames)
         tokens = [2] * int(self._token_counts[fitting].max(initial=0))
-        bins = self._train.features.num_mel_bins
+        bins = self._train.features.width
         example = Example("", "", 0.0, np.zeros((shape.frames, bins), np.float32), tokens)
         batch = collate([example] * shape.rows, shape, bins)
         return replace(batch, ids=[], texts=[], weights=batch.weights * 0)

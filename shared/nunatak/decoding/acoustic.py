@@ -13,10 +13,9 @@ from torch.utils.data import Dataset
 
 from nunatak.data.batch import Batch, Example, collate
 from nunatak.data.dataset import SpeechDataset
-from nunatak.data.features import FRAMES_PER_SECOND, compute_fbank
+from nunatak.data.features import FRAMES_PER_SECOND, compute_features
 from nunatak.data.index import CutIndex
 from nunatak.data.plan import Shape
-from nunatak.errors import UserError
 from nunatak.models.base import Encoded
 from nunatak.models.layers import length_mask
 from nunatak.tasks.ctc import CtcTask, attention_losses
@@ -68,24 +67,20 @@ class AcousticModel:
         precision.tune(device, few_shapes=False)
 
     def dataset(self, cuts: CutIndex, on_the_fly: bool) -> Dataset[Batch]:
-        """Batches of these cuts for `encode`."""
+        """Batches of these cuts for `encode`; from the audio, if the stored features do not fit."""
         stored, needed = cuts.feature_config(), self.task.features
-        if not on_the_fly and stored not in (None, needed):
-            raise UserError(
-                f"{cuts.folder} has {stored}, but the model needs {needed}. "
-                "Give --on-the-fly-feats true."
-            )
+        on_the_fly = on_the_fly or needed.takes_samples or stored not in (None, needed)
         return SpeechDataset(cuts, needed, on_the_fly=on_the_fly)
 
     def batch(self, recordings: Sequence[np.ndarray]) -> Batch:
         """A batch for `encode`, from mono samples at `sample_rate`."""
         config = self.task.features
         examples = [
-            Example("", "", len(samples) / self.sample_rate, compute_fbank(samples, config))
+            Example("", "", len(samples) / self.sample_rate, compute_features(samples, config))
             for samples in recordings
         ]
         shape = Shape(len(examples), max(len(example.features) for example in examples))
-        return collate(examples, shape, config.num_mel_bins)
+        return collate(examples, shape, config.width)
 
     @torch.inference_mode()
     def encode(self, batch: Batch, *, keep_hidden: bool = False) -> Outputs:

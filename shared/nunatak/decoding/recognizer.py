@@ -25,6 +25,7 @@ from nunatak.decoding.transcript import Transcript, Word
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, user_message
 from nunatak.tasks.precision import PrecisionConfig
+from nunatak.tasks.pretrained import local_checkpoint
 
 Audio = Any  # a path, or samples in a numpy array or a tensor
 # An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
@@ -85,7 +86,8 @@ class Recognizer:
         search, self._config = settings[SearchConfig].for_method(flags), settings[RecognizerConfig]
         if search.method == "nbest-oracle":
             raise UserError("--method nbest-oracle needs references. Use nbest, or decode.py.")
-        path, device = Path(checkpoint).expanduser(), pick_device(Placement(), self._config.device)
+        path = local_checkpoint(Path(checkpoint).expanduser())
+        device = pick_device(Placement(), self._config.device)
         model = AcousticModel(load_checkpoint(path), path, device, settings[PrecisionConfig])
         work = WorkDir(path.resolve().parent.parent)  # if the checkpoint is still in its exp/
         self._model, self._decoder = model, Decoder(model, search, work.data / "lm", _graphs(work))

@@ -1,6 +1,6 @@
 """Running the model over this rank's share of a set."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class SetDecoder:
     loader: LoaderConfig
     batch_size: int | None
     lockstep: Lockstep
+    normalize: Callable[[str], str] = str  # applied to a hypothesis before it is scored
 
     def decode(self, name: str, cuts: CutIndex) -> list[Decoded]:
         """Every cut once, by id, on every rank."""

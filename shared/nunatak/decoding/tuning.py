@@ -96,7 +96,10 @@ def tune(
 
     def wrong(heard: Heard, lists: list[list[Hypothesis]]) -> int:
         return sum(
-            count_errors(scoring_units(reference, metric), scoring_units(found[0].text, metric))
+            count_errors(
+                scoring_units(reference, metric),
+                scoring_units(sets.normalize(found[0].text), metric),
+            )
             for reference, found in zip(heard.references, lists, strict=True)
         )
 

@@ -14,6 +14,7 @@ from nunatak.checkpoint import (
 )
 from nunatak.config import option
 from nunatak.errors import UserError
+from nunatak.tasks.pretrained import local_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ _TRAINING_ONLY = ("optimizer", "data", "saved_as")
 class WeightsConfig:
     """Weights."""
 
-    checkpoint: Path | None = option(None, "Decode this file (default: the run's best)")
+    checkpoint: Path | None = option(
+        None, "A file, or a Hugging Face name or folder (default: the run's best)"
+    )
     epoch: int | None = option(None, "Decode epoch-N.pt; epochs count from 1")
     avg: int = option(1, "Average this many epochs, up to --epoch or the last", at_least=1)
 
@@ -36,7 +39,7 @@ class WeightsConfig:
 def choose_checkpoint(exp_dir: Path, config: WeightsConfig) -> Path:
     """The file to decode. An average is made and saved here."""
     if config.checkpoint:
-        return config.checkpoint
+        return local_checkpoint(config.checkpoint)
     if config.epoch is None and config.avg == 1:
         return _best(exp_dir)
     epochs = numbered_checkpoints(exp_dir, "epoch")

@@ -18,6 +18,7 @@ TRAINABLE = {
 # Models that only checkpoints made elsewhere hold: they decode, but train.py cannot start one.
 IMPORTED = {
     "icefall_conformer": "nunatak.models.icefall:IcefallConformer",
+    "huggingface": "nunatak.models.huggingface:HuggingFaceCtc",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,6 +42,13 @@ def _is_due(count: int, interval: int) -> bool:
     return interval > 0 and count % interval == 0
 
 
+class HeadStart(NamedTuple):
+    """What a new run takes from an earlier one, beside the weights. A resumed run has its own."""
+
+    step: int = 0
+    optimizer: dict[str, Any] | None = None
+
+
 class Trainer:
     """`identity` must stay the same over a resume. Its keys are option names, or phrases."""
 
@@ -53,6 +60,7 @@ class Trainer:
         identity: dict[str, Any],
         exp_dir: Path,
         group: Group,
+        head_start: HeadStart | None = None,
     ) -> None:
         self._task, self._data, self._settings, self._group = task, data, settings, group
         self._config, self._optimizer_config = settings[TrainConfig], settings[OptimizerConfig]
@@ -63,7 +71,7 @@ class Trainer:
         identity = identity | {"optimizer": self._optimizer_config.optimizer}
         self._facts = RunFacts(identity, settings.plain("result"))
         self._experiment = Experiment(exp_dir, self._config)
-        self._step = 0
+        self._step, self._first_optimizer = head_start or HeadStart()
         self._last_step = self._config.max_steps or math.inf  # as far as is known
         self._best_loss = math.inf
         self._unreadable = 0  # cuts, in this epoch
@@ -130,8 +138,9 @@ class Trainer:
         speed, data = self._settings[SpeedConfig], self._data
         try:
             self._stepper = Stepper(task, self._optimizer_config, precision, group, speed)
-            if state:
-                self._stepper.load_optimizer(state["optimizer"])
+            if moments := state["optimizer"] if state else self._first_optimizer:
+                self._stepper.load_optimizer(moments)
+            self._first_optimizer = None
             with group.watch("warming up", meets_peers=True):
                 self._stepper.warm_up(self._data.dummy_batch(FILLER_BATCH.shape))
         except (RuntimeError, MemoryError) as error:

@@ -1,0 +1,109 @@
+"""wav2vec 2.0 and its kin, built by `transformers` from plain settings. They take samples."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from nunatak.errors import UserError
+from nunatak.models.base import CtcModel, Encoded, Lengths
+from nunatak.models.config import ModelConfig
+from nunatak.models.layers import ctc_output, length_mask
+
+# By model_type: those whose encoder keeps masked padding out.
+ARCHITECTURES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
+# All that is taken from a config. Other keys could make transformers fetch and run kernels.
+NETWORK_KEYS = (
+    *("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
+    *("hidden_act", "hidden_dropout", "activation_dropout", "attention_dropout", "layer_norm_eps"),
+    *("feat_proj_dropout", "feat_proj_layer_norm", "feat_extract_norm", "feat_extract_activation"),
+    *("conv_dim", "conv_stride", "conv_kernel", "conv_bias", "num_conv_pos_embeddings"),
+    *("num_conv_pos_embedding_groups", "do_stable_layer_norm", "adapter_attn_dim"),
+    *("num_buckets", "max_bucket_distance"),
+)
+
+
+def _network(settings: dict[str, Any]) -> Any:
+    """Its weights are left unset, since a checkpoint always fills them."""
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("a Hugging Face model needs: pip install transformers") from None
+    name = ARCHITECTURES[settings["model_type"]]
+    known = {key: settings[key] for key in NETWORK_KEYS[1:] if key in settings}
+    # A dropped layer would get no gradient, and transformers' masks ignore our seeds.
+    config = getattr(transformers, f"{name}Config")(**known, layerdrop=0.0, mask_time_prob=0.0)
+    build = getattr(transformers, f"{name}Model")
+    with torch.device("meta"):
+        network = build(config)
+    return network.to_empty(device="cpu")
+
+
+class HuggingFaceCtc(CtcModel):
+    """Its input is what `compute_features` makes of samples."""
+
+    options = ("model",)
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        num_features: int,
+        vocab_size: int,
+        network: dict[str, Any],
+        normalizes: bool,
+        frame_shift: int,  # samples in an input frame
+    ) -> None:
+        super().__init__(config)
+        self._network, self._normalizes, self._shift = network, normalizes, frame_shift
+        built = _network(network)
+        self.feature_extractor = built.feature_extractor
+        self.feature_extractor._freeze_parameters()  # as in the paper's fine-tuning
+        self.feature_projection, self.encoder = built.feature_projection, built.encoder
+        self.output = ctc_output(built.config.hidden_size, vocab_size)
+        self._reach, self._stride = 1, 1  # of an output frame, in samples
+        for kernel, stride in zip(built.config.conv_kernel, built.config.conv_stride, strict=True):
+            self._reach += (kernel - 1) * self._stride
+            self._stride *= stride
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "network": self._network,
+            "normalizes": self._normalizes,
+            "frame_shift": self._shift,
+        }
+
+    def output_lengths(self, lengths: Lengths) -> Lengths:
+        # By the fewest samples that so many frames hold. With the usual strides, all give as many.
+        spare = lengths * self._shift - self._shift // 2 - self._reach
+        return spare * (spare > 0) // self._stride + 1
+
+    def _front_end(self, samples: Tensor) -> Tensor:
+        """(batch, samples) -> (batch, frames, channels). It normalises over time: no padding."""
+        if self._normalizes:
+            samples = samples - samples.mean(dim=1, keepdim=True)
+            samples = samples / (samples.square().mean(dim=1, keepdim=True) + 1e-7).sqrt()
+        return self.feature_extractor(samples).transpose(1, 2)
+
+    def _encode(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        x = self.feature_projection(x)
+        x = self.encoder(x[0] if isinstance(x, tuple) else x, attention_mask=mask)[0]
+        return self.output(x).float().log_softmax(dim=-1), x
+
+    def unpadded(self, samples: Tensor) -> Tensor:
+        """Log-probabilities for (batch, samples) of one length."""
+        return self._encode(self._front_end(samples), None)[0]
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
+        shift, rows = self._shift, []
+        for row, length in zip(features, lengths.tolist(), strict=True):
+            last = row[length - 1]
+            samples = torch.cat([row[: length - 1, :shift].flatten(), last[: int(last[-1])]])
+            missing = max(self._reach, length * shift - shift // 2) - len(samples)
+            frames = self._front_end(F.pad(samples, (0, max(0, missing)))[None])[0]
+            rows.append(frames[: self.output_lengths(length)])
+        x = pad_sequence(rows, batch_first=True)
+        x = F.pad(x, (0, 0, 0, self.output_lengths(features.size(1)) - x.size(1)))
+        mask = length_mask(self.output_lengths(lengths).to(x.device), x.size(1))
+        return Encoded(*self._encode(x, mask), mask)
