@@ -1,15 +1,19 @@
 """Stage 1: compute 80-bin filterbanks, and write the cuts into data/fbank/."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.cli.step import run_step
-from nunatak.config import option
+from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.cli.step import StepPlace, module_for_preparation, run_step
+from nunatak.config import option, parse_flags
 from nunatak.data.corpus import AsrDataModule
-from nunatak.data.extract import extract_corpus, extract_noise
+from nunatak.data.extract import extract_corpus, extract_noise, extract_share
 from nunatak.data.features import FeatureConfig
 from nunatak.data.manifests import StageOneOptions
 from nunatak.data.workdir import WorkDir
+from nunatak.errors import UserError, report_errors
+from nunatak.logs import log_to_terminal
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Options(StageOneOptions):
     """Features."""
 
     musan_dir: Path | None = option(None, "MUSAN, or any folder of WAV files of noise")
+    features: str = option("all", "all, or I/N: the share of task I, from 1, of N")
 
 
 def compute(module: AsrDataModule, work: WorkDir, options: Options) -> None:
@@ -26,5 +31,21 @@ def compute(module: AsrDataModule, work: WorkDir, options: Options) -> None:
         extract_noise(options.musan_dir.resolve(), work, config, options.num_jobs)
 
 
+def compute_share(place: StepPlace, options: Options) -> None:
+    """Tasks run side by side, so each locks its shards and not the work folder."""
+    share = re.fullmatch(r"([0-9]+)/([0-9]+)", options.features)
+    if not share or not 1 <= int(share[1]) <= int(share[2]):
+        raise UserError(f"--features is {options.features!r}. Use all, or I/N with I from 1 to N.")
+    log_to_terminal()
+    module = module_for_preparation(load_datamodule(find_recipe(place.recipe)))
+    work = WorkDir(place.work_dir.absolute())
+    extract_share(module, work, int(share[1]), int(share[2]), options.num_jobs)
+
+
 if __name__ == "__main__":
-    run_step(compute, Options, __doc__)
+    with report_errors():
+        settings = parse_flags([StepPlace, Options], __doc__)
+        if settings[Options].features == "all":
+            run_step(compute, Options, __doc__)
+        else:
+            compute_share(settings[StepPlace], settings[Options])

@@ -20,7 +20,7 @@ option() {
 }
 
 stage='' stop_stage='' work_dir='' corpus_dir='' demo='' musan_dir='' mirror='' parts=''
-download_musan='' num_jobs='' max_bad_share=''
+download_musan='' num_jobs='' max_bad_share='' features=''
 option stage 0 "First stage: 0 download, 1 manifests and features, 2 tokens and language model"
 option stop_stage 2 "Last stage"
 option work_dir "" "The folder that gets data/ (default: this recipe's)"
@@ -32,6 +32,7 @@ option musan_dir "" "MUSAN, for noise (default: musan/ beside the corpus or in d
 option download_musan false "Fetch MUSAN (11 GB) in stage 0"
 option mirror "" "Download from this server, which has the same paths as the corpus's home"
 option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Processes for stage 1"
+option features all "Over machines: none stops after the manifests, and I/N then makes one share"
 option max_bad_share 0.02 "Largest share of a training part to leave out as unreadable"
 lm='' lm_text='' lm_order='' hlg=''
 if [[ -f $recipe_dir/decode.py ]]; then
@@ -40,7 +41,7 @@ if [[ -f $recipe_dir/decode.py ]]; then
   option lm_order 3 "Order of the language model that is trained"
   option hlg auto "Build the decoding graph now: true, false, or auto for up to 5 million n-grams"
 fi
-not_remembered=" stage stop_stage work_dir num_jobs "
+not_remembered=" stage stop_stage work_dir num_jobs features "
 
 is_option() { [[ $1 =~ ^[a-z_0-9]+$ && " ${option_names[*]} " == *" $1 "* ]]; }
 was_given() { [[ $given == *" $1 "* ]]; }
@@ -100,6 +101,7 @@ recall() {
 
 remember() {
   local name
+  [[ $features != */* ]] || return 0 # many machines run these at once
   mkdir -p "$work_dir/data"
   {
     echo "recipe=$recipe"
@@ -115,6 +117,12 @@ parse_options() {
   [[ $stage =~ ^-?[0-9]+$ && $stop_stage =~ ^[0-9]+$ ]] || die "--stage and --stop-stage take numbers."
   ((stage <= stop_stage && stage <= 2)) ||
     die "--stage $stage selects nothing: prepare.sh has stages 0 to 2. train.py comes next."
+  case $features in
+    all) ;;
+    none) stop_stage=1 ;;
+    */*) stage=1 stop_stage=1 ;;
+    *) die "--features is '$features'. Use all, none, or I/N for the share of task I of N." ;;
+  esac
   work_dir=${work_dir:-$recipe_dir}
   memory=$work_dir/data/prepare.conf
   recipe=$recipe_dir
@@ -135,6 +143,9 @@ parse_options() {
   if [[ -n $corpus_dir && ! -d $corpus_dir ]] && ((stage <= 1)); then
     [[ -n ${corpus_may_be_file:-} && -f $corpus_dir ]] ||
       die "$corpus_dir: there is no such ${corpus_may_be_file:+file or }folder. Check --corpus-dir."
+  fi
+  if [[ $features == */* && ! -d $work_dir/data/manifests ]]; then
+    die "$work_dir has no manifests. Run prepare.sh --features none first."
   fi
   find_python
   # Until a stage has passed, a mistyped flag must not replace what is remembered.
@@ -171,16 +182,19 @@ get_corpus() {
 
 # Stage 1, in two steps.
 make_manifests() {
+  [[ $features != */* ]] || return 0
   step prepare_manifests --parts "$parts" --demo "$demo" ${corpus_dir:+--corpus-dir "$corpus_dir"} \
     --max-bad-share "$max_bad_share" --num-jobs "$num_jobs"
 }
 
 make_features() {
   local noise=$musan_dir folder
+  [[ $features != none ]] || return 0
   for folder in ${corpus_dir:+"$corpus_dir/../musan"} "$work_dir/download/musan"; do
     if [[ -z $noise && -d $folder ]]; then noise=$folder; fi
   done
-  step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" ${noise:+--musan-dir "$noise"}
+  step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" --features "$features" \
+    ${noise:+--musan-dir "$noise"}
 }
 
 # Stage 2, after the tokens: the n-gram and its graph. Any flags go to local/prepare_lm.py.

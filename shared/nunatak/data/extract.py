@@ -1,14 +1,16 @@
 """Stage 1, second half: features, in shards that run in parallel and survive an interruption."""
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +34,7 @@ from nunatak.data.manifests import (
 )
 from nunatak.data.workdir import MUSAN_MANIFEST, Manifests, WorkDir
 from nunatak.errors import UserError
-from nunatak.files import Stamp, file_state, write_text
+from nunatak.files import Stamp, file_state, locked, write_text
 from nunatak.logs import progress_bar
 from nunatak.ranks.process import die_with_parent, stop_signals_held
 
@@ -59,20 +61,40 @@ class _Shard:
         return self.archive.with_name(f".{self.archive.stem}.faults")
 
 
-def _split(part: str, cuts: Sequence[Cut], folder: Path, config: FeatureConfig) -> list[_Shard]:
-    numbers = np.cumsum([cut["duration"] for cut in cuts]) // SHARD_SECONDS
-    shards = []
-    for number, rows in enumerate(np.split(range(len(cuts)), np.flatnonzero(np.diff(numbers)) + 1)):
-        members = [cuts[row] for row in rows]
-        states = [file_state(Path(cut["recording"]["sources"][0]["source"])) for cut in members]
-        stamp = Stamp(folder / f".feats-{number}.done", members, states, config)
-        shards.append(_Shard(part, folder / f"feats-{number}.lca", members, config, stamp))
-    return shards
+def _group(cuts: Iterable[Cut]) -> Iterator[list[Cut]]:
+    members: list[Cut] = []
+    seconds = 0.0
+    for cut in cuts:
+        before, seconds = seconds, seconds + cut["duration"]
+        if members and seconds // SHARD_SECONDS != before // SHARD_SECONDS:
+            yield members
+            members = []
+        members.append(cut)
+    if members:
+        yield members
+
+
+def _shard(part: str, number: int, cuts: list[Cut], folder: Path, config: FeatureConfig) -> _Shard:
+    states = [file_state(Path(cut["recording"]["sources"][0]["source"])) for cut in cuts]
+    stamp = Stamp(folder / f".feats-{number}.done", cuts, states, config)
+    return _Shard(part, folder / f"feats-{number}.lca", cuts, config, stamp)
+
+
+def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) -> list[_Shard]:
+    return [_shard(part, n, members, folder, config) for n, members in enumerate(_group(cuts))]
 
 
 def _extract(shard: _Shard) -> int:
+    """Another machine may be at the same shard, as when Slurm starts a task again."""
+    lock = shard.archive.with_name(f".{shard.archive.stem}.lock")
+    with locked(lock, wait_seconds=math.inf, busy=""):
+        if not shard.stamp.is_current():
+            _write_shard(shard)
+    return len(shard.cuts)
+
+
+def _write_shard(shard: _Shard) -> None:
     shard.stamp.clear()
-    shard.archive.parent.mkdir(parents=True, exist_ok=True)
     done, faults = [], []
     with LilcomChunkyWriter(shard.archive) as writer:
         for cut in shard.cuts:
@@ -101,7 +123,6 @@ def _extract(shard: _Shard) -> int:
     write_manifest(shard.manifest, done)
     write_faults(shard.faults, faults)
     shard.stamp.write([shard.archive, shard.manifest, shard.faults])
-    return len(shard.cuts)
 
 
 def _start_worker(parent_id: int) -> None:
@@ -169,6 +190,34 @@ def _speech_cuts(folder: Path, corpus: str, part: str) -> Iterator[Cut]:
         yield cut | {"channel": segment["channel"], "type": "MonoCut"} if is_mono else cut
 
 
+def _feature_folder(work: WorkDir, corpus: str, part: str) -> Path:
+    return work.fbank / f"{corpus}_feats_{part}"
+
+
+def extract_share(
+    module: AsrDataModule, work: WorkDir, task: int, tasks: int, num_jobs: int
+) -> None:
+    """The shards of task `task`, from 1, of `tasks`. `extract_corpus` later joins them."""
+    corpus, config = module.corpus, FeatureConfig(module.sample_rate)
+    groups = (
+        (part, number, cuts)
+        for part in Manifests(work.manifests, corpus, "recordings").parts()
+        for number, cuts in enumerate(_group(_speech_cuts(work.manifests, corpus, part)))
+    )
+    shards = [
+        _shard(part, number, cuts, _feature_folder(work, corpus, part), config)
+        for part, number, cuts in islice(groups, task - 1, None, tasks)
+    ]
+    if pending := [shard for shard in shards if not shard.stamp.is_current()]:
+        Manifests(work.fbank, corpus).set_parts(None)
+        _extract_all(pending, num_jobs)
+    logger.info(
+        "Task %d of %d made %d shards, and found %d done. When all tasks have ended, run "
+        "prepare.sh without --features.",
+        *(task, tasks, len(pending), len(shards) - len(pending)),
+    )
+
+
 def extract_corpus(module: AsrDataModule, work: WorkDir, options: StageOneOptions) -> None:
     """Write `fbank/CORPUS_cuts_PART.jsonl.gz` with its features, and print a summary."""
     corpus, config = module.corpus, FeatureConfig(module.sample_rate)
@@ -177,8 +226,8 @@ def extract_corpus(module: AsrDataModule, work: WorkDir, options: StageOneOption
     shards = {
         part: _split(
             part,
-            list(_speech_cuts(work.manifests, corpus, part)),
-            work.fbank / f"{corpus}_feats_{part}",
+            _speech_cuts(work.manifests, corpus, part),
+            _feature_folder(work, corpus, part),
             config,
         )
         for part in parts

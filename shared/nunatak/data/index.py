@@ -4,6 +4,7 @@ Each manifest is unpacked once into `.index/` beside it: its lines in one file, 
 and lengths in arrays. A forked worker then shares a few arrays, not a million Python objects.
 """
 
+import functools
 import hashlib
 import json
 import math
@@ -19,10 +20,11 @@ import numpy as np
 
 from nunatak.data.cuts import Cut, cut_frames, cut_text, read_manifest_lines
 from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
-from nunatak.data.tokenizer import UNKNOWN_ID, Tokenizer
+from nunatak.data.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
 from nunatak.errors import UserError
 from nunatak.files import atomic_write, digest, file_state, locked
 
+_CACHED_WORDS = 300_000
 _LAYOUT = 1  # part of each cache's name, so that another layout builds its own
 
 
@@ -92,12 +94,27 @@ class _ManifestIndex:
 
     def token_counts(self, tokenizer: Tokenizer) -> np.ndarray:
         def build() -> dict[str, Any]:
-            blocks, texts = [], self.texts()
+            blocks, texts, encode = [], self.texts(), _encoder(tokenizer, self.texts())
             while block := list(islice(texts, 20_000)):
-                blocks.append(_count_tokens(tokenizer.encode_many(block)))
+                blocks.append(_count_tokens(encode(block)))
             return {"counts": np.concatenate(blocks, axis=1)}
 
         return self._cached(f"tokens-{digest(tokenizer.state())}", build)["counts"]
+
+
+def _encoder(tokenizer: Tokenizer, texts: Iterator[str]) -> Callable[[list[str]], list[list[int]]]:
+    """Words recur, so where no token spans two of them, each is encoded only once."""
+    encode_word = functools.lru_cache(_CACHED_WORDS)(tokenizer.encode)
+
+    def by_word(block: list[str]) -> list[list[int]]:
+        return [[*chain.from_iterable(map(encode_word, text.split()))] for text in block]
+
+    sample = list(islice(texts, 200))
+    has_words = sum(" " in text for text in sample) > len(sample) / 2
+    starts_words = WORD_START in tokenizer.symbols
+    spans_words = any(WORD_START in symbol[1:] for symbol in tokenizer.symbols)
+    is_safe = starts_words and not spans_words and by_word(sample) == tokenizer.encode_many(sample)
+    return by_word if has_words and is_safe else tokenizer.encode_many
 
 
 def _count_tokens(encoded: Sequence[Sequence[int]]) -> np.ndarray:

@@ -1,0 +1,141 @@
+#!/usr/bin/env python3
+"""Measure what a large corpus costs before and beside training. Linux only.
+
+start: train.py's time to its first step and its peak memory, on generated LibriSpeech-shaped cuts.
+workers: the private memory of two loader workers over many batches of the largest such corpus.
+padding: the share of padded frames, fillers included, on the lengths of --work-dir's training set.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.cli.train import SPEEDS, build_task_and_data, parse_train_flags
+from nunatak.config import option, parse_flags
+from nunatak.data.features import FRAMES_PER_SECOND
+from nunatak.data.generated import write_generated
+from nunatak.data.index import CutIndex
+from nunatak.data.plan import Planner, PlanSettings, frames_at_speed
+from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.dist import Placement
+from nunatak.errors import UserError, report_errors
+from nunatak.ranks.group import Group
+
+RECIPE = find_recipe("librispeech")
+TRAIN_FLAGS = ["--config", "tiny", "--device", "cpu", "--num-workers", "2", "--memory-gb", "0"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Benchmark."""
+
+    checks: tuple[Literal["start", "workers", "padding"], ...] = option(
+        ("start", "workers"), "What to measure"
+    )
+    cuts: tuple[int, ...] = option((100_000, 1_000_000), "Sizes of the corpus", at_least=100)
+    batches: int = option(2000, "For workers", at_least=4)
+    work_dir: Path | None = option(None, "For padding: a folder that has been through stage 1")
+
+
+def _train_to_first_step(work: Path, exp: str, steps: int) -> str:
+    flags = ["--work-dir", work, "--exp-dir", work / exp, "--max-steps", steps, "--log-interval", 1]
+    command = [sys.executable, str(RECIPE / "train.py"), *TRAIN_FLAGS, *map(str, flags)]
+    started, output, figures = time.monotonic(), [], ""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr or ():
+            output.append(line)
+            if ": loss " in line and not figures:
+                ticks = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+                cpu = (int(ticks[11]) + int(ticks[12])) / os.sysconf("SC_CLK_TCK")
+                peak = _megabytes(process.pid, "status", "VmHWM")
+                figures = f"{time.monotonic() - started:8.1f}{cpu:8.1f}{peak:9.0f}"
+    if process.returncode or not figures:
+        raise UserError(f"train.py failed:\n{''.join(output)}")
+    return figures
+
+
+def _megabytes(process: int | None, file: str, *names: str) -> float:
+    lines = (line.split() for line in Path(f"/proc/{process}/{file}").read_text().splitlines())
+    return sum(int(words[1]) for words in lines if words[0].rstrip(":") in names) * 1024 / 1e6
+
+
+def measure_start(work: Path, cuts: int) -> None:
+    for name, exp, steps in (("first", "a", 2), ("again", "b", 2), ("resume", "a", 4)):
+        print(f"{cuts:>10,}  {name:<8}{_train_to_first_step(work, exp, steps)}", flush=True)
+
+
+def worker_megabytes(work: Path, batches: int) -> list[float]:
+    """The larger worker's private memory after each quarter of the batches."""
+    module = load_datamodule(RECIPE)
+    settings = parse_train_flags(module, None, [*TRAIN_FLAGS, "--work-dir", str(work)])
+    group, others = Group(Placement(), torch.device("cpu")), multiprocessing.active_children()
+    steps = build_task_and_data(module(), settings, group)[1].steps(1)
+    sizes = []
+    for _ in range(4):
+        for _ in islice(steps, batches // 4):
+            pass
+        workers = [child.pid for child in multiprocessing.active_children() if child not in others]
+        private = ("smaps_rollup", "Private_Clean", "Private_Dirty")
+        sizes.append(max(_megabytes(worker, *private) for worker in workers))
+    return sizes
+
+
+def padding_share(frames: np.ndarray, settings: PlanSettings) -> float:
+    planner = Planner(frames, np.ones_like(frames), settings)
+    batches = [batch for epoch in (1, 2, 3) for batch in planner.plan(epoch).deal(0, 0, 1, 1)]
+    real = sum(int(frames_at_speed(frames[batch.cuts], batch.speeds).sum()) for batch in batches)
+    return 1 - real / sum(batch.shape.rows * batch.shape.frames for batch in batches)
+
+
+def measure_padding(work: WorkDir) -> None:
+    module = load_datamodule(find_recipe(work.remembered().get("recipe", "librispeech")))()
+    manifests = Manifests(work.fbank, module.corpus)
+    frames = CutIndex([*map(manifests.path, module.train_parts(manifests.parts()))]).frames
+    print("padding at --max-duration, with speed perturbation")
+    for copies in (1, 20):
+        for buckets in (16, 32):
+            lengths, plain = np.tile(frames, copies), PlanSettings(0, buckets, SPEEDS)
+            shares = {
+                s: padding_share(lengths, replace(plain, max_frames=s * FRAMES_PER_SECOND))
+                for s in (200, 500, 1000)
+            }
+            cells = "".join(f"{seconds:>7} s: {share:5.1%}" for seconds, share in shares.items())
+            print(f"{len(frames):,} lengths x {copies:<2}, {buckets} buckets{cells}")
+
+
+def main() -> None:
+    options = parse_flags([Options], __doc__)[Options]
+    if ("padding" in options.checks) != bool(options.work_dir):
+        raise UserError("--checks padding and --work-dir go together. Give both, or neither.")
+    if options.work_dir:
+        measure_padding(WorkDir(options.work_dir))
+    if "start" in options.checks:
+        print(f"{'cuts':>10}  {'start':<8}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
+    for cuts in sorted(options.cuts):
+        has_workers = "workers" in options.checks and cuts == max(options.cuts)
+        if "start" in options.checks or has_workers:
+            with tempfile.TemporaryDirectory() as folder:
+                write_generated(WorkDir(Path(folder)), "librispeech", cuts)
+                if "start" in options.checks:
+                    measure_start(Path(folder), cuts)
+                if has_workers:
+                    sizes = " ".join(
+                        f"{s:.1f}" for s in worker_megabytes(Path(folder), options.batches)
+                    )
+                    print(f"a worker's MB after each quarter of {options.batches} batches: {sizes}")
+
+
+if __name__ == "__main__":
+    with report_errors():
+        main()

@@ -1,0 +1,330 @@
+#!/usr/bin/env python3
+"""Measure training speed, loading included, against icefall's AISHELL conformer_ctc.
+
+All contenders get the same batches from one loader, the same width and depth, and a process of
+their own. icefall's batches lose their fillers, and are padded only to their longest cut.
+Other flags are train.py's, such as --max-duration or --on-the-fly-feats.
+"""
+
+import importlib.util
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.cli.train import build_task_and_data, parse_train_flags
+from nunatak.config import Parser, Settings, option
+from nunatak.data.batch import Batch
+from nunatak.data.generated import write_generated
+from nunatak.data.source import LoaderConfig, PlannedData, Step
+from nunatak.data.tokenizer import SOS_EOS_ID
+from nunatak.data.workdir import WorkDir
+from nunatak.dist import Placement, pick_device
+from nunatak.errors import UserError, report_errors
+from nunatak.files import json_line, write_text
+from nunatak.logs import log_to_terminal
+from nunatak.models.config import ModelConfig
+from nunatak.ranks.group import Group
+from nunatak.ranks.launch import LaunchConfig
+from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.precision import PrecisionConfig
+from nunatak.training.optimizer import OptimizerConfig
+from nunatak.training.speed import SpeedConfig
+from nunatak.training.step import Stepper
+
+ICEFALL_RECIPE = "egs/aishell/ASR/conformer_ctc"
+ICEFALL_MODULES = ("label_smoothing", "subsampling", "transformer", "conformer")  # none needs k2
+FAST_FLAGS = {
+    "compiled": ["--compile", "true"],
+    "graphs": ["--cuda-graphs", "true"],
+    "fast": ["--compile", "true", "--cuda-graphs", "true", "--overlap-copies", "true"],
+}
+Name = Literal["icefall", "icefall-bf16", "ours", "compiled", "graphs", "fast"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Benchmark."""
+
+    icefall_dir: Path | None = option(None, "A checkout of icefall (default: measure ours alone)")
+    contenders: tuple[Name, ...] = option(
+        (), "fast is compiled with graphs (default: ours and icefall, on a GPU also under bf16)"
+    )
+    work_dir: Path | None = option(None, "Past stage 2 (default: generate AISHELL-shaped cuts)")
+    config: str = option("large", "A name in the recipe's conf/, or a YAML file")
+    steps: int | None = option(None, "To time (default: 200 on a GPU, else 4)", at_least=1)
+    untimed_steps: int | None = option(None, "Before them (default: 20, else 1)", at_least=1)
+    generated_cuts: int = option(120_000, "As many as AISHELL has", at_least=10)
+    results: Path | None = option(None, "Also write the figures here, as JSON lines")
+
+
+class Contender(Protocol):
+    model: torch.nn.Module
+    uses_bf16: bool
+
+    def step(self, step: Step) -> Tensor:
+        """Train, and return figures that are finite if all went well."""
+
+    def forward(self, batch: Batch) -> object: ...
+
+
+class Ours:
+    def __init__(self, task: CtcTask, data: PlannedData, settings: Settings, group: Group) -> None:
+        self.model, self._device = task, group.device
+        precision = settings[PrecisionConfig]
+        self.uses_bf16 = precision.uses_bf16(group.device)
+        stepper = Stepper(task, settings[OptimizerConfig], precision, group, settings[SpeedConfig])
+        stepper.speed_up(map(data.dummy_batch, data.planner.shapes))
+        if group.device.type == "cuda":  # cuDNN times its kernels once for each shape
+            for shape in data.planner.shapes:
+                stepper.warm_up(data.dummy_batch(shape))
+        self._stepper = stepper
+
+    def step(self, step: Step) -> Tensor:
+        counts = self._stepper.task.counts(step.batches[0])
+        return self._stepper.step(step.batches, step.seeds, counts, lr=1e-5)
+
+    def forward(self, batch: Batch) -> object:
+        return self.model.eval()(batch.to(self._device))
+
+
+def _import_icefall(checkout: Path) -> dict[str, ModuleType]:
+    sys.dont_write_bytecode = True  # the checkout is the user's
+    warnings.filterwarnings("ignore", "enable_nested_tensor|Support for mismatched")
+    for name in ICEFALL_MODULES:
+        spec = importlib.util.spec_from_file_location(
+            name, checkout / ICEFALL_RECIPE / f"{name}.py"
+        )
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return {name: sys.modules[name] for name in ICEFALL_MODULES}
+
+
+class Icefall:
+    """Its model and optimiser, with the settings and the read-backs of its train.py."""
+
+    def __init__(self, checkout: Path, task: CtcTask, device: torch.device, bf16: bool) -> None:
+        modules, config = _import_icefall(checkout), task.model.config
+        self.model = modules["conformer"].Conformer(
+            num_features=task.features.num_mel_bins,
+            num_classes=task.tokenizer.vocab_size,
+            subsampling_factor=config.subsampling_factor,
+            d_model=config.attention_dim,
+            nhead=config.nhead,
+            dim_feedforward=config.feedforward_dim,
+            num_encoder_layers=config.num_encoder_layers,
+            num_decoder_layers=config.num_decoder_layers if config.att_rate else 0,
+            dropout=config.dropout,
+            cnn_module_kernel=config.cnn_module_kernel,
+            use_feat_batchnorm=True,
+        )
+        self.model.to(device)
+        self._optimizer = modules["transformer"].Noam(
+            self.model.parameters(), config.attention_dim, 5.0, 36_000, weight_decay=1e-5
+        )
+        self._device, self.uses_bf16, self._att_rate = device, bf16, config.att_rate
+        self._k2 = importlib.import_module("k2") if importlib.util.find_spec("k2") else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        rows = len(batch.ids)
+        frames, counts = batch.feature_lengths[:rows], batch.token_lengths[:rows]
+        features = batch.features[:rows, : int(frames.max())].to(self._device)
+        tokens = [row[:n] for row, n in zip(batch.tokens.tolist(), counts.tolist(), strict=False)]
+        spans = {
+            "sequence_idx": torch.arange(rows),
+            "start_frame": frames * 0,
+            "num_frames": frames,
+        }
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.uses_bf16):
+            log_probs, memory, mask = self.model(features, spans)
+            losses = [(1 - self._att_rate) * self._ctc(log_probs.float(), frames // 4, tokens)]
+            if self._att_rate:
+                attention = self.model.decoder_forward(memory, mask, tokens, SOS_EOS_ID, SOS_EOS_ID)
+                losses.append(self._att_rate * attention)
+        for loss in losses:
+            loss.item()
+        return torch.stack(losses).sum()
+
+    def _ctc(self, log_probs: Tensor, lengths: Tensor, tokens: list[list[int]]) -> Tensor:
+        if k2 := self._k2:
+            order = lengths.argsort(descending=True)
+            segments = torch.stack([order, order * 0, lengths[order]], dim=1).int()
+            graphs = k2.ctc_graph([tokens[row] for row in order], device=self._device)
+            scores = k2.DenseFsaVec(log_probs, segments, allow_truncate=3)
+            return k2.ctc_loss(graphs, scores, output_beam=10, reduction="sum")
+        flat = torch.tensor([token for row in tokens for token in row], device=self._device)
+        lengths, counts = lengths.clamp(max=log_probs.size(1)), torch.tensor([*map(len, tokens)])
+        return F.ctc_loss(log_probs.transpose(0, 1), flat, lengths, counts, 0, "sum", True)
+
+    def step(self, step: Step) -> Tensor:
+        loss = self.forward(step.batches[0])
+        self._optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 5.0)
+        self._optimizer.step()
+        return loss.detach()
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.monotonic()
+
+
+def _peak_flops(device: torch.device) -> float:
+    """The best that a large matrix product reaches: in bf16 on a GPU that has it, else in fp32."""
+    size = 8192 if device.type == "cuda" else 1536
+    kind = torch.bfloat16 if PrecisionConfig().uses_bf16(device) else torch.float32
+    matrix, times = torch.randn(size, size, device=device, dtype=kind), []
+    for _ in range(8):
+        started = _clock(device)
+        matrix @ matrix
+        times.append(_clock(device) - started)
+    return 2 * size**3 / min(times)
+
+
+def _flops_per_audio_second(forward: Callable[[Batch], object], batch: Batch) -> float:
+    """Backward costs twice forward. The counter does not know every fused attention kernel."""
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        forward(batch)
+    return 3 * counter.get_total_flops() / batch.seconds
+
+
+def _settings(options: Options, flags: Sequence[str]) -> tuple[Any, Settings]:
+    assert options.work_dir
+    recipe = WorkDir(options.work_dir).remembered().get("recipe", "aishell")
+    module = load_datamodule(find_recipe(recipe))
+    place = ["--work-dir", str(options.work_dir), "--config", options.config]
+    settings = parse_train_flags(module, None, [*place, *flags])
+    return module(settings[module.Options]), settings
+
+
+def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any]:
+    log_to_terminal()
+    module, settings = _settings(options, [*flags, *FAST_FLAGS.get(name, ())])
+    device = pick_device(Placement(), settings[LaunchConfig].device)
+    group, is_gpu = Group(Placement(), device), device.type == "cuda"
+    task, data, *_ = build_task_and_data(module, settings, group)
+    steps = data.steps(1)
+
+    started = _clock(device)
+    contender: Contender
+    if options.icefall_dir and name.startswith("icefall"):
+        contender = Icefall(options.icefall_dir, task, device, name.endswith("bf16"))
+    else:
+        contender = Ours(task, data, settings, group)
+    del task
+    for step in islice(steps, options.untimed_steps or (20 if is_gpu else 1)):
+        contender.step(step)
+    warm, cpu_started = _clock(device), time.process_time()
+    audio, waited, figures = 0.0, 0.0, []
+    for _ in range(options.steps or (200 if is_gpu else 4)):
+        asked = time.monotonic()
+        step = next(steps)
+        waited += time.monotonic() - asked
+        figures.append(contender.step(step))
+        audio += step.batches[0].seconds
+    elapsed, cpu_time = _clock(device) - warm, time.process_time() - cpu_started
+    if not torch.stack(figures).isfinite().all():
+        raise UserError(f"{name} had a non-finite loss, so its speed means nothing.")
+
+    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    host_peak *= 1 if sys.platform == "darwin" else 1024
+    peak = torch.cuda.max_memory_reserved() if is_gpu else host_peak
+    flops = _flops_per_audio_second(contender.forward, step.batches[0]) * audio / elapsed
+    return {
+        "name": name,
+        "precision": "bf16" if contender.uses_bf16 else "fp32",
+        "parameters_m": sum(p.numel() for p in contender.model.parameters()) / 1e6,
+        "audio_s_per_s": audio / elapsed,
+        "audio_s_per_cpu_s": audio / cpu_time,
+        "peak_gb": peak / 1e9,
+        "flops_share": flops / _peak_flops(device),
+        "warm_up_s": warm - started,
+        "data_wait": waited / elapsed,
+    }
+
+
+def _contenders(options: Options, settings: Settings, device: torch.device) -> Sequence[Name]:
+    theirs: list[Name] = ["icefall", "icefall-bf16"] if device.type == "cuda" else ["icefall"]
+    names = options.contenders or [*theirs * bool(options.icefall_dir), "ours"]
+    if any(name.startswith("icefall") for name in names):
+        if not options.icefall_dir:
+            raise UserError("to measure icefall, give its checkout with --icefall-dir.")
+        for name in ICEFALL_MODULES:
+            if not (path := options.icefall_dir / ICEFALL_RECIPE / f"{name}.py").is_file():
+                raise UserError(f"{path} is missing. --icefall-dir must be a checkout of icefall.")
+        config = settings[ModelConfig]
+        if config.model != "ctc" or config.subsampling_factor != 4:
+            raise UserError("icefall's model is like --model ctc with --subsampling-factor 4 only.")
+    if settings.is_auto("max_duration") or settings.plain("result")["accum_grad"] > 1:
+        raise UserError(
+            "a step is one batch here. Give --max-duration a number, and no --accum-grad."
+        )
+    return names
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    lines = [
+        f"{'':<18}{'params':>8}{'audio s/s':>11}{'ratio':>7}{'per CPU s':>11}{'peak GB':>9}"
+        f"{'of peak FLOP/s':>16}{'warm-up s':>11}{'data wait':>11}"
+    ]
+    lines += [
+        "{name:<13}{precision:<5}{parameters_m:7.1f}M{audio_s_per_s:11.2f}{ratio:7.2f}"
+        "{audio_s_per_cpu_s:11.2f}{peak_gb:9.1f}{flops_share:16.0%}{warm_up_s:11.0f}"
+        "{data_wait:11.1%}".format(**row)
+        for row in rows
+    ]
+    return "\n".join(lines)
+
+
+def main() -> None:
+    values, flags = Parser([Options], __doc__).read_known(None)
+    options = Options(**values)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = options.work_dir or f"{options.generated_cuts:,} generated cuts"
+        is_generated = options.work_dir is None
+        options = replace(options, work_dir=options.work_dir or Path(scratch))
+        settings = _settings(options, flags)[1]
+        device = pick_device(Placement(), settings[LaunchConfig].device)
+        names = _contenders(options, settings, device)
+        if is_generated:
+            recordings = min(300, options.generated_cuts)
+            write_generated(WorkDir(Path(scratch)), "aishell", options.generated_cuts, recordings)
+        rows = []
+        for name in names:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                rows.append(process.submit(measure, name, options, flags).result())
+    rows = [row | {"ratio": row["audio_s_per_s"] / rows[0]["audio_s_per_s"]} for row in rows]
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    print(
+        f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}; {source}, "
+        f"--config {options.config} --max-duration {settings[LoaderConfig].max_duration:g}"
+    )
+    if any(name.startswith("icefall") for name in names):
+        print(f"icefall's CTC loss: {'k2' if importlib.util.find_spec('k2') else 'torch'}")
+    print(_table(rows))
+    if options.results:
+        write_text(options.results, "".join(map(json_line, rows)))
+
+
+if __name__ == "__main__":
+    with report_errors():
+        main()
