@@ -21,7 +21,13 @@ from nunatak.ranks.launch import LaunchConfig, launch
 from nunatak.ranks.process import usable_cores
 
 REQUIRED = ("torch", "lhotse", "lilcom", "sentencepiece", "kaldialign", "kaldi-decoder")
-OPTIONAL = {"k2": "lattices and n-best rescoring; see docs/graphs.md"}
+OPTIONAL = {
+    "k2": "lattices and n-best rescoring; see docs/graphs.md",
+    "tokenizers": "Hugging Face tokenizer.json files",
+    "transformers": "Hugging Face models",
+    "wandb": "Weights & Biases",
+    **dict.fromkeys(("onnx", "onnxruntime", "safetensors"), "export"),
+}
 TEST_BYTES = 32 << 20
 TEST_ROUNDS = 5
 

@@ -1,8 +1,10 @@
 """One optimiser step over all ranks, with nothing read back from the device."""
 
 import gc
+import inspect
 import logging
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -33,6 +35,15 @@ def seed_device(device: torch.device, *entropy: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def _data_parallel(task: Task) -> DistributedDataParallel:
+    # A depthwise kernel's gradient differs from it only in the strides of its axes of size one.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    # Buffers are constants, so no step needs to send them. Newer torch renames the switch.
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    switch: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(task, **switch)
 
 
 def _gradients_in_one_buffer(parameters: Sequence[Tensor]) -> Tensor:
@@ -66,7 +77,7 @@ class Stepper:
         if group.world_size > 1:
             with group.watch("sharing the first weights", meets_peers=True):
                 if self._gradients is None:
-                    self._ddp = DistributedDataParallel(task, broadcast_buffers=False)
+                    self._ddp = _data_parallel(task)
                 else:
                     for tensor in task.state_dict().values():
                         shared = tensor.contiguous()
