@@ -1,0 +1,35 @@
+"""Batches that are made or copied on a GPU equal those of the workers."""
+
+import numpy as np
+import pytest
+import torch
+
+from nunatak.data.augment import AugmentConfig
+from nunatak.data.dataset import SpeechDataset
+from nunatak.data.features import FeatureConfig
+from nunatak.data.index import CutIndex
+from nunatak.data.loader import BatchLoader
+from nunatak.data.plan import Planner, PlanSettings
+from nunatak.data.raw_dataset import RawDataset
+from nunatak.tasks.precision import PrecisionConfig
+
+DEVICE = torch.device("cuda")
+
+
+@pytest.mark.parametrize("on_the_fly", [False, True])
+@pytest.mark.parametrize("kind", [SpeechDataset, RawDataset])
+def test_batches_arrive_whole_while_the_gpu_is_busy(work, kind, on_the_fly):
+    PrecisionConfig().tune(DEVICE, few_shapes=True)  # as in training, with TF32
+    cuts = CutIndex([work / "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"])
+    planner = Planner(cuts.frames, np.ones(len(cuts)), PlanSettings(800, 3, (0.9, 1.0, 1.1)))
+    requests = planner.plan(1).deal(0, 0, 1, 1)
+    augmentation = AugmentConfig(spec_aug_time_warp_factor=10)
+    options = (cuts, FeatureConfig(), None, on_the_fly, augmentation, cuts)
+    busy, arrived = torch.randn(4096, 4096, device=DEVICE), []
+    for batch in BatchLoader(kind(*options), 2, DEVICE, overlaps=True).load(requests):
+        for _ in range(20):  # a batch whose memory is given away too soon changes meanwhile
+            busy @ busy
+        arrived.append(batch.features.clone())
+    for features, request in zip(arrived, requests, strict=True):
+        wanted = SpeechDataset(*options)[request].features
+        torch.testing.assert_close(features.cpu(), wanted, rtol=0, atol=0.02)

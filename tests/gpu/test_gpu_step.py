@@ -1,0 +1,128 @@
+"""The step on a GPU: bf16, real graphs, inductor's kernels and NCCL. See tools/gpu_checks.sh."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as distributed
+
+from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
+from helpers import last_checkpoint, train_here
+from nunatak.data.plan import FILLER_BATCH
+from nunatak.files import read_records
+from nunatak.tasks import ctc
+from nunatak.training.graphs import CudaRecorder
+
+DEVICE = "cuda"
+FAST = [{"cuda_graphs": True}, {"compile": True}, {"cuda_graphs": True, "compile": True}]
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    """Or the tests' many variants of one layer would pass torch's limit, and run uncompiled."""
+    torch.compiler.reset()
+
+
+def some_steps():
+    first, second = ([make_batch(shape, seed) for shape in SHAPES] for seed in (1, 2))
+    return [[first[1], first[0]], [second[0]], [second[1], make_batch(FILLER_BATCH.shape, 3, 0)]]
+
+
+def assert_near(steps, plain_steps, share):
+    """Kernels differ in how they round, so the gradient is compared as a whole."""
+    for step, plain in zip(steps, plain_steps, strict=True):
+        torch.testing.assert_close(step["figures"], plain["figures"], rtol=share, atol=0)
+        names = sorted(plain.keys() - {"figures"})
+        got, wanted = (torch.cat([s[name].flatten() for name in names]) for s in (step, plain))
+        assert (got - wanted).norm() < share * wanted.norm()
+
+
+@pytest.mark.parametrize(("precision", "share"), [("fp32", 1e-3), ("auto", 0.1)])
+def test_plain_step_follows_the_cpu(precision, share):
+    steps = take_steps(make_task(att_rate=0.3), some_steps(), device=DEVICE, precision=precision)
+    assert_near(steps, take_steps(make_task(att_rate=0.3), some_steps()), share)
+
+
+@pytest.mark.parametrize("speed", FAST, ids=str)
+@pytest.mark.parametrize(("precision", "share"), [("fp32", 1e-3), ("bf16", 0.1)])
+def test_fast_step_follows_the_plain_one(speed, precision, share, caplog):
+    fast, plain = (
+        take_steps(make_task(att_rate=0.3), some_steps(), device=DEVICE, precision=precision, **how)
+        for how in (speed, {})
+    )
+    assert "Training without" not in caplog.text
+    assert_near(fast, plain, share)
+
+
+@pytest.mark.parametrize("model", [{"model": "sc_ctc", "cr_ctc": True}, {"model": "deepspeech2"}])
+def test_capture_beside_a_one_rank_nccl_group(model, caplog):
+    plain = take_steps(make_task(**model), some_steps(), device=DEVICE)
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        distributed.all_reduce(torch.ones(1, device=DEVICE))  # sets NCCL's threads to work
+        fast = take_steps(make_task(**model), some_steps(), device=DEVICE, cuda_graphs=True)
+    finally:
+        distributed.destroy_process_group()
+    assert "Training without" not in caplog.text
+    assert_near(fast, plain, 1e-3)
+
+
+@pytest.mark.parametrize("speed", FAST, ids=str)
+def test_dropout_follows_the_seed_of_the_batch(speed):
+    task, batch = make_task(dropout=0.3), make_batch(SHAPES[0], 1)
+    stepper = make_stepper(task, DEVICE, **speed)
+    losses = [stepper.step([batch], [(s,)], task.counts(batch), 0)[0].item() for s in (1, 2, 1)]
+    assert losses[0] == pytest.approx(losses[2], rel=1e-6) != losses[1]
+
+
+def test_model_that_reads_on_the_host_falls_back_and_trains(caplog):
+    task = make_task(dropout=0.1)
+    task.model.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
+    steps = take_steps(task, some_steps(), device=DEVICE, cuda_graphs=True)
+    assert "Training without --cuda-graphs" in caplog.text
+    assert all(step["figures"].isfinite().all() for step in steps)
+
+
+def test_shapes_share_one_pool():
+    recorder, x = CudaRecorder(), torch.ones(2**26, device=DEVICE)  # 268 MB
+    graphs, reserved = [], []
+    with recorder.session():
+        for _ in range(4):
+            graphs.append(recorder.record(lambda: x.copy_(x + 1), lambda: x.copy_(x - 1)))
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < x.nbytes
+
+
+@pytest.mark.parametrize("speed", [{}, FAST[-1]], ids=str)
+def test_nothing_but_torchs_ctc_loss_waits_for_the_gpu(speed, monkeypatch):
+    monkeypatch.setattr(ctc, "ctc_losses", lambda scores, *_, **__: -scores[:, :, 0].sum(dim=1))
+    task, batch = make_task(att_rate=0.3, dropout=0.1), make_batch(SHAPES[0], 1).pin_memory()
+    stepper = make_stepper(task, DEVICE, "auto", **speed)
+    stepper.warm_up(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = stepper.step([batch, batch], [(1,), (2,)], task.counts(batch), 0.01)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures.isfinite().all()
+
+
+def test_fast_run_validates_profiles_and_resumes(work):
+    flags = ["--cuda-graphs", "true", "--overlap-copies", "true", "--device-features", "true"]
+    flags += ["--att-rate", 0.3, "--accum-grad", 2, "--valid-interval", 3, "--max-steps", 12]
+    flags += ["--optimizer", "sgd", "--save-every-n", 6]
+    assert train_here(work, *flags, "--exp-dir", work / "unbroken", "--profile") == 0
+    assert "Captured graphs" in (work / "unbroken/log/log-train-rank-0.txt").read_text()
+    assert '"kernel"' in (work / "unbroken/profile/trace-rank-0.json").read_text()
+    (work / "exp").mkdir()
+    (work / "unbroken/checkpoint-6.pt").rename(work / "exp/checkpoint-6.pt")
+    assert train_here(work, *flags) == 0
+    resumed, unbroken = (last_checkpoint(work / name)["model"] for name in ("exp", "unbroken"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-3)
+
+
+def test_auto_trains_by_default_in_bf16(work):
+    assert train_here(work, "--max-duration", "auto", "--num-workers", 2) == 0
+    log = (work / "exp/log/log-train-rank-0.txt").read_text()
+    assert "on cuda in bf16" in log and "--max-duration auto is" in log
+    assert math.isfinite(read_records(work / "exp/metrics.jsonl")[-1]["valid_loss"])

@@ -1,0 +1,130 @@
+#!/usr/bin/env bash
+# Runs every test and benchmark that needs a GPU. It is sized for 25 minutes on one H100.
+#
+#   tools/gpu_checks.sh --out DIR [--corpus-dir LibriSpeech] [--icefall-dir DIR] [PART...]
+#
+#   tests    tests/gpu
+#   speed    `large` at --max-duration 200 and 1000, against icefall if its checkout is given
+#   input    data wait with stored and on-the-fly features, --max-duration auto, and a trace
+#   seeds    dev loss of the fast path, beside that of three plain seeds
+#   mini     Mini LibriSpeech with conf/mini.yaml, and its greedy WER
+#   decode   tools/benchmark_decode.py on mini's model, with WER on speakers held out of tuning
+#
+# The default is all parts. Each writes DIR/PART.log, and is stopped before 10 minutes are over.
+# The last three prepare DIR/work once, from --corpus-dir or else by downloading.
+
+# shellcheck disable=SC2329  # parts are called by name
+set -euo pipefail
+# shellcheck source=shared/common.sh
+. "$(dirname "$0")/../shared/common.sh"
+
+PART_SECONDS=580
+ALL_PARTS=(tests speed input seeds mini decode)
+FAST=(--compile true --cuda-graphs true --overlap-copies true)
+
+python() { "$NUNATAK_PYTHON" "$@"; }
+benchmark() { python "$NUNATAK_ROOT/tools/benchmark_train.py" "$@"; }
+train() { python -m nunatak train --recipe librispeech --work-dir "$out/work" --config mini "$@"; }
+
+prepare() {
+  [[ ! -f $out/work/prepared ]] || return 0
+  local corpus=(--size mini)
+  [[ -z $corpus_dir ]] || corpus=(--corpus-dir "$corpus_dir")
+  "$NUNATAK_ROOT/egs/librispeech/ASR/prepare.sh" --work-dir "$out/work" "${corpus[@]}" \
+    --vocab-size 100 --config mini --official-lm none --hlg false
+  touch "$out/work/prepared"
+}
+
+part_tests() {
+  cd "$NUNATAK_ROOT"
+  python -m pytest -q -p no:cacheprovider tests/gpu
+}
+
+part_speed() {
+  local seconds theirs=()
+  [[ -z $icefall_dir ]] || theirs=(icefall icefall-bf16)
+  for seconds in 200 1000; do
+    benchmark ${icefall_dir:+--icefall-dir "$icefall_dir"} --contenders "${theirs[@]}" ours fast \
+      --max-duration "$seconds" --steps $((30000 / seconds)) --untimed-steps 10 \
+      --results "$out/speed-$seconds.jsonl"
+  done
+}
+
+part_input() {
+  local flags=(--contenders fast --max-duration 1000 --steps 120 --on-the-fly-feats true)
+  benchmark "${flags[@]}" --results "$out/input-workers.jsonl"
+  benchmark "${flags[@]}" --device-features true --results "$out/input-device.jsonl"
+  prepare
+  train --config large --exp-dir "$out/auto" --max-duration auto --max-steps 8 --profile
+  rm -f "$out"/auto/*.pt
+}
+
+part_seeds() {
+  local seed short=(--max-steps 400 --warmup-steps 80 --if-changed restart)
+  prepare
+  for seed in 1 2 3; do train --exp-dir "$out/seed-$seed" --seed "$seed" "${short[@]}"; done
+  train --exp-dir "$out/seed-1-fast" --seed 1 "${short[@]}" "${FAST[@]}" --device-features true
+  for seed in "$out"/seed-{1,2,3,1-fast}; do
+    echo "${seed##*/}: $(grep -o '"valid_loss": [^,}]*' "$seed/metrics.jsonl" | tail -n 1)"
+  done
+}
+
+part_mini() {
+  prepare
+  time train
+  python -m nunatak decode --recipe librispeech --work-dir "$out/work"
+}
+
+part_decode() {
+  [[ -f $out/work/exp/best-valid-loss.pt ]] || die "decode needs the model of the part mini."
+  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/work" --utterances 20 --hours 5
+  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/work" --checks speed \
+    --untrained large
+}
+
+out='' corpus_dir='' icefall_dir='' parts=() is_inner=false given=()
+while (($#)); do
+  case $1 in
+    -h | --help) sed -n '2,/^$/s/^# \{0,1\}//p' "$0" && exit ;;
+    --inner) is_inner=true ;;
+    --out | --corpus-dir | --icefall-dir)
+      (($# > 1)) || die "$1 needs a folder."
+      [[ $1 == --out || -d $2 ]] || die "$2: there is no such folder. Check $1."
+      name=${1#--}
+      printf -v "${name//-/_}" %s "$(realpath -m "$2")"
+      given+=("$1" "$2")
+      shift
+      ;;
+    *)
+      [[ " ${ALL_PARTS[*]} " == *" $1 "* ]] || die "unknown part $1. Use: ${ALL_PARTS[*]}."
+      parts+=("$1")
+      ;;
+  esac
+  shift
+done
+[[ -n $out ]] || die "give --out, a folder for the results. See --help."
+if $is_inner; then
+  "part_${parts[0]}"
+  exit
+fi
+
+find_python
+python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
+  die "torch sees no GPU. Run \`nunatak doctor\`."
+((${#parts[@]})) || parts=("${ALL_PARTS[@]}")
+mkdir -p "$out"
+failed=0
+for part in "${parts[@]}"; do
+  log "== $part (the log is $out/$part.log)"
+  started=$SECONDS outcome=passed
+  timeout --kill-after 15 "$PART_SECONDS" bash "$0" --inner "${given[@]}" "$part" \
+    >"$out/$part.log" 2>&1 </dev/null &
+  trap 'kill "$!"; wait; exit 130' INT TERM
+  wait "$!" || outcome="failed with status $?"
+  # A fall-back still trains, but its figures are not those of the fast path.
+  if [[ $part != tests ]] && grep "Training without" "$out/$part.log"; then outcome="fell back"; fi
+  [[ $outcome == passed ]] || failed=1
+  tail -n 12 "$out/$part.log"
+  echo "$part: $outcome, $((SECONDS - started)) s" | tee -a "$out/summary.txt"
+done
+exit "$failed"
