@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -6,6 +7,7 @@ import pytest
 
 from nunatak.config import Parser, Settings, option, read_config
 from nunatak.errors import UserError
+from nunatak.ranks.launch import LaunchConfig
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ def test_written_settings_read_back_the_same(tmp_path):
     first = load(tmp_path / "c.yaml", "--steps", "4", "--name", "no: #1", "--folder", "/a b")
     (tmp_path / "again.yaml").write_text(first.to_yaml())
     assert load(tmp_path / "again.yaml")[Options] == first[Options]
+
+
+def test_settings_can_travel_to_a_spawned_rank():
+    assert pickle.loads(pickle.dumps(Settings([LaunchConfig])))[LaunchConfig] == LaunchConfig()
 
 
 def test_help_shows_every_flag():

@@ -54,7 +54,8 @@ def flag(name: str) -> str:
 
 class _Option:
     def __init__(self, field: dataclasses.Field[Any], kind: Any) -> None:
-        self.field = field
+        # Not the field itself, which cannot be pickled for a spawned rank.
+        self.name, self.default, self.metadata = field.name, field.default, dict(field.metadata)
         self.is_optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
         self.kind = typing.get_args(kind)[0] if self.is_optional else kind
         self.is_list = typing.get_origin(self.kind) is tuple
@@ -77,7 +78,7 @@ class _Option:
         return self._convert_one(text, source)
 
     def _convert_one(self, text: str, source: str) -> Any:
-        if self.field.metadata["takes_auto"] and text.lower() == "auto":
+        if self.metadata["takes_auto"] and text.lower() == "auto":
             return "auto"
         if self.choices:
             for choice in self.choices:
@@ -102,25 +103,25 @@ class _Option:
         if not math.isfinite(value) or (self.kind is int and not value.is_integer()):
             wanted = "a whole number" if self.kind is int else "a number, such as 0.5"
             raise UserError(f"{source} is {text!r}. Use {wanted}.")
-        low, high = self.field.metadata["range"]
+        low, high = self.metadata["range"]
         if not low <= value <= high:
             bound = f"at least {low:g}" if value < low else f"at most {high:.10g}"
             raise UserError(f"{source} is {text}. It must be {bound}.")
         return self.kind(value)
 
     def add_to(self, parser: "argparse._ActionsContainer") -> None:
-        default = _plain(self.field.default)
+        default = _plain(self.default)
         if isinstance(default, list):
             default = ",".join(map(str, default)) or None
         suffix = "" if default is None else f" (default: {str(default).lower()})"
         names = {bool: "BOOL", int: "N", float: "X", Path: "PATH", str: "TEXT"}
         parser.add_argument(
-            flag(self.field.name),
-            nargs="+" if self.is_list else "?" if self.field.metadata["alone"] else None,
-            const=self.field.metadata["alone"],
+            flag(self.name),
+            nargs="+" if self.is_list else "?" if self.metadata["alone"] else None,
+            const=self.metadata["alone"],
             default=argparse.SUPPRESS,
             metavar="|".join(self.choices) or names[self.kind],
-            help=(self.field.metadata["help"] + suffix).replace("%", "%%"),
+            help=(self.metadata["help"] + suffix).replace("%", "%%"),
         )
 
 
@@ -149,12 +150,12 @@ class Settings:
 
     def __init__(self, groups: Sequence[type]) -> None:
         self._options = _options(groups)
-        self._values = {name: o.field.default for name, o in self._options.items()}
+        self._values = {name: o.default for name, o in self._options.items()}
 
     def override(self, values: Mapping[str, Any]) -> None:
         values = {name: value for name, value in values.items() if name in self._options}
         for name, value in values.items():
-            replaced = self._options[name].field.metadata["replaces"]
+            replaced = self._options[name].metadata["replaces"]
             if replaced in self._options and value is not None:
                 self._values[replaced] = None
         self._values.update(values)
@@ -164,14 +165,14 @@ class Settings:
         return group(**{name: self._values[name] for name in names})
 
     def is_auto(self, name: str) -> bool:
-        return self._options[name].field.metadata["takes_auto"] and self._values[name] == "auto"
+        return self._options[name].metadata["takes_auto"] and self._values[name] == "auto"
 
     def plain(self, *scopes: Scope) -> dict[str, Any]:
         """The values of the given scopes, as plain data."""
         return {
             name: _plain(value)
             for name, value in self._values.items()
-            if self._options[name].field.metadata["scope"] in scopes
+            if self._options[name].metadata["scope"] in scopes
         }
 
     def to_yaml(self) -> str:

@@ -44,12 +44,13 @@ def decode_main(
     """Decode the module's corpus as the command line says, then exit."""
     words = list(sys.argv[1:] if argv is None else argv)
     with report_errors():
-        settings, _ = _read_flags(module, words, description)
-        sys.exit(launch(functools.partial(_decode, module, words), settings[LaunchConfig]))
+        settings, search = _read_flags(module, words, description)
+        work = functools.partial(_decode, module(settings[module.Options]), settings, search)
+        sys.exit(launch(work, settings[LaunchConfig]))
 
 
 def _read_flags(
-    module: type[AsrDataModule], argv: Sequence[str], description: str | None = None
+    module: type[AsrDataModule], argv: Sequence[str], description: str | None
 ) -> tuple[Settings, SearchConfig]:
     settings = parse_recipe_flags(
         module, DECODE_GROUPS, TRAIN_GROUPS, description, argv, DECODE_ADVICE
@@ -62,9 +63,7 @@ def _read_flags(
     return settings, search
 
 
-def _decode(module_class: type[AsrDataModule], argv: Sequence[str], group: Group) -> int:
-    settings, search = _read_flags(module_class, argv)
-    module = module_class(settings[module_class.Options])
+def _decode(module: AsrDataModule, settings: Settings, search: SearchConfig, group: Group) -> int:
     folders, config, lockstep = settings[Folders], settings[DecodeConfig], Lockstep(group)
     parts, dev = _chosen_parts(module, settings)
     module.recall(folders.work, folders.cuts(module))

@@ -1,12 +1,13 @@
 """Audio files of any rate, channel count and common format, as mono samples."""
 
-import io
 import math
+import os
 import re
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,33 +34,36 @@ class AudioInfo(NamedTuple):
     channels: int
 
 
-def _convert_with_ffmpeg(path: Path) -> io.BytesIO | None:
-    if shutil.which("ffmpeg") is None:
-        return None
-    source = ["-protocol_whitelist", "file", "-i", f"file:{path}"]
-    command = ["ffmpeg", "-nostdin", "-v", "error", *source, "-vn", "-f", "au", "-"]
-    result = subprocess.run(command, capture_output=True)
-    return io.BytesIO(result.stdout) if result.returncode == 0 else None
+@contextmanager
+def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    """libsndfile reads WAV, FLAC, MP3, Ogg and Opus; ffmpeg, if installed, converts the rest."""
+    with ExitStack() as stack:
+        try:
+            file = soundfile.SoundFile(os.fsencode(path))  # as bytes, a name need not be UTF-8
+        except (soundfile.LibsndfileError, TypeError):  # TypeError: a .raw file has no header
+            is_native = path.suffix.lower() in (".wav", ".flac")
+            if is_native or not shutil.which("ffmpeg"):
+                hint = "" if is_native else " (M4A and video need ffmpeg)"
+                raise AudioError(path, f"unreadable, or not audio{hint}") from None
+            # On disk, so that a long recording can be read a block at a time.
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "audio.w64")
+            source = ["-protocol_whitelist", "file", "-i", f"file:{path}"]
+            command = ["ffmpeg", "-nostdin", *source, "-vn", str(copy)]
+            if subprocess.run(command, capture_output=True).returncode:
+                cause = f"unreadable, not audio, or too large for {tempfile.gettempdir()}"
+                raise AudioError(path, cause) from None
+            file = soundfile.SoundFile(copy)
+        yield stack.enter_context(file)
 
 
 @contextmanager
 def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
-    """libsndfile reads WAV, FLAC, MP3, Ogg and Opus; ffmpeg, if installed, reads the rest."""
     if not path.is_file():
         raise AudioError(path, "the audio file is missing")
     if path.stat().st_size == 0:
         raise AudioError(path, "the audio file is empty")
     try:
-        try:
-            file = soundfile.SoundFile(path)
-        except (soundfile.LibsndfileError, TypeError):  # TypeError: a .raw file has no header
-            is_native = path.suffix.lower() in (".wav", ".flac")
-            converted = None if is_native else _convert_with_ffmpeg(path)
-            if converted is None:
-                hint = "" if is_native or shutil.which("ffmpeg") else " (M4A and video need ffmpeg)"
-                raise AudioError(path, f"unreadable, or not audio{hint}") from None
-            file = soundfile.SoundFile(converted)
-        with file:
+        with _opened(path) as file:
             sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
             # A header that is off by under a hundredth is a sloppy writer's, not a lost tail.
             if sizes and int(sizes[2]) * 1.01 < int(sizes[1]) < _UNKNOWN_WAV_SIZE:

@@ -1,11 +1,7 @@
 """Files, folders and arrays as overlapping windows of mono samples, read a window at a time."""
 
 import os
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +10,8 @@ import numpy as np
 from nunatak.data.audio import AudioError, open_audio, resample
 from nunatak.errors import UserError
 
-FFMPEG_SUFFIXES = {".m4a", ".aac", ".amr", ".wma", ".mp4", ".mov", ".mkv", ".webm"}
-AUDIO_SUFFIXES = FFMPEG_SUFFIXES | {
+AUDIO_SUFFIXES = {
+    *(".m4a", ".aac", ".amr", ".wma", ".mp4", ".mov", ".mkv", ".webm"),
     *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus"),
     *(".aif", ".aiff", ".au", ".caf", ".sph", ".w64"),
 }
@@ -63,40 +59,15 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
         raise UserError(f"{name}: this folder {why}. Name the files, or another folder.")
     if not path.exists():
         raise UserError(f"{name}: there is no such file. Check the path.")
-    try:
-        with _streamable(path) as readable, open_audio(readable) as file:
-            if file.samplerate not in SAMPLE_RATES:
-                raise AudioError(path, f"a sample rate of {file.samplerate} Hz is not plausible")
-            yield from _windows(
-                lambda count: file.read(count, "float32", always_2d=True).mean(axis=1),
-                file.samplerate,
-                windowing,
-                lambda cause: AudioError(path, cause),
-            )
-    except AudioError as error:
-        raise AudioError(path, error.cause) from None
-
-
-@contextmanager
-def _streamable(path: Path) -> Iterator[Path]:
-    """The file, or a stand-in for it that soundfile can read a block at a time."""
-    needs_ffmpeg = path.suffix.lower() in FFMPEG_SUFFIXES and shutil.which("ffmpeg")
-    if not needs_ffmpeg and str(path).encode(errors="ignore").decode() == str(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        if needs_ffmpeg:  # `open_audio` would convert all of it in memory
-            stand_in = Path(folder, "audio.w64")
-            source = ["-protocol_whitelist", "file", "-i", f"file:{path}"]
-            command = ["ffmpeg", "-nostdin", *source, "-vn", "-ac", "1", str(stand_in)]
-            if subprocess.run(command, capture_output=True).returncode:
-                raise AudioError(
-                    path, f"unreadable or without sound, or no room for it in {folder}"
-                )
-        else:  # soundfile cannot open a name that is not UTF-8
-            stand_in = Path(folder, "audio" + path.suffix.encode(errors="ignore").decode())
-            stand_in.symlink_to(path.absolute())
-        yield stand_in
+    with open_audio(path) as file:
+        if file.samplerate not in SAMPLE_RATES:
+            raise AudioError(path, f"a sample rate of {file.samplerate} Hz is not plausible")
+        yield from _windows(
+            lambda count: file.read(count, "float32", always_2d=True).mean(axis=1),
+            file.samplerate,
+            windowing,
+            lambda cause: AudioError(path, cause),
+        )
 
 
 def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterator[Window]:
