@@ -4,7 +4,6 @@ Each manifest is unpacked once into `.index/` beside it: its lines in one file, 
 and lengths in arrays. A forked worker then shares a few arrays, not a million Python objects.
 """
 
-import functools
 import hashlib
 import json
 import math
@@ -94,27 +93,51 @@ class _ManifestIndex:
 
     def token_counts(self, tokenizer: Tokenizer) -> np.ndarray:
         def build() -> dict[str, Any]:
-            blocks, texts, encode = [], self.texts(), _encoder(tokenizer, self.texts())
-            while block := list(islice(texts, 20_000)):
-                blocks.append(_count_tokens(encode(block)))
+            blocks, texts = [], self.texts()
+            count = _counter(tokenizer, list(islice(self.texts(), 200)))
+            while block := list(islice(texts, 10_000)):
+                blocks.append(count(block))
             return {"counts": np.concatenate(blocks, axis=1)}
 
         return self._cached(f"tokens-{digest(tokenizer.state())}", build)["counts"]
 
 
-def _encoder(tokenizer: Tokenizer, texts: Iterator[str]) -> Callable[[list[str]], list[list[int]]]:
-    """Words recur, so where no token spans two of them, each is encoded only once."""
-    encode_word = functools.lru_cache(_CACHED_WORDS)(tokenizer.encode)
+class _WordCounter(dict[str, int]):
+    """Counts tokens word by word, and encodes each word only once. Maps words to their places."""
 
-    def by_word(block: list[str]) -> list[list[int]]:
-        return [[*chain.from_iterable(map(encode_word, text.split()))] for text in block]
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._table = np.zeros((5, 0), np.int32)  # the three counts, the first token and the last
 
-    sample = list(islice(texts, 200))
+    def __missing__(self, word: str) -> int:
+        return self.setdefault(word, len(self))
+
+    def count(self, texts: list[str]) -> np.ndarray:
+        if len(self) > _CACHED_WORDS:
+            self.clear()
+            self._table = self._table[:, :0]
+        rows = np.fromiter(map(self.__getitem__, " ".join(texts).split()), np.int32)
+        if new := self._tokenizer.encode_many(list(islice(self, self._table.shape[1], None))):
+            ends = np.array([(ids[0], ids[-1]) if ids else (-1, -2) for ids in new], np.int32)
+            self._table = np.hstack([self._table, np.vstack([_count_tokens(new), ends.T])])
+        tokens, repeats, unknown, first, last = self._table[:, rows]
+        owner = np.repeat(range(len(texts)), [text.count(" ") + bool(text) for text in texts])
+        repeats[1:] += (first[1:] == last[:-1]) & (owner[1:] == owner[:-1])
+        sums = [np.bincount(owner, counts, len(texts)) for counts in (tokens, repeats, unknown)]
+        return np.stack(sums).astype(np.int32)
+
+
+def _counter(tokenizer: Tokenizer, sample: list[str]) -> Callable[[list[str]], np.ndarray]:
+    """Word by word where no token spans two words, which is several times as fast."""
+
+    def whole(texts: list[str]) -> np.ndarray:
+        return _count_tokens(tokenizer.encode_many(texts))
+
+    by_word = _WordCounter(tokenizer).count
     has_words = sum(" " in text for text in sample) > len(sample) / 2
-    starts_words = WORD_START in tokenizer.symbols
     spans_words = any(WORD_START in symbol[1:] for symbol in tokenizer.symbols)
-    is_safe = starts_words and not spans_words and by_word(sample) == tokenizer.encode_many(sample)
-    return by_word if has_words and is_safe else tokenizer.encode_many
+    is_safe = has_words and WORD_START in tokenizer.symbols and not spans_words
+    return by_word if is_safe and np.array_equal(by_word(sample), whole(sample)) else whole
 
 
 def _count_tokens(encoded: Sequence[Sequence[int]]) -> np.ndarray:

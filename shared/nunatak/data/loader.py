@@ -37,6 +37,15 @@ def _unchanged(batch: Batch) -> Batch:
     return batch
 
 
+class _Requests:
+    """A DataLoader keeps one sampler for life, so this one's content is swapped."""
+
+    current: Sequence[BatchRequest] = ()
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return iter(self.current)
+
+
 class BatchLoader:
     """With `overlaps`, a GPU takes in the next batch while it computes the last."""
 
@@ -49,7 +58,7 @@ class BatchLoader:
     ) -> None:
         self._device = device
         self._copy_stream = torch.cuda.Stream(device) if overlaps else None
-        self._requests: list[BatchRequest] = []
+        self._requests = _Requests()
         has_workers = num_workers > 0
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -67,7 +76,7 @@ class BatchLoader:
             )
 
     def load(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
-        self._requests[:] = requests
+        self._requests.current = requests
         with stop_signals_held(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             return map(self._deliver, self._loader)

@@ -4,12 +4,31 @@ The plan does not depend on the number of ranks or workers. Ranks take its batch
 position in an epoch is one number, and a run can resume with any world size.
 """
 
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 _MAX_CANDIDATE_EDGES = 512  # bounds the search for bucket edges, which is quadratic in them
+
+
+Item = TypeVar("Item")
+
+
+class _Lazy(Sequence[Item]):
+    """Makes each item when it is asked for. A million of them would take seconds."""
+
+    def __init__(self, keys: Sequence[int] | np.ndarray, make: Callable[[int], Item]) -> None:
+        self._keys, self._make = keys, make
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, place: Any) -> Any:
+        keys: Any = self._keys[place]
+        return _Lazy(keys, self._make) if isinstance(place, slice) else self._make(keys)
 
 
 class Shape(NamedTuple):
@@ -48,7 +67,7 @@ class Plan:
     """One epoch's batches, in order."""
 
     def __init__(
-        self, batches: list[tuple[Shape, np.ndarray]], speeds: np.ndarray, epoch: int
+        self, batches: Sequence[tuple[Shape, np.ndarray]], speeds: np.ndarray, epoch: int
     ) -> None:
         self._batches, self._speeds, self._epoch = batches, speeds, epoch
 
@@ -59,12 +78,12 @@ class Plan:
         shape, cuts = self._batches[position]
         return BatchRequest(shape, cuts, self._speeds[cuts], self._epoch)
 
-    def deal(self, start: int, rank: int, world_size: int, per_rank: int) -> list[BatchRequest]:
+    def deal(self, start: int, rank: int, world_size: int, per_rank: int) -> Sequence[BatchRequest]:
         """One rank's batches from `start` on, with fillers so that all ranks take equal steps."""
         per_step = world_size * per_rank
         end = start + -(-(len(self) - start) // per_step) * per_step
         positions = range(start + rank, end, world_size)
-        return [self[position] if position < len(self) else FILLER_BATCH for position in positions]
+        return _Lazy(positions, lambda place: self[place] if place < len(self) else FILLER_BATCH)
 
 
 class Planner:
@@ -96,12 +115,12 @@ class Planner:
 
     def batches(
         self, cuts: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
-    ) -> list[tuple[Shape, np.ndarray]]:
+    ) -> Sequence[tuple[Shape, np.ndarray]]:
         """Group and order `cuts`. `lengths` has this epoch's frames for every row of the index."""
         if self.settings.shuffle:
             cuts = rng.permutation(cuts)
         buckets = np.searchsorted([shape.frames for shape in self.shapes], lengths[cuts])
-        batches = []
+        groups, firsts = [], [0]  # each shape's cuts, and the number of its first batch
         carried = cuts[:0]
         for bucket, shape in enumerate(self.shapes):
             members = np.concatenate([carried, cuts[buckets == bucket]])
@@ -114,11 +133,16 @@ class Planner:
                 carried, members = members[longest], np.delete(members, longest)
             else:
                 carried = cuts[:0]
-            starts = range(0, len(members), shape.rows)
-            batches += [(shape, members[start : start + shape.rows]) for start in starts]
-        if self.settings.shuffle:
-            batches = [batches[i] for i in rng.permutation(len(batches))]
-        return batches
+            groups.append(members)
+            firsts.append(firsts[-1] - (-len(members) // shape.rows))
+
+        def batch(number: int) -> tuple[Shape, np.ndarray]:
+            bucket = bisect_right(firsts, number) - 1
+            shape = self.shapes[bucket]
+            return shape, groups[bucket][(number - firsts[bucket]) * shape.rows :][: shape.rows]
+
+        total = firsts[-1]
+        return _Lazy(rng.permutation(total) if self.settings.shuffle else range(total), batch)
 
 
 def _bucket_edges(lengths: np.ndarray, count: int) -> list[int]:
