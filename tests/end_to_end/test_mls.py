@@ -138,7 +138,7 @@ def test_lhotse_reads_the_demo_as_the_real_corpus(polish, module):
 
 
 def test_mistakes_are_named(own_copy, module):
-    with pytest.raises(UserError, match="no mls_german_opus .* mls_polish_opus: check --language"):
+    with pytest.raises(UserError, match=r"no mls_german_opus .* mls_polish_opus: check --language"):
         list(module("").scan(own_copy, ()))
     with pytest.raises(UserError, match="Use one of: german, polish"):
         module("--language de")

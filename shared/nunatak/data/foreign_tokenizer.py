@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import sentencepiece
@@ -15,7 +15,7 @@ WORD_START = "▁"
 class ForeignVocabulary(NamedTuple):
     # By the library's own ids: the text of each piece, with WORD_START for the space before a
     # word. None for a piece that is no text, such as half a character.
-    pieces: list[str | None]
+    pieces: Sequence[str | None]
     split: Callable[[str], list[int]] | None  # a word to ids; None if there is no rule for that
 
 

@@ -111,7 +111,8 @@ def read_tokenizer(path: Path, text: TrainingText) -> Tokenizer:
     except (UserError, OSError):
         raise
     except Exception as error:  # the libraries raise a bare Exception
-        raise UserError(f"{path}: not a usable tokenizer ({describe(error)}). {_FORMATS}") from None
+        cause = describe(error).split(" at line ")[0]  # a place in our copy, not in the file
+        raise UserError(f"{path}: not a usable tokenizer ({cause}). {_FORMATS}") from None
     special, rest = (vocabulary.pieces[part] for part in (slice(3), slice(3, None)))
     if tuple(special) == SPECIAL_SYMBOLS and text.coverage(rest) >= _NATIVE_COVERAGE:
         if source["format"] == "sentencepiece":
