@@ -86,7 +86,8 @@ class Contender(Protocol):
 
 class Ours:
     def __init__(self, task: CtcTask, data: PlannedData, settings: Settings, group: Group) -> None:
-        self.model, self._device = task, group.device
+        self.model: torch.nn.Module = task
+        self._device = group.device
         precision = settings[PrecisionConfig]
         self.uses_bf16 = precision.uses_bf16(group.device)
         stepper = Stepper(task, settings[OptimizerConfig], precision, group, settings[SpeedConfig])
@@ -253,6 +254,7 @@ def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any
         "name": name,
         "precision": "bf16" if contender.uses_bf16 else "fp32",
         "parameters_m": sum(p.numel() for p in contender.model.parameters()) / 1e6,
+        "audio_s": audio,
         "audio_s_per_s": audio / elapsed,
         "audio_s_per_cpu_s": audio / cpu_time,
         "peak_gb": peak / 1e9,

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import runpy
 import signal
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ import fast_paths
 import faults
 from fast_paths import SHAPES, make_batch, make_task, take_steps
 from forked import Ranks
-from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
+from helpers import MICRO, ROOT, cuts_by_epoch, last_checkpoint, same_weights, train_here
+from nunatak.data.cuts import read_manifest
 from nunatak.data.plan import FILLER_BATCH
 from nunatak.files import read_records
 from nunatak.training import compiled, graphs
@@ -149,6 +151,17 @@ def test_auto_takes_what_the_smallest_rank_holds_and_keeps_it_on_resume(work):
 
 def test_auto_is_refused_on_the_cpu(work):
     assert "auto needs a GPU" in train_here(work, "--max-duration", "auto")
+
+
+def test_benchmark_counts_unpadded_audio_of_the_timed_steps(work):
+    tool = runpy.run_path(str(ROOT / "tools/benchmark_train.py"))
+    options = tool["Options"](work_dir=work, config=str(MICRO), steps=2, untimed_steps=1)
+    flags = ["--speed-perturb", "false", "--device", "cpu"]
+    row = tool["measure"]("ours", options, flags)
+    assert train_here(work, *flags, "--max-steps", 3) == 0
+    ids = {name for r in read_records(work / "exp/cuts-rank-0.jsonl")[1:] for name in r["ids"]}
+    cuts = read_manifest(work / "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz")
+    assert row["audio_s"] == pytest.approx(sum(c["duration"] for c in cuts if c["id"] in ids))
 
 
 def test_profile_writes_a_trace_and_changes_nothing(work):
