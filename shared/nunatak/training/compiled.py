@@ -1,7 +1,7 @@
 """torch.compile on a model's repeated layers.
 
-One compilation for each kind of layer serves every layer and every batch shape. The whole model,
-shape by shape, would take minutes.
+Layers of one kind share their compiled code. Sizes are symbolic, so that batch shapes can share it
+too, but inductor may still specialise: on the CPU it compiles each shape anew.
 """
 
 import functools
@@ -19,6 +19,7 @@ from nunatak.errors import describe
 logger = logging.getLogger(__name__)
 
 BACKEND = "inductor"
+_MOST_VARIANTS = 128  # of a layer; beyond torch's 8, further shapes would run uncompiled
 
 
 def _repeated_layers(module: nn.Module) -> list[nn.Module]:
@@ -40,6 +41,7 @@ class CompiledLayers:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache or home / "nunatak/compiled")
         # Only sizes vary. Left to find that out of dropout rates, torch traces each layer twice.
         torch._dynamo.config.specialize_float = True
+        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
         self._layers = _repeated_layers(model)
         kinds = {type(layer) for layer in self._layers}
         compiled = {k: torch.compile(k.forward, backend=BACKEND, dynamic=True) for k in kinds}

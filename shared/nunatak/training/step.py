@@ -92,7 +92,7 @@ class Stepper:
         with without_timeout(self._group):
             batches = list(batches)
             if self._speed.compile:
-                self._compile([batches[0], batches[-1]])
+                self._compile(batches)
             if self._speed.cuda_graphs:
                 self._capture(batches)
             self.zero_gradients()
