@@ -123,8 +123,8 @@ def test_any_rate_channels_and_type(recognizer, clips, tmp_path):
         recognizer.transcribe(samples)
 
 
-@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
-def test_m4a_is_read_through_ffmpeg(recognizer, clips, tmp_path):
+def test_m4a_is_read_through_ffmpeg(recognizer, clips, tmp_path, need):
+    need(shutil.which("ffmpeg"), "ffmpeg is not installed")
     clip, text = next(iter(clips.items()))
     subprocess.run(["ffmpeg", "-nostdin", "-i", clip, "-ac", "2", tmp_path / "a.m4a"], check=True)
     (tmp_path / "b.m4a").write_text("not audio")

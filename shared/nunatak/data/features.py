@@ -33,8 +33,10 @@ class FeatureConfig:
     def bin_frequencies(self) -> np.ndarray:
         """The centre of each bin, in Hz."""
         config = _extractor(self).config
-        edges = np.array([config.low_freq, self.sample_rate / 2 + config.high_freq])
-        mels = np.linspace(*np.log1p(edges / 700), self.num_mel_bins + 2)[1:-1]
+        low, high = np.log1p(
+            [config.low_freq / 700, (self.sample_rate / 2 + config.high_freq) / 700]
+        )
+        mels = np.linspace(low, high, self.num_mel_bins + 2)[1:-1]
         return 700 * np.expm1(mels)
 
 

@@ -100,7 +100,9 @@ class PlannedData:
             logger.warning("Training without --overlap-copies: the device is no GPU.")
             overlaps = False
         self._train_loader = BatchLoader(train, num_workers, group.device, overlaps)
-        self._valid_loader = valid and BatchLoader(valid, min(num_workers, 2), group.device)
+        self._valid_loader = (
+            BatchLoader(valid, min(num_workers, 2), group.device) if valid else None
+        )
         self.epoch = 1
         self._position = 0
         # If the settings changed within this epoch: each earlier setting and its batches trained.
