@@ -34,8 +34,9 @@ option mirror "" "Download from this server, which has the same paths as the cor
 option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Processes for stage 1"
 option features all "Over machines: none stops after the manifests, and I/N then makes one share"
 option max_bad_share 0.02 "Largest share of a training part to leave out as unreadable"
-lm='' lm_text='' lm_order='' hlg=''
+tokenizer='' lm='' lm_text='' lm_order='' hlg=''
 if [[ -f $recipe_dir/decode.py ]]; then
+  option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json, and learn none"
   option lm "" "An ARPA language model, plain or gzipped (default: train one)"
   option lm_text "" "Train the language model on this text, not on the transcripts"
   option lm_order 3 "Order of the language model that is trained"
@@ -82,7 +83,7 @@ read_flags() {
     shift
     [[ $value != *$'\n'* ]] || die "$flag cannot hold a line break."
     case $name in
-      *_dir | lm | lm_text) value=$(absolute "$value") ;;
+      *_dir | tokenizer | lm | lm_text) value=$(absolute "$value") ;;
       config) if [[ -f $value ]]; then value=$(absolute "$value"); fi ;;
     esac
     printf -v "$name" %s "$value"
@@ -195,6 +196,11 @@ make_features() {
   done
   step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" --features "$features" \
     ${noise:+--musan-dir "$noise"}
+}
+
+# Stage 2. The flags say which tokens to learn: --units and --vocab-size.
+make_tokens() {
+  step train_tokenizer "$@" ${tokenizer:+--tokenizer "$tokenizer"}
 }
 
 # Stage 2, after the tokens: the n-gram and its graph. Any flags go to local/prepare_lm.py.

@@ -13,6 +13,7 @@ from nunatak.data import extract
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.data.features import FeatureConfig
 from nunatak.data.manifests import StageOneOptions, prepare_manifests
+from nunatak.data.tokenizer import CharTokenizer, load_tokenizer
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 
@@ -160,6 +161,13 @@ def test_half_unpacked_corpus_is_refused_and_earlier_work_stays(copy, work):
 )
 def test_bad_call_gets_a_message(tmp_path, flags, message):
     assert message in refused(PREPARE, "--work-dir", tmp_path, *flags)
+
+
+def test_given_tokenizer_is_used_instead_of_a_learned_one(work, tmp_path):
+    wanted = CharTokenizer.train(["ABCDEFGHIJKLMNOPQRSTUVWXYZ '"])
+    wanted.save(tmp_path)
+    run(PREPARE, "--work-dir", work, "--stage", 2, "--tokenizer", "tokens.txt", cwd=tmp_path)
+    assert load_tokenizer(WorkDir(work).lang_dir()).symbols == wanted.symbols
 
 
 def test_librispeech_forms():

@@ -16,6 +16,6 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  step train_tokenizer --units char
+  make_tokens --units char
   make_language_model
 fi

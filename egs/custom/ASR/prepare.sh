@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=shared/stages.sh
 . "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
 
-units='' vocab_size='' tokenizer='' corpus_may_be_file=true
+units='' vocab_size='' corpus_may_be_file=true
 option audio_column "" "Name or number of the column of audio paths (default: by its name)"
 option text_column "" "Name or number of the column of transcripts (default: by its name)"
 option speaker_column "" "Name or number of the column of speakers (default: by its name)"
@@ -17,7 +17,6 @@ option punctuation remove "remove or keep"
 option sample_rate 16000 "Of the features; 8000 suits telephone speech"
 option units auto "Tokens: bpe, char, or auto for char where words are not spaced"
 option vocab_size 500 "Most pieces that BPE may learn"
-option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json instead"
 parse_options "$@"
 
 if $demo; then die "the custom recipe has no demo. Give your corpus with --corpus-dir."; fi
@@ -25,7 +24,6 @@ if $demo; then die "the custom recipe has no demo. Give your corpus with --corpu
 # Consent to run commands is for one corpus.
 # shellcheck disable=SC2034
 if was_given corpus_dir && ! was_given allow_commands; then allow_commands=false; fi
-tokenizer=$(absolute "$tokenizer")
 
 export NUNATAK_RECIPE_FLAGS=""
 for name in audio_column text_column speaker_column allow_commands dev_share test_share \
@@ -46,6 +44,6 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  step train_tokenizer --units "$units" --vocab-size "$vocab_size" ${tokenizer:+--tokenizer "$tokenizer"}
+  make_tokens --units "$units" --vocab-size "$vocab_size"
   make_language_model
 fi

@@ -18,6 +18,6 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  step train_tokenizer --units "$units" --vocab-size 64  # enough for each word to be one token
+  make_tokens --units "$units" --vocab-size 64  # enough for each word to be one token
   make_language_model
 fi

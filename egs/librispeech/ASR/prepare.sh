@@ -45,7 +45,7 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  step train_tokenizer --units "$units" --vocab-size "$vocab_size"
+  make_tokens --units "$units" --vocab-size "$vocab_size"
   if [[ $official_lm == auto && -z $corpus_dir && -d $work_dir/download/LibriSpeech ]] && ! $demo; then
     fetch=$trigram
   fi

@@ -4,16 +4,14 @@ set -euo pipefail
 # shellcheck source=shared/stages.sh
 . "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
 
-language='' subset='' audio_format='' units='' vocab_size='' tokenizer=''
+language='' subset='' audio_format='' units='' vocab_size=''
 option language german "german, polish, dutch, english, french, italian, portuguese or spanish"
 option subset full "Train on all, or on limited supervision: full, 10h, 9h, 1h or 10min"
 option audio_format opus "opus or flac: what to download, and what to take if both are there"
 option units bpe "Tokens: bpe or char"
 option vocab_size 500 "Most pieces that BPE may learn"
-option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json instead"
 parse_options "$@"
 
-tokenizer=$(absolute "$tokenizer")
 NUNATAK_RECIPE_FLAGS=$(printf '%q ' --language "$language" --subset "$subset" --audio-format "$audio_format")
 export NUNATAK_RECIPE_FLAGS
 
@@ -34,6 +32,6 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  step train_tokenizer --units "$units" --vocab-size "$vocab_size" ${tokenizer:+--tokenizer "$tokenizer"}
+  make_tokens --units "$units" --vocab-size "$vocab_size"
   make_language_model
 fi

@@ -183,6 +183,8 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
     if TRAIN_STAGE in stages:
         print(f"== Stage {TRAIN_STAGE}: train", file=sys.stderr, flush=True)
         _call(train)
+    if model := _pairs(train_flags).get("--model"):  # the user has just named this code
+        os.environ.setdefault("NUNATAK_TRUST_MODEL", model)
     shared = {flag: v for flag, v in _pairs(train_flags).items() if flag in _SHARED_WITH_DECODE}
     exp_dir = Path(shared.get("--exp-dir", root / "exp"))
     if DECODE_STAGE in stages:

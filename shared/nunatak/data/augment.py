@@ -57,27 +57,38 @@ def mix_noise(features: np.ndarray, noise: np.ndarray, rng: np.random.Generator)
     return np.log(speech_power + np.float32(gain) * noise_power)
 
 
+def draw_spec_augment(
+    frames: int, bins: int, config: AugmentConfig, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The random choices: each frame's time in the input, the masked frames, the masked bins."""
+
+    def mask(size: int, count: int, widest: int) -> np.ndarray:
+        is_masked = np.zeros(size, bool)
+        for _ in range(count):
+            width = rng.integers(widest + 1)
+            is_masked[rng.integers(size - width + 1) :][:width] = True
+        return is_masked
+
+    times, warp = np.arange(frames, dtype=float), config.spec_aug_time_warp_factor
+    if warp >= 1 and frames > 4 * warp:  # at most doubles the speed of either side
+        centre = int(rng.integers(2 * warp, frames - 2 * warp))
+        moved = centre + int(rng.integers(-warp, warp + 1))
+        times = np.interp(times, [0, moved, frames - 1], [0, centre, frames - 1])
+    in_bins = mask(bins, config.spec_aug_freq_masks, min(config.spec_aug_freq_width, bins))
+    budget = int(config.spec_aug_time_share * frames)
+    count = min(MAX_TIME_MASKS, max(2, -(-budget // MAX_TIME_MASK_FRAMES)))
+    return times, mask(frames, count, min(budget // count, MAX_TIME_MASK_FRAMES)), in_bins
+
+
 def spec_augment(
     features: np.ndarray, config: AugmentConfig, rng: np.random.Generator
 ) -> np.ndarray:
     """Park et al. (2019), with time masks that grow with the utterance."""
     frames, bins = features.shape
-    warp = config.spec_aug_time_warp_factor
-    if warp >= 1 and frames > 4 * warp:  # at most doubles the speed of either side
-        centre = rng.integers(2 * warp, frames - 2 * warp)
-        moved = centre + rng.integers(-warp, warp + 1)
-        times = np.interp(np.arange(frames), [0, moved, frames - 1], [0, centre, frames - 1])
-        features = _sample(features, times, 0)
-    features = features.copy()
+    times, in_time, in_bins = draw_spec_augment(frames, bins, config, rng)
+    is_warped = (times != np.arange(frames)).any()
+    features = _sample(features, times, 0) if is_warped else features.copy()
     fill = features.mean(axis=0)
-    for _ in range(config.spec_aug_freq_masks):
-        width = rng.integers(min(config.spec_aug_freq_width, bins) + 1)
-        start = rng.integers(bins - width + 1)
-        features[:, start : start + width] = fill.mean()
-    budget = int(config.spec_aug_time_share * frames)
-    masks = min(MAX_TIME_MASKS, max(2, -(-budget // MAX_TIME_MASK_FRAMES)))
-    for _ in range(masks):
-        width = rng.integers(min(budget // masks, MAX_TIME_MASK_FRAMES) + 1)
-        start = rng.integers(frames - width + 1)
-        features[start : start + width] = fill
+    features[:, in_bins] = fill.mean()
+    features[in_time] = fill
     return features

@@ -18,29 +18,6 @@ from nunatak.errors import UserError
 Parts = dict[str, np.ndarray]
 
 
-def _draw_spec_augment(
-    frames: int, bins: int, config: augment.AugmentConfig, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Times, a mask of frames and one of bins, from the draws that `spec_augment` makes."""
-
-    def mask(size: int, count: int, widest: int) -> np.ndarray:
-        is_masked = np.zeros(size, bool)
-        for _ in range(count):
-            width = rng.integers(widest + 1)
-            is_masked[rng.integers(size - width + 1) :][:width] = True
-        return is_masked
-
-    times, warp = np.arange(frames, dtype=float), config.spec_aug_time_warp_factor
-    if warp >= 1 and frames > 4 * warp:
-        centre = rng.integers(2 * warp, frames - 2 * warp)
-        moved = centre + rng.integers(-warp, warp + 1)
-        times = np.interp(times, [0, moved, frames - 1], [0, centre, frames - 1])
-    in_bins = mask(bins, config.spec_aug_freq_masks, min(config.spec_aug_freq_width, bins))
-    budget, widest = int(config.spec_aug_time_share * frames), augment.MAX_TIME_MASK_FRAMES
-    count = min(augment.MAX_TIME_MASKS, max(2, -(-budget // widest)))
-    return times, mask(frames, count, min(budget // count, widest)), in_bins
-
-
 def _stack(arrays: Sequence[np.ndarray | None], length: int = 0) -> Tensor:
     """Zeros stand for a missing array, and pad the others to `length` or more."""
     present = [array for array in arrays if array is not None]
@@ -107,10 +84,10 @@ class RawDataset(SpeechDataset):
         bins = self.features.num_mel_bins
         if self.two_view_mask_ratio is not None:
             warp_only, masks_only = view_configs(config, self.two_view_mask_ratio)
-            times = _draw_spec_augment(frames, bins, warp_only, rng)[0]
-            views = [_draw_spec_augment(frames, bins, masks_only, rng) for _ in range(2)]
+            times = augment.draw_spec_augment(frames, bins, warp_only, rng)[0]
+            views = [augment.draw_spec_augment(frames, bins, masks_only, rng) for _ in range(2)]
         elif config.enable_spec_aug:
-            views = [_draw_spec_augment(frames, bins, config, rng)]
+            views = [augment.draw_spec_augment(frames, bins, config, rng)]
             times = views[0][0]
         else:
             return {}
