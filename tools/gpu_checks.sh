@@ -24,15 +24,15 @@ FAST=(--compile true --cuda-graphs true --overlap-copies true)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
 benchmark() { python "$NUNATAK_ROOT/tools/benchmark_train.py" "$@"; }
-train() { python -m nunatak train --recipe librispeech --work-dir "$out/work" --config mini "$@"; }
+train() { python -m nunatak train --recipe librispeech --work-dir "$out/librispeech" --config mini "$@"; }
 
 prepare() {
-  [[ ! -f $out/work/prepared ]] || return 0
+  [[ ! -f $out/librispeech/prepared ]] || return 0
   local corpus=(--size mini)
   [[ -z $corpus_dir ]] || corpus=(--corpus-dir "$corpus_dir")
-  "$NUNATAK_ROOT/egs/librispeech/ASR/prepare.sh" --work-dir "$out/work" "${corpus[@]}" \
+  "$NUNATAK_ROOT/egs/librispeech/ASR/prepare.sh" --work-dir "$out/librispeech" "${corpus[@]}" \
     --vocab-size 100 --config mini --official-lm none --hlg false
-  touch "$out/work/prepared"
+  touch "$out/librispeech/prepared"
 }
 
 part_tests() {
@@ -72,13 +72,13 @@ part_seeds() {
 part_mini() {
   prepare
   time train
-  python -m nunatak decode --recipe librispeech --work-dir "$out/work"
+  python -m nunatak decode --recipe librispeech --work-dir "$out/librispeech"
 }
 
 part_decode() {
-  [[ -f $out/work/exp/best-valid-loss.pt ]] || die "decode needs the model of the part mini."
-  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/work" --utterances 20 --hours 5
-  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/work" --checks speed \
+  [[ -f $out/librispeech/exp/best-valid-loss.pt ]] || die "decode needs the model of the part mini."
+  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --utterances 20 --hours 5
+  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --checks speed \
     --untrained large
 }
 
