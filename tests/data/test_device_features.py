@@ -1,5 +1,7 @@
 """Batched features against lhotse's and the plain loader's, and the corpus in memory."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -108,10 +110,15 @@ def test_what_workers_have_read_stays_in_memory_if_all_fits(cuts, room, is_kept)
     requests = [request(cuts, [0, 1]), request(cuts, [2])]
     before = load(dataset, *requests, workers=2)
     for archive in cuts.folder.glob("*/*.lca"):
-        archive.write_bytes(b"junk")
+        status = archive.stat()  # wiped, with no sign of it in size or time
+        archive.write_bytes(bytes(status.st_size))
+        os.utime(archive, ns=(status.st_atime_ns, status.st_mtime_ns))
     for first, again in zip(before, load(dataset, *requests), strict=True):
         assert torch.equal(first.features, again.features) == is_kept
         assert bool(again.unreadable) != is_kept
+    for archive in cuts.folder.glob("*/*.lca"):
+        archive.write_bytes(b"junk")
+    assert all(batch.unreadable for batch in load(dataset, *requests))
 
 
 @pytest.mark.parametrize("on_the_fly", ["false", "true"])

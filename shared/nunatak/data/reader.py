@@ -4,6 +4,7 @@ import functools
 import mmap
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from lhotse import LilcomChunkyReader
 from nunatak.data.cuts import Cut, load_features, load_samples
 from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.index import CutIndex
+from nunatak.files import file_state
 
 
 class _SharedArrays:
@@ -21,22 +23,25 @@ class _SharedArrays:
         self._starts = np.concatenate([[0], np.cumsum(sizes)])
         # Taking all pages now shows the whole cost at start-up, and charges it to no worker.
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        memory = mmap.mmap(-1, 4 * int(len(sizes) + self._starts[-1]), flags)
-        self._counts = np.frombuffer(memory, np.int32, len(sizes))
-        self._values = np.frombuffer(memory, np.float32, offset=self._counts.nbytes)
+        memory = mmap.mmap(-1, 12 * len(sizes) + 4 * int(self._starts[-1]), flags)
+        self._versions = np.frombuffer(memory, np.int64, len(sizes))
+        self._counts = np.frombuffer(memory, np.int32, len(sizes), offset=8 * len(sizes))
+        self._values = np.frombuffer(memory, np.float32, offset=12 * len(sizes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (np.diff(self._starts),)  # a spawned worker starts with none
 
-    def get(self, row: int) -> np.ndarray | None:
+    def get(self, row: int, version: int) -> np.ndarray | None:
         start, count = self._starts[row], self._counts[row]
-        return self._values[start : start + count].copy() if count else None
+        is_current = count and self._versions[row] == version
+        return self._values[start : start + count].copy() if is_current else None
 
-    def put(self, row: int, array: np.ndarray) -> None:
+    def put(self, row: int, version: int, array: np.ndarray) -> None:
         start, end = self._starts[row : row + 2]
         if array.dtype == np.float32 and array.size <= end - start:
             self._values[start : start + array.size] = array.ravel()
-            self._counts[row] = array.size  # last, since it tells the others that they may read
+            # Last, since these tell the others that they may read.
+            self._counts[row], self._versions[row] = array.size, version
 
 
 class CutReader:
@@ -52,15 +57,26 @@ class CutReader:
 
     def read(self, row: int, cut: Cut) -> np.ndarray:
         """Mono samples, or stored features (frames, bins)."""
-        if self._kept and (values := self._kept.get(row)) is not None:
+        version = self._version(cut) if self._kept else 0
+        if self._kept and (values := self._kept.get(row, version)) is not None:
             return values if self._audio else values.reshape(-1, self._config.num_mel_bins)
         if self._audio:
             values = load_samples(cut, self._index.folder, self._config.sample_rate)
         else:
             values = self._stored_features(cut)
         if self._kept:
-            self._kept.put(row, values)
+            self._kept.put(row, version, values)
         return values
+
+    def _version(self, cut: Cut) -> int:
+        """Changes with the cut's file, so damage is reported now, not after the next resume."""
+        folder = self._index.folder
+        if self._audio:
+            sources = cut.get("recording", {}).get("sources") or [{"source": ""}]
+            path = os.path.join(folder.parent.parent, sources[0]["source"])
+        else:
+            path = _beside(str(folder), cut.get("features", {}).get("storage_path", ""))
+        return hash(file_state(Path(path)) or ())
 
     def _stored_features(self, cut: Cut) -> np.ndarray:
         """A short cut to what stage 1 writes. `load_features` takes all else, and names faults."""
@@ -75,6 +91,10 @@ class CutReader:
         return load_features(cut, self._index.folder)
 
 
+def _beside(folder: str, stored_path: str) -> str:
+    return os.path.join(folder, *stored_path.split("/")[-2:])
+
+
 @functools.lru_cache(maxsize=4096)
 def _archive(folder: str, stored_path: str) -> LilcomChunkyReader:
-    return LilcomChunkyReader(os.path.join(folder, *stored_path.split("/")[-2:]))
+    return LilcomChunkyReader(_beside(folder, stored_path))
