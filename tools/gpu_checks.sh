@@ -11,7 +11,7 @@
 #   decode   tools/benchmark_decode.py on mini's model, with WER on speakers held out of tuning
 #
 # The default is all parts. Each writes DIR/PART.log, and is stopped before 10 minutes are over.
-# The last three prepare DIR/work once, from --corpus-dir or else by downloading.
+# The last three prepare DIR/librispeech once, from --corpus-dir or else by downloading.
 
 # shellcheck disable=SC2329  # parts are called by name
 set -euo pipefail
