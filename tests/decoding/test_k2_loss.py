@@ -14,8 +14,9 @@ import json, torch
 from k2ops.loss import ctc_loss
 
 def torch_loss(log_probs, lengths, targets, sizes):
-    return torch.nn.functional.ctc_loss(
-        log_probs.transpose(0, 1), targets, lengths, sizes, reduction="none")
+    # With no frames this torch reads out of bounds. Nothing then has probability 1, so loss 0.
+    return (lengths > 0) * torch.nn.functional.ctc_loss(
+        log_probs.transpose(0, 1), targets, lengths.clamp(min=1), sizes, reduction="none")
 
 def run(loss, sharpness, lengths, targets):
     torch.manual_seed(0)
