@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from nunatak.data.download import Archive
+from nunatak.data.features import FeatureConfig
 from nunatak.data.text import Metric, Transcript
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
@@ -32,14 +33,12 @@ class NoOptions:
     """Recipe."""
 
 
-class AsrDataModule:
-    """A recipe's `asr_datamodule.py` holds one subclass. Only `corpus` and `scan` are required."""
+class DataModule:
+    """What a recipe says of its corpus, whatever the task."""
 
     corpus: ClassVar[str]  # begins the names of its manifests
     folder: ClassVar[str] = "corpus"  # the corpus's folder inside download/ and demo/
-    metric: Metric = "wer"
     language: ClassVar[str | None] = None
-    sample_rate: int = 16000  # of the features; audio is resampled to it
     default_config: ClassVar[str] = "small"
     has_untranscribed_audio: ClassVar[bool] = False  # true if the corpus ships that way
     is_users_own: ClassVar[bool] = False  # true if it may be a file, and is not an unpacked archive
@@ -59,6 +58,10 @@ class AsrDataModule:
     def normalize(self, text: str) -> str:
         """The text rule, applied to transcripts and to text for language models."""
         return " ".join(text.split())
+
+    def feature_config(self, work: WorkDir) -> FeatureConfig:
+        """What stage 1 computes, once the manifests are written."""
+        raise NotImplementedError
 
     def recall(self, work: WorkDir, cuts: Manifests) -> None:
         """Called before training and decoding, for what depends on how the data was prepared."""
@@ -84,6 +87,16 @@ class AsrDataModule:
 
     def test_parts(self, prepared: Sequence[str]) -> list[str]:
         return [part for part in prepared if part.startswith("test")]
+
+
+class AsrDataModule(DataModule):
+    """A recipe's `asr_datamodule.py` holds one subclass. Only `corpus` and `scan` are required."""
+
+    metric: Metric = "wer"
+    sample_rate: int = 16000  # of the features; audio is resampled to it
+
+    def feature_config(self, work: WorkDir) -> FeatureConfig:
+        return FeatureConfig(self.sample_rate)
 
 
 def require(path: Path, layout: str) -> Path:

@@ -18,9 +18,9 @@ import torch
 from lhotse import Features, LilcomChunkyWriter
 
 from nunatak.data.audio import AudioError, audio_info
-from nunatak.data.corpus import AsrDataModule, find_files
+from nunatak.data.corpus import DataModule, find_files
 from nunatak.data.cuts import Cut, load_samples, read_manifest
-from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
+from nunatak.data.features import FeatureConfig
 from nunatak.data.manifests import (
     Fault,
     StageOneOptions,
@@ -103,12 +103,12 @@ def _write_shard(shard: _Shard) -> None:
             except AudioError as error:
                 faults.append(Fault(shard.part, cut["id"], str(error.path), error.cause))
                 continue
-            matrix = compute_fbank(samples, shard.config)
+            matrix = shard.config.extract(samples)
             features = Features(
-                type="kaldi-fbank",
+                type=shard.config.kind,
                 num_frames=len(matrix),
                 num_features=shard.config.num_mel_bins,
-                frame_shift=1 / FRAMES_PER_SECOND,
+                frame_shift=1 / shard.config.frames_per_second,
                 sampling_rate=shard.config.sample_rate,
                 start=cut["start"],
                 duration=cut["duration"],
@@ -194,11 +194,9 @@ def _feature_folder(work: WorkDir, corpus: str, part: str) -> Path:
     return work.fbank / f"{corpus}_feats_{part}"
 
 
-def extract_share(
-    module: AsrDataModule, work: WorkDir, task: int, tasks: int, num_jobs: int
-) -> None:
+def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_jobs: int) -> None:
     """The shards of task `task`, from 1, of `tasks`. `extract_corpus` later joins them."""
-    corpus, config = module.corpus, FeatureConfig(module.sample_rate)
+    corpus, config = module.corpus, module.feature_config(work)
     groups = (
         (part, number, cuts)
         for part in Manifests(work.manifests, corpus, "recordings").parts()
@@ -218,9 +216,9 @@ def extract_share(
     )
 
 
-def extract_corpus(module: AsrDataModule, work: WorkDir, options: StageOneOptions) -> None:
+def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) -> None:
     """Write `fbank/CORPUS_cuts_PART.jsonl.gz` with its features, and print a summary."""
-    corpus, config = module.corpus, FeatureConfig(module.sample_rate)
+    corpus, config = module.corpus, module.feature_config(work)
     parts = Manifests(work.manifests, corpus, "recordings").parts()
     output = Manifests(work.fbank, corpus)
     shards = {

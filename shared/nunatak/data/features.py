@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,10 @@ FRAMES_PER_SECOND = 100
 
 @dataclass(frozen=True)
 class FeatureConfig:
+    """Features for recognition. A subclass may have another frame rate and other filters."""
+
+    kind: ClassVar[str] = "kaldi-fbank"  # their name in manifests
+
     sample_rate: int = 16000
     num_mel_bins: int = 80  # 0 for a model that takes the samples themselves
 
@@ -25,6 +29,14 @@ class FeatureConfig:
     def width(self) -> int:
         """Values in a frame."""
         return self.num_mel_bins or 2 * self.sample_rate // FRAMES_PER_SECOND
+
+    @property
+    def frames_per_second(self) -> float:
+        return FRAMES_PER_SECOND
+
+    def extract(self, samples: np.ndarray) -> np.ndarray:
+        """(frames, bins) of one utterance."""
+        return compute_fbank(samples, self)
 
     def num_frames(self, samples: int) -> int:
         shift = self.sample_rate // FRAMES_PER_SECOND
@@ -65,7 +77,7 @@ def compute_features(
     and the last column has each row's count. `frames` trims or pads them to that many rows.
     """
     if not config.takes_samples:
-        return compute_fbank(samples, config)
+        return config.extract(samples)
     shift, frames = config.width // 2, frames or config.num_frames(len(samples))
     rows, split = np.zeros((frames, config.width), np.float32), (frames - 1) * shift
     count = min(max(len(samples) - split, shift // 2), shift + shift // 2 - 1)

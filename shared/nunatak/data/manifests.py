@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nunatak.config import option
 from nunatak.data.audio import AudioError, AudioInfo, audio_info
 from nunatak.data.commands import run_commands
-from nunatak.data.corpus import AsrDataModule, Utterance
+from nunatak.data.corpus import DataModule, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
@@ -61,7 +61,7 @@ def read_faults(path: Path) -> list[Fault]:
 def check_faults(
     faults: Sequence[Fault],
     good: Mapping[str, int],
-    module: AsrDataModule,
+    module: DataModule,
     max_bad_share: float,
     listing: Path,
 ) -> None:
@@ -113,7 +113,7 @@ def show_faults(faults: Sequence[Fault], listing: Path) -> str:
 
 
 def prepare_manifests(
-    module: AsrDataModule,
+    module: DataModule,
     corpus_dir: Path,
     parts: Sequence[str],
     out_dir: Path,
@@ -173,7 +173,7 @@ def prepare_manifests(
         logger.info("The manifests in %s are up to date.", out_dir)
 
 
-def training_texts(module: AsrDataModule, work: WorkDir) -> list[str]:
+def training_texts(module: DataModule, work: WorkDir) -> list[str]:
     """The transcripts of the training parts, and none of dev or test."""
     cuts = Manifests(work.fbank, module.corpus)
     parts = module.train_parts(cuts.parts())
@@ -266,7 +266,7 @@ def recording_record(name: str, path: Path, info: AudioInfo) -> dict[str, Any]:
     }
 
 
-def _supervision(utterance: Utterance, info: AudioInfo, module: AsrDataModule) -> dict[str, Any]:
+def _supervision(utterance: Utterance, info: AudioInfo, module: DataModule) -> dict[str, Any]:
     start, duration = _span(utterance, info)
     all_channels = 0 if info.channels == 1 else list(range(info.channels))
     return {

@@ -13,7 +13,6 @@ from nunatak.config import option
 from nunatak.data.batch import Batch, Example, collate
 from nunatak.data.dataset import SpeechDataset
 from nunatak.data.dynamic_bucketing import DynamicBucketingPlanner
-from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.loader import BatchLoader
 from nunatak.data.plan import Plan, Planner, PlanSettings, Shape, frames_at_speed, sorted_batches
 from nunatak.errors import UserError
@@ -89,6 +88,7 @@ class PlannedData:
     ) -> None:
         self._train, self._valid, self._group = train, valid, group
         self._min_frames, self._token_counts = min_frames, token_counts
+        self.frames_per_second = train.features.frames_per_second
         self.planner = _planner(train.index.frames, min_frames, settings)
         if not self.num_cuts:
             raise UserError(
@@ -112,7 +112,7 @@ class PlannedData:
     def batch_size(self) -> float:
         """A batch's limit: cuts if it is by count, and else seconds."""
         settings = self.planner.settings
-        return settings.max_rows or settings.max_frames / FRAMES_PER_SECOND
+        return settings.max_rows or settings.max_frames / self.frames_per_second
 
     @property
     def can_validate(self) -> bool:
@@ -126,6 +126,9 @@ class PlannedData:
     def num_frames(self) -> int:
         return int(self._train.index.frames[self.planner.usable].sum())
 
+    def frames_in(self, seconds: float) -> int:
+        return round(seconds * self.frames_per_second)
+
     def set_max_frames(self, frames: int) -> None:
         """Before the first step, and before `load_state_dict`."""
         settings = replace(self.planner.settings, max_frames=frames)
@@ -135,10 +138,10 @@ class PlannedData:
 
     def _left_out_summary(self) -> str:
         planner = self.planner
-        limit = planner.settings.max_frames / FRAMES_PER_SECOND
+        limit = planner.settings.max_frames / self.frames_per_second
         return (
             f"{planner.too_short.sum()} too short for the transcript, "
-            f"{planner.too_long.sum()} too long for --max-duration {limit:g}"
+            f"{planner.too_long.sum()} too long for --max-duration {round(limit, 2):g}"
         )
 
     def report(self, exp_dir: Path) -> None:
@@ -146,17 +149,16 @@ class PlannedData:
         if not self._group.is_leader:
             return
         planner, index = self.planner, self._train.index
-        hours = self.num_frames / FRAMES_PER_SECOND / 3600
+        hours = self.num_frames / self.frames_per_second / 3600
         logger.info(
             "%d cuts, %.2f hours, %d batch shapes.", self.num_cuts, hours, len(planner.shapes)
         )
         lines = []
         for row in np.flatnonzero(~planner.usable).tolist():
-            needed = self._min_frames[row] / FRAMES_PER_SECOND
+            needed = self._min_frames[row] / self.frames_per_second
             cause = f"too short\tneeds {needed:g} s" if planner.too_short[row] else "too long"
-            lines.append(
-                f"{index[row]['id']}\t{index.frames[row] / FRAMES_PER_SECOND:g} s\t{cause}\n"
-            )
+            seconds = index.frames[row] / self.frames_per_second
+            lines.append(f"{index[row]['id']}\t{seconds:g} s\t{cause}\n")
         listing = exp_dir / "left-out.tsv"
         with try_writing(listing):
             write_text(listing, "".join(lines)) if lines else listing.unlink(missing_ok=True)

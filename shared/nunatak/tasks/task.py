@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nunatak.data.batch import Batch
+from nunatak.media import Picture, Sound
 
 
 @dataclass
@@ -43,6 +44,10 @@ class Task(nn.Module):
 
     def evaluate(self, batch: Batch) -> Evaluation:
         return Evaluation({k: loss.item() for k, loss in self(batch).items()}, self.counts(batch))
+
+    def preview(self, batch: Batch) -> dict[str, Picture | Sound]:
+        """What to see and hear of each validation, by name. The leader calls it on one batch."""
+        return {}
 
     def description(self) -> dict[str, Any]:
         """Plain data for checkpoints: with the weights, all that it takes to use the model."""

@@ -14,12 +14,12 @@ import torch
 
 from nunatak.checkpoint import BEST_NAME, deserialize, load_weights
 from nunatak.config import Settings
-from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.plan import FILLER_BATCH
 from nunatak.data.source import PlannedData, Step
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import try_writing, write_text
 from nunatak.logs import FILE_ONLY, log_to_file
+from nunatak.media import Sample
 from nunatak.ranks.group import Group
 from nunatak.tasks.precision import PrecisionConfig
 from nunatak.tasks.task import Task
@@ -64,8 +64,7 @@ class Trainer:
     ) -> None:
         self._task, self._data, self._settings, self._group = task, data, settings, group
         self._config, self._optimizer_config = settings[TrainConfig], settings[OptimizerConfig]
-        batches_per_step = group.world_size * self._config.accum_grad
-        self._schedule = Schedule(self._optimizer_config, data.batch_size, batches_per_step)
+        self._schedule = self._new_schedule()
         if self._optimizer_config.schedule == "plateau" and not data.can_validate:
             raise UserError("--schedule plateau needs a dev part. Prepare one, or use another.")
         identity = identity | {"optimizer": self._optimizer_config.optimizer}
@@ -102,6 +101,10 @@ class Trainer:
                     return EXIT_UNFINISHED
         logger.info("Training finished at step %d, in %s", self._step, self._experiment.folder)
         return 0
+
+    def _new_schedule(self) -> Schedule:
+        batches_per_step = self._group.world_size * self._config.accum_grad
+        return Schedule(self._optimizer_config, self._data.batch_size, batches_per_step)
 
     def _is_finished(self) -> bool:
         return self._config.is_finished(self._step, self._data.epoch - 1)
@@ -169,12 +172,11 @@ class Trainer:
         else:
             frames = find_max_frames(self._stepper, self._data, self._group)
         self._data.set_max_frames(frames)
-        batches_per_step = self._group.world_size * self._config.accum_grad
-        self._schedule = Schedule(self._optimizer_config, self._data.batch_size, batches_per_step)
+        self._schedule = self._new_schedule()
         if state:
             self._data.load_state_dict(state["data"])
             self._schedule.load_state_dict(state["schedule"])
-        logger.info("--max-duration auto is %g s.", frames / FRAMES_PER_SECOND)
+        logger.info("--max-duration auto is %.0f s.", frames / self._data.frames_per_second)
 
     def _train_step(self, steps: Iterator[Step]) -> bool:
         """Take one step, and all that falls due after it. True if a rank was asked to stop."""
@@ -252,7 +254,7 @@ class Trainer:
         record = monitor.read_back()
         if is_last and monitor.bad_streak >= min(3, self._step):  # it ended before the limit
             monitor.fail_on_bad_steps(self._step)
-        samples: dict[str, str] = {}
+        samples: dict[str, Sample] = {}
         if validates and (batches := self._data.valid_batches()) is not None:
             figures, samples = validate(self._stepper, batches, self._group)
             record |= figures

@@ -5,7 +5,6 @@ import math
 
 import torch
 
-from nunatak.data.features import FRAMES_PER_SECOND
 from nunatak.data.plan import Shape
 from nunatak.data.source import PlannedData
 from nunatak.errors import UserError
@@ -58,18 +57,18 @@ def find_max_frames(stepper: Stepper, data: PlannedData, group: Group) -> int:
             "--max-duration auto needs a GPU. A process that asks for too much main memory is "
             "killed, so the limit cannot be tried. Give a number of seconds."
         )
-    longest = -(-data.planner.shapes[-1].frames // FRAMES_PER_SECOND)
-    share = data.num_frames // (FRAMES_PER_SECOND * FEWEST_STEPS * group.world_size)
+    longest = math.ceil(data.planner.shapes[-1].frames / data.frames_per_second)
+    share = data.num_frames // data.frames_in(FEWEST_STEPS * group.world_size)
     most = min(MOST_SECONDS, max(share, longest))
     low, high = 0, math.ceil(most / USED_SHARE) + 1  # one fits, and the other does not
     with without_timeout(group):
         while high - low > max(1, low // 20):
             seconds = (low + high) // 2 if low else max(1, high // 4)
-            is_enough = _limit_fits(stepper, data, seconds * FRAMES_PER_SECOND)
+            is_enough = _limit_fits(stepper, data, data.frames_in(seconds))
             low, high = (seconds, high) if is_enough else (low, seconds)
     # The margin must not cost the longest cuts their place, if they fit.
     seconds = max(int(low * USED_SHARE), min(low, longest), 1)
-    return min(group.gather(seconds)) * FRAMES_PER_SECOND
+    return data.frames_in(min(group.gather(seconds)))
 
 
 def check_memory(stepper: Stepper, data: PlannedData) -> None:
@@ -78,16 +77,14 @@ def check_memory(stepper: Stepper, data: PlannedData) -> None:
     if failed is None:
         return
     advice = "Not even one second fits: use a smaller model, or free the device."
-    limit = failed.rows * failed.frames
-    while (limit := limit * 3 // 4) >= FRAMES_PER_SECOND:
-        limit -= limit % FRAMES_PER_SECOND
-        if _limit_fits(stepper, data, limit):
+    seconds = failed.rows * failed.frames / data.frames_per_second
+    while seconds := math.floor(seconds * 3 / 4):
+        if _limit_fits(stepper, data, data.frames_in(seconds)):
             advice = (
-                f"--max-duration {limit // FRAMES_PER_SECOND} fits; raise --accum-grad to keep the "
-                "size of a step."
+                f"--max-duration {seconds} fits; raise --accum-grad to keep the size of a step."
             )
             break
     raise UserError(
         f"out of memory on a batch of {failed.rows} cuts of "
-        f"{failed.frames / FRAMES_PER_SECOND:g} s. {advice}"
+        f"{failed.frames / data.frames_per_second:g} s. {advice}"
     )

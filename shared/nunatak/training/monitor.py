@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from nunatak.config import Settings
 from nunatak.logs import FILE_ONLY, progress_bar
+from nunatak.media import Sample
 from nunatak.ranks.group import Group
 from nunatak.training.config import TrainConfig
-from nunatak.training.sinks import StepLog, TensorBoard, WeightsAndBiases
+from nunatak.training.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBiases, texts_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +50,12 @@ class Monitor:
         self._pending: list[StepRecord] = []
         self._metrics = StepLog(exp_dir / "metrics.jsonl")
         self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
-        self._boards: list[TensorBoard | WeightsAndBiases] = []
+        self._boards: list[MediaLog | TensorBoard | WeightsAndBiases] = []
         if group.is_leader:
             # The cuts of every rank, since the crashed run may have had more of them.
             for log in (self._metrics, *map(StepLog, exp_dir.glob("cuts-rank-*.jsonl"))):
                 log.rewind(step)
+            self._boards.append(MediaLog(exp_dir, step))
             if self._config.tensorboard:
                 self._boards.append(TensorBoard(exp_dir / "tensorboard", step))
             if self._config.wandb:
@@ -136,7 +138,7 @@ class Monitor:
             "gradient. Lower --lr, or check the cuts in the log. No checkpoint holds NaN."
         )
 
-    def report(self, record: dict[str, Any], samples: Mapping[str, str]) -> None:
+    def report(self, record: dict[str, Any], samples: Mapping[str, Sample]) -> None:
         if not self._group.is_leader:
             return
         self._metrics.write(record)
@@ -162,7 +164,7 @@ class Monitor:
         ]
         if valid:
             logger.info("epoch %d, step %d: validation %s", record["epoch"], step, ", ".join(valid))
-        for name, text in samples.items():
+        for name, text in texts_of(samples).items():
             logger.info("  %s: %s", name, text, extra=FILE_ONLY)
 
     def restart_clock(self) -> None:

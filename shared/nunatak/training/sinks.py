@@ -1,4 +1,4 @@
-"""Where figures go: JSON lines, TensorBoard, Weights & Biases. A full disk loses only figures."""
+"""Where figures and samples go: files, TensorBoard, W&B. A full disk loses only these."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ from typing import Any
 
 from nunatak.errors import UserError, describe
 from nunatak.files import json_line, read_records, write_text
+from nunatak.media import MEDIA_LOG, Picture, Sample, Sound
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,41 @@ class StepLog(_Tolerant):
             self._has_failed = False
 
 
+def texts_of(samples: Mapping[str, Sample]) -> dict[str, str]:
+    return {name: sample for name, sample in samples.items() if isinstance(sample, str)}
+
+
+class MediaLog(_Tolerant):
+    """Pictures and sounds as files in `media/`, and in `report.html`."""
+
+    def __init__(self, exp_dir: Path, start_step: int) -> None:
+        super().__init__(exp_dir / "media")
+        self._exp_dir, self._listing = exp_dir, StepLog(exp_dir / MEDIA_LOG)
+        with self._writing():
+            for path in self._path.glob("step-*"):
+                if (step := path.name.split("-")[1]).isdecimal() and int(step) > start_step:
+                    path.unlink()
+        self._listing.rewind(start_step)
+
+    def write(self, record: Mapping[str, Any], samples: Mapping[str, Sample]) -> None:
+        media = {name: sample for name, sample in samples.items() if not isinstance(sample, str)}
+        if not media:
+            return
+        from nunatak.report import write_page  # slow to import
+
+        items = []
+        with self._writing():
+            for name, sample in media.items():
+                path = self._path / f"step-{record['step']}-{name}{sample.suffix}"
+                sample.save(path)
+                items.append({"file": f"media/{path.name}", "caption": sample.caption})
+            self._listing.write({"step": record["step"], "epoch": record["epoch"], "items": items})
+            write_page(self._exp_dir, f"Training: {self._exp_dir.name}")
+
+    def close(self) -> None:
+        """Nothing stays open."""
+
+
 def _tagged(record: Mapping[str, Any]) -> dict[str, float]:
     return {
         name.replace("valid_", "valid/") if name.startswith("valid_") else f"train/{name}": value
@@ -66,14 +102,22 @@ class TensorBoard(_Tolerant):
         with self._writing():
             self._writer = SummaryWriter(str(folder), purge_step=start_step + 1, flush_secs=10)
 
-    def write(self, record: Mapping[str, Any], samples: Mapping[str, str]) -> None:
+    def write(self, record: Mapping[str, Any], samples: Mapping[str, Sample]) -> None:
         if self._has_failed:
             return
         with self._writing():
             for tag, value in _tagged(record).items():
                 self._writer.add_scalar(tag, value, record["step"])
-            for name, text in samples.items():  # indented, so that Markdown leaves it alone
-                self._writer.add_text(f"valid/{name}", f"    {text}", record["step"])
+            for name, sample in samples.items():
+                self._add(f"valid/{name}", sample, record["step"])
+
+    def _add(self, tag: str, sample: Sample, step: int) -> None:
+        if isinstance(sample, Picture):
+            self._writer.add_image(tag, sample.pixels, step, dataformats="HWC")
+        elif isinstance(sample, Sound):
+            self._writer.add_audio(tag, sample.samples, step, sample.sample_rate)
+        else:  # indented, so that Markdown leaves it alone
+            self._writer.add_text(tag, f"    {sample}", step)
 
     def close(self) -> None:
         if not self._has_failed:
@@ -108,12 +152,19 @@ class WeightsAndBiases:
             ) from None
         # Its own step counter cannot go back to a checkpoint, so charts follow ours.
         self._run.define_metric("*", step_metric="step")
-        self._table = wandb.Table
+        self._table, self._image, self._audio = wandb.Table, wandb.Image, wandb.Audio
 
-    def write(self, record: Mapping[str, Any], samples: Mapping[str, str]) -> None:
+    def write(self, record: Mapping[str, Any], samples: Mapping[str, Sample]) -> None:
         entry: dict[str, Any] = {"step": record["step"], **_tagged(record)}
-        if samples:
-            entry["valid/samples"] = self._table(["cut", "text"], [*map(list, samples.items())])
+        if texts := texts_of(samples):
+            entry["valid/samples"] = self._table(["cut", "text"], [*map(list, texts.items())])
+        for name, sample in samples.items():
+            if isinstance(sample, Picture):
+                entry[f"valid/{name}"] = self._image(sample.pixels, caption=sample.caption)
+            elif isinstance(sample, Sound):
+                entry[f"valid/{name}"] = self._audio(
+                    sample.samples, sample.sample_rate, sample.caption
+                )
         self._run.log(entry)
 
     def close(self) -> None:

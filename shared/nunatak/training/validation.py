@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from nunatak.data.batch import Batch
+from nunatak.media import Picture, Sample, Sound
 from nunatak.ranks.group import Group
 from nunatak.training.monitor import weighted_loss
 from nunatak.training.step import Stepper
@@ -20,12 +21,13 @@ SAMPLES_SHOWN = 3
 @torch.no_grad()
 def validate(
     stepper: Stepper, batches: Iterator[Batch], group: Group
-) -> tuple[dict[str, float | None], dict[str, str]]:
+) -> tuple[dict[str, float | None], dict[str, Sample]]:
     """Figures named `valid_*`, the same on all ranks, and a few of this rank's samples."""
     task = stepper.task.eval()
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     samples: dict[str, str] = {}
+    previews: dict[str, Picture | Sound] = {}
     utterances = 0
     while True:
         with group.watch("validating"):
@@ -34,8 +36,11 @@ def validate(
                 break
             for message in batch.unreadable:
                 logger.warning("%s Skipped in validation.", message)
+            batch = batch.to(group.device)
             with stepper.precision.autocast(group.device):
-                result = task.evaluate(batch.to(group.device))
+                result = task.evaluate(batch)
+            if group.is_leader and batch.ids and not utterances:
+                previews = task.preview(batch)
         sums.update(result.sums)
         counts.update(result.counts)
         utterances += len(batch.ids)
@@ -57,4 +62,5 @@ def validate(
         elif len(task.loss_weights) > 1:
             named[f"{name}_loss"] = value
     named["utterances"] = utterances
-    return {f"valid_{k}": v if math.isfinite(v) else None for k, v in named.items()}, samples
+    finite = {f"valid_{k}": v if math.isfinite(v) else None for k, v in named.items()}
+    return finite, {**samples, **previews}

@@ -1,0 +1,51 @@
+"""Pictures and sounds, as a task hands them to the logs."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import soundfile
+
+from nunatak.files import atomic_write
+
+MEDIA_LOG = "media.jsonl"  # in exp/: a line for each validation, with its files and captions
+
+
+@dataclass(frozen=True)
+class Picture:
+    suffix: ClassVar[str] = ".png"
+
+    pixels: np.ndarray  # (height, width, 3), uint8
+    caption: str = ""
+
+    def save(self, path: Path) -> None:
+        from matplotlib.image import imsave  # slow to import
+
+        buffer = io.BytesIO()
+        imsave(buffer, self.pixels, format="png")
+        with atomic_write(path) as file:
+            file.write(buffer.getbuffer())
+
+
+@dataclass(frozen=True)
+class Sound:
+    suffix: ClassVar[str] = ".wav"
+
+    samples: np.ndarray  # mono, in [-1, 1]
+    sample_rate: int
+    caption: str = ""
+
+    def to_wav(self) -> bytes:
+        """16-bit PCM."""
+        buffer = io.BytesIO()
+        soundfile.write(buffer, self.samples, self.sample_rate, "PCM_16", format="WAV")
+        return buffer.getvalue()
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file:
+            file.write(self.to_wav())  # libsndfile would swallow the error of a full disk
+
+
+Sample = str | Picture | Sound
