@@ -1,4 +1,4 @@
-"""Stage 1: compute 80-bin filterbanks, and write the cuts into data/fbank/."""
+"""Stage 1: compute the recipe's features, and write the cuts into data/fbank/."""
 
 import re
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ from pathlib import Path
 from nunatak.cli.recipes import find_recipe, load_datamodule
 from nunatak.cli.step import StepPlace, module_for_preparation, run_step
 from nunatak.config import option, parse_flags
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import DataModule
 from nunatak.data.extract import extract_corpus, extract_noise, extract_share
-from nunatak.data.features import FeatureConfig
 from nunatak.data.manifests import StageOneOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
@@ -24,10 +23,10 @@ class Options(StageOneOptions):
     features: str = option("all", "all, or I/N: the share of task I, from 1, of N")
 
 
-def compute(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+def compute(module: DataModule, work: WorkDir, options: Options) -> None:
     extract_corpus(module, work, options)
     if options.musan_dir:
-        config = FeatureConfig(module.sample_rate)
+        config = module.feature_config(work)
         extract_noise(options.musan_dir.resolve(), work, config, options.num_jobs)
 
 

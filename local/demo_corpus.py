@@ -4,14 +4,14 @@ import logging
 import shutil
 
 from nunatak.cli.step import run_step
-from nunatak.data.corpus import AsrDataModule, NoOptions
+from nunatak.data.corpus import DataModule, NoOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.files import Stamp
 
 logger = logging.getLogger("nunatak")
 
 
-def write_demo(module: AsrDataModule, work: WorkDir, _options: NoOptions) -> None:
+def write_demo(module: DataModule, work: WorkDir, _options: NoOptions) -> None:
     folder = work.root / "demo" / module.folder
     stamp = Stamp(folder.with_name(f".{module.folder}.done"), module.corpus)
     if not stamp.is_current():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nunatak.cli.step import run_step
 from nunatak.config import option
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import DataModule
 from nunatak.data.download import OPENSLR, Archive, fetch_archive
 from nunatak.data.workdir import WorkDir
 
@@ -22,7 +22,7 @@ class Options:
     musan: bool = option(False, "Fetch MUSAN, 11 GB of noise, instead of the corpus")
 
 
-def download(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+def download(module: DataModule, work: WorkDir, options: Options) -> None:
     for archive in [MUSAN] if options.musan else module.archives(options.parts):
         fetch_archive(archive, work.root / "download", options.mirror)
 

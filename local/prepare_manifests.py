@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nunatak.cli.step import run_step
 from nunatak.config import option
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import DataModule
 from nunatak.data.manifests import StageOneOptions, prepare_manifests
 from nunatak.data.workdir import WorkDir
 
@@ -19,7 +19,7 @@ class Options(StageOneOptions):
     parts: tuple[str, ...] = option((), "Parts to prepare (default: all that are there)")
 
 
-def prepare(module: AsrDataModule, work: WorkDir, options: Options) -> None:
+def prepare(module: DataModule, work: WorkDir, options: Options) -> None:
     from_stage_0 = work.root / ("demo" if options.demo else "download") / module.folder
     corpus_dir = (options.corpus_dir or from_stage_0).resolve()
     prepare_manifests(module, corpus_dir, options.parts, work.manifests, options)

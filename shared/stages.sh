@@ -11,7 +11,8 @@ set -euo pipefail
 . "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 recipe_dir=$(cd "$(dirname "$0")" && pwd -P)
-option_names=() option_help=() given=" " child="" has_stepped=false
+option_names=() option_help=() given=" " child="" has_stepped=false is_tts=false
+if [[ -f $recipe_dir/tts_datamodule.py ]]; then is_tts=true; fi
 
 option() {
   printf -v "$1" %s "$2"
@@ -20,7 +21,7 @@ option() {
 }
 
 stage='' stop_stage='' work_dir='' corpus_dir='' demo='' musan_dir='' mirror='' parts=''
-download_musan='' num_jobs='' max_bad_share='' features=''
+download_musan=false num_jobs='' max_bad_share='' features=''
 option stage 0 "First stage: 0 download, 1 manifests and features, 2 tokens and language model"
 option stop_stage 2 "Last stage"
 option work_dir "" "The folder that gets data/ (default: this recipe's)"
@@ -28,8 +29,10 @@ option corpus_dir "" "The unpacked corpus; skips the download"
 option demo false "Use a small synthetic corpus"
 option parts "" "Prepare only these parts, separated by commas"
 option config "" "The config that training will use"
-option musan_dir "" "MUSAN, for noise (default: musan/ beside the corpus or in download/, if there)"
-option download_musan false "Fetch MUSAN (11 GB) in stage 0"
+if ! $is_tts; then
+  option musan_dir "" "MUSAN, for noise (default: musan/ beside the corpus or in download/, if there)"
+  option download_musan false "Fetch MUSAN (11 GB) in stage 0"
+fi
 option mirror "" "Download from this server, which has the same paths as the corpus's home"
 option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Processes for stage 1"
 option features all "Over machines: none stops after the manifests, and I/N then makes one share"
@@ -155,6 +158,16 @@ parse_options() {
   trap '[[ -z $child ]] || kill "$child" 2>/dev/null; wait; exit 130' INT TERM
 }
 
+# After parse_options. These flags shape stage 1, so a run that starts later cannot change them.
+prepared_in_stage_1() {
+  local name
+  if ((stage < 2)) || [[ ! -f $memory ]]; then return; fi
+  for name in "$@"; do
+    grep -qixF "$name=${!name}" "$memory" ||
+      die "$work_dir/data was not prepared with --${name//_/-} ${!name}. Start from --stage 0."
+  done
+}
+
 stage() {
   if $has_stepped; then remember; fi
   ((stage <= $1 && $1 <= stop_stage)) || return 1
@@ -192,7 +205,7 @@ make_features() {
   local noise=$musan_dir folder
   [[ $features != none ]] || return 0
   for folder in ${corpus_dir:+"$corpus_dir/../musan"} "$work_dir/download/musan"; do
-    if [[ -z $noise && -d $folder ]]; then noise=$folder; fi
+    if [[ -z $noise && -d $folder ]] && ! $is_tts; then noise=$folder; fi
   done
   step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" --features "$features" \
     ${noise:+--musan-dir "$noise"}

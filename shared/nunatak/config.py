@@ -37,14 +37,15 @@ def option(
     replaces: str | None = None,
     alone: str | None = None,
     takes_auto: bool = False,
+    verbatim: bool = False,
 ) -> Any:
     """A dataclass field that is a flag. Setting it unsets `replaces` in the layers below.
 
     `alone` is what the flag means with no value. With `takes_auto`, `auto` leaves the field at its
-    default, and `Settings.is_auto` tells.
+    default, and `Settings.is_auto` tells. With `verbatim`, `none` is a word like any other.
     """
     metadata = {"help": help, "range": (at_least, at_most), "scope": scope, "replaces": replaces}
-    forms = {"alone": alone, "takes_auto": takes_auto}
+    forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim}
     return dataclasses.field(default=default, metadata=metadata | forms)
 
 
@@ -64,7 +65,7 @@ class _Option:
         self.choices = typing.get_args(self.kind)  # of a Literal
 
     def convert(self, text: str | list[str] | None, source: str) -> Any:
-        is_none = isinstance(text, str) and text.lower() == "none"
+        is_none = isinstance(text, str) and text.lower() == "none" and not self.metadata["verbatim"]
         if text is None or (is_none and self.is_optional and "none" not in self.choices):
             if self.is_optional:
                 return None

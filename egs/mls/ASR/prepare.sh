@@ -14,13 +14,7 @@ parse_options "$@"
 
 NUNATAK_RECIPE_FLAGS=$(printf '%q ' --language "$language" --subset "$subset" --audio-format "$audio_format")
 export NUNATAK_RECIPE_FLAGS
-
-if ((stage == 2)) && [[ -f $memory ]]; then
-  for name in language subset; do
-    grep -qixF "$name=${!name}" "$memory" ||
-      die "$work_dir/data was not prepared with --$name ${!name}. Start from --stage 0."
-  done
-fi
+prepared_in_stage_1 language subset
 
 if stage 0 "corpus"; then
   get_corpus

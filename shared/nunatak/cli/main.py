@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "run a recipe's train.py: nunatak train [--recipe R] [FLAGS]",
     "decode": "run a recipe's decode.py: nunatak decode [--recipe R] [FLAGS]",
     "transcribe": "turn audio files into text",
+    "synthesize": "turn text into speech",
     "export": "write a model as ONNX or safetensors",
     "import-icefall": "convert a checkpoint of icefall's conformer_ctc",
     "doctor": "report devices, back ends and packages, and test the link between ranks",

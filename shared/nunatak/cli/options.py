@@ -1,4 +1,4 @@
-"""The options of a recipe's train.py and decode.py, and the config that they share."""
+"""The options of a recipe's scripts, and the config that they share."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from nunatak.cli.recipes import recipe_folder
 from nunatak.config import Parser, Settings, find_config, option, read_config
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import Manifests, WorkDir
 
 
@@ -34,11 +34,11 @@ class Folders:
     def exp(self) -> Path:
         return self.exp_dir or self.work.root / "exp"
 
-    def cuts(self, module: AsrDataModule) -> Manifests:
+    def cuts(self, module: DataModule) -> Manifests:
         return Manifests(self.manifest_dir or self.work.fbank, module.corpus)
 
 
-def default_config(work: WorkDir, module: type[AsrDataModule]) -> str:
+def default_config(work: WorkDir, module: type[DataModule]) -> str:
     remembered = work.remembered()
     is_demo = remembered.get("demo") == "true"
     return remembered.get("config") or ("tiny" if is_demo else module.default_config)
@@ -66,7 +66,7 @@ def config_layers(
 
 
 def parse_recipe_flags(
-    module: type[AsrDataModule],
+    module: type[DataModule],
     groups: Sequence[type],
     config_groups: Sequence[type],
     description: str | None,

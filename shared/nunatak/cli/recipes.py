@@ -5,9 +5,11 @@ import inspect
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import nunatak
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import AsrDataModule, DataModule
+from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.errors import UserError
 
 DEFAULT_RECIPE = "librispeech"
@@ -32,7 +34,7 @@ def find_recipe(name: str) -> Path:
             return script.parent.resolve()
     raise UserError(
         f"there is no recipe {name!r}. Use one of {', '.join(sorted(shipped))}, or a folder that "
-        "holds prepare.sh, train.py and decode.py."
+        "holds prepare.sh, train.py, and decode.py or synthesize.py."
     )
 
 
@@ -43,17 +45,23 @@ def recipe_name(folder: Path) -> str:
     )
 
 
-def load_datamodule(recipe: Path) -> type[AsrDataModule]:
-    path = recipe / "asr_datamodule.py"
-    spec = importlib.util.spec_from_file_location("asr_datamodule", path)
+def is_tts(recipe: Path) -> bool:
+    return (recipe / "tts_datamodule.py").is_file()
+
+
+def load_datamodule(recipe: Path) -> type[Any]:
+    """The recipe's subclass of AsrDataModule, or of TtsDataModule."""
+    base: type[DataModule] = TtsDataModule if is_tts(recipe) else AsrDataModule
+    path = recipe / ("tts_datamodule.py" if is_tts(recipe) else "asr_datamodule.py")
+    spec = importlib.util.spec_from_file_location(path.stem, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UserError(f"{path} is missing. See docs/adding-a-corpus.md.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     for _, found in inspect.getmembers(module, inspect.isclass):
-        if issubclass(found, AsrDataModule) and found.__module__ == spec.name:
+        if issubclass(found, base) and found.__module__ == spec.name:
             return found
-    raise UserError(f"{path} defines no subclass of AsrDataModule. See docs/adding-a-corpus.md.")
+    raise UserError(f"{path} defines no subclass of {base.__name__}. See docs/adding-a-corpus.md.")
 
 
 def recipe_folder(module: type) -> Path:

@@ -1,7 +1,7 @@
-"""`nunatak run` and `./run.sh`: a recipe's stages, from download to error rate.
+"""`nunatak run` and `./run.sh`: a recipe's stages, from download to error rate or to speech.
 
-Stages: 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode,
-and on request 5 export.
+Stages: 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode or
+synthesise, and on request 5 export.
 Other flags go to the recipe's prepare.sh, and those after `--` to its train.py.
 """
 
@@ -14,17 +14,19 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from nunatak.cli.recipes import DEFAULT_RECIPE, find_recipe, recipe_name, script_environment
+from nunatak.cli.recipes import DEFAULT_RECIPE, find_recipe, is_tts, recipe_name, script_environment
 from nunatak.config import Parser, find_config, option
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.results import result_line
 from nunatak.errors import UserError, report_errors
 from nunatak.files import Stamp, file_state, read_records, write_text
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent
+from nunatak.synthesis import results as synthesis
 
 TRAIN_STAGE, DECODE_STAGE, EXPORT_STAGE = 3, 4, 5
 # Flags after `--` that say where things are, which decoding must know too.
-_SHARED_WITH_DECODE = ("--exp-dir", "--manifest-dir", "--lang-dir", "--device", "--num-workers")
+_SHARED_WITH_SYNTHESIS = ("--exp-dir", "--manifest-dir", "--device")
+_SHARED_WITH_DECODE = (*_SHARED_WITH_SYNTHESIS, "--lang-dir", "--num-workers")
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,28 @@ def _check_prepared_with(flags: Sequence[str], work: WorkDir) -> None:
             )
 
 
-def _decode(command: list[str | Path], work: WorkDir, exp_dir: Path, config: Path | None) -> None:
+def _input_states(work: WorkDir, exp_dir: Path, config: Path | None) -> dict[str, object]:
     inputs = [*exp_dir.glob("*.pt"), *work.data.glob("*/*.gz"), *work.data.glob("lm/*"), config]
-    states = {str(p): file_state(p) for p in inputs if p and "-avg-" not in p.name}
-    stamp = Stamp(exp_dir / ".decode.done", command, states)
+    return {str(p): file_state(p) for p in inputs if p and "-avg-" not in p.name}
+
+
+def _synthesize(
+    command: list[str | Path], work: WorkDir, exp_dir: Path, config: Path | None
+) -> None:
+    stamp = Stamp(exp_dir / ".synthesize.done", command, _input_states(work, exp_dir, config))
+    folder, report = exp_dir / synthesis.FOLDER, exp_dir / "report.html"
+    if stamp.is_current():
+        print(f"Synthesised already; see {report}", file=sys.stderr)
+        print(*map(synthesis.result_line, synthesis.read_results(exp_dir)), sep="\n")
+        return
+    _call(command)
+    if results := synthesis.read_results(exp_dir):
+        sounds = [path for result in results for path in folder.glob(result["set"] + "/*.wav")]
+        stamp.write([report, folder / "results.jsonl", *sounds])
+
+
+def _decode(command: list[str | Path], work: WorkDir, exp_dir: Path, config: Path | None) -> None:
+    stamp = Stamp(exp_dir / ".decode.done", command, _input_states(work, exp_dir, config))
     printed = exp_dir / ".decode.txt"
     if stamp.is_current():
         print(f"Decoded already; see {exp_dir / 'report.html'}", file=sys.stderr)
@@ -144,6 +164,8 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
     work = WorkDir(root)
     remembered = work.remembered()
     recipe = find_recipe(config.recipe or remembered.get("recipe") or DEFAULT_RECIPE)
+    if is_tts(recipe) and EXPORT_STAGE in stages:
+        raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
     if remembered.get("recipe") != recipe_name(recipe):
         remembered = {}
     demo = config.demo
@@ -185,13 +207,14 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
         _call(train)
     if model := _pairs(train_flags).get("--model"):  # the user has just named this code
         os.environ.setdefault("NUNATAK_TRUST_MODEL", model)
-    shared = {flag: v for flag, v in _pairs(train_flags).items() if flag in _SHARED_WITH_DECODE}
+    wanted = _SHARED_WITH_SYNTHESIS if is_tts(recipe) else _SHARED_WITH_DECODE
+    shared = {flag: value for flag, value in _pairs(train_flags).items() if flag in wanted}
     exp_dir = Path(shared.get("--exp-dir", root / "exp"))
     if DECODE_STAGE in stages:
-        print(f"== Stage {DECODE_STAGE}: decode", file=sys.stderr, flush=True)
-        script = recipe / "decode.py"
-        decode: list[str | Path] = [sys.executable, script, *place, *chain(*shared.items())]
-        _decode(decode, work, exp_dir, config_path)
+        name, run_stage = ("synthesize", _synthesize) if is_tts(recipe) else ("decode", _decode)
+        print(f"== Stage {DECODE_STAGE}: {name}", file=sys.stderr, flush=True)
+        flags = [*place, *chain(*shared.items())]
+        run_stage([sys.executable, recipe / f"{name}.py", *flags], work, exp_dir, config_path)
     if EXPORT_STAGE in stages:
         print(f"== Stage {EXPORT_STAGE}: export", file=sys.stderr, flush=True)
         _export(exp_dir, config.int8)

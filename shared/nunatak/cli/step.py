@@ -14,13 +14,14 @@ from typing import TypeVar
 
 from nunatak.cli.recipes import find_recipe, load_datamodule
 from nunatak.config import option, parse_flags
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import report_errors
 from nunatak.files import locked
 from nunatak.logs import log_to_terminal
 
 Options = TypeVar("Options")
+Module = TypeVar("Module", bound=DataModule)
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class StepPlace:
     work_dir: Path = option(Path(), "The folder that gets data/")
 
 
-def module_for_preparation(module: type[AsrDataModule]) -> AsrDataModule:
+def module_for_preparation(module: type[Module]) -> Module:
     instance = module()
     if group := getattr(module, "PrepareOptions", None):
         flags = shlex.split(os.environ.get("NUNATAK_RECIPE_FLAGS", ""))
@@ -40,7 +41,7 @@ def module_for_preparation(module: type[AsrDataModule]) -> AsrDataModule:
 
 
 def run_step(
-    step: Callable[[AsrDataModule, WorkDir, Options], None],
+    step: Callable[[Module, WorkDir, Options], None],
     options: type[Options],
     description: str | None,
 ) -> None:

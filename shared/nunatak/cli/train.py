@@ -15,19 +15,19 @@ from nunatak.cli.asr_options import (
     DECODE_GROUPS,
     TRAIN_ADVICE,
     TRAIN_GROUPS,
-    BatchingConfig,
     NoamConfig,
 )
 from nunatak.cli.init_from import InitConfig, check_train_flags, start_from
 from nunatak.cli.model_choice import build_task, model_identity
 from nunatak.cli.options import Folders, parse_recipe_flags
-from nunatak.config import Settings, flag
+from nunatak.cli.train_setup import NO_FRAME_LIMIT as NO_FRAME_LIMIT
+from nunatak.cli.train_setup import open_cuts, plan_settings, refuse_idle_flags
+from nunatak.config import Settings
 from nunatak.data.augment import AugmentConfig
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.dataset import SpeechDataset
 from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.index import CutIndex
-from nunatak.data.plan import PlanSettings
 from nunatak.data.raw_dataset import RawDataset
 from nunatak.data.source import FeedConfig, LoaderConfig, PlannedData
 from nunatak.data.workdir import MUSAN_MANIFEST
@@ -40,12 +40,10 @@ from nunatak.tasks.ctc_losses import LossConfig
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import HeadStart, Trainer
 from nunatak.training.optimizer import OptimizerConfig
-from nunatak.training.speed import SpeedConfig
 
 logger = logging.getLogger(__name__)
 
 SPEEDS = (0.9, 1.0, 1.1)
-NO_FRAME_LIMIT = 2**31 - 1
 
 
 def train_main(
@@ -75,24 +73,12 @@ def parse_train_flags(
 def _check_flags(settings: Settings, flags: Mapping[str, Any]) -> None:
     """Refuse a flag that the other settings would leave without effect."""
     check_train_flags(settings, flags)
-    if settings[SpeedConfig].cuda_graphs and settings[BatchingConfig].sampler != "plan":
-        raise UserError("--cuda-graphs true needs the few batch shapes of --sampler plan.")
-    optimizer = settings[OptimizerConfig]
+    is_other = settings[NoamConfig].lr_factor and settings[OptimizerConfig].schedule != "noam"
     idle = {
-        "max_duration": flags.get("batch_size") and "--batch-size",
-        "compile_cache": not settings[SpeedConfig].compile and "--compile false",
         "lr": flags.get("lr_factor") is not None and "--lr-factor",
-        "schedule": settings[NoamConfig].lr_factor
-        and optimizer.schedule != "noam"
-        and "--lr-factor",
-        "warmup_steps": optimizer.schedule == "onecycle" and "--schedule onecycle",
-        "plateau_patience": optimizer.schedule != "plateau" and f"--schedule {optimizer.schedule}",
-        "plateau_factor": optimizer.schedule != "plateau" and f"--schedule {optimizer.schedule}",
-        "base_batch_size": optimizer.lr_scaling == "none" and "--lr-scaling none",
+        "schedule": is_other and "--lr-factor",
     }
-    for name, cause in idle.items():
-        if cause and name in flags:
-            raise UserError(f"{flag(name)} has no effect with {cause}. Leave one of them out.")
+    refuse_idle_flags(settings, flags, idle)
 
 
 def _train(module: AsrDataModule, settings: Settings, group: Group) -> int:
@@ -132,18 +118,10 @@ def _has_speed_copies(cuts: CutIndex) -> bool:
 def build_task_and_data(
     module: AsrDataModule, settings: Settings, group: Group
 ) -> tuple[CtcTask, PlannedData, dict[str, object], HeadStart]:
-    folders, loader, batching = settings[Folders], settings[LoaderConfig], settings[BatchingConfig]
+    loader = settings[LoaderConfig]
     augmentation, seed = settings[AugmentConfig], settings[TrainConfig].seed
-    manifests = folders.cuts(module)
-    module.recall(folders.work, manifests)
-    prepared = manifests.parts()
-    train_parts, valid_parts = module.train_parts(prepared), module.valid_parts(prepared)
-    if not train_parts:
-        raise UserError(
-            f"{manifests.folder} has no training part, only {', '.join(prepared)}. Prepare one."
-        )
-    cuts = CutIndex([manifests.path(part) for part in train_parts])
-    valid_cuts = CutIndex([manifests.path(part) for part in valid_parts]) if valid_parts else None
+    parts = open_cuts(module, settings[Folders])
+    cuts, valid_cuts = parts.train, parts.valid
     stored = cuts.feature_config() or FeatureConfig(module.sample_rate)
     if settings[InitConfig].init_from:
         task, head_start, origin = start_from(settings, cuts, module.metric)
@@ -154,14 +132,10 @@ def build_task_and_data(
             "",
         )
     features = task.features
-    noise = _noise(settings, features, manifests.folder)
+    noise = _noise(settings, features, cuts.folder)
     counts = cuts.token_counts(task.tokenizer)
     if group.is_leader:
-        logger.info(
-            "Training on %s%s; validating on %s.",
-            *(", ".join(train_parts), " with noise" * bool(noise)),
-            ", ".join(valid_parts) or "nothing, as no dev part is prepared",
-        )
+        logger.info("%s", parts.announcement(" with noise" * bool(noise)))
         if counts.unknown.sum() > 0.01 * counts.tokens.sum():
             logger.warning(
                 "%d of %d training tokens are unknown to the tokenizer. Run stage 2 again.",
@@ -190,15 +164,8 @@ def build_task_and_data(
     )
     if not origin:
         task.model.fit_features(train_set.sample_frames())
-    plan = PlanSettings(
-        NO_FRAME_LIMIT if batching.batch_size else round(loader.max_duration * FRAMES_PER_SECOND),
-        batching.num_buckets if batching.bucketing_sampler else 1,
-        SPEEDS if augmentation.speed_perturb and not _has_speed_copies(cuts) else (1.0,),
-        seed,
-        batching.shuffle,
-        batching.batch_size,
-        batching.sampler,
-    )
+    speeds = SPEEDS if augmentation.speed_perturb and not _has_speed_copies(cuts) else (1.0,)
+    plan = plan_settings(settings, loader.max_duration * FRAMES_PER_SECOND, speeds)
     valid_set = dataset(valid_cuts) if valid_cuts else None
     data = PlannedData(
         train_set,

@@ -83,20 +83,27 @@ class SelfAttention(nn.Module):
         self.project_out = nn.Linear(dim, dim)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None) -> Tensor:
-        """x: (batch, frames, dim). mask: (batch, frames), or None for causal attention."""
-        batch, frames, dim = x.shape
+    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each (batch, heads, frames, head_dim)."""
+        batch, frames, _ = x.shape
         projected = self.project_in(self.norm(x)).view(batch, frames, 3 * self.heads, -1)
         query_key, value = projected.split([2 * self.heads, self.heads], dim=2)
         cos, sin = (part.to(projected.dtype) for part in rotation)
         first, second = query_key.chunk(2, dim=-1)
         query_key = query_key * cos + torch.cat([second, first], dim=-1) * sin
         query, key = query_key.transpose(1, 2).chunk(2, dim=1)
+        return query, key, value.transpose(1, 2)
+
+    def merge(self, attended: Tensor) -> Tensor:
+        batch, _, frames, _ = attended.shape
+        joined = attended.transpose(1, 2).reshape(batch, frames, self.project_out.in_features)
+        return self.dropout(self.project_out(joined))
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None) -> Tensor:
+        """x: (batch, frames, dim). mask: (batch, frames), or None for causal attention."""
         attended = F.scaled_dot_product_attention(
-            query,
-            key,
-            value.transpose(1, 2),
+            *self.project(x, rotation),
             attn_mask=None if mask is None else mask[:, None, None, :],
             is_causal=mask is None,
         )
-        return self.dropout(self.project_out(attended.transpose(1, 2).reshape(batch, frames, dim)))
+        return self.merge(attended)

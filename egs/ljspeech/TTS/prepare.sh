@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Prepares LJSpeech for text-to-speech: stages 0 to 2. See ./prepare.sh --help.
+set -euo pipefail
+# shellcheck source=shared/stages.sh
+. "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
+
+units='' split_seed='' valid_share=''
+option units char "Tokens: char, or phone for phonemes"
+option split_seed 42 "Seeds the split into train and valid"
+option valid_share 0.1 "Share of the clips that validates"
+parse_options "$@"
+
+[[ $units == char || $units == phone ]] || die "--units is '$units'. Use char or phone."
+NUNATAK_RECIPE_FLAGS=$(printf '%q ' --split-seed "$split_seed" --valid-share "$valid_share")
+export NUNATAK_RECIPE_FLAGS
+prepared_in_stage_1 split_seed valid_share
+
+if stage 0 "corpus"; then
+  get_corpus
+fi
+
+if stage 1 "split, normalised text and mel spectrograms"; then
+  make_manifests
+  make_features
+fi
+
+if stage 2 "tokens"; then
+  step spoken_tokens --units "$units"
+fi

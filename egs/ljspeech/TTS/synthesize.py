@@ -1,0 +1,12 @@
+#!/usr/bin/env python3
+"""Speak a text, a file of lines, or else the held-out sentences of LJSpeech.
+
+./synthesize.py --text "The seven children." --output speech.wav
+"""
+
+from tts_datamodule import LJSpeechTtsDataModule
+
+from nunatak.cli.synthesize import synthesize_main
+
+if __name__ == "__main__":
+    synthesize_main(LJSpeechTtsDataModule, __doc__)

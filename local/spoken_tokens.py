@@ -1,0 +1,36 @@
+"""Stage 2 of text-to-speech: list the training text's characters or phonemes, in data/lang_*/."""
+
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+from nunatak.cli.step import run_step
+from nunatak.config import option
+from nunatak.data.manifests import training_texts
+from nunatak.data.spoken_tokens import SpokenTokenizer
+from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.data.workdir import WorkDir
+from nunatak.files import Stamp
+
+logger = logging.getLogger("nunatak")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Tokens."""
+
+    units: Literal["char", "phone"] = option("char", "Characters, or phonemes from eSpeak NG")
+
+
+def list_tokens(module: TtsDataModule, work: WorkDir, options: Options) -> None:
+    texts, lang_dir = training_texts(module, work), work.data / f"lang_{options.units}"
+    voice = module.espeak_voice if options.units == "phone" else ""
+    stamp = Stamp(lang_dir / ".tokens.done", texts, voice)
+    if not stamp.is_current():
+        stamp.write(SpokenTokenizer.learn(texts, voice).save(lang_dir))
+    work.set_lang_dir(lang_dir)
+    logger.info("%d tokens in %s", SpokenTokenizer.load(lang_dir).vocab_size, lang_dir)
+
+
+if __name__ == "__main__":
+    run_step(list_tokens, Options, __doc__)

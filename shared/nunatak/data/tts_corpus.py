@@ -1,0 +1,41 @@
+"""What a text-to-speech recipe tells the library about its corpus."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import ClassVar, final
+
+from nunatak.data.corpus import DataModule
+from nunatak.data.cuts import read_manifest
+from nunatak.data.features import FeatureConfig
+from nunatak.data.spoken_text import TEXT_RULES
+from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.files import digest
+
+
+class TtsDataModule(DataModule):
+    """A recipe's `tts_datamodule.py` holds one subclass. Only `corpus` and `scan` are required."""
+
+    text_rule: ClassVar[str] = "basic"  # a key of TEXT_RULES
+    espeak_voice: ClassVar[str] = "en-us"  # for phonemes
+    max_seconds = 60.0
+
+    @final  # synthesis has only the checkpoint, and so only the rule's name
+    def normalize(self, text: str) -> str:
+        return TEXT_RULES[self.text_rule](text)
+
+    def feature_config(self, work: WorkDir) -> FeatureConfig:
+        """At the rate that most recordings have."""
+        from nunatak.data.mel import MelConfig  # brings torch, which takes seconds
+
+        recordings = Manifests(work.manifests, self.corpus, "recordings")
+        paths = map(recordings.path, recordings.parts())
+        rates = Counter(record["sampling_rate"] for path in paths for record in read_manifest(path))
+        return MelConfig.for_rate(rates.most_common(1)[0][0])
+
+    def valid_parts(self, prepared: Sequence[str]) -> list[str]:
+        return [part for part in prepared if part.startswith(("valid", "dev"))]
+
+
+def hold_out(ids: Collection[str], share: float, seed: int) -> set[str]:
+    """That share of the ids, and at least one. Their order changes nothing."""
+    return set(sorted(ids, key=lambda name: digest(seed, name))[: max(1, round(share * len(ids)))])

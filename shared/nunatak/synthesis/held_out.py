@@ -1,0 +1,89 @@
+"""Synthesis of a prepared part that training never saw, and its place in `report.html`."""
+
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+
+from nunatak.data.cuts import cut_text, load_features
+from nunatak.data.index import CutIndex
+from nunatak.data.mel import MelConfig, griffin_lim
+from nunatak.errors import UserError
+from nunatak.files import json_line, read_records, write_text
+from nunatak.logs import progress_bar
+from nunatak.media import Sound
+from nunatak.report import embedded, write_page
+from nunatak.synthesis.results import FOLDER, read_results, record_result
+from nunatak.synthesis.voice import Voice
+
+logger = logging.getLogger(__name__)
+
+EXAMPLES_SHOWN = 3  # of each set
+
+
+def synthesize_set(
+    voice: Voice, name: str, cuts: CutIndex, exp_dir: Path, checkpoint: Path
+) -> dict[str, Any]:
+    """Write `NAME/ID.wav` and `NAME.jsonl`, and add the result to `results.jsonl`."""
+    folder, features = exp_dir / FOLDER, voice.task.features
+    if MelConfig.of_cuts(cuts) != features:
+        raise UserError(
+            f"{cuts.folder} has another sample rate than {checkpoint}. Use the work folder that it "
+            "was trained in, or give --text-file."
+        )
+    spoken, sentences = [], []
+    for cut in map(cuts.__getitem__, range(len(cuts))):
+        try:
+            sentences.append(voice.tokens(cut_text(cut), f"{name}, {cut['id']}"))
+            spoken.append(cut)
+        except UserError as error:  # one rare character must not cost the whole set
+            logger.warning("%s Left out.", error)
+    started, records = time.monotonic(), {}
+    with progress_bar(name, len(spoken), " sentences") as bar:
+        for number, speech in voice.speak(sentences):
+            cut = spoken[number]
+            audio = f"{name}/{quote(cut['id'], safe='')}.wav"
+            speech.sound.save(folder / audio)
+            records[number] = {
+                "id": cut["id"],
+                "text": cut_text(cut),
+                "audio": audio,
+                "seconds": speech.seconds,
+                "true_seconds": cut["duration"],
+                "stopped": speech.stopped,
+            }
+            bar.update()
+    elapsed, rows = time.monotonic() - started, [records[n] for n in range(len(spoken))]
+    for row, cut in zip(rows[:EXAMPLES_SHOWN], spoken, strict=False):
+        samples = griffin_lim(torch.from_numpy(load_features(cut, cuts.folder)), features)
+        row["true_audio"] = row["audio"].replace("/", "-true/")
+        Sound(samples, features.sample_rate).save(folder / row["true_audio"])
+    write_text(folder / f"{name}.jsonl", "".join(map(json_line, rows)))
+    seconds = sum(row["seconds"] for row in rows)
+    result = {
+        "set": name,
+        "checkpoint": os.path.relpath(checkpoint, exp_dir),
+        "sentences": len(cuts),
+        "left_out": len(cuts) - len(rows),
+        "stopped": sum(row["stopped"] for row in rows),
+        "length_ratio": seconds / (sum(row["true_seconds"] for row in rows) or 1),
+        "rtfx": seconds / elapsed,
+    }
+    record_result(exp_dir, result)
+    return result
+
+
+def write_report(exp_dir: Path, title: str) -> Path:
+    folder, results = exp_dir / FOLDER, read_results(exp_dir)
+    for result in results:
+        rows = read_records(folder / f"{result['set']}.jsonl")
+        result["unstopped"] = [row for row in rows if not row["stopped"]]
+        result["examples"] = [
+            row | {key: embedded(folder / row[key]) for key in ("audio", "true_audio")}
+            for row in rows[:EXAMPLES_SHOWN]
+        ]
+    return write_page(exp_dir, title, "synthesis/report.html.jinja", results=results)

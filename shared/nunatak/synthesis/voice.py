@@ -1,0 +1,147 @@
+"""A checkpoint that speaks: text is checked and tokenised, then synthesised in batches."""
+
+import logging
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from nunatak import dist
+from nunatak.checkpoint import load_checkpoint
+from nunatak.config import option
+from nunatak.data.mel import griffin_lim
+from nunatak.data.tokenizer import UNKNOWN_ID
+from nunatak.errors import UserError
+from nunatak.media import Sound
+from nunatak.tasks.tts import TtsTask
+
+logger = logging.getLogger(__name__)
+
+BATCH_SIZE = 32
+MOST_TOKENS = 2000
+MOST_CHARACTERS = 10_000  # before normalisation
+LONG_TEXT_FACTOR = 1.5  # of the longest training text; far beyond it, attention loses its place
+UNKNOWN_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class SynthesisConfig:
+    """Synthesis."""
+
+    batch_size: int | None = option(
+        None, f"Sentences in a batch (default: {BATCH_SIZE})", at_least=1
+    )
+    max_tokens: int | None = option(
+        None,
+        f"Refuse a longer text (default: {LONG_TEXT_FACTOR} times the longest in training)",
+        at_least=1,
+        at_most=MOST_TOKENS,
+    )
+    max_seconds: float | None = option(
+        None,
+        "End a sentence here if the gate has not (default: twice its expected length, plus 1)",
+        at_least=0.1,
+        at_most=600,
+    )
+    unknown: Literal["refuse", "skip"] = option("refuse", "Characters that the model never saw")
+    gate_threshold: float = option(0.5, "Stop above this probability", at_least=0, at_most=1)
+    use_prenet_dropout: bool = option(False, "Keep the pre-net's dropout on, as Tacotron does")
+    seed: int = option(42, "Seeds that dropout", at_least=0, at_most=2**32 - 1)
+    use_cache: bool = option(True, "Keep keys and values; false computes them at every step")
+    griffin_lim_iterations: int = option(32, "Rounds of phase estimation", at_least=0, at_most=1000)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute", scope="call")
+
+
+class Speech(NamedTuple):
+    sound: Sound
+    mel: np.ndarray  # (frames, bins)
+    stopped: bool  # by the gate, and not by the cap
+
+    @property
+    def seconds(self) -> float:
+        return len(self.sound.samples) / self.sound.sample_rate
+
+
+def _named(symbols: Sequence[str]) -> str:
+    names = [
+        f"{symbol!r} (U+{ord(symbol):04X} {unicodedata.name(symbol, 'unnamed')})"
+        for symbol in symbols[:UNKNOWN_SHOWN]
+    ]
+    return ", ".join(names) + " and more" * (len(symbols) > UNKNOWN_SHOWN)
+
+
+class Voice:
+    def __init__(self, checkpoint: Path, config: SynthesisConfig) -> None:
+        self._device, self._config = dist.pick_device(dist.Placement(), config.device), config
+        self.task = TtsTask.from_checkpoint(load_checkpoint(checkpoint), checkpoint)
+        self.task.to(self._device)
+
+    def tokens(self, text: str, place: str) -> list[int]:
+        """Refuses what cannot be spoken. `place` says where the text is from, for messages."""
+        if len(text) > MOST_CHARACTERS:
+            raise UserError(
+                f"{place}: the text is too long: {len(text):,} characters, over the limit of "
+                f"{MOST_CHARACTERS:,}. Put each sentence on a line of a --text-file."
+            )
+        tokenizer, text = self.task.tokenizer, self.task.normalize(text)
+        if unknown := tokenizer.unknown_characters(text):
+            self._meet_unknown(f"{place}: unknown characters, never seen in training", unknown)
+            text = " ".join(text.translate(dict.fromkeys(map(ord, unknown), " ")).split())
+        if not any(map(str.isalnum, text)):
+            raise UserError(f"{place}: the text is empty, or has no word. Give words to speak.")
+        if unknown := tokenizer.unknown_phonemes(text):
+            self._meet_unknown(f"{place}: unknown phonemes, never seen in training", unknown)
+        tokens = [token for token in tokenizer.encode(text) if token != UNKNOWN_ID]
+        longest = self.task.text.most_tokens
+        limit = self._config.max_tokens or min(int(LONG_TEXT_FACTOR * longest), MOST_TOKENS)
+        if len(tokens) > limit:
+            raise UserError(
+                f"{place}: the text is too long: {len(tokens)} tokens, over the limit of {limit}. "
+                f"The longest in training had {longest}. Split it over the lines of a --text-file, "
+                "or raise --max-tokens."
+            )
+        if len(tokens) > longest:
+            logger.warning(
+                "%s: %d tokens, and the longest in training had %d. Words may be lost or repeated.",
+                *(place, len(tokens), longest),
+            )
+        return tokens
+
+    def _meet_unknown(self, cause: str, unknown: Sequence[str]) -> None:
+        if self._config.unknown == "refuse":
+            raise UserError(
+                f"{cause}: {_named(unknown)}. Rewrite the text, or give --unknown skip."
+            )
+        logger.warning("%s: %s. Skipped.", cause, _named(unknown))
+
+    def speak(self, sentences: Sequence[Sequence[int]]) -> Iterator[tuple[int, Speech]]:
+        """Each sentence's number and speech, the longest first, so that a batch ends together."""
+        order = sorted(range(len(sentences)), key=lambda number: -len(sentences[number]))
+        size = self._config.batch_size or BATCH_SIZE
+        for start in range(0, len(order), size):
+            numbers = order[start : start + size]
+            yield from zip(numbers, self._batch([sentences[n] for n in numbers]), strict=True)
+
+    def _batch(self, sentences: Sequence[Sequence[int]]) -> Iterator[Speech]:
+        task, config = self.task, self._config
+        rows = [torch.tensor([*tokens, 0]) for tokens in sentences]
+        lengths = torch.tensor([len(tokens) for tokens in sentences], device=self._device)
+        cap = task.frame_cap(lengths)
+        if config.max_seconds:
+            cap.fill_(int(config.max_seconds * task.features.frames_per_second))
+        generated = task.model.generate(
+            torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self._device),
+            lengths,
+            cap,
+            gate_threshold=config.gate_threshold,
+            dropout_seed=config.seed if config.use_prenet_dropout else None,
+            cached=config.use_cache,
+        )
+        for mel, frames, stopped in zip(*generated, strict=True):
+            samples = griffin_lim(mel[:frames], task.features, config.griffin_lim_iterations)
+            sound = Sound(samples, task.features.sample_rate)
+            yield Speech(sound, mel[:frames].cpu().numpy(), bool(stopped))

@@ -1,0 +1,182 @@
+"""Text to speech: the losses of Transformer TTS, and what a checkpoint needs to speak."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nunatak.checkpoint import load_weights
+from nunatak.config import option
+from nunatak.data.batch import Batch
+from nunatak.data.mel import MelConfig, griffin_lim
+from nunatak.data.spoken_text import TEXT_RULES
+from nunatak.data.spoken_tokens import SpokenTokenizer
+from nunatak.errors import UserError
+from nunatak.media import Picture, Sound
+from nunatak.models.layers import length_mask
+from nunatak.models.transformer_tts import TransformerTts, TtsModelConfig
+from nunatak.tasks.task import Task
+
+# Without a stop, a sentence may run to this many times its expected length, and these seconds.
+CAP_FACTOR, CAP_EXTRA_SECONDS = 2, 1
+
+
+@dataclass(frozen=True)
+class TtsLossConfig:
+    """Loss."""
+
+    gate_weight: float = option(1.0, "Weight of the gate's loss", at_least=0.001)
+    gate_pos_weight: float = option(8.0, "Within it, the weight of the last step", at_least=0.001)
+    guide_weight: float = option(1.0, "Weight of the guided attention loss", at_least=0)
+    guide_sigma: float = option(0.2, "Width of the diagonal that costs little", at_least=0.01)
+
+
+@dataclass(frozen=True)
+class TextFacts:
+    """Of the training text."""
+
+    rule: str  # a key of TEXT_RULES
+    most_tokens: int  # in a sentence
+    frames_per_token: float
+
+
+def guide_penalty(steps: Tensor, tokens: Tensor, shape: torch.Size, sigma: float) -> Tensor:
+    """(batch, steps, tokens): 0 on each row's diagonal, near 1 far off (Tachibana et al., 2018)."""
+    when = (torch.arange(shape[0], device=steps.device) + 0.5) / steps[:, None]
+    where = (torch.arange(shape[1], device=steps.device) + 0.5) / tokens[:, None]
+    return 1 - torch.exp(-((when[:, :, None] - where[:, None, :]) ** 2) / (2 * sigma**2))
+
+
+class TtsTask(Task):
+    """Losses: `mel` and `postnet` for each frame, `gate` and `guide` for each decoder step."""
+
+    model: TransformerTts
+
+    def __init__(
+        self,
+        config: TtsModelConfig,
+        tokenizer: SpokenTokenizer,
+        features: MelConfig,
+        text: TextFacts,
+        loss: TtsLossConfig | None = None,
+    ) -> None:
+        super().__init__()
+        self.tokenizer, self.features, self.text = tokenizer, features, text
+        self.normalize = TEXT_RULES[text.rule]
+        self.loss_config = loss = loss or TtsLossConfig()
+        self.model = TransformerTts(config, features.num_mel_bins, tokenizer.vocab_size)
+        self.loss_weights = {
+            "mel": 1.0,
+            "postnet": 1.0,
+            "gate": loss.gate_weight,
+            "guide": loss.guide_weight,
+        }
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "task": "tts",
+            "model_config": asdict(self.model.config),
+            "tokenizer": self.tokenizer.state(),
+            "features": asdict(self.features),
+            "text": asdict(self.text),
+        }
+
+    @classmethod
+    def from_checkpoint(cls, state: dict[str, Any], path: Path) -> "TtsTask":
+        try:
+            if state["task"] != "tts":
+                raise UserError(
+                    f"{path} holds a {state['task']} model, which cannot speak. Use a checkpoint "
+                    "of a text-to-speech recipe, such as ljspeech."
+                )
+            task = cls(
+                TtsModelConfig(**state["model_config"]),
+                SpokenTokenizer(**state["tokenizer"]),
+                MelConfig(**state["features"]),
+                TextFacts(**state["text"]),
+            )
+        except (KeyError, TypeError) as error:
+            raise UserError(
+                f"{path}: the model's settings are incomplete or unknown ({error}). Use an "
+                "unedited checkpoint, and a release as new as the one that wrote it."
+            ) from None
+        load_weights(task.model, state["model"], path)
+        return task.eval()
+
+    def frame_cap(self, token_lengths: Tensor) -> Tensor:
+        expected = self.text.frames_per_token * token_lengths
+        return (CAP_FACTOR * expected + CAP_EXTRA_SECONDS * self.features.frames_per_second).long()
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        lengths = batch.feature_lengths[: len(batch.ids)]
+        frames, steps = float(lengths.sum()), float(self.model.num_steps(lengths).sum())
+        return {"mel": frames, "postnet": frames, "gate": steps, "guide": steps}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        network = self.replayed_network if self.training and self.replayed_network else self.network
+        per_cut = network(*self.network_inputs(batch))
+        return {name: (loss * batch.weights).sum() for name, loss in per_cut.items()}
+
+    def network_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
+        return batch.features, batch.feature_lengths, batch.tokens, batch.token_lengths
+
+    def network(self, *inputs: Tensor) -> dict[str, Tensor]:
+        """Each cut's summed losses."""
+        mel, lengths, tokens, token_lengths = (
+            tensor.to(inputs[0].device, non_blocking=True) for tensor in inputs
+        )
+        config, predicted = self.loss_config, self.model(tokens, token_lengths, mel, lengths)
+        target, steps = self.model.norm(mel), self.model.num_steps(lengths)
+        gate, alignment = predicted.gate.float(), predicted.alignments.mean(dim=1)
+        is_frame, is_step = length_mask(lengths, mel.size(1)), length_mask(steps, gate.size(1))
+        is_last = ~length_mask(steps - 1, gate.size(1))
+        penalty = guide_penalty(steps, token_lengths + 1, alignment.shape[1:], config.guide_sigma)
+        gate_losses = torch.where(
+            is_last, config.gate_pos_weight * F.softplus(-gate), F.softplus(gate)
+        )
+        losses = {
+            "mel": ((predicted.coarse - target).abs().mean(dim=-1), is_frame),
+            "postnet": ((predicted.refined - target).abs().mean(dim=-1), is_frame),
+            "gate": (gate_losses, is_step),
+            "guide": ((alignment * penalty).sum(dim=-1), is_step),
+        }
+        return {name: loss.where(real, 0).sum(dim=1) for name, (loss, real) in losses.items()}
+
+    def preview(self, batch: Batch) -> dict[str, Picture | Sound]:
+        """The batch's first cut: predicted with teacher forcing, and spoken from its text alone."""
+        from nunatak.tasks import tts_figures as figures  # matplotlib is slow to import
+
+        model, name, text = self.model, batch.ids[0], batch.texts[0]
+        mel = batch.features[:1, : int(batch.feature_lengths[0])]
+        tokens = batch.tokens[:1, : int(batch.token_lengths[0]) + 1]
+        token_lengths = batch.token_lengths[:1].to(mel.device)
+        predicted = model(tokens, token_lengths, mel, batch.feature_lengths[:1].to(mel.device))
+        spoken = model.generate(tokens, token_lengths, self.frame_cap(token_lengths))
+        panels = {
+            "True": mel[0],
+            "Predicted, given the true frames so far": model.denormalize(predicted.refined[0]),
+            "Synthesised from the text alone": spoken.mel[0],
+        }
+        step_seconds = model.config.reduction_factor / self.features.frames_per_second
+        end = "the gate stopped it" if spoken.stopped[0] else "the gate did not stop it"
+        return {
+            "spectrogram": Picture(figures.spectrograms(panels, self.features), f"{name}: {text}"),
+            "gate": Picture(
+                figures.gate(predicted.gate[0], step_seconds),
+                f"{name}: the gate, given the true frames. It should open at the last step only.",
+            ),
+            "alignment": Picture(
+                figures.alignment(
+                    predicted.alignments[0], self.tokenizer.spell(text), step_seconds
+                ),
+                f"{name}: attention on the text, given the true frames. It should rise steadily.",
+            ),
+            "audio": Sound(
+                griffin_lim(spoken.mel[0], self.features),
+                self.features.sample_rate,
+                f"Synthesised from the text alone; {end}: {text}",
+            ),
+        }

@@ -1,0 +1,112 @@
+#!/usr/bin/env python3
+"""Whisper's word error rate on a synthesised set, and on its true audio after Griffin-Lim.
+
+Run stage 4 of a text-to-speech recipe first. It needs transformers, and fetches the model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.config import option, parse_flags
+from nunatak.data.audio import read_audio, resample
+from nunatak.data.cuts import load_features, read_manifest
+from nunatak.data.mel import MelConfig, griffin_lim
+from nunatak.data.spoken_text import english
+from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.errors import UserError, report_errors
+from nunatak.files import json_line, read_records, write_text
+from nunatak.logs import progress_bar
+from nunatak.synthesis.results import FOLDER, read_results
+from nunatak.tasks.ctc import count_errors
+
+WHISPER_RATE = 16000
+BATCH_SIZE = 8
+TOKENS_PER_SECOND = 10  # more than speech holds; it ends a transcript that loops
+
+
+@dataclass(frozen=True)
+class Options:
+    """Scoring."""
+
+    recipe: str = option("ljspeech", "A recipe's name or folder")
+    work_dir: Path | None = option(None, "Holds data/ and exp/ (default: the recipe's folder)")
+    exp_dir: Path | None = option(None, "Holds synthesis/ (default: exp/)")
+    set: str | None = option(None, "The part to score (default: the last one synthesised)")
+    model: str = option("openai/whisper-base", "A multilingual Whisper's name or folder")
+    limit: int | None = option(None, "Score only the first sentences", at_least=1)
+
+
+def words(text: str) -> list[str]:
+    """Whisper writes digits and punctuation, so both sides are spelled out and lose their marks."""
+    return "".join(c if c.isalnum() or c == "'" else " " for c in english(text)).split()
+
+
+class Whisper:
+    def __init__(self, name: str) -> None:
+        try:
+            import transformers
+        except ImportError:
+            raise UserError("scoring needs Whisper: pip install transformers") from None
+        transformers.logging.set_verbosity_error()
+        self._processor = transformers.AutoProcessor.from_pretrained(name)
+        self._model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
+        self._model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def transcribe(self, clips: Sequence[np.ndarray]) -> list[str]:
+        """Greedy, in English, with no prompt."""
+        inputs = self._processor(list(clips), sampling_rate=WHISPER_RATE, return_tensors="pt")
+        seconds = min(30, max(map(len, clips)) / WHISPER_RATE)
+        tokens = self._model.generate(
+            inputs.input_features.to(self._model.device, self._model.dtype),
+            language="en",
+            task="transcribe",
+            max_new_tokens=round(TOKENS_PER_SECOND * seconds) + 8,
+        )
+        return self._processor.batch_decode(tokens, skip_special_tokens=True)
+
+
+def main(options: Options) -> None:
+    recipe = find_recipe(options.recipe)
+    work = WorkDir(options.work_dir or recipe)
+    exp_dir = options.exp_dir or work.root / "exp"
+    folder = exp_dir / FOLDER
+    name = options.set or next((result["set"] for result in read_results(exp_dir)[::-1]), "test")
+    rows = read_records(folder / f"{name}.jsonl")[: options.limit]
+    if not rows:
+        raise UserError(f"{folder} has no {name}.jsonl. Run synthesize.py --test-sets {name}")
+    manifest = Manifests(work.fbank, load_datamodule(recipe).corpus).path(name)
+    cuts, whisper = {cut["id"]: cut for cut in read_manifest(manifest)}, Whisper(options.model)
+
+    def true_audio(row: dict[str, str]) -> np.ndarray:
+        cut = cuts[row["id"]]
+        config = MelConfig.for_rate(cut["features"]["sampling_rate"])
+        samples = griffin_lim(torch.from_numpy(load_features(cut, work.fbank)), config)
+        return resample(samples, config.sample_rate, WHISPER_RATE)
+
+    sources = {
+        "synthesised": lambda row: read_audio(folder / row["audio"], WHISPER_RATE),
+        "true, after Griffin-Lim": true_audio,
+    }
+    heard = [{"id": row["id"], "text": row["text"]} for row in rows]
+    length = sum(len(words(row["text"])) for row in rows)
+    for source, load in sources.items():
+        texts: list[str] = []
+        with progress_bar(source, len(rows), " sentences") as bar:
+            for start in range(0, len(rows), BATCH_SIZE):
+                texts += whisper.transcribe([*map(load, rows[start : start + BATCH_SIZE])])
+                bar.update(len(texts) - start)
+        for entry, text in zip(heard, texts, strict=True):
+            entry[source] = text.strip()
+        errors = sum(count_errors(words(entry["text"]), words(entry[source])) for entry in heard)
+        print(f"{name}, {source}: WER {errors / length:.2%} ({errors} / {length})", flush=True)
+    write_text(folder / f"{name}-heard.jsonl", "".join(map(json_line, heard)))
+
+
+if __name__ == "__main__":
+    with report_errors():
+        main(parse_flags([Options], __doc__)[Options])
