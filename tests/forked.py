@@ -10,14 +10,14 @@ import signal
 import time
 from contextlib import suppress
 
-from helpers import STARTED, free_port, librispeech, train_flags
+from helpers import RECIPE, STARTED, free_port, train_flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.cli.train"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.cli.train", "nunatak.cli.train_tts"])
 
 
-def _rank(argv, environment, log, fault):
-    from nunatak.cli.train import train_main
+def _rank(argv, environment, log, fault, recipe):
+    from nunatak.cli import recipes, train, train_tts
 
     os.setsid()
     os.environ.update(environment)
@@ -25,20 +25,23 @@ def _rank(argv, environment, log, fault):
     os.dup2(descriptor, 1), os.dup2(descriptor, 2)
     if fault:
         fault()
-    train_main(librispeech(), None, argv)
+    script = train_tts if recipes.is_tts(recipe) else train
+    script.train_main(recipes.load_datamodule(recipe), None, argv)
 
 
 class Ranks:
     """`faults` and `extra` map a rank to its fault and to flags of its own."""
 
-    def __init__(self, work, *flags, world=2, faults=None, extra=None, absent=(), port=None):
+    def __init__(
+        self, work, *flags, world=2, faults=None, extra=None, absent=(), port=None, recipe=RECIPE
+    ):
         shared = {"WORLD_SIZE": str(world), "MASTER_PORT": str(port or free_port())}
         self.logs, self.processes = {}, {}
         for rank in set(range(world)) - set(absent):
             argv = train_flags(work, *flags, *(extra or {}).get(rank, ()))
             place = {**shared, "RANK": str(rank), "LOCAL_RANK": "0"}  # a node each
             self.logs[rank] = work / f"rank-{rank}-{time.monotonic_ns()}.txt"
-            arguments = (argv, place, self.logs[rank], (faults or {}).get(rank))
+            arguments = (argv, place, self.logs[rank], (faults or {}).get(rank), recipe)
             self.processes[rank] = _CONTEXT.Process(target=_rank, args=arguments)
             self.processes[rank].start()
             STARTED.append(self.processes[rank])

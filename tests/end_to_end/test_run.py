@@ -82,7 +82,7 @@ def test_wheel_runs_a_users_recipe_outside_the_checkout(tmp_path, corpus):
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert all(name.startswith("nunatak") for name in names)
-    assert not [name for name in names if re.search(r"/ASR/(data|exp|demo|download)", name)]
+    assert not [name for name in names if re.search(r"/(ASR|TTS)/(data|exp|demo|download)", name)]
     site = install(tmp_path / "env", wheel)
     (tmp_path / "here").mkdir()
     options = {"cwd": tmp_path / "here", "env": {"PYTHONPATH": "", "PATH": "/usr/bin:/bin"}}

@@ -1,0 +1,22 @@
+attention-dim: 32
+nhead: 2
+feedforward-dim: 64
+num-encoder-layers: 1
+num-decoder-layers: 1
+reduction-factor: 8
+prenet-dim: 32
+postnet-dim: 16
+postnet-layers: 2
+guided-heads: 1
+
+max-steps: 6
+valid-every-n-epochs: 0
+save-every-n-epochs: 0
+max-duration: 21
+num-buckets: 4
+num-workers: 0
+lr: 0.01
+lr-scaling: sqrt
+warmup-steps: 5
+tensorboard: false
+log-cut-ids: true

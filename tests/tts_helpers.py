@@ -1,0 +1,47 @@
+"""Small text-to-speech models, and running the ljspeech recipe."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from helpers import ROOT
+from nunatak.checkpoint import save_checkpoint
+from nunatak.data.batch import Example
+from nunatak.data.mel import MelConfig
+from nunatak.data.spoken_tokens import SpokenTokenizer
+from nunatak.models.transformer_tts import TtsModelConfig
+from nunatak.tasks.tts import TextFacts, TtsLossConfig, TtsTask
+
+TTS_RECIPE = ROOT / "egs/ljspeech/TTS"
+MICRO_TTS = Path(__file__).with_name("micro_tts.yaml")
+SMALL = {"attention_dim": 16, "nhead": 2, "feedforward_dim": 24, "prenet_dim": 12, "dropout": 0}
+SMALL |= {"num_encoder_layers": 2, "num_decoder_layers": 2, "postnet_dim": 8, "postnet_layers": 3}
+PANGRAM = "the quick brown fox jumps over a lazy dog, twice."
+
+
+def make_tts_task(voice="", loss=None, **model):
+    torch.manual_seed(0)
+    tokenizer = SpokenTokenizer.learn([PANGRAM], voice)
+    config = TtsModelConfig(**SMALL | {"prenet_dropout": 0, "reduction_factor": 3} | model)
+    text = TextFacts("english", most_tokens=40, frames_per_token=1.5)
+    return TtsTask(config, tokenizer, MelConfig(), text, TtsLossConfig(**loss or {}))
+
+
+def save_task(task, path):
+    save_checkpoint(path, {**task.description(), "model": task.model.state_dict()})
+    return path
+
+
+def random_examples(seed, count, most_frames=40):
+    rng = np.random.default_rng(seed)
+    return [
+        Example(
+            str(row),
+            "a fox",
+            1.0,
+            rng.normal(size=(rng.integers(1, most_frames + 1), 80)).astype(np.float32),
+            rng.integers(3, 20, rng.integers(1, 18)).tolist(),
+        )
+        for row in range(count)
+    ]
