@@ -53,6 +53,7 @@ class Whisper:
         except ImportError:
             raise UserError("scoring needs Whisper: pip install transformers") from None
         transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         self._processor = transformers.AutoProcessor.from_pretrained(name)
         self._model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")

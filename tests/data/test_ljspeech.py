@@ -1,3 +1,6 @@
+import csv
+import io
+import itertools
 import random
 
 import pytest
@@ -8,6 +11,12 @@ from nunatak.errors import UserError
 
 CLEAN = 'A-1|"In 1455, he|"In fourteen fifty-five, he\nA-2|said;|said;\nA-3|so."|so."\n'
 TEXTS = [("A-1", '"In fourteen fifty-five, he'), ("A-2", "said;"), ("A-3", 'so."')]
+
+
+def as_csv(**dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(line.split("|") for line in CLEAN.splitlines())
+    return text.getvalue()
 
 
 def read(tmp_path, data):
@@ -24,10 +33,13 @@ def read(tmp_path, data):
         CLEAN.replace("|", " | "),
         CLEAN.replace("\n", "||\n") + "||\n",
         CLEAN.replace("said;|said;", "said;|"),
+        "sep=|\n" + CLEAN,
         "ID|Text|Normalized\n" + CLEAN,
         "".join(f"wavs/{name}.WAV|{text}\n" for name, text in TEXTS),
+        *(as_csv(delimiter=separator) for separator in "|\t,;"),
+        as_csv(delimiter="|", quoting=csv.QUOTE_ALL),
     ],
-    ids=["clean", "windows", "tabs", "spaces", "empty", "unnormalised", "header", "paths"],
+    ids=itertools.count(),
 )
 def test_unbalanced_quotes_stay_text_however_the_file_is_saved(tmp_path, data):
     assert read(tmp_path, data) == TEXTS
@@ -40,6 +52,12 @@ def test_bad_line_is_named(tmp_path, line, message):
     with pytest.raises(UserError) as error:
         read(tmp_path, f"{CLEAN}\n{line}\n")
     assert f"metadata.csv:5: the line has {message}." in str(error.value)
+
+
+@pytest.mark.parametrize("line", ["B,two, three", 'B,"two'])
+def test_commas_that_may_be_text_are_refused(tmp_path, line):
+    with pytest.raises(UserError, match=r"metadata.csv:2: .*Separate"):
+        read(tmp_path, f"A,one\n{line}\n")
 
 
 def test_split_depends_on_the_seed_and_not_on_the_order():

@@ -8,7 +8,7 @@ import numpy as np
 from nunatak.data.audio import resample
 from nunatak.errors import UserError
 
-_SYNCHRONOUS, _DO_NOT_EXIT, _UTF8, _RATE, _PITCH, _IPA = 2, 0x8000, 1, 1, 3, 2
+_SYNCHRONOUS, _DO_NOT_EXIT, _UTF8, _RATE, _PITCH, _WORD_GAP, _IPA = 2, 0x8000, 1, 1, 3, 7, 2
 _Callback = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p
 )
@@ -41,12 +41,22 @@ class Synthesizer:
             )
 
     def speak(
-        self, text: str, voice: str, words_per_minute: int, pitch: int, sample_rate: int
+        self,
+        text: str,
+        voice: str,
+        words_per_minute: int,
+        pitch: int,
+        sample_rate: int,
+        word_gap: int = 0,
     ) -> np.ndarray:
-        """`voice` is a language with an optional variant, as `en-us+f2`. `pitch` is 0 to 100."""
+        """`voice` is a language with an optional variant, as `en-us+f2`. `pitch` is 0 to 100.
+
+        `word_gap` is in units of about 10 ms.
+        """
         self._set_voice(voice)
         self._library.espeak_SetParameter(_RATE, words_per_minute, 0)
         self._library.espeak_SetParameter(_PITCH, pitch, 0)
+        self._library.espeak_SetParameter(_WORD_GAP, word_gap, 0)
         self._chunks.clear()
         data = text.encode()
         size = ctypes.c_size_t(len(data) + 1)

@@ -1,6 +1,8 @@
 """LJSpeech's layout: `metadata.csv`, with lines `ID|TEXT|NORMALISED TEXT`, and `wavs/ID.wav`."""
 
+import csv
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -21,25 +23,59 @@ _HEADERS = ("id", "file", "filename", "file_name", "name", "path", "audio", "aud
 _DEMO_FORMS = ("{}", "{}.", "{}.", '"{}.', '{}."')
 
 
-def read_metadata(path: Path) -> Iterator[Transcript]:
-    """Each line's id and its last text. A quote is text here, and never joins fields or lines."""
-    separator = ""
+def _unquoted(field: str, is_all_quoted: bool) -> str:
+    """Only a spreadsheet doubles quotes, or quotes an id. Any other quote is text."""
+    inner = field[1:-1]
+    is_csv = re.fullmatch('"(?:[^"]|"")*"', field) and (is_all_quoted or '""' in inner)
+    return inner.replace('""', '"') if is_csv else field
+
+
+def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """(file:line, fields). A quote never joins lines, and joins fields only between , or ;."""
+    separator, width = "", 0
     for number, line in read_lines(path):
-        is_first, separator = not separator, separator or ("|" if "|" in line else "\t")
-        name, *texts = (field.strip() for field in line.split(separator))
+        if not separator and re.fullmatch("sep=.?", line):  # a hint for Excel
+            continue
+        if not separator:
+            found = re.search(r"\|", line) or re.search("[\t;,]", line)
+            separator = found[0] if found else "|"
+        if separator in ",;":
+            try:
+                fields = [
+                    f.strip() for f in next(csv.reader([line], delimiter=separator, strict=True))
+                ]
+            except csv.Error as error:
+                raise UserError(
+                    f"{path}:{number}: not CSV ({error}). Separate fields with |."
+                ) from None
+            width = width or len(fields)
+            if len(fields) != width:  # or half of a text would pass for the normalised one
+                raise UserError(
+                    f"{path}:{number}: the line has {len(fields)} fields, and the first has "
+                    f"{width}. Separate them with |, which no text holds."
+                )
+        else:
+            fields = [field.strip() for field in line.split(separator)]
+            fields = [_unquoted(field, fields[0].startswith('"')) for field in fields]
+        if any(fields):
+            yield f"{path}:{number}", fields
+
+
+def read_metadata(path: Path) -> Iterator[Transcript]:
+    """Each line's id and its last text."""
+    for row, (source, (name, *texts)) in enumerate(_rows(path)):
         while len(texts) > 1 and not texts[-1]:
             texts.pop()
-        if not (name or any(texts)) or (is_first and texts and name.lower() in _HEADERS):
+        if row == 0 and texts and name.lower() in _HEADERS:
             continue
         if not name or len(texts) not in (1, 2):
             fault = "no id" if not name else f"{len(texts) + 1} fields" if texts else "no |"
             raise UserError(
-                f"{path}:{number}: the line has {fault}. Write ID|TEXT or ID|TEXT|NORMALISED TEXT, "
-                "with no | inside a text."
+                f"{source}: the line has {fault}. Write ID|TEXT or ID|TEXT|NORMALISED TEXT, with "
+                "no | inside a text."
             )
         name = name.rpartition("/")[2]
-        name = name[:-4] if name.lower().endswith(".wav") else name
-        yield Transcript(name, texts[-1], f"{path}:{number}")
+        yield Transcript(name[:-4] if name.lower().endswith(".wav") else name, texts[-1], source)
 
 
 def refuse_repeats(lines: Iterable[Transcript]) -> None:
@@ -61,7 +97,7 @@ def write_demo(
         for chapter, (table, size) in enumerate(sizes.items(), 1):
             for number in range(1, size + 1):
                 words = " ".join(new_sentence(vocabulary, seen, choose))
-                speech = synthesizer.speak(words, "en-us", 150, 50, DEMO_RATE)
+                speech = synthesizer.speak(words, "en-us+f2", 150, 50, DEMO_RATE, word_gap=4)
                 samples = np.pad(0.8 * speech, DEMO_RATE // 20)
                 samples += NOISE_LEVEL * noise.standard_normal(len(samples), dtype=np.float32)
                 name = f"LJ{chapter:03}-{number:04}"

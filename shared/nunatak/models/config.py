@@ -7,6 +7,14 @@ from nunatak.config import option
 from nunatak.errors import UserError
 
 
+def check_heads(attention_dim: int, heads: int) -> None:
+    """Rotary positions turn each head's values in pairs."""
+    if attention_dim % (2 * heads):
+        raise UserError(
+            f"--attention-dim {attention_dim} must be a multiple of twice --nhead {heads}."
+        )
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """Model."""
@@ -47,11 +55,7 @@ class ModelConfig:
     cnn_channels: int = option(32, "Channels of deepspeech2's convolutions", at_least=1)
 
     def __post_init__(self) -> None:
-        if self.attention_dim % (2 * self.nhead):
-            raise UserError(
-                f"--attention-dim {self.attention_dim} must be a multiple of twice --nhead "
-                f"{self.nhead}."
-            )
+        check_heads(self.attention_dim, self.nhead)
         if self.cnn_module_kernel % 2 == 0:
             raise UserError(f"--cnn-module-kernel {self.cnn_module_kernel} must be odd.")
         if self.subsampling_factor not in (2, 4, 6):

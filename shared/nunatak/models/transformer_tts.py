@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nunatak.config import option
 from nunatak.errors import UserError
+from nunatak.models.config import check_heads
 from nunatak.models.layers import FeatureNorm, length_mask, rotary_positions, sinusoids
 from nunatak.models.tts_layers import Cache, Convolutions, DecoderLayer, EncoderLayer, PreNet
 
@@ -32,11 +33,7 @@ class TtsModelConfig:
     dropout: float = option(0.1, "Dropout rate elsewhere", at_least=0, at_most=0.9)
 
     def __post_init__(self) -> None:
-        if self.attention_dim % (2 * self.nhead):
-            raise UserError(
-                f"--attention-dim {self.attention_dim} must be a multiple of twice --nhead "
-                f"{self.nhead}."
-            )
+        check_heads(self.attention_dim, self.nhead)
         if self.guided_heads > self.nhead:
             raise UserError(
                 f"--guided-heads {self.guided_heads} must be at most --nhead {self.nhead}."

@@ -24,7 +24,7 @@ from nunatak.models.layers import length_mask
 from nunatak.models.registry import model_class
 from nunatak.models.user import is_import_path, trusted_name
 from nunatak.tasks.ctc_losses import LossConfig, attention_losses, consistency_losses, ctc_losses
-from nunatak.tasks.task import Evaluation, Task
+from nunatak.tasks.task import Evaluation, Task, reading_description
 
 
 def best_paths(log_probs: Tensor, lengths: Tensor) -> list[tuple[tuple[int, ...], float]]:
@@ -111,7 +111,7 @@ class CtcTask(Task):
 
     @classmethod
     def from_checkpoint(cls, state: dict[str, Any], path: Path) -> "CtcTask":
-        try:
+        with reading_description(path):
             if state["task"] != "ctc":
                 raise UserError(
                     f"{path} holds a {state['task']} model, which recognises no speech."
@@ -127,11 +127,6 @@ class CtcTask(Task):
                 model_settings=state.get("model_settings"),
                 inter_tokenizers=[*map(tokenizer_from_state, state.get("inter_tokenizers", ()))],
             )
-        except (KeyError, TypeError) as error:
-            raise UserError(
-                f"{path}: the model's settings are incomplete or unknown ({error}). Use an "
-                "unedited checkpoint, and a release as new as the one that wrote it."
-            ) from None
         load_weights(task.model, state["model"], path)
         return task.eval()
 

@@ -1,12 +1,15 @@
 """What the training loop needs of a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from nunatak.data.batch import Batch
+from nunatak.errors import UserError
 from nunatak.media import Picture, Sound
 
 
@@ -52,3 +55,15 @@ class Task(nn.Module):
     def description(self) -> dict[str, Any]:
         """Plain data for checkpoints: with the weights, all that it takes to use the model."""
         raise NotImplementedError
+
+
+@contextmanager
+def reading_description(path: Path) -> Iterator[None]:
+    """Around building a task from what `Task.description` put into the checkpoint at `path`."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{path}: the model's settings are incomplete or unknown ({error}). Use an unedited "
+            "checkpoint, and a release as new as the one that wrote it."
+        ) from None

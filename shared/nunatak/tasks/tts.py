@@ -18,7 +18,7 @@ from nunatak.errors import UserError
 from nunatak.media import Picture, Sound
 from nunatak.models.layers import length_mask
 from nunatak.models.transformer_tts import TransformerTts, TtsModelConfig
-from nunatak.tasks.task import Task
+from nunatak.tasks.task import Task, reading_description
 
 # Without a stop, a sentence may run to this many times its expected length, and these seconds.
 CAP_FACTOR, CAP_EXTRA_SECONDS = 2, 1
@@ -86,7 +86,7 @@ class TtsTask(Task):
 
     @classmethod
     def from_checkpoint(cls, state: dict[str, Any], path: Path) -> "TtsTask":
-        try:
+        with reading_description(path):
             if state["task"] != "tts":
                 raise UserError(
                     f"{path} holds a {state['task']} model, which cannot speak. Use a checkpoint "
@@ -98,11 +98,6 @@ class TtsTask(Task):
                 MelConfig(**state["features"]),
                 TextFacts(**state["text"]),
             )
-        except (KeyError, TypeError) as error:
-            raise UserError(
-                f"{path}: the model's settings are incomplete or unknown ({error}). Use an "
-                "unedited checkpoint, and a release as new as the one that wrote it."
-            ) from None
         load_weights(task.model, state["model"], path)
         return task.eval()
 

@@ -5,16 +5,17 @@ feedforward-dim: 256
 num-encoder-layers: 2
 num-decoder-layers: 3
 reduction-factor: 4
-prenet-dim: 64
+prenet-dim: 128
+prenet-dropout: 0.25
 postnet-dim: 64
 postnet-layers: 3
 dropout: 0
 
-num-epochs: 20
-max-duration: 30
+num-epochs: 16
+max-duration: 21
 num-buckets: 8
 num-workers: 0
-lr: 0.003
+lr: 0.002
 lr-scaling: sqrt
 warmup-steps: 100
 grad-clip: 1
