@@ -4,6 +4,7 @@ lhotse, and torch with it, is imported where it is needed, so that steps on text
 """
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,11 @@ def cut_frames(cut: Cut) -> int:
     return max(1, round(cut["duration"] * FRAMES_PER_SECOND))
 
 
+def archive_beside(manifest_dir: str, stored_path: str) -> str:
+    """Looking beside the manifest first lets a data/ folder be moved or copied."""
+    return os.path.join(manifest_dir, *stored_path.split("/")[-2:])
+
+
 def load_features(cut: Cut, manifest_dir: Path) -> np.ndarray:
     """(frames, bins), as stage 1 stored them."""
     from lhotse import Features
@@ -59,8 +65,7 @@ def load_features(cut: Cut, manifest_dir: Path) -> np.ndarray:
             "--on-the-fly-feats true."
         )
     stored = Path(cut["features"]["storage_path"])
-    # Looking beside the manifest first lets a data/ folder be moved or copied.
-    beside = manifest_dir.joinpath(*stored.parts[-2:])
+    beside = Path(archive_beside(str(manifest_dir), str(stored)))
     path = beside if beside.exists() else manifest_dir.parent.parent / stored
     try:
         features = Features.from_dict({**cut["features"], "storage_path": str(path)})

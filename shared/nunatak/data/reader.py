@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from lhotse import LilcomChunkyReader
 
-from nunatak.data.cuts import Cut, load_features, load_samples
+from nunatak.data.cuts import Cut, archive_beside, load_features, load_samples
 from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.index import CutIndex
 from nunatak.files import file_state
@@ -75,7 +75,7 @@ class CutReader:
             sources = cut.get("recording", {}).get("sources") or [{"source": ""}]
             path = os.path.join(folder.parent.parent, sources[0]["source"])
         else:
-            path = _beside(str(folder), cut.get("features", {}).get("storage_path", ""))
+            path = archive_beside(str(folder), cut.get("features", {}).get("storage_path", ""))
         return hash(file_state(Path(path)) or ())
 
     def _stored_features(self, cut: Cut) -> np.ndarray:
@@ -91,10 +91,6 @@ class CutReader:
         return load_features(cut, self._index.folder)
 
 
-def _beside(folder: str, stored_path: str) -> str:
-    return os.path.join(folder, *stored_path.split("/")[-2:])
-
-
 @functools.lru_cache(maxsize=4096)
 def _archive(folder: str, stored_path: str) -> LilcomChunkyReader:
-    return LilcomChunkyReader(_beside(folder, stored_path))
+    return LilcomChunkyReader(archive_beside(folder, stored_path))
