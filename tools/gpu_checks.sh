@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every test and benchmark that needs a GPU. It is sized for 25 minutes on one H100.
+# Runs every test and benchmark that needs a GPU. It is sized for half an hour on one H100.
 #
 #   tools/gpu_checks.sh --out DIR [--corpus-dir LibriSpeech] [--icefall-dir DIR] [PART...]
 #
@@ -9,9 +9,10 @@
 #   seeds    dev loss of the fast path, beside that of three plain seeds
 #   mini     Mini LibriSpeech with conf/mini.yaml, and its greedy WER
 #   decode   tools/benchmark_decode.py on mini's model, with WER on speakers held out of tuning
+#   tts      the text-to-speech demo
 #
 # The default is all parts. Each writes DIR/PART.log, and is stopped before 10 minutes are over.
-# The last three prepare DIR/librispeech once, from --corpus-dir or else by downloading.
+# Those that need LibriSpeech prepare it once, from --corpus-dir or else by downloading.
 
 # shellcheck disable=SC2329  # parts are called by name
 set -euo pipefail
@@ -19,7 +20,7 @@ set -euo pipefail
 . "$(dirname "$0")/../shared/common.sh"
 
 PART_SECONDS=580
-ALL_PARTS=(tests speed input seeds mini decode)
+ALL_PARTS=(tests speed input seeds mini decode tts)
 FAST=(--compile true --cuda-graphs true --overlap-copies true)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
@@ -80,6 +81,10 @@ part_decode() {
   python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --utterances 20 --hours 5
   python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --checks speed \
     --untrained large
+}
+
+part_tts() {
+  time "$NUNATAK_ROOT/run.sh" --recipe ljspeech --demo true --work-dir "$out/ljspeech"
 }
 
 out='' corpus_dir='' icefall_dir='' parts=() is_inner=false given=()

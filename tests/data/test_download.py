@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from helpers import ROOT, free_port, refused, run
+from nunatak.cli.recipes import load_datamodule
 from nunatak.data.download import Archive, fetch_archive
 from nunatak.errors import UserError
 
@@ -32,9 +33,9 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def archive_of(files):
+def archive_of(files, mode="w:gz"):
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+    with tarfile.open(fileobj=buffer, mode=mode) as tar:
         for name, data in files.items():
             entry = tarfile.TarInfo(name)
             entry.size = len(data)
@@ -107,6 +108,15 @@ def test_stage_0_fetches_from_the_corpus_home_path(server, tmp_path):
     server.data = None
     assert "404" in refused(ROOT / "egs/librispeech/ASR/prepare.sh", *flags, "--size", 100)
     assert server.requests[-1][0] == "/resources/12/train-clean-100.tar.gz"
+
+
+def test_ljspeech_archive_is_bzip2_and_lands_where_stage_1_looks(server, tmp_path):
+    module = load_datamodule(ROOT / "egs/ljspeech/TTS")()
+    (archive,) = module.archives(())
+    server.data = archive_of({"LJSpeech-1.1/metadata.csv": CONTENT}, "w:bz2")
+    fetch_archive(replace(archive, md5=hashlib.md5(server.data).hexdigest()), tmp_path, server.url)
+    assert server.requests == [("/data/speech/LJSpeech-1.1.tar.bz2", 0)]
+    assert (tmp_path / module.folder / "metadata.csv").read_bytes() == CONTENT
 
 
 def test_offline_message_names_corpus_dir(tmp_path):

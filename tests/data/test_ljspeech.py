@@ -60,6 +60,11 @@ def test_commas_that_may_be_text_are_refused(tmp_path, line):
         read(tmp_path, f"A,one\n{line}\n")
 
 
+def test_speakers_do_not_pass_for_the_normalised_text(tmp_path):
+    with pytest.raises(UserError, match="such as 'p1', are too short"):
+        read(tmp_path, "A|The first one.|p1\nB|The second.|p2\n")
+
+
 def test_split_depends_on_the_seed_and_not_on_the_order():
     choose = random.Random(0)
     for size in (2, 9, 32, 131, 1310):

@@ -31,6 +31,7 @@ STEPS = 120
 def run_flags(work):
     flags = ["--recipe", "ljspeech", "--work-dir", work, "--config", MICRO_TTS, "--world-size", 2]
     train = ["--max-steps", STEPS, "--valid-interval", STEPS // 2, "--log-interval", 10]
+    train += ["--dropout", 0, "--prenet-dropout", 0.1]
     return [*flags, "--", *train, "--tensorboard", "true", "--wandb", "true"]
 
 

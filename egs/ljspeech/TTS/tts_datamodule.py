@@ -34,10 +34,10 @@ class LJSpeechTtsDataModule(TtsDataModule):
 
     def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterator[Utterance]:
         table, test_table = require(corpus_dir / "metadata.csv", LAYOUT), corpus_dir / "test.csv"
-        lines = list(ljspeech.read_metadata(table))
+        lines = ljspeech.read_metadata(table)
         if len(lines) < 2:
             raise UserError(f"{table} lists {len(lines)} clips. Train and valid need one each.")
-        test = list(ljspeech.read_metadata(test_table)) if test_table.is_file() else []
+        test = ljspeech.read_metadata(test_table) if test_table.is_file() else []
         ljspeech.refuse_repeats([*lines, *test])
         wavs, options = require(corpus_dir / "wavs", LAYOUT), self.prepare_options
         audio = find_files(wavs, ".wav")

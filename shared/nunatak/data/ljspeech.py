@@ -61,8 +61,9 @@ def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
             yield f"{path}:{number}", fields
 
 
-def read_metadata(path: Path) -> Iterator[Transcript]:
+def read_metadata(path: Path) -> list[Transcript]:
     """Each line's id and its last text."""
+    lines, written = [], 0
     for row, (source, (name, *texts)) in enumerate(_rows(path)):
         while len(texts) > 1 and not texts[-1]:
             texts.pop()
@@ -75,7 +76,15 @@ def read_metadata(path: Path) -> Iterator[Transcript]:
                 "no | inside a text."
             )
         name = name.rpartition("/")[2]
-        yield Transcript(name[:-4] if name.lower().endswith(".wav") else name, texts[-1], source)
+        name = name[:-4] if name.lower().endswith(".wav") else name
+        lines.append(Transcript(name, texts[-1], source))
+        written += len(texts[0])
+    if sum(len(line.text) for line in lines) < written / 2:  # spelling out only lengthens a text
+        raise UserError(
+            f"{path}: the third fields, such as {lines[0].text!r}, are too short to be the "
+            "normalised text. If they are something else, such as speakers, remove them."
+        )
+    return lines
 
 
 def refuse_repeats(lines: Iterable[Transcript]) -> None:
