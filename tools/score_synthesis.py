@@ -26,7 +26,6 @@ from nunatak.tasks.ctc import count_errors
 
 WHISPER_RATE = 16000
 BATCH_SIZE = 8
-TOKENS_PER_SECOND = 10  # more than speech holds; it ends a transcript that loops
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,12 @@ class Whisper:
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def transcribe(self, clips: Sequence[np.ndarray]) -> list[str]:
-        """Greedy, in English, with no prompt."""
+        """Greedy, in English, with no prompt and no guard against a transcript that loops."""
         inputs = self._processor(list(clips), sampling_rate=WHISPER_RATE, return_tensors="pt")
-        seconds = min(30, max(map(len, clips)) / WHISPER_RATE)
         tokens = self._model.generate(
             inputs.input_features.to(self._model.device, self._model.dtype),
             language="en",
             task="transcribe",
-            max_new_tokens=round(TOKENS_PER_SECOND * seconds) + 8,
         )
         return self._processor.batch_decode(tokens, skip_special_tokens=True)
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Speak a text, a file of lines, or else the held-out sentences of LJSpeech.
 
-./synthesize.py --text "The seven children." --output speech.wav
+./synthesize.py --text "Happy yellow monkey." --output speech.wav
 """
 
 from tts_datamodule import LJSpeechTtsDataModule

@@ -11,7 +11,7 @@ postnet-dim: 96
 postnet-layers: 3
 dropout: 0
 
-num-epochs: 20
+num-epochs: 24
 valid-every-n-epochs: 2
 max-duration: 21
 num-buckets: 8
