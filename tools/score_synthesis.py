@@ -26,6 +26,7 @@ from nunatak.tasks.ctc import count_errors
 
 WHISPER_RATE = 16000
 BATCH_SIZE = 8
+LOOP_FACTOR = 3  # a transcript with this many times the text's words is Whisper repeating itself
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,23 @@ class Whisper:
         return self._processor.batch_decode(tokens, skip_special_tokens=True)
 
 
+def print_rates(name: str, heard: Sequence[dict[str, str]], sources: Sequence[str]) -> None:
+    """One loop can outweigh all other errors, so the rates also stand without such sentences."""
+    steady = [
+        entry
+        for entry in heard
+        if all(len(words(entry[s])) <= LOOP_FACTOR * len(words(entry["text"])) for s in sources)
+    ]
+    subsets = {name: heard}
+    if 0 < len(steady) < len(heard):
+        subsets[f"{name} without the {len(heard) - len(steady)} on which Whisper loops"] = steady
+    for title, entries in subsets.items():
+        length = sum(len(words(entry["text"])) for entry in entries)
+        for source in sources:
+            errors = sum(count_errors(words(e["text"]), words(e[source])) for e in entries)
+            print(f"{title}, {source}: WER {errors / length:.2%} ({errors} / {length})")
+
+
 def main(options: Options) -> None:
     recipe = find_recipe(options.recipe)
     work = WorkDir(options.work_dir or recipe)
@@ -91,7 +109,6 @@ def main(options: Options) -> None:
         "true, after Griffin-Lim": true_audio,
     }
     heard = [{"id": row["id"], "text": row["text"]} for row in rows]
-    length = sum(len(words(row["text"])) for row in rows)
     for source, load in sources.items():
         texts: list[str] = []
         with progress_bar(source, len(rows), " sentences") as bar:
@@ -100,9 +117,8 @@ def main(options: Options) -> None:
                 bar.update(len(texts) - start)
         for entry, text in zip(heard, texts, strict=True):
             entry[source] = text.strip()
-        errors = sum(count_errors(words(entry["text"]), words(entry[source])) for entry in heard)
-        print(f"{name}, {source}: WER {errors / length:.2%} ({errors} / {length})", flush=True)
     write_text(folder / f"{name}-heard.jsonl", "".join(map(json_line, heard)))
+    print_rates(name, heard, list(sources))
 
 
 if __name__ == "__main__":
