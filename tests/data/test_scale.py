@@ -11,6 +11,7 @@ import pytest
 
 from helpers import RECIPE, ROOT, finish, librispeech, refused, start
 from nunatak.data import extract, index
+from nunatak.data.features import FeatureConfig
 from nunatak.data.generated import write_generated
 from nunatak.data.index import CutIndex
 from nunatak.data.manifests import StageOneOptions
@@ -103,7 +104,7 @@ def test_tasks_share_the_shards_and_a_restart_keeps_what_is_done(work, monkeypat
     for task in (1, 2):
         extract.extract_share(module, folder, task, 2, 1)
     assert kept.items() < archives().items()
-    monkeypatch.setattr(extract, "compute_fbank", None)  # only the joining is left
+    monkeypatch.setattr(FeatureConfig, "extract", None)  # only the joining is left
     extract.extract_corpus(module, folder, StageOneOptions())
     assert contents() == wanted
 

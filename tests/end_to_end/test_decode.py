@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from helpers import decode_here
+from nunatak import report
 from nunatak.checkpoint import load_checkpoint, save_checkpoint
-from nunatak.decoding import report
 from nunatak.decoding.results import read_recogs
 from nunatak.files import read_records
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from helpers import WORDS, decode_here
+from nunatak import report
 from nunatak.checkpoint import load_checkpoint, save_checkpoint
 from nunatak.data.tokenizer import BLANK_ID, tokenizer_from_state
-from nunatak.decoding import attention, report
+from nunatak.decoding import attention
 from nunatak.decoding.acoustic import AcousticModel
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.hypothesis import Hypothesis

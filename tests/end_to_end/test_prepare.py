@@ -75,7 +75,7 @@ def test_rerun_skips_and_a_change_redoes_only_its_part(copy, tmp_path):
 
 def test_interrupted_features_keep_finished_shards(corpus, tmp_path, monkeypatch, prepared):
     monkeypatch.setattr(extract, "SHARD_SECONDS", 20)
-    compute, calls = extract.compute_fbank, []
+    compute, calls = FeatureConfig.extract, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -83,7 +83,7 @@ def test_interrupted_features_keep_finished_shards(corpus, tmp_path, monkeypatch
             raise KeyboardInterrupt
         return compute(*arguments)
 
-    monkeypatch.setattr(extract, "compute_fbank", interrupted)
+    monkeypatch.setattr(FeatureConfig, "extract", interrupted)
     with pytest.raises(KeyboardInterrupt):
         stage_1(corpus, tmp_path)
     assert "stage 1 did not finish" in train_here(tmp_path)
