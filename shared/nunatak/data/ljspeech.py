@@ -102,6 +102,7 @@ def write_demo(
     """One synthetic voice reads words in free order. No sentence occurs twice, in any table."""
     choose, noise, synthesizer = random.Random(0), np.random.default_rng(0), Synthesizer()
     seen: set[tuple[str, ...]] = set()
+    (corpus_dir / "wavs").mkdir(parents=True, exist_ok=True)
     with progress_bar("speaking", sum(sizes.values()), " sentences") as bar:
         for chapter, (table, size) in enumerate(sizes.items(), 1):
             for number in range(1, size + 1):
@@ -112,6 +113,5 @@ def write_demo(
                 name = f"LJ{chapter:03}-{number:04}"
                 text = choose.choice(_DEMO_FORMS).format(words.capitalize())
                 append_line(corpus_dir / table, f"{name}|{text}|{text}")
-                (corpus_dir / "wavs").mkdir(exist_ok=True)
                 (corpus_dir / f"wavs/{name}.wav").write_bytes(Sound(samples, DEMO_RATE).to_wav())
                 bar.update()

@@ -141,8 +141,7 @@ class CtcTask(Task):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         batch = self._with_views(batch)
-        network = self.replayed_network if self.training and self.replayed_network else self.network
-        return self._losses(batch, network(*_inputs(batch)))
+        return self._losses(batch, self.run_network(*_inputs(batch)))
 
     def _with_views(self, batch: Batch) -> Batch:
         return _both_views(batch) if self.loss_config.cr_ctc and self.training else batch

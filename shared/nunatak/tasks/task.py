@@ -27,7 +27,7 @@ class Task(nn.Module):
 
     model: nn.Module
     loss_weights: dict[str, float]
-    replayed_network: Callable[..., dict[str, Tensor]] | None = None  # for `forward` to call
+    replayed_network: Callable[..., dict[str, Tensor]] | None = None  # see `run_network`
 
     def counts(self, batch: Batch) -> dict[str, float]:
         """What each loss is divided by, from the lengths on the host."""
@@ -40,6 +40,11 @@ class Task(nn.Module):
     def network(self, *inputs: Tensor) -> dict[str, Tensor]:
         """The part of `forward` that a CUDA graph can hold: it reads no tensor on the host."""
         raise NotImplementedError
+
+    def run_network(self, *inputs: Tensor) -> dict[str, Tensor]:
+        """For `forward` to call: `network`, or in training its replay if there is one."""
+        network = self.replayed_network if self.training and self.replayed_network else self.network
+        return network(*inputs)
 
     def network_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
         """The first has the batch's shape; zeros may be added to the others. () for no network."""

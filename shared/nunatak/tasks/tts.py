@@ -111,8 +111,7 @@ class TtsTask(Task):
         return {"mel": frames, "postnet": frames, "gate": steps, "guide": steps}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        network = self.replayed_network if self.training and self.replayed_network else self.network
-        per_cut = network(*self.network_inputs(batch))
+        per_cut = self.run_network(*self.network_inputs(batch))
         return {name: (loss * batch.weights).sum() for name, loss in per_cut.items()}
 
     def network_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
