@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.cli.recipes import find_recipe, load_datamodule
-from nunatak.cli.step import StepPlace, module_for_preparation, run_step
 from nunatak.config import option, parse_flags
 from nunatak.data.corpus import DataModule
-from nunatak.data.extract import extract_corpus, extract_noise, extract_share
-from nunatak.data.manifests import StageOneOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
 from nunatak.logs import log_to_terminal
+from nunatak.prepare.features import extract_corpus, extract_noise, extract_share
+from nunatak.prepare.manifests import StageOneOptions
+from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.prepare_step import StepPlace, module_for_preparation, run_step
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import logging
 import shutil
 
-from nunatak.cli.step import run_step
 from nunatak.data.corpus import DataModule, NoOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.files import Stamp
+from nunatak.recipe.prepare_step import run_step
 
 logger = logging.getLogger("nunatak")
 

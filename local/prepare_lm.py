@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nunatak.cli.step import run_step
 from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.download import download, from_mirror
-from nunatak.data.manifests import training_texts
-from nunatak.data.tokenizer import Tokenizer, load_tokenizer
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.graph.build import cached_graph
-from nunatak.decoding.lm.arpa import MAX_ORDER, count_ngrams
-from nunatak.decoding.lm.folder import LmFiles, write_listing
-from nunatak.decoding.lm.text import lm_units, read_lm_text
-from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
+from nunatak.lm.arpa import MAX_ORDER, count_ngrams
+from nunatak.lm.files import LmFiles, write_listing
+from nunatak.lm.text import lm_units, read_lm_text
+from nunatak.lm.train import train_ngram
+from nunatak.prepare.manifests import training_texts
+from nunatak.recipe.prepare_step import run_step
+from nunatak.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger("nunatak")
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.cli.step import run_step
 from nunatak.config import option
 from nunatak.data.corpus import DataModule
-from nunatak.data.manifests import StageOneOptions, prepare_manifests
 from nunatak.data.workdir import WorkDir
+from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
+from nunatak.recipe.prepare_step import run_step
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from nunatak.cli.step import run_step
 from nunatak.config import option
-from nunatak.data.manifests import training_texts
-from nunatak.data.spoken_tokens import SpokenTokenizer
 from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.files import Stamp
+from nunatak.prepare.manifests import training_texts
+from nunatak.recipe.prepare_step import run_step
+from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 logger = logging.getLogger("nunatak")
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nunatak.cli.step import run_step
 from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule
-from nunatak.data.manifests import training_texts
-from nunatak.data.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
-from nunatak.data.tokenizer_choice import TrainingText, read_tokenizer
-from nunatak.data.user_corpus.text_rule import is_unspaced
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp
+from nunatak.prepare.manifests import training_texts
+from nunatak.recipe.prepare_step import run_step
+from nunatak.text.asr_rules import is_unspaced
+from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
+from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
 
 logger = logging.getLogger("nunatak")
 

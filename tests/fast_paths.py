@@ -10,20 +10,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import faults
-from nunatak.data.batch import Example, collate
-from nunatak.data.features import FeatureConfig
-from nunatak.data.plan import Shape
-from nunatak.data.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.batch import Example, collate
+from nunatak.batching.plan import Shape
 from nunatak.dist import Placement
 from nunatak.models.config import ModelConfig
+from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.tasks.ctc import CtcTask
 from nunatak.tasks.ctc_losses import LossConfig
-from nunatak.tasks.precision import PrecisionConfig
-from nunatak.training import graphs, memory
-from nunatak.training.optimizer import OptimizerConfig
-from nunatak.training.speed import SpeedConfig
-from nunatak.training.step import Stepper
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.training import cuda_graphs as graphs
+from nunatak.training import memory
+from nunatak.training.config import SpeedConfig
+from nunatak.training.stepper import Stepper
 
 SHAPES = [Shape(6, 52), Shape(3, 100)]
 SMALL = {"attention_dim": 32, "nhead": 2, "feedforward_dim": 48, "num_encoder_layers": 2}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from nunatak.data.dataset import SpeechDataset
+from nunatak.batching.dataset import SpeechDataset
 from nunatak.tasks.ctc import CtcTask
-from nunatak.training.step import Stepper
+from nunatak.training.stepper import Stepper
 
 
 def fault(function):

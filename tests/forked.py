@@ -13,11 +13,13 @@ from contextlib import suppress
 from helpers import RECIPE, STARTED, free_port, train_flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.cli.train", "nunatak.cli.train_tts"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.asr", "nunatak.recipe.tts"])
 
 
 def _rank(argv, environment, log, fault, recipe):
-    from nunatak.cli import recipes, train, train_tts
+    from nunatak.recipe import asr as train
+    from nunatak.recipe import find as recipes
+    from nunatak.recipe import tts as train_tts
 
     os.setsid()
     os.environ.update(environment)

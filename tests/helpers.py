@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from nunatak.checkpoint import load_checkpoint, numbered_checkpoints
-from nunatak.data.demo import append_line, demo_utterances
+from nunatak.checkpoints.file import load_checkpoint, numbered_checkpoints
 from nunatak.files import read_records
+from nunatak.prepare.demo import append_line, demo_utterances
 
 ROOT = Path(__file__).parents[1]
 RECIPE = ROOT / "egs/librispeech/ASR"
@@ -76,7 +76,7 @@ def decode_command(work, *flags):
 
 
 def librispeech():
-    from nunatak.cli.recipes import load_datamodule
+    from nunatak.recipe.find import load_datamodule
 
     return load_datamodule(RECIPE)
 
@@ -90,13 +90,13 @@ def _call(main, argv):
 
 def train_here(work, *flags):
     """train.py in this process, which saves its start-up. Returns 0 or the error message."""
-    from nunatak.cli.train import train_main
+    from nunatak.recipe.asr import train_main
 
     return _call(train_main, train_flags(work, *flags))
 
 
 def decode_here(work, *flags):
-    from nunatak.cli.decode import decode_main
+    from nunatak.recipe.decode import decode_main
 
     return _call(decode_main, ["--work-dir", work, *flags])
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from helpers import ROOT
-from nunatak.checkpoint import save_checkpoint
-from nunatak.data.batch import Example
-from nunatak.data.mel import MelConfig
-from nunatak.data.spoken_tokens import SpokenTokenizer
-from nunatak.models.transformer_tts import TtsModelConfig
+from nunatak.audio.mel import MelConfig
+from nunatak.batching.batch import Example
+from nunatak.checkpoints.file import save_checkpoint
+from nunatak.models.tts.transformer import TtsModelConfig
 from nunatak.tasks.tts import TextFacts, TtsLossConfig, TtsTask
+from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 TTS_RECIPE = ROOT / "egs/ljspeech/TTS"
 MICRO_TTS = Path(__file__).with_name("micro_tts.yaml")

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare the beam search with pyctcdecode on the same log-probabilities, n-gram and beam.
 
-Needs transformers, pyctcdecode and kenlm; see docs/language-models.md. Each side's scales are
+Needs transformers, pyctcdecode and kenlm; see RESULTS.md. Each side's scales are
 tuned on half of dev-clean's speakers, and the figures are from the other half, on one thread.
 """
 
@@ -23,14 +23,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from nunatak.data.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
-from nunatak.decoding.beam.search import BeamSearch
-from nunatak.decoding.greedy import GreedySearch
+from nunatak.decoding.ctc.greedy import GreedySearch
+from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.hypothesis import Search
-from nunatak.decoding.lm.model import LanguageModel
-from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError, report_errors
 from nunatak.files import atomic_write, read_lines
+from nunatak.lm.model import LanguageModel
+from nunatak.lm.train import train_ngram
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
 
 MODEL = "facebook/wav2vec2-base-960h"
 FRAMES_PER_SECOND = 50

@@ -18,32 +18,31 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from nunatak.checkpoint import load_checkpoint
-from nunatak.cli.asr_options import DECODE_GROUPS, TRAIN_GROUPS
-from nunatak.cli.options import Folders
-from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.batching.train_data import LoaderConfig
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import Settings, find_config, option, parse_flags, read_config
 from nunatak.data.index import CutIndex
-from nunatak.data.source import LoaderConfig
-from nunatak.data.text import scoring_units
-from nunatak.data.tokenizer import load_tokenizer
 from nunatak.data.workdir import Manifests, WorkDir
-from nunatak.decoding.acoustic import AcousticModel
-from nunatak.decoding.decoder import Decoder
+from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.evaluate import SetDecoder, duration
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.graph.search import GRAPH_METHODS
 from nunatak.decoding.lockstep import Lockstep
-from nunatak.decoding.options import SearchConfig
-from nunatak.decoding.scoring import align, confidence_interval, error_rate
-from nunatak.decoding.sets import SetDecoder, duration
+from nunatak.decoding.methods import Decoder
+from nunatak.decoding.model import AcousticModel
 from nunatak.decoding.tuning import as_flags, tune
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line
 from nunatak.models.config import ModelConfig
+from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
+from nunatak.recipe.asr_flags import DECODE_GROUPS, TRAIN_GROUPS
+from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.flags import Folders
 from nunatak.tasks.ctc import CtcTask
-from nunatak.tasks.precision import PrecisionConfig
+from nunatak.text.scoring import align, confidence_interval, error_rate, scoring_units
+from nunatak.text.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -19,18 +19,18 @@ from typing import Literal
 
 import numpy as np
 import torch
+from generated_corpus import write_generated
 
-from nunatak.cli.recipes import find_recipe, load_datamodule
-from nunatak.cli.train import SPEEDS, build_task_and_data, parse_train_flags
+from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.batching.plan import Planner, PlanSettings, frames_at_speed
 from nunatak.config import option, parse_flags
-from nunatak.data.features import FRAMES_PER_SECOND
-from nunatak.data.generated import write_generated
 from nunatak.data.index import CutIndex
-from nunatak.data.plan import Planner, PlanSettings, frames_at_speed
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.dist import Placement
 from nunatak.errors import UserError, report_errors
 from nunatak.ranks.group import Group
+from nunatak.recipe.asr import SPEEDS, build_task_and_data, parse_train_flags
+from nunatak.recipe.find import find_recipe, load_datamodule
 
 RECIPE = find_recipe("librispeech")
 TRAIN_FLAGS = ["--config", "tiny", "--device", "cpu", "--num-workers", "2", "--memory-gb", "0"]

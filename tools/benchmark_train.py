@@ -23,30 +23,30 @@ from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
+from generated_corpus import write_generated
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from nunatak.cli.recipes import find_recipe, load_datamodule
-from nunatak.cli.train import build_task_and_data, parse_train_flags
+from nunatak.batching.batch import Batch
+from nunatak.batching.train_data import LoaderConfig, PlannedData, StepBatches
 from nunatak.config import Parser, Settings, option
-from nunatak.data.batch import Batch
-from nunatak.data.generated import write_generated
-from nunatak.data.source import LoaderConfig, PlannedData, Step
-from nunatak.data.tokenizer import SOS_EOS_ID
 from nunatak.data.workdir import WorkDir
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, write_text
 from nunatak.logs import log_to_terminal
 from nunatak.models.config import ModelConfig
+from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.ranks.launch import LaunchConfig
+from nunatak.recipe.asr import build_task_and_data, parse_train_flags
+from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.tasks.ctc import CtcTask
-from nunatak.tasks.precision import PrecisionConfig
-from nunatak.training.optimizer import OptimizerConfig
-from nunatak.training.speed import SpeedConfig
-from nunatak.training.step import Stepper
+from nunatak.text.tokenizer import SOS_EOS_ID
+from nunatak.training.config import SpeedConfig
+from nunatak.training.stepper import Stepper
 
 ICEFALL_RECIPE = "egs/aishell/ASR/conformer_ctc"
 ICEFALL_MODULES = ("label_smoothing", "subsampling", "transformer", "conformer")  # none needs k2
@@ -78,7 +78,7 @@ class Contender(Protocol):
     model: torch.nn.Module
     uses_bf16: bool
 
-    def step(self, step: Step) -> Tensor:
+    def step(self, step: StepBatches) -> Tensor:
         """Train, and return figures that are finite if all went well."""
 
     def forward(self, batch: Batch) -> object: ...
@@ -97,7 +97,7 @@ class Ours:
                 stepper.warm_up(data.dummy_batch(shape))
         self._stepper = stepper
 
-    def step(self, step: Step) -> Tensor:
+    def step(self, step: StepBatches) -> Tensor:
         counts = self._stepper.task.counts(step.batches[0])
         return self._stepper.step(step.batches, step.seeds, counts, lr=1e-5)
 
@@ -174,7 +174,7 @@ class Icefall:
         lengths, counts = lengths.clamp(max=log_probs.size(1)), torch.tensor([*map(len, tokens)])
         return F.ctc_loss(log_probs.transpose(0, 1), flat, lengths, counts, 0, "sum", True)
 
-    def step(self, step: Step) -> Tensor:
+    def step(self, step: StepBatches) -> Tensor:
         loss = self.forward(step.batches[0])
         self._optimizer.zero_grad()
         loss.backward()

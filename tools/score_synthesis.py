@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nunatak.cli.recipes import find_recipe, load_datamodule
+from nunatak.audio.io import read_audio, resample
+from nunatak.audio.mel import MelConfig, griffin_lim
 from nunatak.config import option, parse_flags
-from nunatak.data.audio import read_audio, resample
 from nunatak.data.cuts import load_features, read_manifest
-from nunatak.data.mel import MelConfig, griffin_lim
-from nunatak.data.spoken_text import english
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, read_records, write_text
 from nunatak.logs import progress_bar
+from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.synthesis.results import FOLDER, read_results
-from nunatak.tasks.ctc import count_errors
+from nunatak.text.scoring import count_errors
+from nunatak.text.tts_rules import english
 
 WHISPER_RATE = 16000
 BATCH_SIZE = 8

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nunatak.cli.train import SPEEDS
+from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.batching.plan import Plan, Planner, PlanSettings, frames_at_speed
 from nunatak.config import option, parse_flags
 from nunatak.data.cuts import cut_frames, read_manifest
-from nunatak.data.features import FRAMES_PER_SECOND
-from nunatak.data.plan import Plan, Planner, PlanSettings, frames_at_speed
 from nunatak.errors import UserError, report_errors
+from nunatak.recipe.asr import SPEEDS
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,23 @@ See docs/transcribing.md.
 """
 
 import importlib
+import os
 from typing import Any
+
+from nunatak import moved
 
 __version__ = "0.1.0"
 
+# By default torch's threads spin for milliseconds between operations. On cores that another
+# process also wants, that makes a small model twenty times slower. Read when torch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+moved.keep_old_paths()
+
 _HOMES = {  # imported on first use, since torch takes seconds
-    "Recognizer": "nunatak.decoding.recognizer",
-    "Transcript": "nunatak.decoding.transcript",
+    "Recognizer": "nunatak.transcribe.recognizer",
+    "Transcript": "nunatak.transcribe.transcript",
     "UserError": "nunatak.errors",
-    "Word": "nunatak.decoding.transcript",
+    "Word": "nunatak.transcribe.transcript",
 }
 
 

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from helpers import ROOT, free_port, refused, run
-from nunatak.cli.recipes import load_datamodule
 from nunatak.data.download import Archive, fetch_archive
 from nunatak.errors import UserError
+from nunatak.recipe.find import load_datamodule
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -8,7 +8,7 @@ import pytest
 
 from nunatak.decoding.report import write_report
 from nunatak.decoding.results import read_recogs, record_result, result_label, result_line
-from nunatak.decoding.scoring import align, confidence_interval, write_errors, write_recogs
+from nunatak.text.scoring import align, confidence_interval, write_errors, write_recogs
 
 
 @pytest.mark.parametrize(

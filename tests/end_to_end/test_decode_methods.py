@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from helpers import WORDS, decode_here
-from nunatak import report
-from nunatak.checkpoint import load_checkpoint, save_checkpoint
-from nunatak.data.tokenizer import BLANK_ID, tokenizer_from_state
-from nunatak.decoding import attention
-from nunatak.decoding.acoustic import AcousticModel
+from nunatak.checkpoints.file import load_checkpoint, save_checkpoint
+from nunatak.decoding.ctc import attention_rescoring as attention
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.lm.train import train_ngram
+from nunatak.decoding.model import AcousticModel
 from nunatak.decoding.results import read_recogs
 from nunatak.files import read_records
-from nunatak.tasks.precision import PrecisionConfig
+from nunatak.lm.train import train_ngram
+from nunatak.precision import PrecisionConfig
+from nunatak.reporting import page as report
+from nunatak.text.tokenizer import BLANK_ID, tokenizer_from_state
 
 
 @pytest.fixture(scope="module")

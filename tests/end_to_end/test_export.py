@@ -4,7 +4,7 @@ import sherpa_onnx
 
 from helpers import ROOT, run
 from nunatak import Recognizer
-from nunatak.data.audio import read_audio
+from nunatak.audio.io import read_audio
 from nunatak.export.folder import export_model
 
 

@@ -11,19 +11,19 @@ import transformers
 
 from helpers import decode_here, last_checkpoint, same_weights, train_here
 from nunatak import Recognizer
-from nunatak.checkpoint import load_checkpoint
-from nunatak.data.audio import read_audio
-from nunatak.data.features import FeatureConfig
-from nunatak.data.tokenizer import CharTokenizer, tokenizer_from_state
-from nunatak.decoding.acoustic import AcousticModel
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.io import read_audio
+from nunatak.checkpoints.file import load_checkpoint
+from nunatak.decoding.model import AcousticModel
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.files import read_records
 from nunatak.models.config import ModelConfig
+from nunatak.precision import PrecisionConfig
+from nunatak.pretrained.huggingface import local_checkpoint
+from nunatak.pretrained.transfer import transfer_weights
 from nunatak.tasks.ctc import CtcTask
-from nunatak.tasks.precision import PrecisionConfig
-from nunatak.tasks.pretrained import local_checkpoint
-from nunatak.tasks.transfer import transfer_weights
+from nunatak.text.tokenizer import CharTokenizer, tokenizer_from_state
 
 VOCABULARY = ["|", *"abcdeghiklmnoprstuvw", "[UNK]", "[PAD]"]  # the corpus also has a y
 

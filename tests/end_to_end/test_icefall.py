@@ -8,17 +8,18 @@ import pytest
 import torch
 
 from helpers import MICRO, ROOT, last_checkpoint
-from nunatak.checkpoint import load_checkpoint
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.cli import import_icefall
-from nunatak.cli.decode import decode_main
-from nunatak.cli.recipes import load_datamodule
-from nunatak.cli.train import train_main
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.cuts import cut_text, load_features, read_manifest
-from nunatak.data.manifests import write_manifest
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.files import read_records
+from nunatak.prepare.manifests import write_manifest
+from nunatak.pretrained import icefall as icefall_weights
+from nunatak.recipe.asr import train_main
+from nunatak.recipe.decode import decode_main
+from nunatak.recipe.find import load_datamodule
 from nunatak.tasks.ctc import CtcTask
 from nunatak.tasks.ctc_losses import attention_losses
 
@@ -113,7 +114,7 @@ class RunsCode:
 
 def test_refusals(icefall, tmp_path):
     lang_dir, output = icefall / "data/lang_char", tmp_path / "out.pt"
-    weights = import_icefall._read(icefall / "exp/epoch-10.pt")["model"]
+    weights = icefall_weights._read(icefall / "exp/epoch-10.pt")["model"]
 
     def refused(state, message):
         torch.save(state, tmp_path / "in.pt")

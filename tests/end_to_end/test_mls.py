@@ -7,20 +7,20 @@ import tarfile
 import threading
 import unicodedata
 
+import mls_layout as mls
 import pytest
 import soundfile
 
 from helpers import MICRO, ROOT, refused, run
-from nunatak.cli.decode import decode_main
-from nunatak.cli.recipes import load_datamodule
-from nunatak.cli.step import module_for_preparation
-from nunatak.cli.train import train_main
-from nunatak.data import mls
-from nunatak.data.audio import resample
+from nunatak.audio.io import resample
 from nunatak.data.cuts import cut_text, read_manifest
-from nunatak.data.tokenizer import load_tokenizer
 from nunatak.errors import UserError
 from nunatak.files import read_records
+from nunatak.recipe.asr import train_main
+from nunatak.recipe.decode import decode_main
+from nunatak.recipe.find import load_datamodule
+from nunatak.recipe.prepare_step import module_for_preparation
+from nunatak.text.tokenizer import load_tokenizer
 
 MLS = ROOT / "egs/mls/ASR"
 WORDS = ["żółty", "gęś", "łąka", "koń"]

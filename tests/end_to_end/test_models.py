@@ -23,18 +23,18 @@ from helpers import (
     train_flags,
     train_here,
 )
-from nunatak.cli.recipes import load_datamodule
-from nunatak.cli.train import build_trainer, parse_train_flags
-from nunatak.data.batch import Example, collate
-from nunatak.data.features import FeatureConfig
-from nunatak.data.plan import Shape
-from nunatak.data.tokenizer import CharTokenizer
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.batch import Example, collate
+from nunatak.batching.plan import Shape
 from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.models.config import ModelConfig
 from nunatak.models.registry import TRAINABLE, model_class
 from nunatak.ranks.launch import LaunchConfig, launch
+from nunatak.recipe.asr import build_trainer, parse_train_flags
+from nunatak.recipe.find import load_datamodule
 from nunatak.tasks.ctc import CtcTask, LossConfig
+from nunatak.text.tokenizer import CharTokenizer
 
 # The example in the manual, so that it is known to work.
 USER_MODEL = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]

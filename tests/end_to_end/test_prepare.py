@@ -8,14 +8,14 @@ import pytest
 import soundfile
 
 from helpers import RECIPE, ROOT, librispeech, refused, run, same_weights, train_here
-from nunatak.cli.recipes import load_datamodule
-from nunatak.data import extract
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.data.cuts import cut_text, read_manifest
-from nunatak.data.features import FeatureConfig
-from nunatak.data.manifests import StageOneOptions, prepare_manifests
-from nunatak.data.tokenizer import CharTokenizer, load_tokenizer
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
+from nunatak.prepare import features as extract
+from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
+from nunatak.recipe.find import load_datamodule
+from nunatak.text.tokenizer import CharTokenizer, load_tokenizer
 
 PREPARE = RECIPE / "prepare.sh"
 

@@ -13,11 +13,11 @@ import torch
 
 import nunatak
 from helpers import NUNATAK
+from nunatak.audio.io import resample
 from nunatak.cli.transcribe import main
-from nunatak.data.audio import resample
 from nunatak.decoding.results import read_recogs
 from nunatak.files import read_records
-from nunatak.tasks.ctc import count_errors
+from nunatak.text.scoring import count_errors
 
 RATE = 16000
 

@@ -13,16 +13,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import faults
 from forked import Ranks
 from helpers import NUNATAK, ROOT, cuts_by_epoch, last_checkpoint, refused, run, same_weights
-from nunatak.checkpoint import load_checkpoint
-from nunatak.cli.recipes import load_datamodule
-from nunatak.cli.synthesize import synthesize_main
-from nunatak.data.audio import read_audio
+from nunatak.audio.io import read_audio
+from nunatak.audio.mel import MelConfig
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.data.cuts import cut_text, read_manifest
-from nunatak.data.manifests import StageOneOptions, prepare_manifests
-from nunatak.data.mel import MelConfig
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import read_records
+from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
+from nunatak.recipe.find import load_datamodule
+from nunatak.recipe.synthesize import synthesize_main
 from tts_helpers import MICRO_TTS, TTS_RECIPE
 
 STEPS = 120

@@ -5,16 +5,16 @@ import onnxruntime
 import pytest
 import torch
 
-from nunatak.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.checkpoints.file import DamagedCheckpoint, load_checkpoint, save_checkpoint
 from nunatak.cli import export
-from nunatak.data.features import FeatureConfig
-from nunatak.data.tokenizer import CharTokenizer
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
+from nunatak.models.asr.ctc import ConformerCtc
 from nunatak.models.config import ModelConfig
-from nunatak.models.ctc import ConformerCtc
 from nunatak.models.registry import TRAINABLE
 from nunatak.tasks.ctc import CtcTask
+from nunatak.text.tokenizer import CharTokenizer
 
 SMALL = {
     "attention_dim": 16,

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from nunatak.data.augment import AugmentConfig
-from nunatak.data.dataset import SpeechDataset
-from nunatak.data.features import FeatureConfig
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.augment import AugmentConfig
+from nunatak.batching.dataset import SpeechDataset
+from nunatak.batching.device_dataset import RawDataset
+from nunatak.batching.loader import BatchLoader
+from nunatak.batching.plan import Planner, PlanSettings
 from nunatak.data.index import CutIndex
-from nunatak.data.loader import BatchLoader
-from nunatak.data.plan import Planner, PlanSettings
-from nunatak.data.raw_dataset import RawDataset
-from nunatak.tasks.precision import PrecisionConfig
+from nunatak.precision import PrecisionConfig
 
 DEVICE = torch.device("cuda")
 

@@ -8,10 +8,10 @@ import torch.distributed as distributed
 
 from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from helpers import last_checkpoint, train_here
-from nunatak.data.plan import FILLER_BATCH
+from nunatak.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
 from nunatak.tasks import ctc
-from nunatak.training.graphs import CudaRecorder
+from nunatak.training.cuda_graphs import CudaRecorder
 
 DEVICE = "cuda"
 FAST = [{"cuda_graphs": True}, {"compile": True}, {"cuda_graphs": True, "compile": True}]

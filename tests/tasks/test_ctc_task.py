@@ -10,17 +10,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nunatak.checkpoint import deserialize, serialize
-from nunatak.data.augment import AugmentConfig
-from nunatak.data.batch import Example, collate
-from nunatak.data.dataset import two_views
-from nunatak.data.features import FeatureConfig
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.augment import AugmentConfig
+from nunatak.batching.batch import Example, collate
+from nunatak.batching.dataset import two_views
+from nunatak.batching.plan import Shape
+from nunatak.checkpoints.file import deserialize, serialize
 from nunatak.data.index import TokenCounts
-from nunatak.data.plan import Shape
-from nunatak.data.tokenizer import CharTokenizer, SentencePieceTokenizer
 from nunatak.models.config import ModelConfig
 from nunatak.models.registry import TRAINABLE
 from nunatak.tasks.ctc import CtcTask, LossConfig
+from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
 
 BINS = 20
 TEXTS = ["ONE THREE", "THREE", "ONE ONE TWO"]

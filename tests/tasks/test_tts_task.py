@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 
 import fast_paths
-from nunatak.cli.options import parse_recipe_flags
-from nunatak.cli.recipes import load_datamodule
-from nunatak.cli.tts_options import SYNTHESIS_GROUPS, TRAIN_GROUPS
-from nunatak.data.batch import collate
-from nunatak.data.plan import FILLER_BATCH, Shape
+from nunatak.batching.batch import collate
+from nunatak.batching.plan import FILLER_BATCH, Shape
 from nunatak.models.layers import length_mask
-from nunatak.models.transformer_tts import TransformerTts, TtsModelConfig
-from nunatak.training import graphs
-from nunatak.training.optimizer import OptimizerConfig
+from nunatak.models.tts.transformer import TransformerTts, TtsModelConfig
+from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.recipe.find import load_datamodule
+from nunatak.recipe.flags import parse_recipe_flags
+from nunatak.recipe.tts_flags import SYNTHESIS_GROUPS, TRAIN_GROUPS
+from nunatak.training import cuda_graphs as graphs
 from tts_helpers import TTS_RECIPE, make_tts_task, random_examples
 
 

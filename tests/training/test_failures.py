@@ -12,7 +12,7 @@ import torch
 import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, train_here, wait_until
-from nunatak.checkpoint import load_checkpoint
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.files import read_records
 
 LONG = ["--num-epochs", 1000]
@@ -140,8 +140,8 @@ def test_busy_port_of_a_multi_node_run_is_refused(work):
 @pytest.mark.parametrize("what", ["--lr", "the tokenizer", "the training data"])
 def test_rank_that_differs_is_named(work, tmp_path, what):
     from nunatak.data.cuts import read_manifest
-    from nunatak.data.manifests import write_manifest
-    from nunatak.data.tokenizer import CharTokenizer
+    from nunatak.prepare.manifests import write_manifest
+    from nunatak.text.tokenizer import CharTokenizer
 
     CharTokenizer.train(["A B"]).save(tmp_path / "lang")
     fbank = shutil.copytree(work / "data/fbank", tmp_path / "fbank")

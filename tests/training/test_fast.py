@@ -15,10 +15,11 @@ import faults
 from fast_paths import SHAPES, make_batch, make_task, take_steps
 from forked import Ranks
 from helpers import MICRO, ROOT, cuts_by_epoch, last_checkpoint, same_weights, train_here
+from nunatak.batching.plan import FILLER_BATCH
 from nunatak.data.cuts import read_manifest
-from nunatak.data.plan import FILLER_BATCH
 from nunatak.files import read_records
-from nunatak.training import compiled, graphs
+from nunatak.training import compiled
+from nunatak.training import cuda_graphs as graphs
 
 GRAPHS = ["--cuda-graphs", "true"]
 

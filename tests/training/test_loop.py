@@ -9,8 +9,8 @@ import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
 from nunatak.data.cuts import read_manifest
-from nunatak.data.manifests import write_manifest
 from nunatak.files import read_records
+from nunatak.prepare.manifests import write_manifest
 
 TRAIN_CUTS = "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"
 DEV_CUTS = "data/fbank/librispeech_cuts_dev-clean-2.jsonl.gz"
@@ -164,7 +164,7 @@ def test_stage_run_before_its_inputs(work, tmp_path):
 
 def test_no_read_back_between_log_steps(work, monkeypatch):
     """On a GPU, each of these would wait for the device."""
-    from nunatak.training.step import Stepper
+    from nunatak.training.stepper import Stepper
 
     step, steps = Stepper.step, []
 

@@ -10,7 +10,8 @@ import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, run, same_weights, train_command, train_here
 from nunatak.files import read_records
-from nunatak.training.optimizer import OptimizerConfig, Schedule
+from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.optim.schedules import Schedule
 
 
 def rates(steps, batches_per_step=1, **options):

@@ -9,7 +9,7 @@ import torch
 import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
-from nunatak.checkpoint import load_checkpoint
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.errors import EXIT_UNFINISHED
 from nunatak.files import read_records
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nunatak.data.corpus import AsrDataModule, Utterance, find_files, require, without_transcript
-from nunatak.data.demo import append_line, demo_utterances
 from nunatak.data.download import OPENSLR, Archive
 from nunatak.data.text import read_transcripts
 from nunatak.errors import UserError
+from nunatak.prepare.demo import append_line, demo_utterances
 
 TRANSCRIPT = "data_aishell/transcript/aishell_transcript_v0.8.txt"
 LAYOUT = "data_aishell/, with transcript/ and wav/ in it"

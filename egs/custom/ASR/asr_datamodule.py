@@ -8,11 +8,11 @@ from pathlib import Path
 from nunatak.config import flag, option, parse_flags
 from nunatak.data.corpus import AsrDataModule, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
-from nunatak.data.text import Metric
-from nunatak.data.user_corpus.options import CorpusOptions
-from nunatak.data.user_corpus.read import read_user_corpus
-from nunatak.data.user_corpus.text_rule import Case, Punctuation, is_unspaced, normalize_text
 from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.read import read_user_corpus
+from nunatak.text.asr_rules import Case, Punctuation, is_unspaced, normalize_text
+from nunatak.text.scoring import Metric
 
 
 class CustomAsrDataModule(AsrDataModule):

@@ -6,7 +6,7 @@
 
 from asr_datamodule import CustomAsrDataModule
 
-from nunatak.cli.decode import decode_main
+from nunatak.recipe.decode import decode_main
 
 if __name__ == "__main__":
     decode_main(CustomAsrDataModule, __doc__)

@@ -6,7 +6,7 @@
 
 from asr_datamodule import FsddAsrDataModule
 
-from nunatak.cli.train import train_main
+from nunatak.recipe.asr import train_main
 
 if __name__ == "__main__":
     train_main(FsddAsrDataModule, __doc__)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule, Utterance, find_files, without_transcript
-from nunatak.data.demo import append_line, demo_utterances
 from nunatak.data.download import OPENSLR, Archive
 from nunatak.data.text import read_transcripts
 from nunatak.errors import UserError
+from nunatak.prepare.demo import append_line, demo_utterances
 
 PARTS = {  # OpenSLR resource, MD5
     "train-clean-5": (31, "5df7d4e78065366204ca6845bb08f490"),

@@ -6,7 +6,7 @@
 
 from tts_datamodule import LJSpeechTtsDataModule
 
-from nunatak.cli.synthesize import synthesize_main
+from nunatak.recipe.synthesize import synthesize_main
 
 if __name__ == "__main__":
     synthesize_main(LJSpeechTtsDataModule, __doc__)

@@ -6,7 +6,7 @@
 
 from tts_datamodule import LJSpeechTtsDataModule
 
-from nunatak.cli.train_tts import train_main
+from nunatak.recipe.tts import train_main
 
 if __name__ == "__main__":
     train_main(LJSpeechTtsDataModule, __doc__)

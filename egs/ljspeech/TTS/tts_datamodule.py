@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import ljspeech_layout
+
 from nunatak.config import option
-from nunatak.data import ljspeech
 from nunatak.data.corpus import Utterance, find_files, require, without_transcript
 from nunatak.data.download import Archive
 from nunatak.data.tts_corpus import TtsDataModule, hold_out
@@ -34,11 +35,11 @@ class LJSpeechTtsDataModule(TtsDataModule):
 
     def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterator[Utterance]:
         table, test_table = require(corpus_dir / "metadata.csv", LAYOUT), corpus_dir / "test.csv"
-        lines = ljspeech.read_metadata(table)
+        lines = ljspeech_layout.read_metadata(table)
         if len(lines) < 2:
             raise UserError(f"{table} lists {len(lines)} clips. Train and valid need one each.")
-        test = ljspeech.read_metadata(test_table) if test_table.is_file() else []
-        ljspeech.refuse_repeats([*lines, *test])
+        test = ljspeech_layout.read_metadata(test_table) if test_table.is_file() else []
+        ljspeech_layout.refuse_repeats([*lines, *test])
         wavs, options = require(corpus_dir / "wavs", LAYOUT), self.prepare_options
         audio = find_files(wavs, ".wav")
         valid = hold_out([line.id for line in lines], options.valid_share, options.split_seed)
@@ -51,4 +52,4 @@ class LJSpeechTtsDataModule(TtsDataModule):
 
     def write_demo(self, corpus_dir: Path) -> None:
         words = (Path(__file__).parent / "conf/demo-words.txt").read_text("utf-8").split()
-        ljspeech.write_demo(corpus_dir, words)
+        ljspeech_layout.write_demo(corpus_dir, words)

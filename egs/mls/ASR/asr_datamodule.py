@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import mls_layout
+
 from nunatak.config import option
-from nunatak.data import mls
 from nunatak.data.corpus import AsrDataModule, Utterance
 from nunatak.data.download import Archive
-from nunatak.data.text import Metric
 from nunatak.errors import UserError
+from nunatak.text.scoring import Metric
 
 HOME = "https://dl.fbaipublicfiles.com/mls"
 DEMO_VOICES = {"german": "de", "polish": "pl"}
@@ -60,10 +61,10 @@ class MlsAsrDataModule(AsrDataModule):
         yield Archive(f"{HOME}/{name}.tar.gz", None, name, f"{self.folder}/{name}")
 
     def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterator[Utterance]:
-        root = mls.find_edition(corpus_dir, self._editions())
+        root = mls_layout.find_edition(corpus_dir, self._editions())
         for part in parts or ("train", "dev", "test"):
             subset = self.prepare_options.subset if part == "train" else "full"
-            yield from mls.scan_part(root / part, subset)
+            yield from mls_layout.scan_part(root / part, subset)
 
     def normalize(self, text: str) -> str:
         """Lower case, as MLS is. A letter and its accent are one character, however saved."""
@@ -77,4 +78,4 @@ class MlsAsrDataModule(AsrDataModule):
             )
         words = Path(__file__).parent / f"conf/demo-words-{self.language}.txt"
         root = corpus_dir / f"mls_{self.language}_opus"
-        mls.write_demo(root, DEMO_VOICES[self.language], words.read_text("utf-8").split())
+        mls_layout.write_demo(root, DEMO_VOICES[self.language], words.read_text("utf-8").split())

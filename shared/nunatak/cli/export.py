@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from nunatak.checkpoints.select import WeightsConfig, choose_checkpoint
 from nunatak.config import Parser, Settings, option
-from nunatak.decoding.weights import WeightsConfig, choose_checkpoint
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.logs import log_to_terminal
+from nunatak.pretrained.huggingface import local_checkpoint
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("--format names nothing that these flags can write. Add onnx to it.")
     if folder.is_file() or folder.suffix in (".onnx", ".safetensors"):
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
-    checkpoint = choose_checkpoint(config.exp_dir, settings[WeightsConfig])
+    checkpoint = local_checkpoint(choose_checkpoint(config.exp_dir, settings[WeightsConfig]))
     for path in export_model(checkpoint, folder, config.format, int8=config.int8):
         print(path)
     return 0

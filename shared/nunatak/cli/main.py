@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import nunatak
-from nunatak.cli.recipes import DEFAULT_RECIPE, find_recipe
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
+from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe
 
 COMMANDS = {
     "run": "prepare, train and decode a recipe, in this folder",

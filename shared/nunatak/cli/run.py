@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from nunatak.cli.recipes import DEFAULT_RECIPE, find_recipe, is_tts, recipe_name, script_environment
 from nunatak.config import Parser, find_config, option
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.results import result_line
 from nunatak.errors import UserError, report_errors
 from nunatak.files import Stamp, file_state, read_records, write_text
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent
+from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, recipe_name, script_environment
 from nunatak.synthesis import results as synthesis
 
 TRAIN_STAGE, DECODE_STAGE, EXPORT_STAGE = 3, 4, 5

@@ -12,11 +12,11 @@ from typing import Literal
 from tqdm import tqdm
 
 from nunatak.config import Parser, Settings, option
-from nunatak.decoding.recognizer import RECOGNIZER_GROUPS, Recognizer, expand
-from nunatak.decoding.transcript import Transcript
 from nunatak.errors import UserError, user_message
 from nunatak.files import atomic_write
 from nunatak.logs import log_to_terminal, progress_bar
+from nunatak.transcribe.recognizer import RECOGNIZER_GROUPS, Recognizer, expand
+from nunatak.transcribe.transcript import Transcript
 
 logger = logging.getLogger(__name__)
 

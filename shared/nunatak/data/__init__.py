@@ -1,1 +1,1 @@
-"""Corpora, text, features, augmentation, the batch plan and the loader."""
+"""Corpora on disk: what a recipe says of one, its manifests, their index, and the work folder."""

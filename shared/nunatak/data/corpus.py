@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.data.download import Archive
-from nunatak.data.features import FeatureConfig
-from nunatak.data.text import Metric, Transcript
+from nunatak.data.text import TranscriptLine
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
+from nunatak.text.scoring import Metric
 
 
 class Utterance(NamedTuple):
@@ -134,7 +135,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def without_transcript(
-    part: str, audio: Mapping[str, Path], transcripts: Iterable[Transcript]
+    part: str, audio: Mapping[str, Path], transcripts: Iterable[TranscriptLine]
 ) -> list[Utterance]:
     """Audio that no transcript mentions, so that it is reported and not silently lost."""
     named = {transcript.id for transcript in transcripts}

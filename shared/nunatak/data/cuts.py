@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nunatak.data.audio import read_audio, resample
-from nunatak.data.features import FRAMES_PER_SECOND
+from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.io import read_audio, resample
 from nunatak.errors import UserError, describe
 from nunatak.files import read_lines
 

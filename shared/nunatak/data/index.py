@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.cuts import Cut, cut_frames, cut_text, read_manifest_lines
-from nunatak.data.features import FRAMES_PER_SECOND, FeatureConfig
-from nunatak.data.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
 from nunatak.errors import UserError
 from nunatak.files import atomic_write, digest, file_state, locked
+from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
 
 _CACHED_WORDS = 300_000
 _LAYOUT = 1  # part of each cache's name, so that another layout builds its own

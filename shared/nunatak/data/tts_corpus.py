@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import ClassVar, final
+from typing import TYPE_CHECKING, ClassVar, final
 
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.data.corpus import DataModule
 from nunatak.data.cuts import read_manifest
-from nunatak.data.features import FeatureConfig
-from nunatak.data.spoken_text import TEXT_RULES
+from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.errors import UserError
 from nunatak.files import digest
+from nunatak.text.tts_rules import TEXT_RULES
+
+if TYPE_CHECKING:
+    from nunatak.audio.mel import MelConfig
 
 
 class TtsDataModule(DataModule):
@@ -25,7 +30,7 @@ class TtsDataModule(DataModule):
 
     def feature_config(self, work: WorkDir) -> FeatureConfig:
         """At the rate that most recordings have."""
-        from nunatak.data.mel import MelConfig  # brings torch, which takes seconds
+        from nunatak.audio.mel import MelConfig  # brings torch, which takes seconds
 
         recordings = Manifests(work.manifests, self.corpus, "recordings")
         paths = map(recordings.path, recordings.parts())
@@ -34,6 +39,19 @@ class TtsDataModule(DataModule):
 
     def valid_parts(self, prepared: Sequence[str]) -> list[str]:
         return [part for part in prepared if part.startswith(("valid", "dev"))]
+
+
+def stored_mel_config(cuts: CutIndex) -> "MelConfig":
+    """The settings of the mel spectrograms that stage 1 stored for these cuts."""
+    from nunatak.audio.mel import MelConfig
+
+    stored = cuts[0].get("features", {})
+    if stored.get("type") != MelConfig.kind:
+        raise UserError(
+            f"{cuts.folder}: the cuts have no mel spectrograms for synthesis. Run this "
+            "recipe's prepare.sh --stage 1"
+        )
+    return MelConfig.for_rate(stored["sampling_rate"])
 
 
 def hold_out(ids: Collection[str], share: float, seed: int) -> set[str]:

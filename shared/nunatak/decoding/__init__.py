@@ -1,1 +1,1 @@
-"""Searches, language models, scoring and reports."""
+"""Searching a model's outputs for text, tuning the search, and recording the results."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nunatak.decoding.results import latest_results, read_recogs, result_notes
-from nunatak.report import write_page
+from nunatak.reporting.page import write_page
 
 WORST_SHOWN = 15
 

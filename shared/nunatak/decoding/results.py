@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nunatak.data.text import Metric
-from nunatak.decoding.scoring import (
+from nunatak.files import digest, json_line, locked, read_lines, read_records, write_text
+from nunatak.text.scoring import (
+    Metric,
     Scored,
     align,
     confidence_interval,
@@ -16,7 +17,6 @@ from nunatak.decoding.scoring import (
     write_errors,
     write_recogs,
 )
-from nunatak.files import digest, json_line, locked, read_lines, read_records, write_text
 
 
 def result_label(

@@ -11,14 +11,13 @@ import torch
 
 from nunatak.config import flag
 from nunatak.data.index import CutIndex
-from nunatak.data.text import Metric, scoring_units
-from nunatak.decoding.acoustic import Outputs
-from nunatak.decoding.attention import add_attention_scores, rerank
-from nunatak.decoding.decoder import Scales
+from nunatak.decoding.ctc.attention_rescoring import add_attention_scores, rerank
+from nunatak.decoding.evaluate import EncodedBatch, SetDecoder, duration
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.sets import Heard, SetDecoder, duration
+from nunatak.decoding.methods import Scales
+from nunatak.decoding.model import Outputs
 from nunatak.logs import FILE_ONLY, progress_bar
-from nunatak.tasks.ctc import count_errors
+from nunatak.text.scoring import Metric, count_errors, scoring_units
 
 logger = logging.getLogger(__name__)
 
@@ -71,20 +70,22 @@ class _Cache:
         self._batches: list[tuple[list[str], list[str], torch.Tensor, int]] = []
         self.utterances = 0
 
-    def add(self, heard: Heard) -> None:
-        tensors = [t for t in (heard.outputs.log_probs, heard.outputs.hidden) if t is not None]
+    def add(self, encoded: EncodedBatch) -> None:
+        tensors = [t for t in (encoded.outputs.log_probs, encoded.outputs.hidden) if t is not None]
         for tensor in tensors:
             np.save(self._file, tensor.float().cpu().numpy())
-        self._batches.append((heard.ids, heard.references, heard.outputs.lengths, len(tensors)))
-        self.utterances += len(heard.ids)
+        self._batches.append(
+            (encoded.ids, encoded.references, encoded.outputs.lengths, len(tensors))
+        )
+        self.utterances += len(encoded.ids)
 
-    def __iter__(self) -> Iterator[Heard]:
+    def __iter__(self) -> Iterator[EncodedBatch]:
         self._file.seek(0)
         for ids, references, lengths, count in self._batches:
             log_probs, *hidden = (
                 torch.from_numpy(np.load(self._file)).to(self._device) for _ in range(count)
             )
-            yield Heard(ids, references, Outputs(log_probs, lengths, *hidden))
+            yield EncodedBatch(ids, references, Outputs(log_probs, lengths, *hidden))
 
 
 def tune(
@@ -94,33 +95,33 @@ def tune(
     decoder, lockstep = sets.decoder, sets.lockstep
     share = min(1.0, max_seconds / sum(map(duration, dev.values())))
 
-    def wrong(heard: Heard, lists: list[list[Hypothesis]]) -> int:
+    def wrong(encoded: EncodedBatch, lists: list[list[Hypothesis]]) -> int:
         return sum(
             count_errors(
                 scoring_units(reference, metric),
                 scoring_units(sets.normalize(found[0].text), metric),
             )
-            for reference, found in zip(heard.references, lists, strict=True)
+            for reference, found in zip(encoded.references, lists, strict=True)
         )
 
-    def first_pass(heard: Heard, points: list[Scales]) -> Iterator[int]:
+    def first_pass(encoded: EncodedBatch, points: list[Scales]) -> Iterator[int]:
         for scales in points:
-            yield wrong(heard, decoder.search(heard.outputs, scales, heard.references))
+            yield wrong(encoded, decoder.search(encoded.outputs, scales, encoded.references))
 
-    def second_pass(heard: Heard, points: list[Scales]) -> Iterator[int]:
-        lists = decoder.search(heard.outputs, points[0], None)
-        lists = add_attention_scores(decoder.model, heard.outputs, lists)
+    def second_pass(encoded: EncodedBatch, points: list[Scales]) -> Iterator[int]:
+        lists = decoder.search(encoded.outputs, points[0], None)
+        lists = add_attention_scores(decoder.model, encoded.outputs, lists)
         for scales in points:
-            yield wrong(heard, [rerank(found, scales["attention_scale"]) for found in lists])
+            yield wrong(encoded, [rerank(found, scales["attention_scale"]) for found in lists])
 
-    def counter(errors_of: Callable[[Heard, list[Scales]], Iterator[int]]) -> CountErrors:
+    def counter(errors_of: Callable[[EncodedBatch, list[Scales]], Iterator[int]]) -> CountErrors:
         def count(points: list[Scales]) -> list[float]:
             errors = np.zeros(len(points))
             with lockstep.apart():
-                for heard in cache:
-                    for i, number in enumerate(errors_of(heard, points)):
+                for encoded in cache:
+                    for i, number in enumerate(errors_of(encoded, points)):
                         errors[i] += number
-                        bar.update(len(heard.ids))
+                        bar.update(len(encoded.ids))
             totals = lockstep.group.sum(errors.tolist())
             for scales, total in zip(points, totals, strict=True):
                 logger.info("%s: %d errors on dev", as_flags(scales), total, extra=FILE_ONLY)
@@ -133,8 +134,8 @@ def tune(
         with lockstep.apart():
             for name, cuts in dev.items():
                 rows = np.linspace(0, len(cuts) - 1, max(1, round(share * len(cuts)))).round()
-                for heard in sets.hear(f"{name}, for tuning", cuts, rows.astype(int)):
-                    cache.add(heard)
+                for encoded in sets.encode(f"{name}, for tuning", cuts, rows.astype(int)):
+                    cache.add(encoded)
         last = [name for name in decoder.open_scales if name == "attention_scale"]
         first = [name for name in decoder.open_scales if name not in last]
         with progress_bar("tuning", None, " cuts", shown=lockstep.group.is_leader) as bar:

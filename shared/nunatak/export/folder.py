@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from nunatak.checkpoint import deserialize, load_checkpoint, serialize_weights
+from nunatak.checkpoints.file import deserialize, load_checkpoint, serialize_weights
 from nunatak.errors import UserError
 from nunatak.export import onnx_model
 from nunatak.files import atomic_write

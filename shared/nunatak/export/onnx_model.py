@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from nunatak.data.features import FRAMES_PER_SECOND, compute_fbank
+from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_fbank
 from nunatak.errors import UserError, describe
 from nunatak.models.base import CtcModel
 from nunatak.tasks.ctc import CtcTask

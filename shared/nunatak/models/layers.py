@@ -107,3 +107,33 @@ class SelfAttention(nn.Module):
             is_causal=mask is None,
         )
         return self.merge(attended)
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(dim)
+        self.project_query = nn.Linear(dim, dim)
+        self.project_memory = nn.Linear(dim, 2 * dim)
+        self.project_out = nn.Linear(dim, dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def keys_and_values(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Each (batch, heads, frames, head_dim)."""
+        head_dim = memory.size(-1) // self.heads
+        key, value = self.project_memory(memory).unflatten(-1, (2, self.heads, head_dim)).unbind(2)
+        return key.transpose(1, 2), value.transpose(1, 2)
+
+    def attend(
+        self, x: Tensor, key: Tensor, value: Tensor, memory_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and the queries that gave it."""
+        # The sequences of one utterance line up as one long query, and share its keys and values.
+        query = self.project_query(self.norm(x)).view(len(key), -1, self.heads, key.size(-1))
+        query = query.transpose(1, 2)
+        attended = F.scaled_dot_product_attention(query, key, value, memory_mask[:, None, None, :])
+        return self.dropout(self.project_out(attended.transpose(1, 2).reshape(x.shape))), query
+
+    def forward(self, x: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        return self.attend(x, *self.keys_and_values(memory), memory_mask)[0]

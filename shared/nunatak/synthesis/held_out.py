@@ -9,14 +9,15 @@ from urllib.parse import quote
 
 import torch
 
+from nunatak.audio.mel import griffin_lim
 from nunatak.data.cuts import cut_text, load_features
 from nunatak.data.index import CutIndex
-from nunatak.data.mel import MelConfig, griffin_lim
+from nunatak.data.tts_corpus import stored_mel_config
 from nunatak.errors import UserError
 from nunatak.files import json_line, read_records, write_text
 from nunatak.logs import progress_bar
-from nunatak.media import Sound
-from nunatak.report import embedded, write_page
+from nunatak.reporting.media import Sound
+from nunatak.reporting.page import embedded, write_page
 from nunatak.synthesis.results import FOLDER, read_results, record_result
 from nunatak.synthesis.voice import Voice
 
@@ -30,7 +31,7 @@ def synthesize_set(
 ) -> dict[str, Any]:
     """Write `NAME/ID.wav` and `NAME.jsonl`, and add the result to `results.jsonl`."""
     folder, features = exp_dir / FOLDER, voice.task.features
-    if MelConfig.of_cuts(cuts) != features:
+    if stored_mel_config(cuts) != features:
         raise UserError(
             f"{cuts.folder} has another sample rate than {checkpoint}. Use the work folder that it "
             "was trained in, or give --text-file."

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from nunatak import dist
-from nunatak.checkpoint import load_checkpoint
+from nunatak.audio.mel import griffin_lim
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import option
-from nunatak.data.mel import griffin_lim
-from nunatak.data.tokenizer import UNKNOWN_ID
 from nunatak.errors import UserError
-from nunatak.media import Sound
+from nunatak.reporting.media import Sound
 from nunatak.tasks.tts import TtsTask
+from nunatak.text.tokenizer import UNKNOWN_ID
 
 logger = logging.getLogger(__name__)
 

@@ -6,25 +6,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import kaldialign
 import numpy as np
 import torch
 from torch import Tensor
 
-from nunatak.checkpoint import load_weights
-from nunatak.data.batch import Batch
-from nunatak.data.features import FeatureConfig
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.batch import Batch
+from nunatak.checkpoints.file import load_weights
 from nunatak.data.index import TokenCounts
-from nunatak.data.text import Metric, scoring_units
-from nunatak.data.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
 from nunatak.errors import UserError
 from nunatak.models.base import CtcModel
 from nunatak.models.config import ModelConfig
 from nunatak.models.layers import length_mask
-from nunatak.models.registry import model_class
-from nunatak.models.user import is_import_path, trusted_name
+from nunatak.models.registry import is_import_path, model_class, trusted_name
+from nunatak.tasks.base import Evaluation, Task, reading_description
 from nunatak.tasks.ctc_losses import LossConfig, attention_losses, consistency_losses, ctc_losses
-from nunatak.tasks.task import Evaluation, Task, reading_description
+from nunatak.text.scoring import Metric, count_errors, scoring_units
+from nunatak.text.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
 
 
 def best_paths(log_probs: Tensor, lengths: Tensor) -> list[tuple[tuple[int, ...], float]]:
@@ -204,15 +202,9 @@ class CtcTask(Task):
         result = Evaluation(sums | {self.metric: 0}, self.counts(batch) | {self.metric: 0})
         paths = best_paths(outputs["log_probs"], self.model.output_lengths(batch.feature_lengths))
         for name, text, (tokens, _) in zip(batch.ids, batch.texts, paths, strict=False):
-            heard = self.tokenizer.decode(tokens)
-            reference, hypothesis = (scoring_units(t, self.metric) for t in (text, heard))
+            decoded = self.tokenizer.decode(tokens)
+            reference, hypothesis = (scoring_units(t, self.metric) for t in (text, decoded))
             result.sums[self.metric] += 100 * count_errors(reference, hypothesis)
             result.counts[self.metric] += len(reference)
-            result.samples[name] = f"{text} -> {heard}"
+            result.samples[name] = f"{text} -> {decoded}"
         return result
-
-
-def count_errors(reference: list[str], hypothesis: list[str]) -> int:
-    if not reference:
-        return len(hypothesis)
-    return kaldialign.edit_distance(reference, hypothesis)["total"]

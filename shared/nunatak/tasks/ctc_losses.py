@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nunatak.config import option
-from nunatak.data.tokenizer import BLANK_ID, SOS_EOS_ID
 from nunatak.errors import UserError, describe
 from nunatak.models.base import CtcModel, Encoded
 from nunatak.models.layers import length_mask
+from nunatak.text.tokenizer import BLANK_ID, SOS_EOS_ID
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nunatak.checkpoint import load_weights
+from nunatak.audio.mel import MelConfig, griffin_lim
+from nunatak.batching.batch import Batch
+from nunatak.checkpoints.file import load_weights
 from nunatak.config import option
-from nunatak.data.batch import Batch
-from nunatak.data.mel import MelConfig, griffin_lim
-from nunatak.data.spoken_text import TEXT_RULES
-from nunatak.data.spoken_tokens import SpokenTokenizer
 from nunatak.errors import UserError
-from nunatak.media import Picture, Sound
 from nunatak.models.layers import length_mask
-from nunatak.models.transformer_tts import TransformerTts, TtsModelConfig
-from nunatak.tasks.task import Task, reading_description
+from nunatak.models.tts.transformer import TransformerTts, TtsModelConfig
+from nunatak.reporting.media import Picture, Sound
+from nunatak.tasks.base import Task, reading_description
+from nunatak.text.tts_rules import TEXT_RULES
+from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 # Without a stop, a sentence may run to this many times its expected length, and these seconds.
 CAP_FACTOR, CAP_EXTRA_SECONDS = 2, 1
@@ -141,7 +141,7 @@ class TtsTask(Task):
 
     def preview(self, batch: Batch) -> dict[str, Picture | Sound]:
         """The batch's first cut: predicted with teacher forcing, and spoken from its text alone."""
-        from nunatak.tasks import tts_figures as figures  # matplotlib is slow to import
+        from nunatak.reporting import tts_figures as figures  # matplotlib is slow to import
 
         model, name, text = self.model, batch.ids[0], batch.texts[0]
         mel = batch.features[:1, : int(batch.feature_lengths[0])]

@@ -1,6 +1,7 @@
 """Options of the training loop."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from nunatak.config import option
@@ -68,3 +69,17 @@ class TrainConfig:
     def share_done(self, steps: float, epochs: float) -> float:
         limits = ((steps, self.max_steps), (epochs, self.num_epochs))
         return min(1.0, max(done / limit for done, limit in limits if limit))
+
+
+@dataclass(frozen=True)
+class SpeedConfig:
+    """Speed."""
+
+    compile: bool = option(False, "Run the model's layers through torch.compile", scope="run")
+    compile_cache: Path | None = option(
+        None, "Keeps compiled kernels (default: ~/.cache/nunatak/compiled)", scope="call"
+    )
+    cuda_graphs: bool = option(False, "Replay the model from CUDA graphs", scope="run")
+    profile: bool = option(
+        False, "Write a trace of five steps to exp/profile/", scope="call", alone="true"
+    )

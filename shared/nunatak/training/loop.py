@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nunatak.checkpoint import BEST_NAME, deserialize, load_weights
+from nunatak.batching.plan import FILLER_BATCH
+from nunatak.batching.train_data import PlannedData, StepBatches
+from nunatak.checkpoints.file import BEST_NAME, deserialize, load_weights
 from nunatak.config import Settings
-from nunatak.data.plan import FILLER_BATCH
-from nunatak.data.source import PlannedData, Step
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import try_writing, write_text
 from nunatak.logs import FILE_ONLY, log_to_file
-from nunatak.media import Sample
+from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.optim.schedules import Schedule
+from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
-from nunatak.tasks.precision import PrecisionConfig
-from nunatak.tasks.task import Task
-from nunatak.training.config import TrainConfig
-from nunatak.training.experiment import Experiment, RunFacts
+from nunatak.reporting.media import Sample
+from nunatak.tasks.base import Task
+from nunatak.training.config import SpeedConfig, TrainConfig
 from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
-from nunatak.training.optimizer import OptimizerConfig, Schedule
 from nunatak.training.profile import Profile
-from nunatak.training.speed import SpeedConfig
-from nunatak.training.step import Stepper
+from nunatak.training.resume import Experiment, RunFacts
+from nunatak.training.stepper import Stepper
 from nunatak.training.validation import validate
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def _is_due(count: int, interval: int) -> bool:
     return interval > 0 and count % interval == 0
 
 
-class HeadStart(NamedTuple):
+class WarmStart(NamedTuple):
     """What a new run takes from an earlier one, beside the weights. A resumed run has its own."""
 
     step: int = 0
@@ -60,7 +60,7 @@ class Trainer:
         identity: dict[str, Any],
         exp_dir: Path,
         group: Group,
-        head_start: HeadStart | None = None,
+        warm_start: WarmStart | None = None,
     ) -> None:
         self._task, self._data, self._settings, self._group = task, data, settings, group
         self._config, self._optimizer_config = settings[TrainConfig], settings[OptimizerConfig]
@@ -70,7 +70,7 @@ class Trainer:
         identity = identity | {"optimizer": self._optimizer_config.optimizer}
         self._facts = RunFacts(identity, settings.plain("result"))
         self._experiment = Experiment(exp_dir, self._config)
-        self._step, self._first_optimizer = head_start or HeadStart()
+        self._step, self._first_optimizer = warm_start or WarmStart()
         self._last_step = self._config.max_steps or math.inf  # as far as is known
         self._best_loss = math.inf
         self._unreadable = 0  # cuts, in this epoch
@@ -178,7 +178,7 @@ class Trainer:
             self._schedule.load_state_dict(state["schedule"])
         logger.info("--max-duration auto is %.0f s.", frames / self._data.frames_per_second)
 
-    def _train_step(self, steps: Iterator[Step]) -> bool:
+    def _train_step(self, steps: Iterator[StepBatches]) -> bool:
         """Take one step, and all that falls due after it. True if a rank was asked to stop."""
         group, config, names = self._group, self._config, list(self._task.loss_weights)
         started = time.monotonic()
@@ -220,7 +220,7 @@ class Trainer:
         self._after_step(step, stops > 0)
         return stops > 0
 
-    def _total_steps(self, step: Step) -> int:
+    def _total_steps(self, step: StepBatches) -> int:
         """An estimate if the length is in epochs, since speed factors change an epoch's size."""
         config = self._config
         if config.num_epochs is None:
@@ -228,7 +228,7 @@ class Trainer:
         total = self._step + step.steps_left + (config.num_epochs - step.epoch) * step.epoch_steps
         return min(total, config.max_steps or total)
 
-    def _count_unreadable(self, lost: int, own: list[str], step: Step) -> None:
+    def _count_unreadable(self, lost: int, own: list[str], step: StepBatches) -> None:
         self._unreadable += lost
         share = self._config.max_unreadable_share
         if lost and self._unreadable > math.ceil(share * self._data.num_cuts):
@@ -240,7 +240,7 @@ class Trainer:
         if not step.steps_left:
             self._unreadable = 0
 
-    def _after_step(self, step: Step, stops: bool) -> None:
+    def _after_step(self, step: StepBatches, stops: bool) -> None:
         config, monitor = self._config, self._monitor
         is_last, ends_epoch = self._is_finished(), not step.steps_left
         validates = is_last or _is_due(self._step, config.valid_interval)

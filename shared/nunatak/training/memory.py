@@ -5,12 +5,12 @@ import math
 
 import torch
 
-from nunatak.data.plan import Shape
-from nunatak.data.source import PlannedData
+from nunatak.batching.plan import Shape
+from nunatak.batching.train_data import PlannedData
 from nunatak.errors import UserError
 from nunatak.ranks.group import Group
 from nunatak.training.speed import without_timeout
-from nunatak.training.step import Stepper
+from nunatak.training.stepper import Stepper
 
 MOST_SECONDS = 4000  # at twice this the subsampling outgrows the 32-bit indices of fast kernels
 FEWEST_STEPS = 10  # in an epoch

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from nunatak.config import Settings
 from nunatak.logs import FILE_ONLY, progress_bar
-from nunatak.media import Sample
 from nunatak.ranks.group import Group
+from nunatak.reporting.media import Sample
+from nunatak.reporting.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBiases, texts_of
 from nunatak.training.config import TrainConfig
-from nunatak.training.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBiases, texts_of
 
 logger = logging.getLogger(__name__)
 

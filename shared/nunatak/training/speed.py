@@ -5,27 +5,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 
-from nunatak.config import option
 from nunatak.ranks.group import Group
 
 _MEETING_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class SpeedConfig:
-    """Speed."""
-
-    compile: bool = option(False, "Run the model's layers through torch.compile", scope="run")
-    compile_cache: Path | None = option(
-        None, "Keeps compiled kernels (default: ~/.cache/nunatak/compiled)", scope="call"
-    )
-    cuda_graphs: bool = option(False, "Replay the model from CUDA graphs", scope="run")
-    profile: bool = option(
-        False, "Write a trace of five steps to exp/profile/", scope="call", alone="true"
-    )
 
 
 @contextmanager

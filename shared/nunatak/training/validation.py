@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
-from nunatak.data.batch import Batch
-from nunatak.media import Picture, Sample, Sound
+from nunatak.batching.batch import Batch
 from nunatak.ranks.group import Group
+from nunatak.reporting.media import Picture, Sample, Sound
 from nunatak.training.monitor import weighted_loss
-from nunatak.training.step import Stepper
+from nunatak.training.stepper import Stepper
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import kaldifst
 
-from nunatak.data.tokenizer import Tokenizer
 from nunatak.decoding.graph.fst import Fst, read_fst, write_fst
 from nunatak.decoding.graph.grammar import make_grammar
 from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst
 from nunatak.decoding.graph.topology import add_ctc_topology
-from nunatak.decoding.lm.arpa import read_arpa
 from nunatak.errors import UserError, describe
 from nunatak.files import Stamp, digest, json_line, locked, remove_unfinished_writes, write_text
+from nunatak.lm.arpa import read_arpa
+from nunatak.text.tokenizer import Tokenizer
 
 HLG_FILE, GRAMMAR_FILE = "HLG.fst", "G.fst"
 _WORDS_FILE, _UNITS_FILE = "words.txt", "units.json"

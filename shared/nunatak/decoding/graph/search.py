@@ -10,15 +10,15 @@ import kaldialign
 import torch
 from torch import Tensor
 
-from nunatak.data.tokenizer import Tokenizer
+from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.graph import build
 from nunatak.decoding.graph.fst import read_fst
 from nunatak.decoding.graph.k2_backend import INSTALL_K2, K2, find_k2, k2_arcs
 from nunatak.decoding.graph.kaldi_backend import KaldiBackend
 from nunatak.decoding.graph.options import GraphOptions, ScoredPath
-from nunatak.decoding.greedy import GreedySearch
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.errors import UserError
+from nunatak.text.tokenizer import Tokenizer
 
 GRAPH_METHODS = (
     "ctc-decoding",

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nunatak.data.tokenizer import BLANK_ID
 from nunatak.decoding.graph.fst import Array, Fst, find
+from nunatak.text.tokenizer import BLANK_ID
 
 # Guards are quadratic at one state, the unigram back-off, and only for thousands of tokens. Past
 # this many arcs it gets none: a word that is reached by backing off that far may then begin with

@@ -1,0 +1,1 @@
+"""From prepared cuts to augmented, padded batches, by a plan that every rank can compute."""

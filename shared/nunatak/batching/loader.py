@@ -1,0 +1,99 @@
+"""Loads requested batches in order, ahead of time, in workers that last the whole run."""
+
+import functools
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from nunatak.batching.batch import Batch
+from nunatak.batching.device_augment import RawBatch
+from nunatak.batching.plan import BatchRequest
+from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
+
+
+def _start_worker(parent_id: int, _worker: int) -> None:
+    die_with_parent(parent_id)
+    if sys.platform == "linux":
+        threading.Thread(target=_obey_only_parent, args=[parent_id], daemon=True).start()
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _obey_only_parent(parent_id: int) -> None:
+    """Ctrl-C and Slurm signal every process, but a rank needs its workers until it has saved."""
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent_id:  # blocked since the fork
+        pass
+    os._exit(0)
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+class _Requests:
+    """A DataLoader keeps one sampler for life, so this one's content is swapped."""
+
+    current: Sequence[BatchRequest] = ()
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return iter(self.current)
+
+
+class BatchLoader:
+    """With `overlaps`, a GPU takes in the next batch while it computes the last."""
+
+    def __init__(
+        self,
+        dataset: Dataset[Batch],
+        num_workers: int,
+        device: torch.device,
+        overlaps: bool = False,
+    ) -> None:
+        self._device = device
+        self._copy_stream = torch.cuda.Stream(device) if overlaps else None
+        self._requests = _Requests()
+        has_workers = num_workers > 0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            self._loader = DataLoader(
+                dataset,
+                batch_size=None,  # a request is a whole batch
+                sampler=self._requests,
+                collate_fn=_unchanged,  # type: ignore[arg-type]
+                num_workers=num_workers,
+                persistent_workers=has_workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=functools.partial(_start_worker, os.getpid()),
+                multiprocessing_context="fork" if has_workers and sys.platform == "linux" else None,
+                generator=torch.Generator(),  # leaves the global one to the model
+            )
+
+    def load(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
+        self._requests.current = requests
+        with stop_signals_held(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            return map(self._deliver, self._loader)
+
+    def _deliver(self, batch: Batch | RawBatch) -> Batch:
+        if self._copy_stream is not None:
+            batch = self._copy_aside(batch, self._copy_stream)
+        return batch.to(self._device).finish() if isinstance(batch, RawBatch) else batch
+
+    def _copy_aside(self, batch: Batch | RawBatch, stream: torch.cuda.Stream) -> Batch | RawBatch:
+        """The host is ahead of the GPU here, which still works on the last backward pass."""
+        computing = torch.cuda.current_stream(self._device)
+        with torch.cuda.stream(stream):
+            moved = batch.to(self._device)
+        computing.wait_stream(stream)
+        fields = vars(moved.batch) | moved.parts if isinstance(moved, RawBatch) else vars(moved)
+        for value in fields.values():
+            if isinstance(value, torch.Tensor) and value.is_cuda:
+                value.record_stream(computing)  # or the next copy could take its memory too soon
+        return moved

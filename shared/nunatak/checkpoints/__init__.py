@@ -1,0 +1,1 @@
+"""Writing, reading, choosing and averaging checkpoints."""

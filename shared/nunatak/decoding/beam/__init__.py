@@ -1,1 +1,0 @@
-"""CTC prefix beam search over a whole batch at once."""

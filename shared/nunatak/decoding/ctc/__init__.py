@@ -1,0 +1,1 @@
+"""Searches over CTC outputs, and the times of their words."""

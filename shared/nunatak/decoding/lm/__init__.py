@@ -1,1 +1,0 @@
-"""N-gram language models: reading, training, matching to tokens and scoring."""

@@ -1,0 +1,186 @@
+"""Phrases that the beam search favours: their file, and an automaton that spots them."""
+
+import logging
+import re
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nunatak.errors import UserError
+from nunatak.files import read_lines
+from nunatak.lm.fixed_point import ONE, Array, library
+from nunatak.lm.scorers import Scorer
+from nunatak.lm.units import Alphabet
+from nunatak.text.tokenizer import WORD_START, Tokenizer
+
+DEFAULT_BOOST = 1.5  # nats per token
+MAX_BOOST = 100
+MAX_PHRASE_CHARACTERS = 200
+MAX_TABLE_SIZE = 1 << 26  # states times distinct tokens; 8 bytes each
+
+_WITH_BOOST = re.compile(r"(.*)[:：\t]\s*([-+]?[\d.,]*\d\.?)")
+_FORMAT = "Write one phrase a line, with an optional boost after a colon: NEW YORK :2.5"
+
+logger = logging.getLogger(__name__)
+
+
+def read_hotwords(
+    path: Path, tokenizer: Tokenizer, default_boost: float = DEFAULT_BOOST
+) -> dict[str, float]:
+    """Each phrase, as the tokenizer writes it, and its boost."""
+    if not abs(default_boost) <= MAX_BOOST:
+        raise UserError(
+            f"--hotword-boost {default_boost} is out of range. "
+            f"Use a value from -{MAX_BOOST} to {MAX_BOOST}."
+        )
+    alphabet = Alphabet(tokenizer)
+    space = " " if tokenizer.has_words else ""
+    boosts: dict[str, float] = {}
+    for number, line in read_lines(path):
+        if line.lstrip().startswith("#"):
+            continue
+        place = f"{path}:{number}"
+        text, boost = _split_boost(line.strip(), default_boost, place)
+        phrase = space.join(_spell(word, alphabet, place) for word in text.split())
+        if not phrase:
+            raise UserError(f"{place}: there is a boost but no phrase. {_FORMAT}")
+        if boosts.setdefault(phrase, boost) != boost:
+            raise UserError(f"{place}: '{phrase}' is listed above with another boost. Keep one.")
+    if not boosts:
+        logger.warning("%s holds no phrases, so nothing is boosted", path)
+    return boosts
+
+
+def _split_boost(line: str, default_boost: float, place: str) -> tuple[str, float]:
+    if len(line) > MAX_PHRASE_CHARACTERS:
+        raise UserError(
+            f"{place}: the line is over the limit of {MAX_PHRASE_CHARACTERS} characters. {_FORMAT}"
+        )
+    match = _WITH_BOOST.fullmatch(line)
+    if match is None:
+        return line, default_boost
+    try:
+        boost = float(match[2].replace(",", "."))  # no boost is large enough for 1,000
+    except ValueError:
+        raise UserError(f"{place}: the boost '{match[2]}' is not a number. {_FORMAT}") from None
+    if abs(boost) > MAX_BOOST:
+        raise UserError(f"{place}: the boost must be from -{MAX_BOOST} to {MAX_BOOST}. Try 2.")
+    return match[1], boost
+
+
+def _spell(word: str, alphabet: Alphabet, place: str) -> str:
+    spelling = alphabet.spell(word)
+    if spelling is None or WORD_START in spelling:
+        missing = next((c for c in word if alphabet.spell(c) in (None, WORD_START)), word)
+        raise UserError(
+            f"{place}: the model has no token for {missing!r}, in {word!r}. "
+            f"Spell it as the transcripts would. {_FORMAT}"
+        )
+    return spelling
+
+
+class Hotwords(Scorer):
+    """A scorer for the beam search. Each occurrence of a phrase earns its boost times its tokens.
+
+    That is paid letter by letter, so that a half-spoken phrase stays in the beam, and taken back
+    if the phrase breaks off. Phrases match whole words, however the tokens split them.
+    The state is the automaton's row and the fixed-point score so far.
+    """
+
+    def __init__(self, boosts: Mapping[str, float], tokenizer: Tokenizer) -> None:
+        edge = " " if tokenizer.has_words else ""
+        letters = {c: i for i, c in enumerate(sorted(set(" ").union(*boosts)), 1)}  # 0: any other
+        spellings = [
+            tuple(letters.get(c, 0) for c in " " * s.startswith(WORD_START) + tokenizer.decode([i]))
+            for i, s in enumerate(tokenizer.symbols)
+        ]
+        columns = {spelling: i for i, spelling in enumerate(dict.fromkeys(spellings))}
+        tree = _PhraseTree()
+        for phrase, boost in boosts.items():
+            reward = round(boost * len(tokenizer.encode(phrase)) * ONE)
+            tree.add([letters[c] for c in edge + phrase + edge], reward, len(edge))
+        if len(tree.children) * max(len(columns), len(letters)) > MAX_TABLE_SIZE:
+            raise UserError(
+                f"{len(boosts):,} hotwords need a table over the limit of {MAX_TABLE_SIZE:,} "
+                "entries. Use fewer, or add them to the language model's text (--lm-text)."
+            )
+        moves, rewards, advances = tree.automaton(len(letters) + 1, letters[" "])
+        self.start = [int(moves[0, letters[" "]]), 0]
+        after_space = tree.ends_in(letters[" "])
+
+        def follow(spelling: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+            rows, gains = np.arange(len(moves), dtype=np.int32), -advances
+            for letter in spelling:
+                is_second_space = after_space[rows] & (letter == letters[" "])
+                rows = moves[rows, letter]
+                gains += np.where(is_second_space, 0, rewards[rows])
+            return rows, gains
+
+        targets, gains = np.empty((2, len(moves), len(columns)), np.int32)
+        for spelling, column in columns.items():
+            rows, gain = follow(spelling)
+            targets[:, column], gains[:, column] = rows, gain + advances[rows]
+        self._columns = np.array([columns[s] for s in spellings])  # alike tokens share one
+        self._targets, self._gains = targets, gains
+        self._end_gains = follow((letters[" "],))[1]
+
+    def _cells(self, state: Array, tokens: Array) -> Array:
+        return state[0] * self._gains.shape[1] + self._columns.take(tokens)
+
+    def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
+        return state[1] + self._gains.take(self._cells(state, tokens))
+
+    def advance(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
+        rows = self._targets.take(self._cells(state, tokens))
+        return library(state).stack([rows, self.peek(state, tokens, breaks)])
+
+    def finish(self, state: Array) -> tuple[Array, Array]:
+        return state[1] + self._end_gains.take(state[0]), 0
+
+
+class _PhraseTree:
+    """A prefix tree over letters, with node 0 as its root."""
+
+    def __init__(self) -> None:
+        self.children: list[dict[int, int]] = [{}]
+        self._last_letters = [0]
+        self._rewards = [0]  # of the phrase that ends at a node
+        self._advances = [0]  # paid on account for the best phrase that goes on from a node
+
+    def add(self, letters: list[int], reward: int, edge_size: int) -> None:
+        node = 0
+        for done, letter in enumerate(letters):
+            advance = reward * max(done - edge_size, 0) // (len(letters) - 2 * edge_size)
+            self._advances[node] = max(self._advances[node], advance)
+            node = self.children[node].setdefault(letter, len(self.children))
+            if node == len(self.children):
+                self.children.append({})
+                self._last_letters.append(letter)
+                self._rewards.append(0)
+                self._advances.append(0)
+        self._rewards[node] = reward
+
+    def ends_in(self, letter: int) -> NDArray[np.bool_]:
+        return np.array(self._last_letters) == letter
+
+    def automaton(
+        self, letter_count: int, space: int
+    ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
+        """Aho-Corasick: moves (nodes, letters), then rewards and advances over all suffixes."""
+        moves = np.zeros((len(self.children), letter_count), np.int32)
+        rewards, advances = np.array(self._rewards), np.array(self._advances)
+        queue = deque([(0, 0)])  # a node, and its longest proper suffix in the tree
+        while queue:
+            node, suffix = queue.popleft()
+            moves[node] = moves[suffix]
+            rewards[node] += rewards[suffix]
+            advances[node] = max(advances[node], advances[suffix])
+            for letter, child in self.children[node].items():
+                queue.append((child, moves[node, letter]))
+                moves[node, letter] = child
+        after_space = np.flatnonzero(self.ends_in(space))
+        moves[after_space, space] = after_space  # two spaces are one
+        return moves, rewards, advances

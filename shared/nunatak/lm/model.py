@@ -1,0 +1,92 @@
+"""An ARPA model made ready for one tokenizer."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nunatak.lm.arpa import read_arpa
+from nunatak.lm.fixed_point import ONE, Tables
+from nunatak.lm.ngram import NgramTable
+from nunatak.lm.units import match_units
+from nunatak.lm.word_trie import WordTrie
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
+
+UNSCORED = -1  # the word id of a space, in a character model that was trained without spaces
+
+
+class LanguageModel(Tables):
+    """The tables, which hold no scale: load them once and share them between searches."""
+
+    def __init__(self, arpa_path: Path, tokenizer: Tokenizer) -> None:
+        arpa = read_arpa(arpa_path)
+        units = match_units(arpa, tokenizer)
+        self.tokenizer = tokenizer
+        self.ngrams = NgramTable(arpa)
+        self._word_ids = units.word_ids
+        self.lexicon: WordTrie | None = None  # for a model over words
+        if not units.over_tokens:
+            self.lexicon = WordTrie(units.word_ids, self.ngrams, tokenizer)
+            return
+        self._word_ids = {WORD_START: UNSCORED, **units.word_ids}
+        unknown = sum(s not in self._word_ids for s in tokenizer.symbols[len(SPECIAL_SYMBOLS) :])
+        self._unknown_token_penalty = round(-math.log(max(unknown, 1)) * ONE)  # they share <unk>
+        word_ids, penalties = zip(*map(self._entry, tokenizer.symbols), strict=True)
+        self.token_word_ids, self.token_penalties = np.array(word_ids), np.array(penalties)
+
+    def score_words(self, sentences: Sequence[Sequence[str]]) -> list[float]:
+        """The natural log of each sentence's probability, from <s> to </s>.
+
+        A sentence is a list of the model's units, words or token symbols, in the tokens' case.
+        """
+        rows = [
+            [entry for entry in map(self._entry, sentence) if entry[0] != UNSCORED]
+            + [(self.ngrams.end_id, 0)]
+            for sentence in sentences
+        ]
+        word_ids = np.full((max(map(len, rows), default=0), len(rows)), UNSCORED)
+        totals = np.zeros(len(rows), np.int64)
+        for i, row in enumerate(rows):
+            word_ids[: len(row), i], penalties = zip(*row, strict=True)
+            totals[i] = sum(penalties)
+        histories = [np.full(len(rows), node) for node in self.ngrams.start_history]
+        for words in word_ids:
+            scores, histories = self.ngrams.step(histories, np.maximum(words, 0))
+            totals += scores * (words != UNSCORED)
+        return [total / ONE for total in totals.tolist()]
+
+    def split(self, tokens: Sequence[int]) -> list[str]:
+        """The model's units that these tokens spell, for `score_words`."""
+        if self.lexicon is None:
+            return [self.tokenizer.symbols[token] for token in tokens]
+        text = self.tokenizer.decode(tokens)
+        return text.split() if self.tokenizer.has_words else self._segment(text)
+
+    def _entry(self, unit: str) -> tuple[int, int]:
+        """A unit's word id, and the fixed-point penalty if it is unknown."""
+        if unit in self._word_ids:
+            return self._word_ids[unit], 0
+        if self.lexicon is None:
+            return self.ngrams.unknown_id, self._unknown_token_penalty
+        return self.ngrams.unknown_id, self.lexicon.spelling.score(unit)
+
+    def _segment(self, text: str, longest_word: int = 32) -> list[str]:
+        """The split of unspaced text into words that has the best unigram score."""
+        spans = [
+            (start, end, *self._entry(text[start:end]))
+            for end in range(1, len(text) + 1)
+            for start in range(max(end - longest_word, 0), end)
+            if end == start + 1 or text[start:end] in self._word_ids
+        ]
+        word_ids = np.array([span[2] for span in spans], np.int64)
+        scores = self.ngrams.unigram_scores(word_ids).tolist()
+        best = {0: (0, 0)}  # end of a word -> the score up to there, and the word's start
+        for (start, end, _, penalty), score in zip(spans, scores, strict=True):
+            option = (best[start][0] + score + penalty, start)
+            best[end] = max(best.get(end, option), option)
+        words, end = [], len(text)
+        while end:
+            words.append(text[best[end][1] : end])
+            end = best[end][1]
+        return words[::-1]

@@ -1,0 +1,50 @@
+"""From lines of text to the units that a language model counts."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nunatak.errors import UserError
+from nunatak.files import read_lines
+from nunatak.lm.units import Alphabet
+from nunatak.text.tokenizer import Tokenizer
+
+MAX_TEXT_UNITS = 20_000_000  # kaldingram keeps every n-gram as Python objects
+_TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # in text that was prepared for another toolkit
+
+
+def lm_units(text: str, tokenizer: Tokenizer) -> list[str]:
+    """Words, or characters if the tokens have no spaces."""
+    return text.split() if tokenizer.has_words else list("".join(text.split()))
+
+
+def read_lm_text(
+    path: Path, normalize: Callable[[str], str], tokenizer: Tokenizer
+) -> Iterator[list[str]]:
+    """Each line's units in the tokens' letter case, less the punctuation that they lack."""
+    alphabet = Alphabet(tokenizer)
+
+    @functools.cache
+    def is_mark(character: str) -> bool:
+        return unicodedata.category(character)[0] in "PSC" and alphabet.spell(character) is None
+
+    total = written = 0
+    for number, line in read_lines(path):
+        text = "".join(" " if is_mark(c) else c for c in normalize(_TAG.sub(" ", line)))
+        units = lm_units(text, tokenizer)
+        spellings = [alphabet.spell(unit) for unit in units]
+        total += len(units)
+        written += sum(spelling is not None for spelling in spellings)
+        if total > MAX_TEXT_UNITS:
+            raise UserError(
+                f"{path}:{number}: the text is over the limit of {MAX_TEXT_UNITS:,} words. "
+                "Train a model with KenLM, and give its ARPA file with --lm."
+            )
+        yield [spelling or unit for spelling, unit in zip(spellings, units, strict=True)]
+    if 2 * written <= total:
+        raise UserError(
+            f"{path}: the tokens can write only {written:,} of its {total:,} words. "
+            "Give --lm-text a text in the corpus's language, one sentence a line."
+        )

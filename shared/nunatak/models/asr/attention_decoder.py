@@ -1,0 +1,54 @@
+"""A Transformer decoder that scores token sequences given the encoder's output."""
+
+from torch import Tensor, nn
+
+from nunatak.models.layers import (
+    CrossAttention,
+    FeedForward,
+    Rotation,
+    SelfAttention,
+    rotary_positions,
+    sinusoids,
+)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, dim: int, heads: int, hidden_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.self_attention = SelfAttention(dim, heads, dropout)
+        self.cross_attention = CrossAttention(dim, heads, dropout)
+        self.feed_forward = FeedForward(dim, hidden_dim, dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        x = x + self.self_attention(x, rotation, None)  # causal, so padding on the right is unseen
+        x = x + self.cross_attention(x, memory, memory_mask)
+        return x + self.feed_forward(x)
+
+
+class AttentionDecoder(nn.Module):
+    def __init__(
+        self, vocab_size: int, dim: int, heads: int, hidden_dim: int, layers: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.head_dim = dim // heads
+        self.embedding = nn.Embedding(vocab_size, dim)
+        self.layers = nn.ModuleList(
+            DecoderLayer(dim, heads, hidden_dim, dropout) for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(dim)
+        self.output = nn.Linear(dim, vocab_size)
+
+    def forward(self, tokens: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        """Logits (batch * n, length, vocabulary) of the token after each of `tokens`.
+
+        tokens: (batch * n, length), n sequences in a row for each utterance.
+        memory: (batch, frames, dim). memory_mask: (batch, frames), true on real frames.
+        """
+        length, (_, frames, dim) = tokens.size(1), memory.shape
+        # Rotary positions are relative; to keep its place in the audio it needs absolute ones.
+        x = self.embedding(tokens) + sinusoids(length, dim, tokens.device)
+        memory = memory + sinusoids(frames, dim, tokens.device)
+        rotation = rotary_positions(length, self.head_dim, tokens.device)
+        for layer in self.layers:
+            x = layer(x, rotation, memory, memory_mask)
+        return self.output(self.norm(x))

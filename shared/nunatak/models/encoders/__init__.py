@@ -1,0 +1,1 @@
+"""Encoders turn features into hidden states, on which any head can sit."""

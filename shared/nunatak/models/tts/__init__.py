@@ -1,0 +1,1 @@
+"""The networks of text-to-speech."""

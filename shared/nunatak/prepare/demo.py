@@ -1,0 +1,79 @@
+"""Synthetic speech from eSpeak NG, for corpora that need no download."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import soundfile
+
+from nunatak.audio.espeak import Synthesizer
+from nunatak.logs import progress_bar
+
+VOICES = ("m1", "m3", "m7", "f1", "f2", "f4")
+PART_SIZES = {"train": 1500, "dev": 100, "test": 150}  # sentences
+SENTENCE_WORDS = (3, 6)
+NOISE_LEVEL = 1e-3  # no microphone gives digital silence
+
+
+class DemoUtterance(NamedTuple):
+    part: str  # train, dev or test
+    speaker: int  # from 1; each part has numbers of its own, though the voices are shared
+    number: int  # within the part
+    words: tuple[str, ...]
+    samples: np.ndarray
+    sample_rate: int
+
+    def save(self, path: Path, **format: Any) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, self.samples, self.sample_rate, **format)
+
+
+def new_sentence(
+    vocabulary: Sequence[str], seen: set[tuple[str, ...]], choose: random.Random
+) -> tuple[str, ...]:
+    """Words in free order that `seen` does not hold. They are added to it."""
+    words: tuple[str, ...] = ()
+    while not words or words in seen:
+        words = tuple(choose.choices(vocabulary, k=choose.randint(*SENTENCE_WORDS)))
+    seen.add(words)
+    return words
+
+
+def demo_utterances(
+    language: str,
+    vocabulary: Sequence[str],
+    *,
+    separator: str = " ",
+    sample_rate: int = 16000,
+    sizes: Mapping[str, int] = PART_SIZES,
+) -> Iterator[DemoUtterance]:
+    """Spoken sentences of words in free order. No sentence occurs twice, in any part."""
+    choose, noise = random.Random(0), np.random.default_rng(0)
+    synthesizer = Synthesizer()
+    seen: set[tuple[str, ...]] = set()
+    with progress_bar("speaking", sum(sizes.values()), " sentences") as bar:
+        for part_number, (part, size) in enumerate(sizes.items()):
+            for number in range(size):
+                words = new_sentence(vocabulary, seen, choose)
+                voice = number % len(VOICES)
+                speech = synthesizer.speak(
+                    separator.join(words).lower(),  # it would spell out words in capitals
+                    f"{language}+{VOICES[voice]}",
+                    choose.randint(150, 190),
+                    choose.randint(40, 60),
+                    sample_rate,
+                )
+                pauses = [round(choose.uniform(0.02, 0.15) * sample_rate) for _ in range(2)]
+                samples = np.pad(speech * choose.uniform(0.4, 0.9), pauses)
+                samples += NOISE_LEVEL * noise.standard_normal(len(samples), dtype=np.float32)
+                speaker = part_number * len(VOICES) + voice + 1
+                yield DemoUtterance(part, speaker, number, words, samples, sample_rate)
+                bar.update()
+
+
+def append_line(path: Path, line: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")

@@ -1,0 +1,75 @@
+"""Manifests with a JSON object a line, such as NeMo's and WeNet's."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from nunatak.data.corpus import Utterance
+from nunatak.errors import UserError
+from nunatak.files import read_lines
+from nunatak.prepare.importers.columns import Row, choose_columns, to_utterances
+from nunatak.prepare.importers.config import CorpusOptions
+
+NOT_JSON = "not a JSON object; write one on each line"
+# Numbers stay as they are written, so that a transcript such as 1.50 does too.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+
+
+def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """(line, object), with None for a line that holds no object. Also reads one JSON list."""
+    lines = read_lines(path, normalize=False)
+    for count, (number, line) in enumerate(lines):
+        if not count and (line.lstrip()[:1] == "[" or line.strip() == "{"):
+            yield from _spread_objects(path, list(chain([(number, line)], lines)))
+            return
+        try:
+            record = _DECODER.decode(line.removesuffix(","))
+        except (ValueError, RecursionError):
+            record = None
+        yield number, record if isinstance(record, dict) else None
+
+
+def _spread_objects(
+    path: Path, lines: list[tuple[int, str]]
+) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Objects in a list, or indented over several lines."""
+    text, position, row = "\n".join(line for _, line in lines), 0, 0
+    while position < len(text):
+        if text[position] in "[], \t\n":
+            end = position + 1
+        else:
+            try:
+                record, end = _DECODER.raw_decode(text, position)
+            except (ValueError, RecursionError) as error:
+                number = lines[getattr(error, "lineno", row + 1) - 1][0]
+                raise UserError(f"{path}:{number}: {NOT_JSON}.") from None
+            yield lines[row][0], record if isinstance(record, dict) else None
+        row, position = row + text.count("\n", position, end), end
+
+
+def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
+    objects = list(json_objects(path))
+    names = list(dict.fromkeys(name for _, record in objects for name in record or ()))
+    if not names:
+        raise UserError(f"{path}:{objects[0][0] if objects else 1}: {NOT_JSON}.")
+    columns = choose_columns(names, f"{path}:{objects[0][0]}", options)
+
+    def row(line: int, record: dict[str, Any] | None) -> Row:
+        if record is None:
+            return Row(line, {}, NOT_JSON)
+        cells = {name: record[name] for name in columns.values() if record.get(name) is not None}
+        if isinstance(audio := cells.get(columns["audio"]), dict):  # as Hugging Face writes it
+            cells[columns["audio"]] = audio.get("path")
+        for name, value in cells.items():
+            if not isinstance(value, str) or "\0" in value or not _is_text(value):
+                return Row(line, {}, f"{name} is neither text nor a number")
+        return Row(line, cells)
+
+    return to_utterances(path, [row(*pair) for pair in objects], columns, comma_is_decimal=False)
+
+
+def _is_text(value: str) -> bool:
+    """JSON can spell half a character, which no file can hold."""
+    return value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value)

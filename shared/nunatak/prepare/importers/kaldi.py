@@ -1,0 +1,101 @@
+"""A Kaldi data folder: wav.scp, text, and optionally segments, utt2spk and reco2dur."""
+
+import logging
+import re
+import unicodedata
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nunatak.audio.io import AudioError, audio_info
+from nunatak.data.corpus import Utterance
+from nunatak.errors import UserError
+from nunatak.files import read_lines
+from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.paths import NEEDS_CONSENT, AudioFinder, faulty, parse_seconds
+
+logger = logging.getLogger(__name__)
+
+_ROUNDING_SECONDS = 0.5  # reco2dur is often rounded
+
+
+class _Value(NamedTuple):
+    text: str
+    source: str
+
+
+def _read_map(path: Path, faults: list[Utterance]) -> dict[str, _Value]:
+    values: dict[str, _Value] = {}
+    for number, line in read_lines(path, normalize=False) if path.is_file() else ():
+        name, *rest = line.split(maxsplit=1)
+        name, value = unicodedata.normalize("NFC", name), _Value("".join(rest), f"{path}:{number}")
+        if values.setdefault(name, value) is not value:
+            faults.append(faulty(value.source, f"the id is also at {values[name].source}", name))
+    return values
+
+
+def _span(segment: _Value) -> tuple[str, float, float | None]:
+    fields = segment.text.split()
+    if len(fields) != 3:
+        raise ValueError("expected an utterance id, a recording id, a start and an end")
+    end = None if re.fullmatch(r"-1([.,]0*)?", fields[2]) else parse_seconds(fields[2])
+    return unicodedata.normalize("NFC", fields[0]), parse_seconds(fields[1]), end
+
+
+def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
+    for name in ("wav.scp", "text"):
+        if not (folder / name).is_file():
+            raise UserError(
+                f"{folder / name} is missing. A Kaldi folder needs wav.scp and text; features are "
+                "computed from the audio, never taken from feats.scp."
+            )
+    if (folder / "feats.scp").is_file():
+        logger.info("%s is not read: features are computed from the audio.", folder / "feats.scp")
+    found: list[Utterance] = []
+    files = ("wav.scp", "text", "segments", "utt2spk", "reco2dur")
+    recordings, texts, segments, speakers, durations = (_read_map(folder / f, found) for f in files)
+    find = AudioFinder(folder / "wav.scp", [r.text.strip('"') for r in recordings.values()])
+    used = set()
+
+    def utterance(name: str, source: str) -> Utterance:
+        recording, start, end = _span(segments[name]) if name in segments else (name, 0.0, None)
+        used.add(recording)
+        if segments and name not in segments:
+            raise ValueError("the transcript has no line in segments")
+        if recording not in recordings:
+            raise ValueError(f"the recording {recording} is not in wav.scp")
+        if name not in texts:
+            raise ValueError("the audio has no line in text")
+        audio, text = recordings[recording].text, texts[name].text
+        speaker = speakers[name].text if name in speakers else ""
+        made = Utterance("", name, folder, text, speaker, source, start, end, recording)
+        if audio.endswith("|"):
+            if not options.allow_commands:
+                return faulty(recordings[recording].source, NEEDS_CONSENT, name)
+            return made._replace(command=audio[:-1].strip())
+        if re.search(r"\.ark:\d+$", audio):
+            raise ValueError("the audio is inside an archive; extract it with Kaldi's wav-copy")
+        return made._replace(audio=find(audio.strip('"')))
+
+    listed = segments or recordings
+    for name in dict.fromkeys([*listed, *texts]):
+        source = (segments.get(name) or texts.get(name) or listed[name]).source
+        try:
+            found.append(utterance(name, source))
+        except ValueError as error:
+            found.append(faulty(source, str(error), name))
+    unused = [name for name in recordings if name not in used]
+    found += [faulty(recordings[n].source, "the recording has no segment", n) for n in unused]
+    _warn_of_wrong_durations(durations, {u.recording: u.audio for u in found if not u.command})
+    return found
+
+
+def _warn_of_wrong_durations(durations: dict[str, _Value], audio: dict[str, Path]) -> None:
+    for name in [name for name in durations if name in audio]:
+        with suppress(AudioError, ValueError):  # unreadable audio is listed later
+            info, stated = audio_info(audio[name]), parse_seconds(durations[name].text)
+            if abs((seconds := info.samples / info.sample_rate) - stated) > _ROUNDING_SECONDS:
+                logger.warning(
+                    "%s: %s lasts %.2f s, not %g s. The audio's own length is used.",
+                    *(durations[name].source, name, seconds, stated),
+                )

@@ -1,0 +1,179 @@
+"""Hugging Face CTC models, by name or folder, as checkpoints.
+
+Only JSON and safetensors files are read, so no code from the hub can run.
+"""
+
+import json
+import logging
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
+from nunatak.checkpoints.file import save_checkpoint
+from nunatak.errors import UserError, describe
+from nunatak.files import digest, file_state, locked
+from nunatak.models.config import ModelConfig
+from nunatak.models.encoders.huggingface import ARCHITECTURES, NETWORK_KEYS
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
+
+logger = logging.getLogger(__name__)
+
+_LAYOUT = 1  # part of a converted file's name
+_NEVER = -1e4  # the bias of a special token that the model lacks
+_OLD_NAMES = {
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
+
+
+def local_checkpoint(path: Path) -> Path:
+    """The file for what a user named: a checkpoint, an export's folder, or a Hugging Face model."""
+    if name := _hub_name(path):
+        return _converted(_download(name), name)
+    if (path / "config.json").is_file():
+        return _converted(path, path.resolve().name)
+    if (path / "model.safetensors").is_file():
+        return path / "model.safetensors"
+    return path
+
+
+def _hub_name(path: Path) -> str | None:
+    """OWNER/NAME, unless it looks like a mistyped path. Flags arrive as absolute paths."""
+    name = os.path.relpath(path)
+    is_file_name = path.suffix in (".pt", ".pth", ".safetensors", ".onnx", ".bin", ".ckpt")
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    return name if is_name and not is_file_name and not path.parent.exists() else None
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise UserError(f"to fetch {name} from Hugging Face: pip install transformers") from None
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
+        _architecture(folder)  # before any weights are fetched
+        return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+    except UserError:
+        raise
+    except Exception as error:  # its own errors, and those of its HTTP client
+        raise UserError(
+            f"{name} is no file here, and Hugging Face did not give it ({describe(error)}). Check "
+            "the name and the network, or give the model's folder."
+        ) from None
+
+
+def _read_json(path: Path, *, is_needed: bool = True) -> dict[str, Any]:
+    if not is_needed and not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(
+            f"{path}: cannot be read ({describe(error)}). Use a CTC model that was saved with its "
+            "processor."
+        ) from None
+
+
+def _architecture(folder: Path) -> dict[str, Any]:
+    config = _read_json(folder / "config.json")
+    if config.get("model_type") not in ARCHITECTURES or config.get("add_adapter"):
+        raise UserError(
+            f"{folder} holds a {config.get('model_type')} model. Use a CTC model of type "
+            f"{', '.join(ARCHITECTURES)}, with no output adapter."
+        )
+    return config
+
+
+def _weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+    except ImportError:
+        raise UserError("a Hugging Face model needs: pip install transformers") from None
+    weights: dict[str, Tensor] = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            weights |= load_file(path)
+        except SafetensorError as error:
+            raise UserError(f"{path}: damaged ({describe(error)}). Fetch it again.") from None
+    if "lm_head.weight" not in weights:
+        raise UserError(
+            f"{folder} has no CTC model in model.safetensors. Use one that has; "
+            "pytorch_model.bin is not read, as loading it could run code."
+        )
+    renamed = {}
+    for name, tensor in weights.items():
+        head, _, rest = name.partition(".")
+        for old, new in _OLD_NAMES.items():
+            rest = rest.replace(old, new)
+        if rest != "masked_spec_embed":
+            renamed[f"output.{rest}" if head == "lm_head" else rest] = tensor.float()
+    return renamed
+
+
+def _vocabulary(folder: Path, blank: int, size: int) -> tuple[list[str], list[int | None]]:
+    """Our symbols, and for each its row in the model's output, if it has one."""
+    ids = _read_json(folder / "vocab.json")
+    settings = _read_json(folder / "tokenizer_config.json", is_needed=False)
+    if not all(isinstance(row, int) for row in ids.values()):
+        raise UserError(f"{folder}/vocab.json has several languages. Save the model with one.")
+
+    def special(name: str, default: str) -> str:
+        token = settings.get(f"{name}_token") or default
+        return token["content"] if isinstance(token, dict) else token
+
+    start, unknown, space = special("bos", "<s>"), special("unk", "<unk>"), "|"
+    space = special("word_delimiter", space)
+    ids = {symbol: row for symbol, row in ids.items() if row < size and row != blank}
+    symbols, rows = list(SPECIAL_SYMBOLS), [blank, ids.pop(start, None), ids.pop(unknown, None)]
+    ids.pop(special("eos", "</s>"), None)  # no CTC target holds it
+    for symbol in sorted(ids, key=ids.__getitem__):
+        cased = symbol.lower() if settings.get("do_lower_case") else symbol
+        symbols.append(WORD_START if symbol in (space, " ") else cased)
+        rows.append(ids[symbol])
+    return symbols, rows
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    config, weights = _architecture(folder), _weights(folder)
+    audio = _read_json(folder / "processor_config.json", is_needed=False).get("feature_extractor")
+    audio = audio or _read_json(folder / "preprocessor_config.json")
+    symbols, rows = _vocabulary(
+        folder, config.get("pad_token_id") or 0, len(weights["output.bias"])
+    )
+    absent = [i for i, row in enumerate(rows) if row is None]
+    for name, filling in (("output.weight", 0.0), ("output.bias", _NEVER)):
+        weights[name] = weights[name][[row or 0 for row in rows]]
+        weights[name][absent] = filling
+    rate, tokenizer = audio.get("sampling_rate", 16000), CharTokenizer(symbols)
+    return {
+        "task": "ctc",
+        "model_config": asdict(ModelConfig(model="huggingface")),
+        "model_settings": {
+            "network": {key: config[key] for key in NETWORK_KEYS if key in config},
+            "normalizes": audio.get("do_normalize", True),
+            "frame_shift": rate // FRAMES_PER_SECOND,
+        },
+        "tokenizer": tokenizer.state(),
+        "features": asdict(FeatureConfig(rate, num_mel_bins=0)),
+        "metric": "wer" if tokenizer.has_words else "cer",
+        "model": weights,
+    }
+
+
+def _converted(folder: Path, name: str) -> Path:
+    """Converted once, into the user's cache."""
+    files = {str(path.resolve()): file_state(path) for path in folder.iterdir()}
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nunatak" / "models"
+    path = cache / digest(files, _LAYOUT) / f"{name.rpartition('/')[2]}.pt"
+    with locked(cache / ".lock", wait_seconds=3600, busy=f"{cache} is busy. Try again."):
+        if not path.is_file():
+            save_checkpoint(path, _state(folder))
+            logger.info("%s is converted, and kept in %s", name, path)
+    return path

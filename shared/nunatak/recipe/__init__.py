@@ -1,0 +1,1 @@
+"""What a recipe's train.py, decode.py and preparation steps call."""

@@ -1,0 +1,71 @@
+"""Finding recipes, in a checkout or inside the installed package."""
+
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import nunatak
+from nunatak.data.corpus import AsrDataModule, DataModule
+from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.errors import UserError
+from nunatak.user_code import import_file
+
+DEFAULT_RECIPE = "librispeech"
+
+
+def tree_root() -> Path:
+    """The folder that holds `egs/`, `local/` and the shell helpers."""
+    package = Path(nunatak.__file__).parent
+    return package / "_tree" if (package / "_tree").is_dir() else package.parents[1]
+
+
+def find_recipe(name: str) -> Path:
+    """A recipe's folder, from its name or its path."""
+    shipped = {
+        path.parent.parent.name: path.parent for path in tree_root().glob("egs/*/*/train.py")
+    }
+    if name in shipped:
+        return shipped[name]
+    folder = Path(name).expanduser()
+    for script in [folder / "train.py", *sorted(folder.glob("*/train.py"))]:
+        if script.is_file():
+            return script.parent.resolve()
+    raise UserError(
+        f"there is no recipe {name!r}. Use one of {', '.join(sorted(shipped))}, or a folder that "
+        "holds prepare.sh, train.py, and decode.py or synthesize.py."
+    )
+
+
+def recipe_name(folder: Path) -> str:
+    """What `find_recipe` takes: a name for a shipped recipe, and else the path."""
+    return (
+        folder.parent.name if folder.parents[1] == (tree_root() / "egs").resolve() else str(folder)
+    )
+
+
+def is_tts(recipe: Path) -> bool:
+    return (recipe / "tts_datamodule.py").is_file()
+
+
+def load_datamodule(recipe: Path) -> type[Any]:
+    """The recipe's subclass of AsrDataModule, or of TtsDataModule."""
+    base: type[DataModule] = TtsDataModule if is_tts(recipe) else AsrDataModule
+    path = recipe / ("tts_datamodule.py" if is_tts(recipe) else "asr_datamodule.py")
+    if not path.is_file():
+        raise UserError(f"{path} is missing. See docs/adding-a-corpus.md.")
+    module = import_file(path.resolve())
+    for _, found in inspect.getmembers(module, inspect.isclass):
+        if issubclass(found, base) and found.__module__ == module.__name__:
+            return found
+    raise UserError(f"{path} defines no subclass of {base.__name__}. See docs/adding-a-corpus.md.")
+
+
+def recipe_folder(module: type) -> Path:
+    return Path(inspect.getfile(module)).resolve().parent
+
+
+def script_environment() -> dict[str, str]:
+    """Tells a recipe's shell scripts where the helpers are, and which Python to use."""
+    return {**os.environ, "NUNATAK_ROOT": str(tree_root()), "NUNATAK_PYTHON": sys.executable}

@@ -1,0 +1,1 @@
+"""Text rules, tokenizers and error rates."""

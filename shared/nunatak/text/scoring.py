@@ -1,0 +1,115 @@
+"""Error rates, and result files in icefall's formats."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import kaldialign
+import numpy as np
+
+from nunatak.files import write_text
+
+Metric = Literal["wer", "cer"]
+
+
+def scoring_units(text: str, metric: Metric) -> list[str]:
+    return text.split() if metric == "wer" else list("".join(text.split()))
+
+
+_GAP = "\0"  # icefall's `*` could be a word of the text
+_RESAMPLES = 1000
+Pair = tuple[str | None, str | None]  # (reference, hypothesis); None is a gap
+
+
+@dataclass(frozen=True)
+class Scored:
+    id: str
+    reference: list[str]
+    hypothesis: list[str]
+    pairs: list[Pair]
+
+    @property
+    def errors(self) -> int:
+        return sum(ref != hyp for ref, hyp in self.pairs)
+
+
+def align(name: str, reference: list[str], hypothesis: list[str]) -> Scored:
+    aligned = kaldialign.align(reference, hypothesis, _GAP)
+    pairs = [(None if r == _GAP else r, None if h == _GAP else h) for r, h in aligned]
+    return Scored(name, reference, hypothesis, pairs)
+
+
+def error_rate(scored: Sequence[Scored]) -> float:
+    """In percent."""
+    return 100 * sum(s.errors for s in scored) / max(1, sum(len(s.reference) for s in scored))
+
+
+def confidence_interval(scored: Sequence[Scored]) -> tuple[float, float]:
+    """The central 95 % of the error rate, over sets of utterances drawn with replacement."""
+    counts = np.array([(s.errors, len(s.reference)) for s in scored]).T.copy()
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(scored), size=len(scored)) for _ in range(_RESAMPLES))
+    errors, lengths = np.array([counts.take(rows, axis=1).sum(axis=1) for rows in draws]).T
+    low, high = np.percentile(100 * errors / np.maximum(lengths, 1), [2.5, 97.5]).tolist()
+    return low, high
+
+
+def write_recogs(path: Path, scored: Sequence[Scored]) -> None:
+    lines = (f"{s.id}:\tref={s.reference}\n{s.id}:\thyp={s.hypothesis}\n" for s in scored)
+    write_text(path, "".join(lines))
+
+
+def write_errors(path: Path, scored: Sequence[Scored]) -> None:
+    write_text(path, "".join(f"{line}\n" for line in _error_lines(scored)))
+
+
+def _marked(pairs: Sequence[Pair]) -> Iterator[str]:
+    """Correct words as they are, and each run of errors as `(ref->hyp)`."""
+    for is_correct, run in itertools.groupby(pairs, key=lambda pair: pair[0] == pair[1]):
+        ref, hyp = (" ".join(filter(None, side)) or "*" for side in zip(*run, strict=True))
+        yield ref if is_correct else f"({ref}->{hyp})"
+
+
+def _error_lines(scored: Sequence[Scored]) -> Iterator[str]:
+    counts = Counter(pair for utterance in scored for pair in utterance.pairs)
+    substituted = {f"{r} -> {h}": n for (r, h), n in counts.items() if r and h and r != h}
+    deleted = {r: n for (r, h), n in counts.items() if r and h is None}
+    inserted = {h: n for (r, h), n in counts.items() if h and r is None}
+    correct = Counter({r: n for (r, h), n in counts.items() if r and r == h})
+    in_ref = Counter(word for utterance in scored for word in utterance.reference)
+    in_hyp = Counter(word for utterance in scored for word in utterance.hypothesis)
+
+    yield f"%WER = {error_rate(scored):.2f}"  # icefall says WER here for characters too
+    yield (
+        f"Errors: {sum(inserted.values())} insertions, {sum(deleted.values())} deletions, "
+        f"{sum(substituted.values())} substitutions, over {in_ref.total()} reference words "
+        f"({correct.total()} correct)"
+    )
+    yield (
+        "Search below for sections starting with PER-UTT DETAILS:, SUBSTITUTIONS:, DELETIONS:, "
+        "INSERTIONS:, PER-WORD STATS:"
+    )
+    yield "\nPER-UTT DETAILS: corr or (ref->hyp)  "
+    for utterance in scored:
+        yield f"{utterance.id}:\t{' '.join(_marked(utterance.pairs))}"
+    for title, table in (
+        ("SUBSTITUTIONS: count ref -> hyp", substituted),
+        ("DELETIONS: count ref", deleted),
+        ("INSERTIONS: count hyp", inserted),
+    ):
+        yield f"\n{title}"
+        for count, entry in sorted(((n, entry) for entry, n in table.items()), reverse=True):
+            yield f"{count}   {entry}"
+    yield "\nPER-WORD STATS: word  corr tot_errs count_in_ref count_in_hyp"
+    wrong = {word: in_ref[word] + in_hyp[word] - 2 * correct[word] for word in in_ref | in_hyp}
+    for word in sorted(wrong, key=lambda word: (wrong[word], word), reverse=True):
+        yield f"{word}   {correct[word]} {wrong[word]} {in_ref[word]} {in_hyp[word]}"
+
+
+def count_errors(reference: list[str], hypothesis: list[str]) -> int:
+    if not reference:
+        return len(hypothesis)
+    return kaldialign.edit_distance(reference, hypothesis)["total"]

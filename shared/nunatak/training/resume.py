@@ -1,0 +1,201 @@
+"""The `exp/` folder: which checkpoint a run goes on from, and saving new ones. Leader only."""
+
+import itertools
+import logging
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nunatak.checkpoints.file import (
+    BEST_NAME,
+    DamagedCheckpoint,
+    deserialize,
+    load_checkpoint,
+    numbered_checkpoints,
+    serialize,
+)
+from nunatak.config import flag
+from nunatak.errors import UserError, describe
+from nunatak.files import atomic_write, locked, remove_unfinished_writes
+from nunatak.training.config import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+_LOCK_NAME = ".lock"
+_LOCK_WAIT_SECONDS = 4  # a run that was just killed may take a moment to die
+
+
+class Saved(NamedTuple):
+    path: Path
+    data: bytes
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    identity: dict[str, Any]  # model, tokens and data: a run cannot go on if these change
+    settings: dict[str, Any]  # all else that affects the result
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    return ", ".join(
+        f"{name} (changed)" if " " in name else f"{flag(name)} {now[name]} (was {before[name]})"
+        for name in changed
+    )
+
+
+def _free_name(folder: Path, stem: str) -> Path:
+    return next(p for n in itertools.count(1) if not (p := folder / f"{stem}-{n}").exists())
+
+
+class Experiment:
+    def __init__(self, folder: Path, config: TrainConfig) -> None:
+        self.folder, self._config = folder, config
+        self._damaged: dict[Path, str] = {}
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        busy = f"{self.folder} is in use by another run. Stop that one, or give another --exp-dir."
+        with locked(self.folder / _LOCK_NAME, wait_seconds=_LOCK_WAIT_SECONDS, busy=busy):
+            yield
+
+    def find_start(self, facts: RunFacts) -> Saved | None:
+        """The checkpoint to go on from. Nothing in the folder changes unless the run may start."""
+        saved = self._newest()
+        start_epoch = self._config.start_epoch
+        # A rerun of a command with --start-epoch must not throw away its own progress.
+        rewinds = start_epoch is not None and not (saved and self._has_rewound(saved))
+        if start_epoch is not None and rewinds:
+            saved = self._epoch_before(start_epoch)
+        if saved and (conflict := self._conflict(saved, facts)):
+            if self._config.if_changed == "refuse" or rewinds:
+                raise UserError(
+                    f"{saved.path} {conflict}. Give another --exp-dir, restore the settings, or "
+                    "start afresh with --if-changed restart."
+                )
+            logger.warning("%s %s. That run is now in %s.", saved.path, conflict, self._move_away())
+            return None
+        for path, cause in self._damaged.items():
+            aside = path.replace(path.with_name(path.name + ".damaged"))
+            logger.warning("%s It is now %s.", cause.removesuffix(" Use another one."), aside.name)
+        if rewinds:
+            self._set_aside_after(saved.state["step"] if saved else 0)
+        remove_unfinished_writes(self.folder)
+        if saved:
+            if changes := _changes(saved.state["settings"], facts.settings):
+                logger.warning("Going on with other settings: %s.", changes)
+            self._finish_saving(saved)
+        return saved
+
+    def _has_rewound(self, saved: Saved) -> bool:
+        return saved.state["start_epoch"] == self._config.start_epoch
+
+    def _read(self, path: Path) -> Saved | None:
+        data = path.read_bytes()
+        try:
+            state = deserialize(data, path)
+        except DamagedCheckpoint as error:
+            self._damaged[path] = str(error)
+            return None
+        if "optimizer" not in state:
+            raise UserError(
+                f"{path} has no optimiser state, so training cannot go on from it. Move it away, "
+                "or give another --exp-dir."
+            )
+        return Saved(path, data, state)
+
+    def _series(self) -> list[list[Path]]:
+        """Each kind of checkpoint, newest first."""
+        numbered = [numbered_checkpoints(self.folder, kind) for kind in ("checkpoint", "epoch")]
+        return [*(list(files.values())[::-1] for files in numbered), [*self.folder.glob(BEST_NAME)]]
+
+    def _newest(self) -> Saved | None:
+        newest = None
+        for paths in self._series():
+            saved = next(filter(None, map(self._read, paths)), None)
+            if saved and (newest is None or saved.state["step"] > newest.state["step"]):
+                newest = saved
+        if newest is None and self._damaged:
+            raise UserError(
+                f"{next(iter(self._damaged))} is damaged, and {self.folder} has no whole "
+                "checkpoint. Restore one, or give another --exp-dir to start afresh."
+            )
+        return newest
+
+    def _epoch_before(self, epoch: int) -> Saved | None:
+        if epoch == 1:
+            return None
+        path = self.folder / f"epoch-{epoch - 1}.pt"
+        if not path.is_file():
+            raise UserError(
+                f"--start-epoch {epoch} needs {path}, which is missing. Leave the flag out to "
+                "resume from the newest checkpoint."
+            )
+        return Saved(path, path.read_bytes(), load_checkpoint(path))
+
+    def _conflict(self, saved: Saved, facts: RunFacts) -> str | None:
+        state = saved.state
+        if changes := _changes(state["identity"], facts.identity):
+            return f"is of another model or other data: {changes}"
+        changes = _changes(state["settings"], facts.settings)
+        if changes and self._config.is_finished(state["step"], state["data"]["epoch"] - 1):
+            return f"is already at step {state['step']}, so nothing would be trained with {changes}"
+        return None
+
+    def _move_away(self) -> Path:
+        target = _free_name(self.folder.parent, f"{self.folder.name}.old")
+        target.mkdir()
+        # Checkpoints go last and the newest very last, so a crash here changes no decision.
+        for path in sorted(
+            self.folder.iterdir(), key=lambda p: (p.suffix == ".pt", p.lstat().st_mtime)
+        ):
+            if path.name != _LOCK_NAME:
+                shutil.move(path, target / path.name)
+        return target
+
+    def _set_aside_after(self, step: int) -> None:
+        target = _free_name(self.folder, "superseded")
+        for paths in self._series():
+            for path in paths:
+                saved = self._read(path)
+                if saved and saved.state["step"] <= step:
+                    break
+                target.mkdir(exist_ok=True)
+                path.rename(target / path.name)
+        if target.exists():
+            logger.warning("The checkpoints after step %d are now in %s.", step, target)
+
+    def _finish_saving(self, saved: Saved) -> None:
+        """A kill can fall between the files that one step is saved under."""
+        for name in saved.state["saved_as"]:
+            if not (self.folder / name).exists():
+                self._write(name, saved.data)
+
+    def save(self, state: dict[str, Any], names: Sequence[str]) -> bool:
+        """Save one state under each name. A failure is a warning, and the result is false."""
+        # The best goes first: it replaces a file, so `_finish_saving` could not tell it is missing.
+        names = sorted(names, key=lambda name: name != BEST_NAME)
+        data = serialize({**state, "saved_as": names, "start_epoch": self._config.start_epoch})
+        if not all(self._write(name, data) for name in names):
+            return False
+        steps = list(numbered_checkpoints(self.folder, "checkpoint").values())
+        for path in steps[: -self._config.keep_last_k]:
+            path.unlink(missing_ok=True)
+        return True
+
+    def _write(self, name: str, data: bytes | memoryview) -> bool:
+        try:
+            with atomic_write(self.folder / name) as file:
+                file.write(data)
+        except OSError as error:
+            logger.warning(
+                "%s could not be saved (%s). The last good checkpoint stays; free some space.",
+                self.folder / name,
+                describe(error),
+            )
+            return False
+        return True

@@ -1,0 +1,261 @@
+"""`nunatak.Recognizer`: recordings of any length to text and timed words."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from nunatak.audio.windows import Window, Windowing, array_windows, audio_files, file_windows
+from nunatak.batching.plan import sorted_batches
+from nunatak.checkpoints.file import load_checkpoint
+from nunatak.config import Parser, Settings, flag, option
+from nunatak.data.workdir import WorkDir
+from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.ctc.alignment import AlignedWord, align_words
+from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.methods import Decoder
+from nunatak.decoding.model import AcousticModel, Outputs
+from nunatak.dist import Placement, pick_device
+from nunatak.errors import UserError, user_message
+from nunatak.precision import PrecisionConfig
+from nunatak.pretrained.huggingface import local_checkpoint
+from nunatak.transcribe.stitch import find_seam
+from nunatak.transcribe.transcript import Transcript, Word
+
+Audio = Any  # a path, or samples in a numpy array or a tensor
+# An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
+# short utterances loses its way in long ones.
+_WHOLE_SECONDS, _WINDOW_SECONDS = 30.0, 10.0
+_BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to search it together
+
+
+@dataclass(frozen=True)
+class RecognizerConfig:
+    """Windows and batches."""
+
+    window: float | None = option(
+        None, "Cut audio into so many seconds (default: 10, if over 30)", at_least=1, at_most=600
+    )
+    overlap: float | None = option(
+        None, "Seconds that two windows share (default: a fifth of one)", at_least=0.2
+    )
+    max_duration: float = option(120.0, "Seconds of audio in a batch", at_least=0.01)
+    batch_size: int | None = option(None, "Windows in a batch, instead of that", at_least=1)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute")
+
+    def __post_init__(self) -> None:
+        if self.overlap and self.overlap > (self.window or _WINDOW_SECONDS) / 2:
+            raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
+
+
+RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, PrecisionConfig)
+
+
+@dataclass
+class _Recording:
+    """A recording on its way through."""
+
+    path: str | None
+    error: str | None = None
+    duration: float = 0.0
+    is_read: bool = False
+    # The newest window waits for the next, to find their seam: its first frame, and its outputs.
+    waiting: tuple[int, Outputs] | None = None
+    lists: list[list[Hypothesis]] = field(default_factory=list)
+    words: list[Word] = field(default_factory=list)
+
+
+class Recognizer:
+    """Transcribes with a checkpoint. Options are the flags of `nunatak transcribe`.
+
+    >>> recognizer = Recognizer("exp/best-valid-loss.pt", method="ctc-beam-search", lm="lm.arpa")
+    >>> recognizer.transcribe("talk.mp3").text
+
+    Bad options and bad audio raise `nunatak.UserError`.
+    """
+
+    def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
+        words = [f"{flag(name)}={value}" for name, value in options.items() if value is not None]
+        flags, settings = Parser(RECOGNIZER_GROUPS, None).read(words), Settings(RECOGNIZER_GROUPS)
+        settings.override(flags)
+        search, self._config = settings[SearchConfig].for_method(flags), settings[RecognizerConfig]
+        if search.method == "nbest-oracle":
+            raise UserError("--method nbest-oracle needs references. Use nbest, or decode.py.")
+        path = local_checkpoint(Path(checkpoint).expanduser())
+        device = pick_device(Placement(), self._config.device)
+        model = AcousticModel(load_checkpoint(path), path, device, settings[PrecisionConfig])
+        work = WorkDir(path.resolve().parent.parent)  # if the checkpoint is still in its exp/
+        self._model, self._decoder = model, Decoder(model, search, work.data / "lm", _graphs(work))
+        window, whole = (
+            self._config.window or _WINDOW_SECONDS,
+            self._config.window or _WHOLE_SECONDS,
+        )
+        step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
+        self._windowing = Windowing(model.sample_rate, window, step * model.frame_seconds, whole)
+
+    def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript:
+        """One file, or one array of samples at `sample_rate`."""
+        if _is_path(audio) and os.path.isdir(audio):
+            raise UserError(f"{audio} is a folder. Use transcribe_all.")
+        [transcript] = self.transcribe_all([audio], sample_rate)
+        if transcript.error:
+            raise UserError(transcript.error)
+        return transcript
+
+    def transcribe_all(
+        self, sources: Iterable[Audio], sample_rate: int | None = None, *, words: bool = True
+    ) -> Iterator[Transcript]:
+        """Files, folders and arrays, in batches and in order. A bad one has `error` set.
+
+        `words=False` saves the time of aligning the words.
+        """
+        is_single = _is_path(sources) or hasattr(sources, "shape")
+        chunk: list[tuple[_Recording, Window]] = []
+        begun: list[_Recording] = []
+        held, room = 0, _BATCHES_AHEAD * self._config.max_duration * self._model.sample_rate
+        for recording, window in self._read([sources] if is_single else sources, sample_rate):
+            if not begun or begun[-1] is not recording:
+                begun.append(recording)
+            if window is not None:
+                chunk.append((recording, window))
+                held += len(window.samples)
+            size = self._config.batch_size
+            if len(chunk) >= _BATCHES_AHEAD * size if size else held >= room:
+                self._recognize(chunk, words)
+                chunk, held = [], 0
+                while begun and begun[0].is_read:
+                    yield self._transcript(begun.pop(0))
+        self._recognize(chunk, words)
+        yield from map(self._transcript, begun)
+
+    def close(self) -> None:
+        """End the k2 process, if there is one."""
+        self._decoder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read(
+        self, sources: Iterable[Audio], sample_rate: int | None
+    ) -> Iterator[tuple[_Recording, Window | None]]:
+        for source in itertools.chain.from_iterable(map(expand, sources)):
+            if isinstance(source, str):
+                recording, windows = _Recording(source), file_windows(source, self._windowing)
+            else:
+                recording = _Recording(None)
+                windows = array_windows(source, sample_rate, self._windowing)
+            try:
+                for window in windows:
+                    recording.duration = (
+                        window.start + len(window.samples) / self._model.sample_rate
+                    )
+                    recording.is_read = window.is_last
+                    yield recording, window
+            except (UserError, OSError) as error:
+                recording.error, recording.is_read = user_message(error) or str(error), True
+                yield recording, None
+
+    def _batches(self, lengths: Sequence[int], per_second: float) -> Iterator[list[int]]:
+        limit = round(self._config.max_duration * per_second)
+        for request in sorted_batches(np.array(lengths), limit, self._config.batch_size):
+            yield request.cuts.tolist()
+
+    def _recognize(self, chunk: list[tuple[_Recording, Window]], words: bool) -> None:
+        model, decoder = self._model, self._decoder
+        chunk = [(recording, window) for recording, window in chunk if not recording.error]
+        encoded: dict[int, Outputs] = {}
+        for rows in self._batches([len(w.samples) for _, w in chunk], model.sample_rate):
+            batch = model.batch([chunk[row][1].samples for row in rows])
+            outputs = model.encode(batch, keep_hidden=decoder.uses_attention)
+            encoded |= {row: outputs.slice(i) for i, row in enumerate(rows)}
+        pieces = [
+            (recording, *piece)
+            for row, (recording, window) in enumerate(chunk)
+            for piece in self._stitch(recording, window, encoded[row])
+            if piece[1].lengths[0]
+        ]
+        found: dict[int, tuple[list[Hypothesis], list[AlignedWord]]] = {}
+        lengths = [int(outputs.lengths) for *_, outputs in pieces]
+        for rows in self._batches(lengths, _BATCHES_AHEAD / model.frame_seconds):
+            outputs = Outputs.join([pieces[row][2] for row in rows])
+            lists = decoder(outputs)
+            tokens = [best.tokens if words else () for best, *_ in lists]
+            aligned = align_words(outputs.log_probs, outputs.lengths, tokens, model.tokenizer)
+            found |= zip(rows, zip(lists, aligned, strict=True), strict=True)
+        for row, (recording, first, _) in enumerate(pieces):
+            recording.lists.append(found[row][0][: decoder.config.nbest or 1])
+            for word in found[row][1]:
+                start, end = (
+                    round(min((first + frame) * model.frame_seconds, recording.duration), 3)
+                    for frame in (word.start, word.end)
+                )
+                recording.words.append(Word(word.text, start, end, round(word.confidence, 4)))
+
+    def _stitch(
+        self, recording: _Recording, window: Window, outputs: Outputs
+    ) -> Iterator[tuple[int, Outputs]]:
+        """The stretches between seams that this window completes, each with its first frame."""
+        first = round(window.start / self._model.frame_seconds)
+        if recording.waiting:
+            earlier_first, earlier = recording.waiting
+            tail = earlier.slice(
+                0, first - earlier_first, first - earlier_first + int(outputs.lengths)
+            )
+            head = outputs.slice(0, 0, int(tail.lengths))
+            seam = find_seam(tail.log_probs[0], head.log_probs[0], self._model.tokenizer)
+            first, outputs = first + seam, outputs.slice(0, seam)
+            yield earlier_first, earlier.slice(0, 0, first - earlier_first)
+        recording.waiting = None if window.is_last else (first, outputs)
+        if window.is_last:
+            yield first, outputs
+
+    def _transcript(self, recording: _Recording) -> Transcript:
+        if recording.error:
+            return Transcript(recording.path, error=recording.error)
+        space = " " if self._model.tokenizer.has_words else ""
+        best = [found[0] for found in recording.lists]
+
+        def text(place: int, other: Hypothesis) -> str:
+            return space.join(
+                filter(None, (h.text for h in [*best[:place], other, *best[place + 1 :]]))
+            )
+
+        # A runner-up of a long recording differs from the best text between two seams.
+        changes = [(i, other) for i, found in enumerate(recording.lists) for other in found[1:]]
+        changes.sort(key=lambda change: best[change[0]].score - change[1].score)
+        changes.insert(0, (0, best[0]))
+        return Transcript(
+            recording.path,
+            text(0, best[0]),
+            round(recording.duration, 3),
+            tuple(recording.words),
+            tuple(text(*change) for change in changes[: self._decoder.config.nbest or 0]),
+            any(hypothesis.fallback for hypothesis in best),
+        )
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def expand(source: Audio) -> list[Audio]:
+    """A folder's audio files, or else the source itself. Paths become strings."""
+    if not _is_path(source):
+        return [source]
+    name = os.fspath(source)
+    return (os.path.isdir(name) and audio_files(name)) or [name]
+
+
+def _graphs(work: WorkDir) -> Path:
+    with suppress(UserError):
+        if os.access(work.lang_dir(), os.W_OK):
+            return work.lang_dir()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nunatak" / "graphs"

@@ -1,0 +1,103 @@
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import soundfile
+from lhotse import Fbank, FbankConfig
+
+from nunatak.audio.fbank import FeatureConfig, compute_fbank
+from nunatak.audio.io import AudioError, read_audio, resample
+from nunatak.batching import augment
+
+
+def tone(rate, seconds=1.0):
+    return (0.4 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)).astype("float32")
+
+
+def pitch_and_level(samples):
+    return np.abs(np.fft.rfft(samples, 16000)).argmax(), samples.std()
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "options"),
+    [
+        ("a.wav", 8000, {"subtype": "ULAW"}),
+        ("a.WAV", 96000, {"subtype": "FLOAT"}),
+        ("a é.flac", 44100, {"subtype": "PCM_24"}),
+        ("a.mp3", 22050, {}),
+        ("a.ogg", 32000, {}),
+        ("a.opus", 48000, {"format": "OGG", "subtype": "OPUS"}),
+    ],
+)
+def test_any_format_rate_and_channel_count(tmp_path, name, rate, options):
+    soundfile.write(tmp_path / name, np.stack([0 * tone(rate), 2 * tone(rate)], 1), rate, **options)
+    assert pitch_and_level(read_audio(tmp_path / name, 16000)) == pytest.approx(
+        (440, 0.28), abs=0.02
+    )
+
+
+def test_m4a_through_ffmpeg(tmp_path, need):
+    need(shutil.which("ffmpeg"), "ffmpeg is not installed")
+    soundfile.write(tmp_path / "a.wav", tone(44100), 44100)
+    subprocess.run(
+        ["ffmpeg", "-v", "error", "-i", tmp_path / "a.wav", tmp_path / "a.m4a"], check=True
+    )
+    assert pitch_and_level(read_audio(tmp_path / "a.m4a", 16000)) == pytest.approx(
+        (440, 0.28), abs=0.02
+    )
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac"])
+@pytest.mark.parametrize("fault", ["missing", "empty", "no samples", "junk", "half"])
+def test_bad_audio_is_named(tmp_path, kind, fault):
+    path = tmp_path / f"a.{kind}"
+    soundfile.write(path, tone(16000, 0 if fault == "no samples" else 3), 16000)
+    data = path.read_bytes()
+    path.write_bytes(
+        {"empty": b"", "junk": b"junk", "half": data[: len(data) // 2]}.get(fault, data)
+    )
+    if fault == "missing":
+        path.unlink()
+    with pytest.raises(AudioError, match=str(path)):
+        read_audio(path, 16000)
+
+
+@pytest.mark.parametrize("samples", [1, 79, 200, 399, 400, 16037])
+def test_features_of_any_length(samples):
+    audio = np.random.default_rng(0).normal(0, 0.1, samples).astype("float32")
+    features = compute_fbank(audio, FeatureConfig())
+    assert features.shape == (max(1, (samples + 80) // 160), 80) and np.isfinite(features).all()
+    if samples >= 400:
+        assert np.array_equal(features, Fbank(FbankConfig(num_mel_bins=80)).extract(audio, 16000))
+
+
+@pytest.mark.parametrize("speed", [0.9, 1.1])
+def test_speed_on_stored_features_is_close_to_resampling(real_data, speed):
+    config, samples = FeatureConfig(), read_audio(real_data / "aishell/BAC009S0724W0121.wav", 16000)
+    true = compute_fbank(resample(samples, round(100 * speed), 100), config)
+    stretched = augment.stretch(compute_fbank(samples, config), len(true))
+    ours = augment.shift_pitch(stretched, speed, config.bin_frequencies())
+    assert np.abs(ours - true).mean() < 0.55 * np.abs(stretched - true).mean()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spec_augment_keeps_to_its_limits(seed):
+    rng = np.random.default_rng(seed)
+    features = rng.normal(size=(int(rng.choice([1, 7, 300, 3000])), 80)).astype("float32")
+    before = features.copy()
+    changed = augment.spec_augment(
+        features, augment.AugmentConfig(spec_aug_time_warp_factor=0), rng
+    )
+    masked = changed != features
+    assert np.array_equal(features, before) and changed.dtype == np.float32
+    assert masked.all(axis=1).mean() <= 0.15 and masked.all(axis=0).sum() <= 2 * 27
+    assert augment.spec_augment(features, augment.AugmentConfig(), rng).shape == features.shape
+
+
+def test_noise_is_mixed_at_10_to_20_db():
+    rng = np.random.default_rng(0)
+    speech, noise = rng.normal(size=(200, 80)), rng.normal(-9, 1, size=(30, 80))
+    for _ in range(20):
+        added = np.exp(augment.mix_noise(speech, noise, rng)).sum() - np.exp(speech).sum()
+        assert 10 <= 10 * np.log10(np.exp(speech).sum() / added) <= 20

@@ -1,0 +1,203 @@
+import itertools
+import random
+
+import pytest
+import torch
+from torch.nn.functional import ctc_loss
+from torch.overrides import TorchFunctionMode
+
+from nunatak.decoding.ctc import prefix_beam as search_module
+from nunatak.decoding.ctc.prefix_beam import BeamSearch
+from nunatak.errors import UserError
+from nunatak.lm import word_trie as lexicon
+from nunatak.lm.hotwords import Hotwords
+from nunatak.lm.model import LanguageModel
+from nunatak.lm.train import train_ngram
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+
+# name -> the tokens, the LM's units, and its order
+SETUPS = {
+    "no lm": ("▁ A B", "", 0),
+    "words over letters": ("▁ A B", "A AB BA ABB", 3),
+    "unigram words": ("▁ A B", "A AB BA ABB", 1),
+    "words over pieces": ("▁A ▁AB B", "A AB ABB ABBB", 2),
+    "tokens": ("▁A ▁AB B", "▁A B", 3),
+    "unigram tokens": ("▁A ▁AB B", "▁A B", 1),
+    "letters without spaces": ("▁ A B", "A B", 2),
+    "unspaced words": ("天 气 好", "天 天气 气好天 好", 3),
+}
+LM_SCALE, LENGTH_BONUS = 0.7, 0.4
+
+
+def make(setup, tmp_path):
+    tokens, units, order = SETUPS[setup]
+    tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *tokens.split()])
+    if not order:
+        return tokenizer, None
+    rng = random.Random(0)
+    text = [rng.choices(units.split(), k=rng.randint(1, 4)) for _ in range(12)]
+    train_ngram(text, order, tmp_path / "lm.arpa")
+    return tokenizer, LanguageModel(tmp_path / "lm.arpa", tokenizer)
+
+
+def random_log_probs(batch, frames, seed):
+    """Some frames are certain blanks, which the search skips."""
+    generator = torch.Generator().manual_seed(seed)
+    logits = 2 * torch.randn(batch, frames, 6, generator=generator)
+    logits[..., 1:3] = -1000
+    logits[..., 0] += 100 * (torch.rand(batch, frames, generator=generator) < 0.2)
+    return logits.log_softmax(dim=-1)
+
+
+def readings(tokens, tokenizer, lm, setup):
+    """Every sequence of LM units that the tokens can stand for."""
+    if lm is None:
+        return [tokens]
+    if setup == "letters without spaces":
+        return [list(tokenizer.decode(tokens).replace(" ", ""))]
+    if setup != "unspaced words" or not tokens:
+        return [lm.split(tokens)]
+    text, words = tokenizer.decode(tokens), SETUPS[setup][1].split()
+    splits = [
+        "".join(map(str.__add__, ("", *gaps), text)).split()
+        for gaps in itertools.product(["", " "], repeat=len(text) - 1)
+    ]
+    return [s for s in splits if all(len(u) == 1 or any(w.startswith(u) for w in words) for u in s)]
+
+
+def exhaustive(log_probs, tokenizer, lm, setup, boost_of):
+    """text -> (score, CTC score, LM score), from torch's CTC loss of every token sequence."""
+    best = {}
+    for size in range(len(log_probs) + 1):
+        for tokens in itertools.product([3, 4, 5], repeat=size):
+            target = torch.tensor(tokens, dtype=torch.long)
+            am = -ctc_loss(log_probs, target, [len(log_probs)], [size], reduction="sum").item()
+            if am < -60:
+                continue
+            text = tokenizer.decode(tokens)
+            for units in readings(tokens, tokenizer, lm, setup):
+                lm_score = lm.score_words([units])[0] if lm else 0
+                score = am + LM_SCALE * lm_score + LENGTH_BONUS * len(units) + boost_of(text)
+                best[text] = max(best.get(text, (-1e9,)), (score, am, lm_score))
+    return best
+
+
+@pytest.mark.parametrize("boosted", [False, True])
+@pytest.mark.parametrize("setup", SETUPS)
+def test_equals_exhaustive_search(tmp_path, setup, boosted):
+    tokenizer, lm = make(setup, tmp_path)
+    phrase, edge = ("AB A", " ") if tokenizer.has_words else ("天天", "")
+    reward = boosted * 0.9 * len(tokenizer.encode(phrase))
+
+    def boost_of(text):
+        padded = edge + text + edge
+        return reward * sum(padded.startswith(edge + phrase + edge, i) for i in range(len(padded)))
+
+    search = BeamSearch(
+        tokenizer,
+        beam_size=600,
+        nbest=600,
+        lm=lm,
+        lm_scale=LM_SCALE,
+        length_bonus=LENGTH_BONUS,
+        hotwords=Hotwords({phrase: 0.9}, tokenizer) if boosted else None,
+        token_beam=50,
+    )
+    log_probs, lengths = random_log_probs(4, 5, seed=len(setup)), torch.tensor([4, 5, 1, 5])
+    for row, length, found in zip(log_probs, lengths, search(log_probs, lengths), strict=True):
+        expected = exhaustive(row[:length], tokenizer, lm, setup, boost_of)
+        assert sorted(h.text for h in found) == sorted(expected)
+        assert [h.score for h in found] == sorted((h.score for h in found), reverse=True)
+        for h in found:
+            assert (h.score, h.am_score, h.lm_score) == pytest.approx(expected[h.text], abs=3e-3)
+
+
+def tied_batch():
+    """Whole-number scores tie often, and NaN in the padding shows if it is ever used."""
+    log_probs = random_log_probs(9, 30, seed=1).round()
+    log_probs[3] = -1.0
+    lengths = torch.tensor([30, 0, 7, 19, 30, 1, 12, 25, 19])
+    log_probs[torch.arange(30) >= lengths[:, None]] = torch.nan
+    return log_probs, lengths
+
+
+def narrow_search(setup, tmp_path):
+    tokenizer, lm = make(setup, tmp_path)
+    hotwords = Hotwords({tokenizer.decode([4, 5]): 1.0}, tokenizer)
+    return BeamSearch(
+        tokenizer, beam_size=4, nbest=4, lm=lm, hotwords=hotwords, tokens_per_frame=2, token_beam=3
+    )
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_the_batch_changes_nothing(tmp_path, setup):
+    search = narrow_search(setup, tmp_path)
+    log_probs, lengths = tied_batch()
+    alone = [search(x[None, :n], n[None])[0] for x, n in zip(log_probs, lengths, strict=True)]
+    assert search(log_probs, lengths) == alone
+    assert [h.text for h in alone[1]] == [""]
+
+
+class ReadBackCounter(TorchFunctionMode):
+    READS = frozenset({"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__index__"})
+    calls = reads = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        self.reads += func.__name__ in self.READS
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_torch_gives_what_numpy_gives_with_no_read_back_per_frame(tmp_path, monkeypatch, setup):
+    search = narrow_search(setup, tmp_path)
+    log_probs, lengths = tied_batch()
+    expected = search(log_probs, lengths)
+    monkeypatch.setattr(search_module, "_search_device", lambda log_probs: log_probs.device)
+    assert search(log_probs, lengths) == expected
+    with ReadBackCounter() as short:
+        search(log_probs, lengths.clamp_max(3))
+    with ReadBackCounter() as long:
+        search(log_probs, lengths)
+    assert long.calls > 4 * short.calls
+    assert long.reads == short.reads > 0
+
+
+def test_a_lexicon_too_large_to_index_gives_the_same(tmp_path, monkeypatch):
+    expected = narrow_search("words over pieces", tmp_path)(*tied_batch())
+    monkeypatch.setattr(lexicon, "MAX_DENSE_EDGES", 0)
+    assert narrow_search("words over pieces", tmp_path)(*tied_batch()) == expected
+
+
+def test_lookahead_keeps_a_known_word_in_a_beam_of_one(tmp_path):
+    tokenizer = CharTokenizer.train(["SEVEN F"])
+    train_ngram([["SEVEN"]] * 9, 2, tmp_path / "lm.arpa")
+    lm = LanguageModel(tmp_path / "lm.arpa", tokenizer)
+    logits = 9.0 * torch.eye(tokenizer.vocab_size)[tokenizer.encode("SEFEN")]
+    logits[2, tokenizer.encode("V")] = 8
+    batch = logits.log_softmax(dim=-1)[None], torch.tensor([5])
+    assert BeamSearch(tokenizer, beam_size=1)(*batch)[0][0].text == "SEFEN"
+    assert BeamSearch(tokenizer, beam_size=1, lm=lm)(*batch)[0][0].text == "SEVEN"
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
+def test_a_broken_utterance_gets_a_result_and_harms_no_other(tmp_path, value):
+    search = narrow_search("words over letters", tmp_path)
+    log_probs, lengths = random_log_probs(2, 9, seed=0), torch.tensor([9, 9])
+    expected = search(log_probs, lengths)[1]
+    log_probs[0] = value
+    broken, other = search(log_probs, lengths)
+    assert (broken[0].text, other) == ("", expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"beam_size": 0}, "--beam-size 0"),
+        ({"nbest": 9}, "--nbest 9 is more than --beam-size 8"),
+        ({"lm_scale": float("nan")}, "--lm-scale nan"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        BeamSearch(CharTokenizer.train(["A"]), **settings)

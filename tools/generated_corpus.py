@@ -1,0 +1,96 @@
+"""Work folders of any size for benchmarks: cuts shaped like a corpus's, with noise for speech.
+
+The cuts differ in id and text, and share a few hundred recordings and their stored features.
+"""
+
+import gzip
+import json
+import string
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import soundfile
+from lhotse import LilcomChunkyWriter
+
+from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
+from nunatak.audio.io import AudioInfo
+from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.prepare.manifests import recording_record
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer, Tokenizer
+
+Corpus = Literal["aishell", "librispeech"]
+
+_CHINESE_TOKENS, _BPE_PIECES, _ENGLISH_WORDS = 4300, 500, 90_000
+_UNITS_PER_SECOND = {"aishell": 3.2, "librispeech": 2.7}  # characters, words
+_BLOCK = 10_000  # cuts drawn at once
+
+
+def _durations(corpus: Corpus, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Seconds. AISHELL's lie around 4.5; LibriSpeech's near 14, with a tail of short ones."""
+    if corpus == "aishell":
+        return rng.lognormal(np.log(4.3), 0.3, count).clip(1.2, 14.5).round(2)
+    long, short = rng.normal(14.5, 1.3, count), rng.uniform(1.5, 13, count)
+    return np.where(rng.random(count) < 0.68, long, short).round(2)
+
+
+def _units(corpus: Corpus, rng: np.random.Generator) -> list[str]:
+    """Characters or words, the commonest first."""
+    if corpus == "aishell":
+        return [chr(0x4E00 + n) for n in range(_CHINESE_TOKENS - len(SPECIAL_SYMBOLS))]
+    shares = 1 / np.arange(1, 27) ** 1.2
+    letters = rng.choice(list(string.ascii_uppercase), (_ENGLISH_WORDS, 9), p=shares / shares.sum())
+    sizes = np.log(np.arange(_ENGLISH_WORDS) + 1) * 0.55 + 2
+    return ["".join(row[: int(size)]) for row, size in zip(letters.tolist(), sizes, strict=True)]
+
+
+def _write_recordings(work: WorkDir, durations: np.ndarray, rng: np.random.Generator) -> list[str]:
+    """A manifest's line for each, with @id and @text to fill in."""
+    config, folder, lines = FeatureConfig(), work.fbank / "generated", []
+    folder.mkdir(parents=True, exist_ok=True)
+    with LilcomChunkyWriter(folder / "feats.lca") as writer:
+        for number, duration in enumerate(durations.tolist()):
+            samples = rng.normal(0, 0.05, round(duration * config.sample_rate)).astype(np.float32)
+            path = folder / f"{number}.wav"
+            soundfile.write(path, samples, config.sample_rate)
+            matrix = compute_fbank(samples, config)
+            span: dict[str, Any] = {"start": 0.0, "duration": duration}
+            features = {"type": "kaldi-fbank", "num_frames": len(matrix), **span, "channels": 0}
+            features |= {"num_features": config.num_mel_bins, "sampling_rate": config.sample_rate}
+            features |= {"frame_shift": 1 / FRAMES_PER_SECOND, "storage_type": writer.name}
+            features |= {"storage_path": writer.storage_path}
+            features |= {"storage_key": writer.write(str(number), matrix)}
+            head = {"id": "@id", **span, "channel": 0}
+            said = head | {"recording_id": "@id", "text": "@text", "speaker": str(number)}
+            audio = recording_record("@id", path, AudioInfo(config.sample_rate, len(samples), 1))
+            parts = {"supervisions": [said], "recording": audio, "features": features}
+            lines.append(json.dumps(head | parts | {"type": "MonoCut"}) + "\n")
+    return lines
+
+
+def _texts(
+    units: list[str], lengths: np.ndarray, space: str, rng: np.random.Generator
+) -> Iterator[str]:
+    for block in np.split(lengths, range(_BLOCK, len(lengths), _BLOCK)):
+        ranks = (len(units) + 1) ** rng.random(block.sum()) - 1  # Zipf's law
+        drawn, ends = [units[rank] for rank in ranks.astype(int).tolist()], block.cumsum().tolist()
+        for start, end in zip([0, *ends], ends, strict=False):
+            yield space.join(drawn[start:end])
+
+
+def write_generated(work: WorkDir, corpus: Corpus, cuts: int, recordings: int = 300) -> None:
+    """What stages 1 and 2 would leave for training, with no dev part."""
+    rng = np.random.default_rng(0)
+    durations, units = _durations(corpus, recordings, rng), _units(corpus, rng)
+    lines = _write_recordings(work, durations, rng)
+    picks = rng.integers(recordings, size=cuts)
+    lengths = np.ceil(durations[picks] * _UNITS_PER_SECOND[corpus] * rng.uniform(0.8, 1.2, cuts))
+    texts = _texts(units, lengths.astype(int), " " * (corpus == "librispeech"), rng)
+    with gzip.open(Manifests(work.fbank, corpus).path("train"), "wt", 1, "utf-8") as file:
+        for number, (pick, text) in enumerate(zip(picks.tolist(), texts, strict=True)):
+            file.write(lines[pick].replace("@id", f"cut-{number:09}").replace("@text", text))
+    tokenizer: Tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *units])
+    if corpus == "librispeech":
+        sample = list(_texts(units, np.full(500, 30), " ", rng))
+        tokenizer = SentencePieceTokenizer.train(sample, _BPE_PIECES)
+    tokenizer.save(work.data / "lang_generated")
