@@ -82,6 +82,22 @@ def json_line(record: dict[str, Any]) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
 
 
+def cache_folder(name: str) -> Path:
+    """The folder `name` in the user's cache, for files that can be made again. It may not exist."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nunatak" / name
+
+
+@contextmanager
+def writing_to(path: Path | str) -> Iterator[None]:
+    """Put `path` on an OSError that names no file, as the error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            error.filename = str(path)
+        raise
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A binary file that appears at `path` whole and synced, or not at all."""

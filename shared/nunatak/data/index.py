@@ -20,7 +20,7 @@ import numpy as np
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.data.cuts import Cut, cut_frames, cut_text, read_manifest_lines
 from nunatak.errors import UserError
-from nunatak.files import atomic_write, digest, file_state, locked
+from nunatak.files import atomic_write, cache_folder, digest, file_state, locked
 from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
 
 _CACHED_WORDS = 300_000
@@ -36,8 +36,7 @@ class TokenCounts(NamedTuple):
 def _cache_folder(manifest: Path) -> Path:
     if os.access(manifest.parent, os.W_OK):
         return manifest.parent / ".index"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "nunatak" / digest(manifest.parent.resolve())
+    return cache_folder(digest(manifest.parent.resolve()))
 
 
 class _ManifestIndex:

@@ -16,7 +16,7 @@ from torch import Tensor
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.checkpoints.file import save_checkpoint
 from nunatak.errors import UserError, describe
-from nunatak.files import digest, file_state, locked
+from nunatak.files import cache_folder, digest, file_state, locked
 from nunatak.models.config import ModelConfig
 from nunatak.models.encoders.huggingface import ARCHITECTURES, NETWORK_KEYS
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
@@ -170,7 +170,7 @@ def _state(folder: Path) -> dict[str, Any]:
 def _converted(folder: Path, name: str) -> Path:
     """Converted once, into the user's cache."""
     files = {str(path.resolve()): file_state(path) for path in folder.iterdir()}
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nunatak" / "models"
+    cache = cache_folder("models")
     path = cache / digest(files, _LAYOUT) / f"{name.rpartition('/')[2]}.pt"
     with locked(cache / ".lock", wait_seconds=3600, busy=f"{cache} is busy. Try again."):
         if not path.is_file():

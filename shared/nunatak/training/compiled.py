@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nunatak.errors import describe
+from nunatak.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +37,8 @@ class CompiledLayers:
     """Changes the layers in place, and leaves their state dict as it is."""
 
     def __init__(self, model: nn.Module, cache: Path | None) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         # torch's own place is under /tmp, which a cluster clears between jobs.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache or home / "nunatak/compiled")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache or cache_folder("compiled"))
         # Only sizes vary. Left to find that out of dropout rates, torch traces each layer twice.
         torch._dynamo.config.specialize_float = True
         torch._dynamo.config.recompile_limit = _MOST_VARIANTS

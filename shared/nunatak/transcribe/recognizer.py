@@ -258,4 +258,4 @@ def _graphs(work: WorkDir) -> Path:
     with suppress(UserError):
         if os.access(work.lang_dir(), os.W_OK):
             return work.lang_dir()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nunatak" / "graphs"
+    return cache_folder("graphs")
