@@ -22,6 +22,7 @@ from nunatak.decoding.methods import Decoder
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, user_message
+from nunatak.files import cache_folder
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.transcribe.stitch import find_seam
