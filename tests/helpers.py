@@ -64,7 +64,14 @@ def refused(*command, **options):
 
 
 def train_flags(work, *flags):
-    return [str(word) for word in ("--work-dir", work, "--config", MICRO, *flags)]
+    """A flag that a test names again replaces the earlier one, since train.py refuses repeats."""
+    groups = []
+    for word in map(str, ("--work-dir", work, "--config", MICRO, *flags)):
+        if word.startswith("--"):
+            groups.append([])
+        groups[-1].append(word)
+    last = {group[0].partition("=")[0]: group for group in groups}
+    return [word for group in last.values() for word in group]
 
 
 def train_command(work, *flags):

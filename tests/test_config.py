@@ -1,11 +1,13 @@
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import pytest
 
-from nunatak.config import Parser, Settings, option, read_config
+from nunatak.config import Parser, Settings, option
+from nunatak.config_files import read_config
 from nunatak.errors import UserError
 from nunatak.ranks.launch import LaunchConfig
 
@@ -25,11 +27,8 @@ class Options:
 
 
 def load(path, *flags):
-    settings = Settings([Options])
-    for layer in read_config(path, [Options], path.parent):
-        settings.override(layer)
-    settings.override(Parser([Options], None).read(flags))
-    return settings
+    layers = read_config(path, [Options], path.parent).values()
+    return Settings([Options], *layers, Parser([Options], None).read(flags))
 
 
 CLEAN = "lr: 1e-3\nuse-noise: true\nname: 007\nsets: [dev, test]\n"
@@ -98,3 +97,28 @@ def test_settings_can_travel_to_a_spawned_rank():
 def test_help_shows_every_flag():
     text = Parser([Options], "About").format_help()
     assert "--use-noise BOOL" in text and "100% noise (default: false)" in text
+
+
+def test_help_opens_with_the_common_flags_and_lists_each_once():
+    text = Parser([Options], "About", common=["folder", "lr"]).format_help()
+    assert re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE)[:3] == ["--folder", "--lr", "--epochs"]
+    assert text.count("--folder") == 1
+
+
+@pytest.mark.parametrize(
+    "words", ["--folder a --folder b", "--use-noise 1 --use_noise=0", "--lr 1 --name x --lr 1"]
+)
+def test_a_flag_given_twice_is_refused(words):
+    with pytest.raises(UserError, match=f"{words.split()[0]} is given twice"):
+        Parser([Options], None).read(words.split())
+
+
+def test_a_flag_of_several_values_adds_up():
+    flags = Parser([Options], None).read(["--sets", "a,b", "c", "--lr", "1", "--sets", "d"])
+    assert flags["sets"] == ("a", "b", "c", "d")
+
+
+def test_updating_settings_leaves_the_first_ones_alone():
+    first = Settings([Options], {"lr": 2})
+    assert first.updated({"name": "b"})[Options] == Options(lr=2, name="b")
+    assert first[Options] == Options(lr=2)

@@ -20,7 +20,8 @@ import torch
 
 from nunatak.batching.train_data import LoaderConfig
 from nunatak.checkpoints.file import load_checkpoint
-from nunatak.config import Settings, find_config, option, parse_flags, read_config
+from nunatak.config import Settings, option, parse_flags
+from nunatak.config_files import find_config, read_config
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.decoding.config import SearchConfig
@@ -87,7 +88,7 @@ class Benchmark:
     def _untrained(self, name: str) -> dict[str, Any]:
         conf, groups = self.recipe / "conf", [Folders, *TRAIN_GROUPS, *DECODE_GROUPS]
         settings = Settings(groups)
-        for layer in read_config(find_config(name, conf), groups, conf):
+        for layer in read_config(find_config(name, conf), groups, conf).values():
             settings.override(layer)
         tokenizer, features = load_tokenizer(self.work.lang_dir()), self.dev.feature_config()
         if features is None:

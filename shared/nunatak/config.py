@@ -1,4 +1,7 @@
-"""Flags, YAML keys and help from one declaration: the fields of a dataclass."""
+"""Options are declared once, as the fields of a dataclass, which is called an option group.
+
+A field's flag, its key in a YAML config, its help and its checks all come from that declaration.
+"""
 
 import argparse
 import dataclasses
@@ -7,21 +10,20 @@ import math
 import sys
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 import yaml
 
 from nunatak.errors import UserError
-from nunatak.files import read_lines
 
 Group = TypeVar("Group")
-# result: changes what is learned or decoded. run: the same on all ranks. host: free to differ.
-# call: belongs to one invocation, such as a folder, and is not written to a config.
+# A scope says what an option affects. `result` changes what is learned or decoded. `run` must be
+# the same on all ranks. `host` may differ between machines. `call` belongs to one invocation, as
+# a folder does, and is not written to a config.
 Scope = Literal["result", "run", "host", "call"]
 
-MAX_CONFIG_LINES = 10_000
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "t", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "n", "f", "off", "0"), False
 )
@@ -39,10 +41,12 @@ def option(
     takes_auto: bool = False,
     verbatim: bool = False,
 ) -> Any:
-    """A dataclass field that is a flag. Setting it unsets `replaces` in the layers below.
+    """Declare a field of an option group. `tdnn_dim: int = option(...)` gives `--tdnn-dim`.
 
-    `alone` is what the flag means with no value. With `takes_auto`, `auto` leaves the field at its
-    default, and `Settings.is_auto` tells. With `verbatim`, `none` is a word like any other.
+    Setting the option unsets the option named by `replaces`, if a config had set that one.
+    `alone` is what the flag means with no value. With `takes_auto`, the word `auto` leaves the
+    field at its default, and `Settings.is_auto` reports it. With `verbatim`, the word `none` is
+    text and does not unset the option.
     """
     metadata = {"help": help, "range": (at_least, at_most), "scope": scope, "replaces": replaces}
     forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim}
@@ -53,16 +57,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-class _Option:
+class Option:
+    """One field of an option group. It turns the text of a flag or a key into a checked value."""
+
     def __init__(self, field: dataclasses.Field[Any], kind: Any) -> None:
-        # Not the field itself, which cannot be pickled for a spawned rank.
+        # The field itself is not kept, because it cannot be pickled for a spawned rank.
         self.name, self.default, self.metadata = field.name, field.default, dict(field.metadata)
         self.is_optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
         self.kind = typing.get_args(kind)[0] if self.is_optional else kind
         self.is_list = typing.get_origin(self.kind) is tuple
         if self.is_list:
             self.kind = typing.get_args(self.kind)[0]
-        self.choices = typing.get_args(self.kind)  # of a Literal
+        self.choices = typing.get_args(self.kind)  # Only a Literal has these.
 
     def convert(self, text: str | list[str] | None, source: str) -> Any:
         is_none = isinstance(text, str) and text.lower() == "none" and not self.metadata["verbatim"]
@@ -118,6 +124,7 @@ class _Option:
         names = {bool: "BOOL", int: "N", float: "X", Path: "PATH", str: "TEXT"}
         parser.add_argument(
             flag(self.name),
+            action="extend" if self.is_list else "append",  # Repeats are kept, to be refused.
             nargs="+" if self.is_list else "?" if self.metadata["alone"] else None,
             const=self.metadata["alone"],
             default=argparse.SUPPRESS,
@@ -126,13 +133,15 @@ class _Option:
         )
 
 
-def _options(groups: Iterable[type]) -> dict[str, _Option]:
-    return {
-        field.name: _Option(field, typing.get_type_hints(group)[field.name])
-        for group in groups
-        for field in dataclasses.fields(group)
-        if "help" in field.metadata
-    }
+def options_of(groups: Iterable[type]) -> dict[str, Option]:
+    """The groups' options by name. Groups may share a name, and its first declaration counts."""
+    options: dict[str, Option] = {}
+    for group in groups:
+        kinds = typing.get_type_hints(group)
+        for field in dataclasses.fields(group):
+            if "help" in field.metadata:
+                options.setdefault(field.name, Option(field, kinds[field.name]))
+    return options
 
 
 def _plain(value: Any) -> Any:
@@ -141,28 +150,37 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def _suggestion(name: str, known: Iterable[str], prefix: str) -> str:
+def suggestion(name: str, known: Iterable[str], prefix: str) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {prefix}{close[0].replace('_', '-')}?" if close else "See --help."
 
 
 class Settings:
-    """The values of several option groups. Each `override` is a layer that wins over the last."""
+    """The frozen values of several option groups. `settings[Group]` gives one group's dataclass.
 
-    def __init__(self, groups: Sequence[type]) -> None:
-        self._options = _options(groups)
-        self._values = {name: o.default for name, o in self._options.items()}
+    The values begin as the defaults, and each of `layers` wins over those before it.
+    """
+
+    def __init__(self, groups: Sequence[type], *layers: Mapping[str, Any]) -> None:
+        self._groups, self._layers, self._options = groups, layers, options_of(groups)
+        self._values = {name: entry.default for name, entry in self._options.items()}
+        for layer in layers:
+            values = {name: value for name, value in layer.items() if name in self._options}
+            for name, value in values.items():
+                replaced = self._options[name].metadata["replaces"]
+                if replaced in self._options and value is not None:
+                    self._values[replaced] = None
+            self._values.update(values)
+
+    def updated(self, values: Mapping[str, Any]) -> "Settings":
+        """A copy in which `values` win."""
+        return Settings(self._groups, *self._layers, values)
 
     def override(self, values: Mapping[str, Any]) -> None:
-        values = {name: value for name, value in values.items() if name in self._options}
-        for name, value in values.items():
-            replaced = self._options[name].metadata["replaces"]
-            if replaced in self._options and value is not None:
-                self._values[replaced] = None
-        self._values.update(values)
+        vars(self).update(vars(self.updated(values)))
 
     def __getitem__(self, group: type[Group]) -> Group:
-        names = [name for name in _options([group]) if not self.is_auto(name)]
+        names = [name for name in options_of([group]) if not self.is_auto(name)]
         return group(**{name: self._values[name] for name in names})
 
     def is_auto(self, name: str) -> bool:
@@ -184,17 +202,31 @@ class Settings:
 
 
 class Parser(argparse.ArgumentParser):
-    """Parses the flags of option groups. A group's docstring is its heading in --help."""
+    """Parses the flags of option groups. The first line of a group's docstring is its heading.
+
+    --help opens with the options that `common` names, in that order.
+    """
 
     def __init__(
-        self, groups: Sequence[type], description: str | None, prog: str | None = None
+        self,
+        groups: Sequence[type],
+        description: str | None,
+        prog: str | None = None,
+        *,
+        common: Sequence[str] = (),
     ) -> None:
-        super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False)
-        self._options = _options(groups)
+        super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False, add_help=False)
+        self._options = options_of(groups)
+        sections = [("The flags that most people need", list(common))]
         for group in groups:
-            section = self.add_argument_group((group.__doc__ or "").split("\n")[0].rstrip("."))
-            for entry in _options([group]).values():
-                entry.add_to(section)
+            sections.append(((group.__doc__ or "").split("\n")[0], list(options_of([group]))))
+        unlisted = dict(self._options)
+        for heading, names in sections:
+            section = self.add_argument_group(heading.rstrip("."))
+            for name in filter(unlisted.__contains__, names):
+                unlisted.pop(name).add_to(section)
+        self.last_section = self.add_argument_group("Information")
+        self.last_section.add_argument("-h", "--help", action="help", help="Show this and exit.")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
@@ -202,22 +234,29 @@ class Parser(argparse.ArgumentParser):
     def read(
         self, argv: Sequence[str] | None, advice: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        """The flags that were given. `advice` answers flags that have no meaning here."""
+        """The values of the flags that were given. `advice` says what to do about unknown ones."""
         values, unknown = self.read_known(argv)
         if unknown:
             given = unknown[0].partition("=")[0]
             name = given.lstrip("-").replace("-", "_")
-            hint = (advice or {}).get(name) or _suggestion(name, self._options, "--")
+            hint = (advice or {}).get(name) or suggestion(name, self._options, "--")
             kind = "flag" if given.startswith("-") else "argument"
             raise UserError(f"unknown {kind} {given}. {hint}")
         return values
 
     def read_known(self, argv: Sequence[str] | None) -> tuple[dict[str, Any], list[str]]:
+        """The values of the known flags that were given, and the words that are left."""
         words = [self._dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
         namespace, unknown = self.parse_known_args(words)
         values = vars(namespace)
         for name in values.keys() & self._options.keys():
-            values[name] = self._options[name].convert(values[name], flag(name))
+            entry, texts = self._options[name], values[name]
+            if len(texts) > 1 and not entry.is_list:
+                raise UserError(
+                    f"{flag(name)} is given twice, as {texts[0]} and as {texts[1]}, but it takes "
+                    "one value. Leave one out."
+                )
+            values[name] = entry.convert(texts if entry.is_list else texts[0], flag(name))
         return values, unknown
 
     def _dashed(self, word: str) -> str:
@@ -229,73 +268,5 @@ class Parser(argparse.ArgumentParser):
 def parse_flags(
     groups: Sequence[type], description: str | None, argv: Sequence[str] | None = None
 ) -> Settings:
-    """Settings from the command line alone."""
-    settings = Settings(groups)
-    settings.override(Parser(groups, description).read(argv))
-    return settings
-
-
-def find_config(name: str, *folders: Path) -> Path:
-    """A YAML file given by its path, or by its name in one of `folders`."""
-    candidates = [folder / f"{name}.yaml" for folder in folders]
-    for path in [*candidates, Path(name).expanduser()]:
-        if path.is_file():
-            return path.absolute()
-    names = sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
-    raise UserError(f"there is no config {name!r}. Give a YAML file or one of: {', '.join(names)}.")
-
-
-def read_config(
-    path: Path, groups: Sequence[type], conf_dir: Path, _users: tuple[Path, ...] = ()
-) -> list[dict[str, Any]]:
-    """The layers of a YAML config, its `base` first. Keys are flags without the leading dashes."""
-    if path.resolve() in _users:
-        raise UserError(f"{path}: it is its own base. Remove one `base` line.")
-    options = _options(groups)
-    layers: list[dict[str, Any]] = []
-    values: dict[str, Any] = {}
-    for place, key, text in _read_yaml(path):
-        name = key.lower().lstrip("-").replace("-", "_")
-        if name == "base" and isinstance(text, str):
-            beside = path.parent / text
-            folders = [f for f in (path.parent, conf_dir) if f / f"{text}.yaml" != path]
-            try:
-                base = beside if beside.is_file() else find_config(text, *folders)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            layers += read_config(base, groups, conf_dir, (*_users, path.resolve()))
-        elif name not in options:
-            raise UserError(f"{place}: unknown key {key!r}. {_suggestion(name, options, '')}")
-        elif name in values:
-            raise UserError(f"{place}: {key} is set twice. Remove one.")
-        else:
-            values[name] = options[name].convert(text, f"{place}: {key}")
-    return [*layers, values]
-
-
-def _read_yaml(path: Path) -> Iterator[tuple[str, str, str | list[str] | None]]:
-    """(file:line, key, value). Values stay text, so `1e-3` and `no` mean what they do in a flag."""
-    lines: list[str] = []
-    for number, line in read_lines(path):
-        if number > MAX_CONFIG_LINES:
-            raise UserError(f"{path}: a config has at most {MAX_CONFIG_LINES:,} lines.")
-        lines += [""] * (number - len(lines) - 1) + [line.expandtabs(2).replace("\xa0", " ")]
-    try:
-        root = yaml.compose("\n".join(lines), yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise UserError(
-            f"{path}:{mark.line + 1 if mark else 1}: not valid YAML "
-            f"({getattr(error, 'problem', 'bad character')}). Write one `key: value` a line."
-        ) from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path}:{root.start_mark.line + 1}: write one `key: value` a line.")
-    for key, node in root.value if root else []:
-        place = f"{path}:{key.start_mark.line + 1}"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
-            raise UserError(f"{place}: {key.value!r} has nested keys. Keys are flat, as flags are.")
-        if isinstance(node, yaml.SequenceNode):
-            yield place, key.value, [item.value for item in items]
-        else:
-            yield place, key.value, None if node.tag.endswith(":null") else node.value
+    """Settings from the command line alone, with no config."""
+    return Settings(groups, Parser(groups, description).read(argv))

@@ -12,7 +12,6 @@ import yaml
 
 from helpers import (
     MICRO,
-    RECIPE,
     ROOT,
     cuts_by_epoch,
     decode_here,
@@ -189,7 +188,7 @@ def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_
         assert train_here(tmp_path, "--config", config, *flags, "--print-config") == 0
         return yaml.safe_load(capsys.readouterr().out)
 
-    variant = yaml.safe_load((RECIPE / "conf/tiny-deepspeech.yaml").read_text())
+    variant = yaml.safe_load((ROOT / "shared/conf/tiny-deepspeech.yaml").read_text())
     del variant["base"]
     assert printed("tiny", "--model", "deepspeech") == printed("tiny") | variant
     assert printed("tiny-deepspeech") == printed("tiny") | variant
@@ -199,7 +198,11 @@ def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_
     assert printed(MICRO, "--model", "deepspeech")["rnn-dim"] == ModelConfig().rnn_dim
 
 
-CONFIGS = sorted(ROOT.glob("egs/*/ASR/conf/*.yaml"))
+CONFIGS = [
+    recipe / "conf" / name
+    for recipe in sorted(ROOT.glob("egs/*/ASR"))
+    for name in sorted({p.name for p in [*recipe.glob("conf/*.yaml"), *ROOT.glob("shared/conf/*")]})
+]
 
 
 @functools.cache

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from nunatak.config import Parser, find_config, option
+from nunatak.config import Parser, option
+from nunatak.config_files import SHARED_CONFIGS, find_config
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.results import result_line
 from nunatak.errors import UserError, report_errors
@@ -177,7 +178,7 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
         prepare_flags += ["--corpus-dir", str(config.corpus_dir)]
     config_name = config.config or remembered.get("config")
     config_path = find_config(config_name, recipe / "conf") if config_name else None
-    if config_path and config_path.parent != recipe / "conf":
+    if config_path and config_path.parent not in (recipe / "conf", SHARED_CONFIGS):
         config_name = str(config_path)
     config_flags = ["--config", config_name] if config_name else []
 
@@ -192,7 +193,11 @@ def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
         "restart",
         *train_flags,
     ]
-    is_checked = train_flags or ranks or (config_path and config_path.parent != recipe / "conf")
+    is_checked = (
+        train_flags
+        or ranks
+        or (config_path and config_path.parent not in (recipe / "conf", SHARED_CONFIGS))
+    )
     if is_checked and TRAIN_STAGE not in stages[:1] and stages[-1] >= TRAIN_STAGE:
         _call([*train, "--print-config"], quiet=True)  # a typo should not wait for hours of stage 1
     if stages[0] < TRAIN_STAGE:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nunatak.config import Parser, Settings, find_config, option, read_config
+from nunatak.config import Parser, Settings, option
+from nunatak.config_files import config_layers, find_config
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.recipe.find import recipe_folder
@@ -44,27 +45,6 @@ def default_config(work: WorkDir, module: type[DataModule]) -> str:
     return remembered.get("config") or ("tiny" if is_demo else module.default_config)
 
 
-def config_layers(
-    path: Path, groups: Sequence[type], conf_dir: Path, model: str | None = None
-) -> list[dict[str, Any]]:
-    """A config's layers. `NAME-MODEL.yaml` goes on top of `NAME.yaml`, also where that is a base.
-
-    `model` is the flag's value; without one it is the config's.
-    """
-    layers = read_config(path, groups, conf_dir)
-    model = model or next((layer["model"] for layer in layers[::-1] if "model" in layer), "ctc")
-    ending = f"-{model}.yaml"
-    folders = dict.fromkeys([conf_dir, path.parent])
-    for variant in sorted(p for f in folders for p in f.glob("*.yaml") if p.name.endswith(ending)):
-        general = variant.with_name(variant.name.removesuffix(ending) + ".yaml")
-        if general.is_file():
-            below = read_config(general, groups, conf_dir)
-            if below[-1] in layers:
-                own = read_config(variant, groups, conf_dir)[-1]
-                layers.insert(layers.index(below[-1]) + 1, own)
-    return layers
-
-
 def parse_recipe_flags(
     module: type[DataModule],
     groups: Sequence[type],
@@ -88,7 +68,7 @@ def parse_recipe_flags(
     settings = Settings(groups)
     path = find_config(name, recipe / "conf")
     all_groups = [*groups, *config_groups]
-    for layer in config_layers(path, all_groups, recipe / "conf", flags.get("model")):
+    for layer in config_layers(path, all_groups, recipe / "conf", flags):
         settings.override(layer)
     settings.override(flags)
     if complete:

@@ -1,6 +1,3 @@
-# What --model deepspeech changes in tiny.
-base: tiny
-model: deepspeech
-rnn-dim: 160
+# What differs from shared/conf/tiny-deepspeech.yaml for a corpus of your own.
+base: tiny-deepspeech
 num-epochs: 30
-lr: 0.002

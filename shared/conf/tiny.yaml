@@ -1,4 +1,4 @@
-# Trains the demo on two CPU cores in minutes.
+# This trains a small corpus on two CPU cores in minutes.
 attention-dim: 96
 nhead: 4
 feedforward-dim: 256
