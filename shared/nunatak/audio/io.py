@@ -17,6 +17,7 @@ import soundfile
 from nunatak.errors import UserError, describe
 
 _UNKNOWN_WAV_SIZE = 0x7F000000  # programs that write to a pipe leave a size above this
+_NAMED_LIKE_AUDIO = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".mkv", ".webm"}
 
 
 class AudioError(UserError):
@@ -73,6 +74,30 @@ def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
             yield file
     except (soundfile.LibsndfileError, OSError) as error:
         raise AudioError(path, f"unreadable audio ({describe(error)})") from None
+
+
+def holds_audio(path: Path) -> bool:
+    """Whether a file in a folder is a recording, and not a transcript, a picture or the like.
+
+    Any file with decodable audio is one, whatever its name. So is a file that is named like a
+    recording, so that a damaged one is reported when it is read and is not passed over.
+    """
+    if path.suffix.lower() in _NAMED_LIKE_AUDIO:
+        return True
+    import av
+
+    if not path.is_file():
+        return False
+    try:
+        with (
+            path.open("rb") as file,
+            av.open(
+                file, options={"protocol_whitelist": "none"}, metadata_errors="ignore"
+            ) as media,
+        ):
+            return bool(media.streams.audio) and any(media.decode(audio=0))
+    except (av.FFmpegError, OSError):
+        return False
 
 
 def audio_info(path: Path) -> AudioInfo:
