@@ -1,0 +1,67 @@
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from helpers import ROOT
+from released.make_fixtures import ARCHIVE
+from released.measures import OWN_MODEL
+
+
+@pytest.fixture(scope="session")
+def unpacked(build_once):
+    def unpack(folder):
+        with tarfile.open(ARCHIVE) as archive:
+            archive.extractall(folder, filter="data")
+
+    return build_once("released", unpack)
+
+
+def replaced(value, old, new):
+    if isinstance(value, dict):
+        return {key: replaced(item, old, new) for key, item in value.items()}
+    return new if isinstance(value, str) and value == old else value
+
+
+def point_at_own_model(folder):
+    """A run holds the absolute path of a user's model file, and refuses to resume with another.
+
+    So the stored run gets the path that the file has here. It stays in the release's format.
+    """
+    exp = folder / "asr/exp-own_model"
+    config, [checkpoint] = exp / "config.yaml", exp.glob("*.pt")
+    old, new = yaml.safe_load(config.read_text())["model"], str(folder.resolve() / OWN_MODEL)
+    config.write_text(config.read_text().replace(old, new))
+    torch.save(replaced(torch.load(checkpoint, weights_only=True), old, new), checkpoint)
+
+
+@pytest.fixture
+def stored(unpacked, tmp_path, monkeypatch):
+    """This test's own copy of what a user stored with the release. It is the current folder."""
+    folder = shutil.copytree(unpacked, tmp_path / "stored")
+    point_at_own_model(folder)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("NUNATAK_ROOT", str(ROOT))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def expected(unpacked):
+    """What the release computed; `record.py` shows how."""
+    return json.loads((unpacked / "expected.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def expected_outputs(unpacked):
+    """The arrays that the release's models gave, by model and then by name."""
+    outputs = {}
+    with np.load(unpacked / "outputs.npz") as arrays:
+        for key, array in arrays.items():
+            label, name = key.split(":")
+            outputs.setdefault(label, {})[name] = array
+    return outputs

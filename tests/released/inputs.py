@@ -1,0 +1,163 @@
+"""The corpora, configs and imported models that `record.py` starts from.
+
+This file runs on the release's library, so its imports must keep the release's paths.
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import soundfile
+import torch
+import transformers
+
+from nunatak.checkpoint import save_checkpoint
+from nunatak.data import ljspeech
+from nunatak.data.demo import append_line, demo_utterances
+from nunatak.data.features import FeatureConfig
+from nunatak.data.tokenizer import load_tokenizer
+from nunatak.models.config import ModelConfig
+from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.pretrained import local_checkpoint
+
+WORDS = ["ONE", "TWO", "RED", "UP", "SIT", "BIG"]
+PARTS = {"train": "train-clean-5", "dev": "dev-clean-2", "test": "test-clean"}
+SHARED_CONFIG = """\
+attention-dim: 8
+nhead: 2
+feedforward-dim: 8
+num-decoder-layers: 1
+num-epochs: 3
+num-buckets: 2
+num-workers: 0
+lr: 0.01
+warmup-steps: 3
+log-interval: 1
+save-every-n: 1
+keep-last-k: 100
+tensorboard: false
+"""
+ASR_CONFIG = """\
+num-encoder-layers: 2
+cnn-module-kernel: 3
+subsampling-channels: 2
+rnn-dim: 4
+num-rnn-layers: 2
+num-cnn-blocks: 1
+cnn-channels: 2
+max-duration: 6
+spec-aug-time-warp-factor: 10
+"""
+TTS_CONFIG = """\
+num-encoder-layers: 1
+reduction-factor: 2
+prenet-dim: 8
+postnet-dim: 2
+postnet-layers: 2
+guided-heads: 1
+max-duration: 3
+"""
+# A user's script. It keeps the release's imports, and prints what each search finds.
+SEARCH_SCRIPT = """\
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nunatak.data.tokenizer import load_tokenizer
+from nunatak.decoding.beam.search import BeamSearch
+from nunatak.decoding.graph.build import build_graph
+from nunatak.decoding.graph.options import GraphOptions
+from nunatak.decoding.graph.search import open_graph_search
+from nunatak.decoding.hotwords import Hotwords
+from nunatak.decoding.lm.model import LanguageModel
+
+[lang_dir], arpa = Path("asr/data").glob("lang_*"), Path("asr/data/lm/3-gram.arpa")
+tokenizer = load_tokenizer(lang_dir)
+scores = np.random.RandomState(0).normal(0, 2, (2, 20, tokenizer.vocab_size))
+log_probs, lengths = torch.from_numpy(scores).float().log_softmax(-1), torch.tensor([20, 12])
+beam = BeamSearch(
+    tokenizer,
+    lm=LanguageModel(arpa, tokenizer),
+    hotwords=Hotwords({"RED TWO": 1.0}, tokenizer),
+    tokens_per_frame=12,
+    token_beam=6.0,
+)
+options = GraphOptions(search_beam=30)
+graph = open_graph_search("1best", tokenizer, arpa=arpa, cache_dir=Path("cache"), options=options)
+files = build_graph(tokenizer, arpa, Path("graph"))
+found = {
+    "beam": [best.text for best, *_ in beam(log_probs, lengths)],
+    "graph": [best.text for best, *_ in graph.with_lm_scale(0.5)(log_probs, lengths)],
+    "has_hlg": any(path.name == "HLG.fst" and path.is_file() for path in files),
+}
+Path("found.json").write_text(json.dumps(found))
+"""
+
+
+def write_corpora():
+    """Synthetic speech with 8 bits a sample, which keeps the archive small."""
+    for utterance in demo_utterances("en-us", WORDS, sizes={"train": 9, "dev": 2, "test": 2}):
+        chapter = Path("LibriSpeech", PARTS[utterance.part], str(utterance.speaker), "1")
+        name = f"{utterance.speaker}-1-{utterance.number:04}"
+        utterance.save(chapter / f"{name}.flac", subtype="PCM_S8")
+        line = " ".join([name, *utterance.words])
+        append_line(chapter / f"{utterance.speaker}-1.trans.txt", line)
+    ljspeech.write_demo(Path("LJSpeech"), [word.lower() for word in WORDS], {"metadata.csv": 5})
+    for path in Path("LJSpeech/wavs").iterdir():
+        samples, rate = soundfile.read(path)
+        soundfile.write(path, samples, rate, "PCM_U8")
+
+
+def write_user_files(release):
+    Path("asr.yaml").write_text(SHARED_CONFIG + ASR_CONFIG)
+    Path("tts.yaml").write_text(SHARED_CONFIG + TTS_CONFIG)
+    Path("search.py").write_text(SEARCH_SCRIPT)
+    [example] = re.findall(r"```python\n(.*?)```", (release / "docs/models.md").read_text(), re.S)
+    Path("model.py").write_text(example)
+    shutil.copytree(release / "egs", "egs", ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def write_icefall_conformer(lang_dir):
+    """The file that `nunatak import-icefall` writes, with random weights and statistics."""
+    config = ModelConfig(
+        model="icefall_conformer",
+        attention_dim=8,
+        nhead=2,
+        feedforward_dim=8,
+        num_encoder_layers=2,
+        cnn_module_kernel=3,
+        att_rate=0.7,
+        num_decoder_layers=1,
+    )
+    settings = {"feature_scale": None, "has_convolution_norm": True}
+    task = CtcTask(config, load_tokenizer(lang_dir), FeatureConfig(), model_settings=settings)
+    torch.manual_seed(0)
+    weights = task.model.state_dict()
+    for name, tensor in weights.items():
+        tensor.uniform_(0.5, 2) if name.endswith("running_var") else tensor.normal_(0, 0.4)
+    save_checkpoint(Path("icefall.pt"), {**task.description(), "model": weights})
+
+
+def write_wav2vec2():
+    """A random Hugging Face model, as the release converted it."""
+    folder, symbols = Path("huggingface"), ["<pad>", "<s>", "<unk>", "|", *"BDEGINOPRSTUW"]
+    torch.manual_seed(0)
+    config = transformers.Wav2Vec2Config(
+        hidden_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=8,
+        conv_dim=(4,) * 7,
+        num_conv_pos_embeddings=8,
+        num_conv_pos_embedding_groups=2,
+        vocab_size=len(symbols),
+        initializer_range=0.3,
+    )
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({s: i for i, s in enumerate(symbols)}))
+    shutil.copy(local_checkpoint(folder.resolve()), "wav2vec2.pt")
+    shutil.rmtree(folder)

@@ -1,0 +1,46 @@
+"""Makes release-0.1.0.tar.xz: what users stored with the release, and what it computed from that.
+
+    mkdir /tmp/release && git archive 4c813e8 | tar -x -C /tmp/release
+    python tests/released/make_fixtures.py /tmp/release
+
+Only the release may write the archive. If a test of it fails, the fault is in today's code.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ARCHIVE = HERE / "release-0.1.0.tar.xz"
+
+
+def without_owner(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=int(member.mtime), deep=False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("release", type=Path, help="A checkout of the commit 4c813e8")
+    release = parser.parse_args().release.resolve()
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join([str(release / "shared"), str(HERE.parent)]),
+            "NUNATAK_ROOT": str(release),
+            "NUNATAK_PYTHON": sys.executable,
+            "OMP_NUM_THREADS": "1",
+            "XDG_CACHE_HOME": cache,
+        }
+        command = [sys.executable, "-m", "released.record", release]
+        subprocess.run(command, cwd=folder, env=environment, check=True)
+        with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
+            for path in sorted(Path(folder).iterdir()):
+                archive.add(path, path.name, filter=without_owner)
+    print(f"{ARCHIVE}: {ARCHIVE.stat().st_size / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    main()

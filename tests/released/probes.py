@@ -1,0 +1,29 @@
+"""The only two places where the tests of this folder reach into the library.
+
+Adapt these two functions when the library's modules move. `make_fixtures.py` does not run this
+file: it has the release's versions of them in `record.py`.
+"""
+
+import torch
+
+from nunatak.checkpoint import load_checkpoint
+from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.ctc_losses import attention_losses
+
+
+def read_weights(path):
+    """All tensors of a checkpoint's model, in any order and without their names."""
+    return list(load_checkpoint(path)["model"].values())
+
+
+@torch.no_grad()
+def model_outputs(path, features, lengths, tokens, token_counts):
+    """The CTC log-probabilities of the real frames, and the attention decoder's losses or None.
+
+    They have the shapes (frames of all rows, vocabulary) and (rows,).
+    """
+    model = CtcTask.from_checkpoint(load_checkpoint(path), path).model.eval()
+    encoded = model(features, lengths)
+    if model.decoder is None:
+        return encoded.log_probs[encoded.mask], None
+    return encoded.log_probs[encoded.mask], attention_losses(model, encoded, tokens, token_counts)
