@@ -23,7 +23,7 @@ def user_message(error: BaseException) -> str | None:
     """What to tell the user, or None for a fault in the program, which keeps its traceback."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, OSError) and error.errno:
+    if isinstance(error, OSError) and (error.errno or error.filename):
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{describe(error)}. Check the path, its permissions and the free space."
     return None
@@ -40,7 +40,18 @@ def report_errors() -> Iterator[None]:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         sys.exit(141)
     except Exception as error:
+        if isinstance(error, OSError) and not error.filename and _is_stdout_stuck():
+            error.filename = "standard output"
         message = user_message(error)
         if message is None:
             raise
         sys.exit(f"error: {message}")
+
+
+def _is_stdout_stuck() -> bool:
+    """True if printed text cannot be written, as when it is redirected to a full disk."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        return True
+    return False

@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing files that a crash cannot tear."""
 
+import bz2
 import codecs
 import errno
 import fcntl
@@ -8,11 +9,12 @@ import hashlib
 import io
 import json
 import logging
+import lzma
 import os
 import time
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,23 +22,33 @@ from typing import IO, Any
 from nunatak.errors import UserError, describe
 
 MAX_LINE_CHARACTERS = 1_000_000
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
 
 
 def _open_text(path: Path) -> io.TextIOWrapper:
     raw: Any = path.open("rb")
-    if raw.peek(2)[:2] == b"\x1f\x8b":
-        raw.close()
-        raw = gzip.open(path)  # noqa: SIM115
+    for signature, decompress in _DECOMPRESSORS.items():
+        if raw.peek(len(signature)).startswith(signature):
+            raw.close()
+            raw = decompress(path)
+            break
     is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     # Undecodable bytes become surrogates, so that the error can name their line.
     return io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
 
 
-def read_lines(path: Path, *, normalize: bool = True) -> Iterator[tuple[int, str]]:
+def read_lines(
+    path: Path, *, normalize: bool = True, spaces: str | None = None
+) -> Iterator[tuple[int, str]]:
     """(line number, NFC text without trailing space) for each line that is not blank.
 
-    Takes UTF-8 or UTF-16 with or without gzip, a byte-order mark, and any line ending.
+    Takes UTF-8 or UTF-16 with or without a byte-order mark, any line ending, and gzip, bzip2 or xz.
     Turn `normalize` off for lines that hold paths, which must keep their spelling.
+    `spaces` lists the characters that count as space, where that is not all of Unicode's.
     """
     try:
         with _open_text(path) as file:
@@ -49,9 +61,9 @@ def read_lines(path: Path, *, normalize: bool = True) -> Iterator[tuple[int, str
                     )
                 if "\0" in line or not (line.isascii() or _is_unicode(line)):
                     raise UserError(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.")
-                if line := line.lstrip("\ufeff").rstrip():
+                if line := line.lstrip("\ufeff").rstrip(spaces):
                     yield number, unicodedata.normalize("NFC", line) if normalize else line
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise UserError(
             f"{path}: cannot be read ({describe(error)}). Check the path, or restore the file."
         ) from None
@@ -94,6 +106,7 @@ def writing_to(path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         if error.filename is None:
+            error.strerror = describe(error)  # numpy's error for a short write has none
             error.filename = str(path)
         raise
 
@@ -104,20 +117,21 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with temporary.open("wb") as file:
+        with writing_to(path), temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
-        if error.filename in (None, str(temporary)):
+        if error.filename == str(temporary):
             error.filename = str(path)
         raise
     finally:
         temporary.unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)  # makes the rename survive a power cut
+        with writing_to(path):
+            os.fsync(folder)  # makes the rename survive a power cut
     except OSError as error:
         if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
             raise
@@ -169,6 +183,17 @@ def digest(*values: Any) -> str:
     """A short hash of JSON-like values."""
     text = json.dumps(values, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def content_hash(path: Path) -> str:
+    """The SHA-256 of a file that the user named."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(
+            f"{path}: cannot be read ({describe(error)}). Check the path, or restore the file."
+        ) from None
 
 
 def file_state(path: Path) -> tuple[int, int] | None:

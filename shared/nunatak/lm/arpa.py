@@ -21,6 +21,14 @@ LOG10_ZERO = -99.0  # how ARPA files write a probability of zero
 
 _COUNT = re.compile(r"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})", re.IGNORECASE)
 _FIELD = re.compile(r"[^ \t]+")  # other white space, such as U+00A0, can be part of a word
+_SPACES = " \t\n"
+_MARKS = {SENTENCE_START, SENTENCE_END, UNKNOWN_WORD}
+_BINARY_FORMATS = {
+    b"mmap lm": "KenLM",
+    b"blmt": "IRSTLM",
+    b"Qblmt": "IRSTLM",
+    b"SRILM_BINARY": "SRILM",
+}
 _REBUILD = "Download or build the language model again."
 
 logger = logging.getLogger(__name__)
@@ -47,30 +55,54 @@ class Arpa:
 
 
 def read_arpa(path: Path) -> Arpa:
-    """Read a plain or gzipped ARPA file. An n-gram of order n takes 4n + 8 bytes."""
-    lines = read_lines(path)
+    """Read an ARPA file, which may be compressed. An n-gram of order n takes 4n + 8 bytes."""
+    lines = read_lines(path, spaces=_SPACES)
     counts, number, heading = _read_header(path, lines)
-    word_ids: dict[str, int] = {}
+    word_ids = _WordIds()
     ngrams = []
     for order, count in enumerate(counts, 1):
-        if count == 0 and heading != f"\\{order}-grams:":
-            continue
+        if heading == "\\end\\" and not any(counts[order - 1 :]):
+            break  # some tools write no heading for an empty order
         _expect(f"\\{order}-grams:", heading, path, number)
         section, number, heading = _read_section(path, lines, order, count, word_ids)
         ngrams.append(section)
     _expect("\\end\\", heading, path, number)
-    if extra := next(lines, None):  # reading to the end also checks gzip's checksum
-        raise UserError(
-            f"{path}:{extra[0]}: there is text after \\end\\. Keep one model in a file."
-        )
+    for number, line in lines:  # reading to the end also checks a compressed file's checksum
+        if line.lstrip().startswith("\\"):
+            raise UserError(
+                f"{path}:{number}: there is text after \\end\\ that is part of a model. "
+                "Keep one model in a file."
+            )
+    if not len(ngrams[0].words):
+        raise UserError(f"{path}: the model has no unigrams. {_REBUILD}")
     while not len(ngrams[-1].words):
         ngrams.pop()
-    return Arpa(path, list(word_ids), ngrams)
+    ngrams[0] = _pad_unigrams(ngrams[0], len(word_ids))
+    return Arpa(path=path, vocabulary=list(word_ids), ngrams=ngrams)
 
 
 def count_ngrams(path: Path) -> int:
-    """From the header alone."""
+    """How many n-grams the header promises. The rest of the file is not read."""
     return sum(_read_header(path, read_lines(path))[0])
+
+
+class _WordIds(dict[str, int]):
+    """The row of each word among the unigrams. Only <s>, </s> and <unk> may first appear later."""
+
+    def __missing__(self, word: str) -> int:
+        if word.lower() not in _MARKS:
+            raise KeyError(word)
+        return self.setdefault(word, len(self))
+
+
+def _pad_unigrams(unigrams: Ngrams, size: int) -> Ngrams:
+    """Add a row, with a probability of zero, for each mark that only longer n-grams hold."""
+    padding = (0, size - len(unigrams.words))
+    return Ngrams(
+        words=np.arange(size, dtype=np.int32)[:, None],
+        log_probs=np.pad(unigrams.log_probs, padding, constant_values=LOG10_ZERO * math.log(10)),
+        backoffs=np.pad(unigrams.backoffs, padding),
+    )
 
 
 def _expect(wanted: str, found: str, path: Path, number: int) -> None:
@@ -80,8 +112,16 @@ def _expect(wanted: str, found: str, path: Path, number: int) -> None:
 
 def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[int], int, str]:
     """The count of each order, then the number and text of the line after the counts."""
-    _refuse_kenlm_binary(path)
-    if not any(line.strip().lower() == "\\data\\" for _, line in lines):
+    _refuse_binary(path)
+    for _, line in lines:
+        if line.strip() == "iARPA" or line.startswith("qARPA"):
+            raise UserError(
+                f"{path}: this is IRSTLM's {line.strip()[:5]} format, not plain ARPA. "
+                "Convert it with `compile-lm --text=yes`, without quantising it."
+            )
+        if line.strip().lower() == "\\data\\":
+            break
+    else:
         raise UserError(
             f"{path}: not an ARPA file, since it has no \\data\\ line. "
             "Give an n-gram model in ARPA format, or train one on this text with --lm-text."
@@ -100,34 +140,37 @@ def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[int
         if sum(counts) > MAX_NGRAMS or len(counts) > MAX_ORDER:
             raise UserError(
                 f"{path}:{number}: the model is over the limit of {MAX_NGRAMS:,} n-grams or of "
-                f"order {MAX_ORDER}. Prune it, for example with `kaldingram prune`."
+                f"order {MAX_ORDER}. Prune it, for example with SRILM's `ngram -prune`."
             )
     raise UserError(f"{path}: the file ends inside its header. {_REBUILD}")
 
 
-def _refuse_kenlm_binary(path: Path) -> None:
+def _refuse_binary(path: Path) -> None:
     try:
         with path.open("rb") as file:
-            is_binary = path.is_file() and file.read(7) == b"mmap lm"
+            start = file.read(16) if path.is_file() else b""
     except OSError:
         return  # `read_lines` reports it
-    if is_binary:
-        raise UserError(f"{path}: this is a KenLM binary. Give the ARPA file it was built from.")
+    for signature, tool in _BINARY_FORMATS.items():
+        if start.startswith(signature):
+            raise UserError(
+                f"{path}: {tool} binary files cannot be read. Give the ARPA file it was built from."
+            )
 
 
 def _read_section(
-    path: Path, lines: Iterator[tuple[int, str]], order: int, count: int, word_ids: dict[str, int]
+    path: Path, lines: Iterator[tuple[int, str]], order: int, count: int, word_ids: _WordIds
 ) -> tuple[Ngrams, int, str]:
     """One order's n-grams, then the number and text of the next heading. Fills `word_ids`."""
     words, log_probs, backoffs = array("i"), array("f"), array("f")
     word_id, end = word_ids.__getitem__, order + 1
-    seen = 0
+    seen, most = 0, _highest_plausible(count)
     for number, line in lines:
         fields = line.split() if line.isascii() else _FIELD.findall(line)
         if fields[0][0] == "\\":
             break
         seen += 1
-        if seen > count:
+        if seen > most:
             break
         try:
             log_prob = float(fields[0])
@@ -155,13 +198,25 @@ def _read_section(
     else:
         raise UserError(f"{path}: the file is cut short in its {order}-grams. {_REBUILD}")
     if seen != count:
-        raise UserError(
-            f"{path}:{number}: the header promises {count:,} {order}-grams, but there are "
-            f"{'more' if seen > count else f'{seen:,}'}. Correct the header. {_REBUILD}"
+        found = f"over {most:,}" if seen > most else f"{seen:,}"
+        mismatch = (
+            f"{path}:{number}: the header promises {count:,} {order}-grams, but there are {found}."
         )
+        if seen > most or count > _highest_plausible(seen):
+            raise UserError(
+                f"{mismatch} If none were lost or added by mistake, correct the header."
+            )
+        logger.warning("%s Using those that are there.", mismatch)
     table = np.frombuffer(words, np.int32).reshape(-1, order)
-    section = Ngrams(table, _natural_logs(log_probs), _natural_logs(backoffs))
+    section = Ngrams(
+        words=table, log_probs=_natural_logs(log_probs), backoffs=_natural_logs(backoffs)
+    )
     return section, number, line.strip().lower()
+
+
+def _highest_plausible(count: int) -> int:
+    """Tools that drop or add n-grams often leave the header as it was, but not wrong by double."""
+    return 2 * count + 10
 
 
 def _natural_logs(log10s: "array[float]") -> NDArray[np.float32]:
