@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nunatak.lm.arpa import read_arpa
+from nunatak.lm.cache import Attributes, cached_tables
 from nunatak.lm.fixed_point import ONE, Tables
 from nunatak.lm.ngram import NgramTable
 from nunatak.lm.units import match_units
@@ -20,20 +21,27 @@ class LanguageModel(Tables):
     """The tables, which hold no scale: load them once and share them between searches."""
 
     def __init__(self, arpa_path: Path, tokenizer: Tokenizer) -> None:
+        vars(self).update(
+            cached_tables(arpa_path, tokenizer, lambda: self._parse(arpa_path, tokenizer))
+        )
+        self.tokenizer = tokenizer
+
+    def _parse(self, arpa_path: Path, tokenizer: Tokenizer) -> Attributes:
+        """Set the tables from the file and return them. They are all that the cache keeps."""
         arpa = read_arpa(arpa_path)
         units = match_units(arpa, tokenizer)
-        self.tokenizer = tokenizer
         self.ngrams = NgramTable(arpa)
         self._word_ids = units.word_ids
         self.lexicon: WordTrie | None = None  # for a model over words
         if not units.over_tokens:
             self.lexicon = WordTrie(units.word_ids, self.ngrams, tokenizer)
-            return
+            return vars(self)
         self._word_ids = {WORD_START: UNSCORED, **units.word_ids}
         unknown = sum(s not in self._word_ids for s in tokenizer.symbols[len(SPECIAL_SYMBOLS) :])
         self._unknown_token_penalty = round(-math.log(max(unknown, 1)) * ONE)  # they share <unk>
         word_ids, penalties = zip(*map(self._entry, tokenizer.symbols), strict=True)
         self.token_word_ids, self.token_penalties = np.array(word_ids), np.array(penalties)
+        return vars(self)
 
     def score_words(self, sentences: Sequence[Sequence[str]]) -> list[float]:
         """The natural log of each sentence's probability, from <s> to </s>.
