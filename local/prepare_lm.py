@@ -29,7 +29,7 @@ AUTO_GRAPH_NGRAMS = 5_000_000  # building takes about 1 kB of memory for each
 class Options:
     """Language model."""
 
-    lm: Path | None = option(None, "An ARPA file to use as it is")
+    lm: str | None = option(None, "An ARPA file to use as it is, or none to have no model")
     lm_text: Path | None = option(None, "Text to train on, instead of the transcripts")
     lm_order: int = option(3, "Order of a model that is trained", at_least=1, at_most=MAX_ORDER)
     hlg: Literal["auto", "true", "false"] = option("auto", "Build the graph; auto: if it is small")
@@ -70,8 +70,14 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
 
 
 def prepare_lm(module: AsrDataModule, work: WorkDir, options: Options) -> None:
-    lm_dir, tokenizer = work.data / "lm", load_tokenizer(work.lang_dir())
-    files = LmFiles(options.lm) if options.lm else fetch(options, lm_dir)
+    lm_dir = work.data / "lm"
+    if options.lm == "none":
+        write_listing(lm_dir, None)
+        logger.info("There is no language model, as --lm none asks. Decoding can still take --lm.")
+        return
+    tokenizer = load_tokenizer(work.lang_dir())
+    given = Path(options.lm).expanduser().absolute() if options.lm else None
+    files = LmFiles(given) if given else fetch(options, lm_dir)
     is_from_transcripts = not (files or options.lm_text)
     files = files or train(module, work, tokenizer, options)
     ngrams = count_ngrams(files.first)

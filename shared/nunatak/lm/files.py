@@ -14,11 +14,15 @@ class LmFiles(NamedTuple):
     rescoring: Path | None = None
 
 
-def write_listing(lm_dir: Path, files: LmFiles) -> None:
-    """A file inside the folder is listed by its name, so that the work folder can move."""
+def write_listing(lm_dir: Path, files: LmFiles | None) -> None:
+    """Record the choice. None means no model, even if the folder still holds an earlier one.
+
+    A file inside the folder is listed by its name, so that the work folder can move.
+    """
+    roles = files._asdict() if files else {}
     record = {
         role: path.name if path.parent == lm_dir else str(path)
-        for role, path in files._asdict().items()
+        for role, path in roles.items()
         if path
     }
     if read_records(lm_dir / _LISTING) != [record]:
@@ -28,6 +32,8 @@ def write_listing(lm_dir: Path, files: LmFiles) -> None:
 def find_models(lm_dir: Path) -> LmFiles | None:
     """Stage 2's choice, or else the folder's only ARPA file, as in icefall's `data/lm`."""
     for record in read_records(lm_dir / _LISTING):
+        if not record:
+            return None
         if "first" in record:
             return LmFiles(*(lm_dir / record[role] for role in LmFiles._fields if role in record))
     found = sorted([*lm_dir.glob("*.arpa"), *lm_dir.glob("*.arpa.gz")])
