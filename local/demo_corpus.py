@@ -5,7 +5,7 @@ import shutil
 
 from nunatak.data.corpus import DataModule, NoOptions
 from nunatak.data.workdir import WorkDir
-from nunatak.files import Stamp
+from nunatak.files import Stamp, writing_to
 from nunatak.recipe.prepare_step import run_step
 
 logger = logging.getLogger("nunatak")
@@ -17,7 +17,8 @@ def write_demo(module: DataModule, work: WorkDir, _options: NoOptions) -> None:
     if not stamp.is_current():
         scratch = folder.with_name(f".{module.folder}.unfinished")
         shutil.rmtree(scratch, ignore_errors=True)
-        module.write_demo(scratch)
+        with writing_to(scratch):
+            module.write_demo(scratch)
         shutil.copytree(scratch, folder, dirs_exist_ok=True, copy_function=shutil.move)
         shutil.rmtree(scratch)
         stamp.write(path for path in folder.rglob("*") if path.is_file())

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.errors import UserError, describe
-from nunatak.files import Stamp
+from nunatak.files import Stamp, writing_to
 from nunatak.logs import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -95,6 +95,7 @@ def _fetch_rest(url: str, partial: Path) -> None:
     label = partial.stem
     with (
         response,
+        writing_to(partial),
         partial.open("ab" if have else "wb") as file,
         progress_bar(label, total, "B") as bar,
     ):
@@ -106,11 +107,8 @@ def _fetch_rest(url: str, partial: Path) -> None:
 
 
 def _md5(path: Path) -> str:
-    checksum = hashlib.md5(usedforsecurity=False)
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            checksum.update(block)
-    return checksum.hexdigest()
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def fetch_archive(archive: Archive, download_dir: Path, mirror: str | None = None) -> None:
@@ -143,7 +141,7 @@ def fetch_archive(archive: Archive, download_dir: Path, mirror: str | None = Non
 
 def _unpack(path: Path, folder: Path) -> None:
     try:
-        with tarfile.open(path) as tar:
+        with writing_to(folder), tarfile.open(path) as tar:
             tar.extractall(folder, filter="data")
             while tar.fileobj and tar.fileobj.read(_BLOCK_BYTES):
                 pass  # gzip checks its sum only at the very end

@@ -9,13 +9,13 @@ from nunatak.config import flag
 from nunatak.decoding.config import BEAM_ONLY, LATTICE_ONLY, SearchConfig
 from nunatak.decoding.ctc.attention_rescoring import add_attention_scores, rerank
 from nunatak.decoding.ctc.prefix_beam import MAX_BEAM_SIZE, BeamSearch
-from nunatak.decoding.graph.build import content_hash
 from nunatak.decoding.graph.k2_backend import INSTALL_K2, k2_imports
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import GraphSearch, open_graph_search
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.errors import UserError
+from nunatak.files import content_hash
 from nunatak.lm.files import LmFiles, find_models
 from nunatak.lm.hotwords import DEFAULT_BOOST, Hotwords, read_hotwords
 from nunatak.lm.model import LanguageModel

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_fbank
 from nunatak.errors import UserError, describe
+from nunatak.files import writing_to
 from nunatak.models.base import CtcModel
 from nunatak.tasks.ctc import CtcTask
 
@@ -127,7 +128,7 @@ def to_int8(model: bytes) -> bytes:
 
     logging.disable(logging.WARNING)  # it advises steps that are for static quantisation
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, writing_to(tempfile.gettempdir()):
             path = Path(folder, "model.onnx")
             # With 7 of the bits, sums cannot saturate on processors without VNNI.
             quantize_dynamic(

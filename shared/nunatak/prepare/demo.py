@@ -1,5 +1,6 @@
 """Synthetic speech from eSpeak NG, for corpora that need no download."""
 
+import io
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import soundfile
 
 from nunatak.audio.espeak import Synthesizer
+from nunatak.files import writing_to
 from nunatak.logs import progress_bar
 
 VOICES = ("m1", "m3", "m7", "f1", "f2", "f4")
@@ -27,7 +29,12 @@ class DemoUtterance(NamedTuple):
 
     def save(self, path: Path, **format: Any) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        soundfile.write(path, self.samples, self.sample_rate, **format)
+        encoded = io.BytesIO()  # libsndfile would swallow the error of a full disk
+        soundfile.write(
+            encoded, self.samples, self.sample_rate, **{"format": path.suffix[1:], **format}
+        )
+        with writing_to(path):
+            path.write_bytes(encoded.getvalue())
 
 
 def new_sentence(
@@ -75,5 +82,5 @@ def demo_utterances(
 
 def append_line(path: Path, line: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
+    with writing_to(path), path.open("a", encoding="utf-8") as file:
         file.write(line + "\n")

@@ -1,12 +1,13 @@
 """Building a graph's folder from a tokenizer and an ARPA file, and reusing one that is built."""
 
-import hashlib
+import errno
 import json
 import logging
 import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import kaldifst
@@ -15,8 +16,17 @@ from nunatak.decoding.graph.fst import Fst, read_fst, write_fst
 from nunatak.decoding.graph.grammar import make_grammar
 from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst
 from nunatak.decoding.graph.topology import add_ctc_topology
-from nunatak.errors import UserError, describe
-from nunatak.files import Stamp, digest, json_line, locked, remove_unfinished_writes, write_text
+from nunatak.errors import UserError
+from nunatak.files import (
+    Stamp,
+    cache_folder,
+    content_hash,
+    digest,
+    json_line,
+    locked,
+    remove_unfinished_writes,
+    write_text,
+)
 from nunatak.lm.arpa import read_arpa
 from nunatak.text.tokenizer import Tokenizer
 
@@ -60,7 +70,10 @@ def build_graph(tokenizer: Tokenizer, arpa_path: Path, out_dir: Path) -> list[Pa
 
 
 def cached_graph(tokenizer: Tokenizer, arpa_path: Path, cache_dir: Path) -> Path:
-    """The folder in `cache_dir` that holds the graph for these two, built if it is not there."""
+    """The folder that holds the graph for this tokenizer and model, built if it is missing.
+
+    It lies in `cache_dir`, or in the user's cache if `cache_dir` lacks it and is read-only.
+    """
     return _cached(build_graph, "HLG", tokenizer, arpa_path, cache_dir)
 
 
@@ -116,30 +129,32 @@ def _cached(
     cache_dir: Path,
 ) -> Path:
     key = digest(_FORMAT_VERSION, tokenizer.state(), content_hash(arpa_path))
-    folder = cache_dir / f"{name}-{key}"
+    build_in = partial(build, tokenizer, arpa_path)
+    try:
+        return _build_once(build_in, cache_dir / f"{name}-{key}", key, arpa_path)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise
+    folder = cache_folder("graphs") / f"{name}-{key}"
+    logger.info("%s cannot be written, so the graph is kept in %s.", cache_dir, folder.parent)
+    return _build_once(build_in, folder, key, arpa_path)
+
+
+def _build_once(
+    build_in: Callable[[Path], list[Path]], folder: Path, key: str, arpa_path: Path
+) -> Path:
     stamp = Stamp(folder / ".done", key)
     if stamp.is_current():
         return folder
     busy = f"{folder}: another process is still building this graph. Wait for it, or stop it."
-    with locked(cache_dir / f".{folder.name}.lock", wait_seconds=_BUILD_WAIT_SECONDS, busy=busy):
+    with locked(
+        folder.with_name(f".{folder.name}.lock"), wait_seconds=_BUILD_WAIT_SECONDS, busy=busy
+    ):
         if not stamp.is_current():  # another rank may have built it meanwhile
             logger.info("Building %s from %s", folder, arpa_path)
             stamp.clear()
             remove_unfinished_writes(folder)
             for scratch in folder.glob(".build-*"):
                 shutil.rmtree(scratch)
-            stamp.write(build(tokenizer, arpa_path, folder))
+            stamp.write(build_in(folder))
     return folder
-
-
-def content_hash(path: Path) -> str:
-    content = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                content.update(block)
-    except OSError as error:
-        raise UserError(
-            f"{path}: cannot be read ({describe(error)}). Give an ARPA file, or run stage 2."
-        ) from None
-    return content.hexdigest()
