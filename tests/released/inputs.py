@@ -3,6 +3,8 @@
 This file runs on the release's library, so its imports must keep the release's paths.
 """
 
+# isort: skip_file
+
 import json
 import re
 import shutil

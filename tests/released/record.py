@@ -3,6 +3,8 @@
 `make_fixtures.py` runs this on the release's library, so its imports must keep the release's paths.
 """
 
+# isort: skip_file
+
 import json
 import re
 import shutil
