@@ -6,7 +6,7 @@ file: it has the release's versions of them in `record.py`.
 
 import torch
 
-from nunatak.checkpoint import load_checkpoint
+from nunatak.checkpoints.file import load_checkpoint
 from nunatak.tasks.ctc import CtcTask
 from nunatak.tasks.ctc_losses import attention_losses
 
