@@ -1,5 +1,6 @@
 """Scoring, result files and the report."""
 
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from nunatak.decoding.report import write_report
 from nunatak.decoding.results import read_recogs, record_result, result_label, result_line
+from nunatak.files import json_line, read_records
 from nunatak.text.scoring import align, confidence_interval, write_errors, write_recogs
 
 
@@ -71,6 +73,61 @@ def test_report_shows_intervals_and_escapes_text(tmp_path):
     assert "&lt;script&gt;alert(1)" in page
     for shown in ("50.00 to 50.00", "lm-scale 0.3", "1 fell back to greedy"):
         assert shown in page and shown in result_line(result)
+
+
+SET = {"a": "A B", "b": "C"}
+
+
+def decode(exp, label, references=SET, hypothesis="A", **details):
+    scored = [align(name, text.split(), hypothesis.split()) for name, text in references.items()]
+    record_result(exp, "test", label, label, exp / "a.pt", "wer", scored, {"rtfx": 1, **details})
+
+
+def ranked(exp):
+    return [row.split()[0] for row in (exp / "wer-summary-test.txt").read_text().splitlines()[1:]]
+
+
+def report_tables(exp):
+    tables = write_report(exp, "title").read_text("utf-8").split("<table>")[1:]
+    return [re.findall(r"<td>(\w+)<div", table) for table in tables]
+
+
+@pytest.mark.parametrize(
+    ("references", "audio"),
+    [
+        ({"a": "A B"}, "1"),
+        ({"a": "A B", "c": "C"}, "1"),
+        ({"a": "A B", "b": "D"}, "1"),
+        ({"a": "C", "b": "A B"}, "1"),
+        (SET, "2"),
+    ],
+    ids=["fewer", "ids", "references", "swapped", "audio"],
+)
+def test_results_on_different_versions_of_a_set_are_kept_apart(tmp_path, references, audio):
+    decode(tmp_path, "old", set_fingerprint="1")
+    decode(tmp_path, "worse", references, "X Y Z", set_fingerprint=audio)
+    decode(tmp_path, "better", dict(reversed(references.items())), set_fingerprint=audio)
+    assert ranked(tmp_path) == ["better", "worse"]
+    assert report_tables(tmp_path) == [["worse", "better"], ["old"]]
+    decode(tmp_path, "back", hypothesis="X", set_fingerprint="1")
+    assert ranked(tmp_path) == ["old", "back"]
+    assert report_tables(tmp_path) == [["old", "back"], ["worse", "better"]]
+    assert len(read_records(tmp_path / "results.jsonl")) == 4
+
+
+def test_results_that_record_no_version_are_placed_by_their_recogs(tmp_path):
+    for label, references in [("other", {"a": "A B", "b": "D"}), ("same", SET), ("lost", SET)]:
+        decode(tmp_path, label, references)
+    results = read_records(tmp_path / "results.jsonl")
+    for result in results:
+        del result["references"]
+    (tmp_path / "results.jsonl").write_text("".join(map(json_line, results)))
+    (tmp_path / "recogs-test-lost.txt").unlink()
+    decode(tmp_path, "new", set_fingerprint="1")
+    assert ranked(tmp_path) == ["same", "new"]
+    assert report_tables(tmp_path) == [["same", "new"], ["lost"], ["other"]]
+    decode(tmp_path, "new", set_fingerprint="2")
+    assert ranked(tmp_path) == ["new"]
 
 
 def test_light_modules_import_no_torch():

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nunatak.errors import UserError
 from nunatak.files import digest, json_line, locked, read_lines, read_records, write_text
 from nunatak.text.scoring import (
     Metric,
@@ -17,6 +18,8 @@ from nunatak.text.scoring import (
     write_errors,
     write_recogs,
 )
+
+Result = dict[str, Any]  # a line of results.jsonl
 
 
 def result_label(
@@ -43,7 +46,11 @@ def record_result(
     metric: Metric,
     scored: Sequence[Scored],
     details: dict[str, Any],
-) -> dict[str, Any]:
+) -> Result:
+    """Write a decode's files, and rank it among the results on the same version of its set.
+
+    `details` goes into the result as it is. Its optional `set_fingerprint` identifies the audio.
+    """
     recogs = exp_dir / f"recogs-{test_set}-{label}.txt"
     write_recogs(recogs, scored)
     write_errors(exp_dir / f"errs-{test_set}-{label}.txt", scored)
@@ -57,31 +64,62 @@ def record_result(
         "errors": sum(utterance.errors for utterance in scored),
         "ref_length": sum(len(utterance.reference) for utterance in scored),
         "utterances": len(scored),
+        "references": _references_hash(scored),
         **details,
         "recogs": recogs.name,
     }
     with locked(exp_dir / ".results.lock", wait_seconds=math.inf, busy=""):  # parallel decodes
         results = [*read_records(exp_dir / "results.jsonl"), result]
         write_text(exp_dir / "results.jsonl", "".join(map(json_line, results)))
-        rates = {
-            r["recogs"].removeprefix(f"recogs-{test_set}-").removesuffix(".txt"): r["error_rate"]
-            for r in results
-            if (r["set"], r["metric"]) == (test_set, metric)
-        }
-        rows = (
-            f"{name}\t{round(rates[name], 2)}\n" for name in sorted(rates, key=rates.__getitem__)
+        comparable = next(
+            version
+            for version in results_by_version(exp_dir)
+            if version[-1]["recogs"] == recogs.name
         )
+        rows = []
+        for other in sorted(comparable, key=lambda other: other["error_rate"]):
+            settings = other["recogs"].removeprefix(f"recogs-{test_set}-").removesuffix(".txt")
+            rows.append(f"{settings}\t{round(other['error_rate'], 2)}\n")
         summary = f"settings\t{metric.upper()}\n{''.join(rows)}"
         write_text(exp_dir / f"{metric}-summary-{test_set}.txt", summary)
     return result
 
 
-def latest_results(exp_dir: Path) -> list[dict[str, Any]]:
-    """The results whose files have not been replaced by a later decode, oldest first."""
-    newest_first: dict[str, dict[str, Any]] = {}
-    for result in reversed(read_records(exp_dir / "results.jsonl")):
-        newest_first.setdefault(result["recogs"], result)
-    return list(newest_first.values())[::-1]
+def results_by_version(exp_dir: Path) -> list[list[Result]]:
+    """The results in groups that can be compared: one set, metric, references and audio.
+
+    A result is left out once a later decode has replaced its files. The results of a group are
+    oldest first, and the groups are in the order of their newest results.
+    """
+    results = read_records(exp_dir / "results.jsonl")
+    newest = {result["recogs"]: result for result in results}
+    # A result with no fingerprint counts as having the first one recorded for its references.
+    first_audio: dict[tuple[str, str | None], Any] = {}
+    for result in results:
+        if "set_fingerprint" in result:
+            first_audio.setdefault(
+                (result["set"], result.get("references")), result["set_fingerprint"]
+            )
+    versions: dict[str, list[Result]] = {}
+    for result in results:
+        if newest[result["recogs"]] is result:
+            references = result.get("references") or _references_from_recogs(exp_dir, result)
+            audio = result.get("set_fingerprint", first_audio.get((result["set"], references)))
+            key = digest(result["set"], result["metric"], references, audio)
+            versions[key] = [*versions.pop(key, []), result]  # moves the group to the end
+    return list(versions.values())
+
+
+def _references_hash(scored: Sequence[Scored]) -> str:
+    return digest(sorted((utterance.id, utterance.reference) for utterance in scored))
+
+
+def _references_from_recogs(exp_dir: Path, result: Result) -> str:
+    """The hash for a result that has none. Without its recogs, it is compared with nothing."""
+    try:
+        return _references_hash(read_recogs(exp_dir / result["recogs"]))
+    except (UserError, ValueError, SyntaxError):
+        return digest(result["recogs"])
 
 
 def read_recogs(path: Path) -> list[Scored]:
@@ -94,7 +132,7 @@ def read_recogs(path: Path) -> list[Scored]:
     return scored
 
 
-def result_notes(result: dict[str, Any]) -> str:
+def result_notes(result: Result) -> str:
     """The scales, where they were tuned, and the fallbacks."""
     names = ("lm_scale", "length_bonus", "attention_scale")
     notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in names if name in result]
@@ -105,7 +143,7 @@ def result_notes(result: dict[str, Any]) -> str:
     return ", ".join(notes)
 
 
-def result_line(result: dict[str, Any]) -> str:
+def result_line(result: Result) -> str:
     interval = ", 95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if "ci95" in result else ""
     notes = result_notes(result)
     return (
