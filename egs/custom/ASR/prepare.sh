@@ -8,6 +8,7 @@ units='' vocab_size='' corpus_may_be_file=true
 option audio_column "" "Name or number of the column of audio paths (default: by its name)"
 option text_column "" "Name or number of the column of transcripts (default: by its name)"
 option speaker_column "" "Name or number of the column of speakers (default: by its name)"
+option skip_tables "" "Do not read these files of the corpus folder"
 option allow_commands false "Run the shell commands in wav.scp or lhotse manifests"
 option dev_share 0.1 "Share for dev, if the corpus has none"
 option test_share 0.1 "Share for test, if the corpus has no splits"
@@ -26,7 +27,7 @@ if $demo; then die "the custom recipe has no demo. Give your corpus with --corpu
 if was_given corpus_dir && ! was_given allow_commands; then allow_commands=false; fi
 
 export NUNATAK_RECIPE_FLAGS=""
-for name in audio_column text_column speaker_column allow_commands dev_share test_share \
+for name in audio_column text_column speaker_column skip_tables allow_commands dev_share test_share \
   split_seed text_case punctuation sample_rate; do
   [[ -z ${!name} ]] || NUNATAK_RECIPE_FLAGS+=" --$name='${!name//\'/\'\\\'\'}'"
   if ((stage == 2)) && ! grep -qixF "$name=${!name}" "$memory"; then

@@ -1,4 +1,4 @@
-"""From the rows of a table, or the objects of a JSONL manifest, to utterances."""
+"""Turns the rows of a table, or the objects of a JSONL manifest, into utterances."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,10 @@ from typing import NamedTuple
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.paths import AudioFinder, faulty, parse_seconds
+from nunatak.prepare.importers.paths import AudioFinder, faulty
+from nunatak.prepare.importers.times import TIME_ROLES, SpanReader, time_names
 
-# For each role, groups of names. A later group counts only if no earlier one is there.
+# Each role has groups of names. A later group counts only if no name of an earlier one is there.
 _USUAL_NAMES = {
     "audio": (
         "audiofilepath audiopath audiofile audiofilename wavpath wavfile wavfilename filepath path",
@@ -20,20 +21,25 @@ _USUAL_NAMES = {
     "speaker": ("speaker speakerid spk spkid clientid", "speakername"),
     "id": ("id uttid utteranceid key segmentid", "utt"),
     "part": ("split", "subset partition set"),
-    "start": ("start offset starttime begin begintime startms offsetms",),
-    "end": ("end endtime stop endms",),
-    "duration": ("duration dur durationms",),
+    "start": (
+        "start offset starttime begin begintime startms offsetms",
+        time_names("start offset starttime begin begintime"),
+    ),
+    "end": ("end endtime stop endms", time_names("end endtime stop stoptime")),
+    "duration": ("duration dur durationms", time_names("duration dur")),
 }
 
 
 class Row(NamedTuple):
+    """One row of a table: its line number, and its cells by column name or else its fault."""
+
     line: int
-    cells: Mapping[str, str]  # by column name
+    cells: Mapping[str, str]
     fault: str = ""
 
 
 def _plain(name: str) -> str:
-    """`Start (s)`, `start_sec` and `START` are one name."""
+    """Simplify a column's name, so that `Start (s)`, `start_sec` and `START` are the same."""
     return re.sub(r"[\W_]", "", re.sub(r"[\W_](s|secs?|seconds)\W*$", "", name.lower()))
 
 
@@ -52,7 +58,7 @@ def roles_named(names: Sequence[str], options: CorpusOptions) -> set[str]:
 
 
 def choose_columns(names: Sequence[str], place: str, options: CorpusOptions) -> dict[str, str]:
-    """The column of each role that has one. `place` is the header's file:line."""
+    """Return the column of each role that has one. `place` is the header's file:line."""
     columns = {}
     for role in _USUAL_NAMES:
         found, has_flag = _candidates(role, names, options), hasattr(options, f"{role}_column")
@@ -73,34 +79,35 @@ def choose_columns(names: Sequence[str], place: str, options: CorpusOptions) -> 
 def to_utterances(
     path: Path, rows: Sequence[Row], columns: Mapping[str, str], *, comma_is_decimal: bool
 ) -> list[Utterance]:
-    def cell(row: Row, role: str) -> str:
-        return row.cells.get(columns[role], "").strip() if role in columns else ""
-
-    times = (cell(row, role) for row in rows for role in ("start", "end", "duration"))
-    comma_is_decimal |= any(re.fullmatch(r"0,\d+|\d+,(\d\d?|\d{4,})", time) for time in times)
-
-    def seconds(row: Row, role: str) -> float | None:
-        if not (text := cell(row, role)):
-            return None
-        unit = 1000 if _plain(columns[role]).endswith("ms") else 1
-        return parse_seconds(text, comma_is_decimal=comma_is_decimal) / unit
-
-    find = AudioFinder(path, [cell(row, "audio") for row in rows])
+    """Make an utterance of each row. `columns` gives the column of each role."""
+    cells = [
+        {role: row.cells[name].strip() for role, name in columns.items() if name in row.cells}
+        for row in rows
+    ]
+    time_columns = {role: _plain(columns[role]) for role in TIME_ROLES if role in columns}
+    spans = SpanReader(time_columns, cells, comma_is_decimal=comma_is_decimal)
+    find = AudioFinder(path, [cell.get("audio", "") for cell in cells])
     utterances = []
-    for row in rows:
-        source, name = f"{path}:{row.line}", cell(row, "id")
+    for row, cell in zip(rows, cells, strict=True):
+        source, name = f"{path}:{row.line}", cell.get("id", "")
         try:
-            if row.fault or not cell(row, "audio"):
+            if row.fault or not cell.get("audio"):
                 raise ValueError(row.fault or "no audio file is named")
-            start, end = seconds(row, "start"), seconds(row, "end")
-            # Without a start, a duration only describes the file, and is often rounded.
-            if start is not None and end is None and (duration := seconds(row, "duration")):
-                end = start + duration
+            audio = find(cell["audio"])
+            start, end = spans.read(cell, audio)
         except ValueError as error:
-            utterances.append(faulty(source, str(error), name))
+            utterances.append(faulty(source, str(error), name)._replace(part=cell.get("part", "")))
             continue
-        audio, text, speaker = find(cell(row, "audio")), cell(row, "text"), cell(row, "speaker")
         utterances.append(
-            Utterance(cell(row, "part"), name, audio, text, speaker, source, start or 0.0, end)
+            Utterance(
+                part=cell.get("part", ""),
+                id=name,
+                audio=audio,
+                text=cell.get("text", ""),
+                speaker=cell.get("speaker", ""),
+                source=source,
+                start=start,
+                end=end,
+            )
         )
     return utterances

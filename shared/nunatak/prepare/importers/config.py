@@ -1,4 +1,4 @@
-"""How a user's corpus is read and split."""
+"""The flags that say how a user's corpus is read and split."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,26 @@ from nunatak.errors import UserError
 class CorpusOptions:
     """Your corpus."""
 
-    audio_column: str | None = option(None, "Name or number of the column of audio paths")
-    text_column: str | None = option(None, "Name or number of the column of transcripts")
-    speaker_column: str | None = option(None, "Name or number of the column of speakers")
-    allow_commands: bool = option(False, "Run the shell commands in wav.scp or lhotse manifests")
-    dev_share: float = option(0.1, "Share for dev, if it is made", at_least=0, at_most=1)
-    test_share: float = option(0.1, "Share for test, if it is made", at_least=0, at_most=1)
-    split_seed: int = option(0, "Seeds the splits that are made", at_least=0)
+    audio_column: str | None = option(
+        None, "Take the audio paths from this column, given by its name or its number."
+    )
+    text_column: str | None = option(
+        None, "Take the transcripts from this column, given by its name or its number."
+    )
+    speaker_column: str | None = option(
+        None, "Take the speakers from this column, given by its name or its number."
+    )
+    skip_tables: str | None = option(
+        None, "Do not read these files of the corpus folder. Give names such as 'old.csv,*.json'."
+    )
+    allow_commands: bool = option(False, "Run the shell commands in wav.scp or lhotse manifests.")
+    dev_share: float = option(
+        0.1, "Hold out this share as dev, if the corpus has no dev part.", at_least=0, at_most=1
+    )
+    test_share: float = option(
+        0.1, "Hold out this share as test, if the corpus has no splits.", at_least=0, at_most=1
+    )
+    split_seed: int = option(0, "This seed decides which utterances are held out.", at_least=0)
 
     def __post_init__(self) -> None:
         if self.dev_share + self.test_share > 1:

@@ -18,7 +18,7 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, 
 
 
 def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """(line, object), with None for a line that holds no object. Also reads one JSON list."""
+    """Yield each line's number and its object, or None if it holds none. A JSON list works too."""
     lines = read_lines(path, normalize=False)
     for count, (number, line) in enumerate(lines):
         if not count and (line.lstrip()[:1] == "[" or line.strip() == "{"):
@@ -34,7 +34,7 @@ def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
 def _spread_objects(
     path: Path, lines: list[tuple[int, str]]
 ) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """Objects in a list, or indented over several lines."""
+    """Yield the objects of a JSON list, or objects that are indented over several lines."""
     text, position, row = "\n".join(line for _, line in lines), 0, 0
     while position < len(text):
         if text[position] in "[], \t\n":
@@ -59,8 +59,10 @@ def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
     def row(line: int, record: dict[str, Any] | None) -> Row:
         if record is None:
             return Row(line, {}, NOT_JSON)
+        if columns["text"] not in record:  # This is not the same as a transcript of no words.
+            return Row(line, {}, f"the object has no {columns['text']}")
         cells = {name: record[name] for name in columns.values() if record.get(name) is not None}
-        if isinstance(audio := cells.get(columns["audio"]), dict):  # as Hugging Face writes it
+        if isinstance(audio := cells.get(columns["audio"]), dict):  # Hugging Face writes this.
             cells[columns["audio"]] = audio.get("path")
         for name, value in cells.items():
             if not isinstance(value, str) or "\0" in value or not _is_text(value):

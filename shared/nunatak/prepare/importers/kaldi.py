@@ -16,10 +16,12 @@ from nunatak.prepare.importers.paths import NEEDS_CONSENT, AudioFinder, faulty, 
 
 logger = logging.getLogger(__name__)
 
-_ROUNDING_SECONDS = 0.5  # reco2dur is often rounded
+_ROUNDING_SECONDS = 0.5  # The lengths in reco2dur are often rounded.
 
 
 class _Value(NamedTuple):
+    """What follows the id on a line of a Kaldi file, and that line's file:line."""
+
     text: str
     source: str
 
@@ -68,7 +70,8 @@ def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
             raise ValueError("the audio has no line in text")
         audio, text = recordings[recording].text, texts[name].text
         speaker = speakers[name].text if name in speakers else ""
-        made = Utterance("", name, folder, text, speaker, source, start, end, recording)
+        made = Utterance(part="", id=name, audio=folder, text=text, speaker=speaker, source=source)
+        made = made._replace(start=start, end=end, recording=recording)
         if audio.endswith("|"):
             if not options.allow_commands:
                 return faulty(recordings[recording].source, NEEDS_CONSENT, name)
@@ -92,10 +95,10 @@ def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
 
 def _warn_of_wrong_durations(durations: dict[str, _Value], audio: dict[str, Path]) -> None:
     for name in [name for name in durations if name in audio]:
-        with suppress(AudioError, ValueError):  # unreadable audio is listed later
+        with suppress(AudioError, ValueError):  # Unreadable audio is listed later.
             info, stated = audio_info(audio[name]), parse_seconds(durations[name].text)
             if abs((seconds := info.samples / info.sample_rate) - stated) > _ROUNDING_SECONDS:
                 logger.warning(
-                    "%s: %s lasts %.2f s, not %g s. The audio's own length is used.",
-                    *(durations[name].source, name, seconds, stated),
+                    f"{durations[name].source}: {name} lasts {seconds:.2f} s, not {stated:g} s. "
+                    "The audio's own length is used."
                 )

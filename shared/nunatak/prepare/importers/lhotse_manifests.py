@@ -15,10 +15,12 @@ _MALFORMED = (KeyError, TypeError, AttributeError, IndexError)
 
 
 class _Segment(NamedTuple):
+    """A supervision with its recording, and the file:line that it comes from."""
+
     source: str
     supervision: Record
     recording: Record
-    offset: str = "0"  # of the cut, from which the supervision's start counts
+    offset: str = "0"  # The cut starts here, and the supervision's start counts from the cut's.
 
 
 def manifest_kind(record: Record) -> str | None:
@@ -44,8 +46,12 @@ def _of_cuts(path: Path) -> Iterator[_Segment | Utterance]:
                 yield _Segment(source, supervision, cut["recording"], cut.get("start", "0"))
 
 
+def recordings_beside(supervisions: Path) -> Path:
+    return supervisions.with_name(supervisions.name.replace("supervisions", "recordings"))
+
+
 def _of_supervisions(path: Path) -> Iterator[_Segment | Utterance]:
-    beside = path.with_name(path.name.replace("supervisions", "recordings"))
+    beside = recordings_beside(path)
     if beside == path or not beside.is_file():
         raise UserError(
             f"{path} holds supervisions. Put their recordings beside it, in a file of the same "
@@ -73,7 +79,7 @@ def _of_supervisions(path: Path) -> Iterator[_Segment | Utterance]:
 
 
 def _utterance(segment: _Segment, folder: Path, options: CorpusOptions) -> Utterance:
-    """Its path is as the manifest spells it."""
+    """Make an utterance whose audio path is still as the manifest spells it."""
     supervision, recording = segment.supervision, segment.recording
     if any(change["name"] != "Resample" for change in recording.get("transforms") or ()):
         raise ValueError("the audio is perturbed; use the plain cuts, as training perturbs them")
@@ -89,17 +95,17 @@ def _utterance(segment: _Segment, folder: Path, options: CorpusOptions) -> Utter
     start = max(0.0, parse_seconds(segment.offset) + float(supervision["start"]))
     is_one_of_several = len(wanted) == 1 < len(audio["channels"])
     return Utterance(
-        "",
-        supervision["id"].strip(),
-        Path(audio["source"]) if audio["type"] == "file" else folder,
-        (supervision.get("text") or "").strip(),
-        (supervision.get("speaker") or "").strip(),
-        segment.source,
-        start,
-        start + parse_seconds(supervision["duration"]),
-        recording["id"].strip(),
-        audio["channels"].index(*wanted) if is_one_of_several else None,
-        audio["source"] if audio["type"] == "command" else "",
+        part="",
+        id=supervision["id"].strip(),
+        audio=Path(audio["source"]) if audio["type"] == "file" else folder,
+        text=None if supervision.get("text") is None else supervision["text"].strip(),
+        speaker=(supervision.get("speaker") or "").strip(),
+        source=segment.source,
+        start=start,
+        end=start + parse_seconds(supervision["duration"]),
+        recording=recording["id"].strip(),
+        channel=audio["channels"].index(*wanted) if is_one_of_several else None,
+        command=audio["source"] if audio["type"] == "command" else "",
     )
 
 

@@ -1,61 +1,77 @@
-"""What the readers share: utterances as a file states them, their paths and their times."""
+"""What the readers share: finding the audio that a file names, reading times, and faults."""
 
+import functools
 import math
 import os
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance
 
-AUDIO_SUFFIXES = (
-    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".m4a", ".aac", ".mp4", ".webm"),
-    *(".wma", ".aif", ".aiff", ".au", ".sph"),
-)
 NEEDS_CONSENT = "the audio comes from a command; read it, then give --allow-commands true"
-_PATHS_TRIED = 200  # in choosing the folder that a file's relative paths start from
+_PATHS_TRIED = 200  # So many paths are tried to find the folder that relative paths start from.
+_PREFERRED = {".wav": 0, ".flac": 1}  # These win if a recording is there in several formats.
 
 
 def faulty(source: str, cause: str, name: str = "") -> Utterance:
-    """A line that gives no utterance. It is listed with the other faults."""
-    return Utterance("", name or source, Path(), "", "", source, fault=cause)
+    """Stand in for a line that gives no utterance, so that it is listed with the other faults."""
+    return Utterance(
+        part="", id=name or source, audio=Path(), text="", speaker="", source=source, fault=cause
+    )
 
 
 def _spellings(name: str) -> Iterable[str]:
-    """As written, then as Windows and macOS write the same path."""
+    """Return a path as it is written, and then as Windows and macOS would write it."""
     names = (name, name.replace("\\", "/"))
     forms = (unicodedata.normalize(form, n) for n in names for form in ("NFC", "NFD"))
     return dict.fromkeys([*names, *forms])
 
 
-def _find(folder: Path, name: str) -> Path | None:
-    for spelling in _spellings(name):
-        path = os.path.join(folder, os.path.expanduser(spelling))
-        endings = ("",) if name.lower().endswith(AUDIO_SUFFIXES) else ("", *AUDIO_SUFFIXES)
-        for ending in endings:
-            if os.path.isfile(path + ending):
-                return Path(path + ending)
-    return None
+def _suffixes_by_stem(folder: str) -> dict[str, list[str]]:
+    suffixes = defaultdict(list)
+    for name in sorted(os.listdir(folder)) if os.access(os.path.join(folder, "."), os.R_OK) else ():
+        stem, suffix = os.path.splitext(name)
+        suffixes[stem].append(suffix)
+    return suffixes
 
 
 class AudioFinder:
-    """Finds the audio that a file names. All its relative paths start from one folder."""
+    """Finds the audio that a table or manifest names, with or without its suffix.
+
+    All relative paths of one listing start from the same folder, which is chosen by trying some.
+    """
 
     def __init__(self, listing: Path, names: Sequence[str]) -> None:
+        self._suffixes_in = functools.cache(_suffixes_by_stem)
         home = listing.parent
         # Common Voice and LJSpeech name bare files. Kaldi, WeNet and lhotse start above data/.
         folders = [home, home / "clips", home / "wavs", home / "audio", *home.parents[:3]]
         relative = [name for name in names if name and not os.path.isabs(name)]
         sample = relative[:: len(relative) // _PATHS_TRIED + 1]
-        self._folder = next((f for f in folders if any(_find(f, name) for name in sample)), home)
+        self._folder = next((f for f in folders if any(self._find(f, n) for n in sample)), home)
 
     def __call__(self, name: str) -> Path:
-        return _find(self._folder, name) or self._folder / name
+        return self._find(self._folder, name) or self._folder / name
+
+    def _find(self, folder: Path, name: str) -> Path | None:
+        for spelling in _spellings(name):
+            path = os.path.join(folder, os.path.expanduser(spelling))
+            if os.path.isfile(path):
+                return Path(path)
+            parent, stem = os.path.split(path)
+            suffixes = self._suffixes_in(parent).get(stem, [])
+            for suffix in sorted(suffixes, key=lambda s: _PREFERRED.get(s, len(_PREFERRED))):
+                if holds_audio(Path(path + suffix)):
+                    return Path(path + suffix)
+        return None
 
 
 def parse_seconds(text: str, *, comma_is_decimal: bool = True) -> float:
-    """Seconds from `1.5`, `1,5` or `0:01:02.5`. The ValueError says what is wrong."""
+    """Read `1.5`, `1,5` or `0:01:02.5` as seconds, or raise a ValueError that says why not."""
     if not comma_is_decimal and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"the time {text} can be read in two ways; write it with a decimal point")
     try:

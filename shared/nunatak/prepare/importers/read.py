@@ -1,4 +1,4 @@
-"""A user's corpus as utterances, each with a part and an id of its own."""
+"""Reads a user's corpus as utterances, each with a part and an id of its own."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nunatak.data.corpus import Utterance
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.detect import read_forms
+from nunatak.prepare.importers.folder import read_corpus
 from nunatak.prepare.importers.splits import assign_parts
 
 logger = logging.getLogger(__name__)
@@ -20,9 +20,10 @@ MAX_TEXT_CHARACTERS = 20_000
 def read_user_corpus(
     corpus: Path, options: CorpusOptions, normalize: Callable[[str], str]
 ) -> list[Utterance]:
-    """Nothing is left out here: an utterance that cannot be used carries its fault."""
-    utterances = _named(read_forms(corpus, options))
+    """Return every utterance. Nothing is left out: one that cannot be used carries its fault."""
+    utterances = _named(read_corpus(corpus, options))
     first_places: dict[tuple[str, str], str] = {}
+    is_all_held_out = options.dev_share + options.test_share == 1
 
     def fault(utterance: Utterance) -> str:
         key = utterance.part, utterance.id
@@ -31,9 +32,13 @@ def read_user_corpus(
         first_places[key] = utterance.source
         if not utterance.command and not os.path.isfile(utterance.audio):
             return f"the audio file is missing, {utterance.audio}"
-        if len(utterance.text or "") > MAX_TEXT_CHARACTERS:
+        if utterance.text is None:
+            return "the audio has no transcript"
+        if len(utterance.text) > MAX_TEXT_CHARACTERS:
             return f"the transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters"
-        return "" if normalize(utterance.text or "") else "the transcript is empty"
+        # A reference of no words is valid in a score, where all that is heard counts as inserted.
+        is_scored = utterance.part.startswith(("dev", "test")) or is_all_held_out
+        return "" if is_scored or normalize(utterance.text) else "the transcript is empty"
 
     utterances = [u._replace(fault=u.fault or fault(u)) for u in utterances]
     utterances = assign_parts(utterances, corpus, options)
@@ -42,8 +47,8 @@ def read_user_corpus(
 
 
 def _as_id(name: str) -> str:
-    """Files of results part their columns by white space."""
-    name = name.encode(errors="replace").decode()  # a file name may be any bytes
+    """Remove white space from a name, since it parts the columns in files of results."""
+    name = name.encode(errors="replace").decode()  # A file name may be any bytes.
     return "_".join(unicodedata.normalize("NFC", name).split())
 
 
@@ -60,9 +65,11 @@ def _named(utterances: Sequence[Utterance]) -> list[Utterance]:
     for u in utterances:
         if not u.fault:
             recording = u.recording or recording_name(u.audio)
-            is_segment = bool(u.start) or u.end is not None
-            name = u.id or recording + f"-{round(1000 * u.start):08}" * is_segment
-            u = u._replace(id=name, recording=_as_id(recording) * is_segment)
+            if u.start or u.end is not None:
+                name = u.id or f"{recording}-{round(1000 * u.start):08}"
+                u = u._replace(id=name, recording=_as_id(recording))
+            else:
+                u = u._replace(id=u.id or recording, recording="")
         named.append(u._replace(id=_as_id(u.id)))
     return named
 
@@ -74,7 +81,6 @@ def _warn_of_leaks(utterances: Sequence[Utterance]) -> None:
     trained = {sound(u) for u in utterances if u.part.startswith("train")}
     if leaks := [u for u in utterances if not u.part.startswith("train") and sound(u) in trained]:
         logger.warning(
-            "%d utterances of dev or test are also in train, which flatters the scores. The first "
-            "is at %s.",
-            *(len(leaks), leaks[0].source),
+            f"{len(leaks)} utterances of dev or test are also in train, which flatters the scores. "
+            f"The first is at {leaks[0].source}."
         )

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
-from nunatak.prepare.importers.paths import AUDIO_SUFFIXES, faulty
+from nunatak.prepare.importers.paths import faulty
 from nunatak.prepare.importers.splits import role_of_folder
 
 _TEXT_SUFFIXES = (".txt", ".lab")
@@ -17,9 +18,6 @@ _NO_TRANSCRIPTS = re.compile(r"readme|licen[sc]e|copying|notes?$", re.IGNORECASE
 
 
 def _key(path: Path) -> str:
-    """The same for a.wav, a.txt and a.wav.txt."""
-    path = path.with_suffix("")
-    path = path.with_suffix("") if path.suffix.lower() in AUDIO_SUFFIXES else path
     return unicodedata.normalize("NFC", str(path))
 
 
@@ -36,26 +34,35 @@ def _transcript(paths: Sequence[Path]) -> str:
 
 
 def read_sidecars(folder: Path, files: Sequence[Path]) -> list[Utterance]:
-    """[] if no audio file has a transcript beside it."""
-    transcripts = defaultdict(list)
+    """Pair each recording with its transcript. The list is empty if no recording has one."""
+    transcripts, others = defaultdict(list), []
     for path in files:
         if path.suffix.lower() in _TEXT_SUFFIXES:
-            transcripts[_key(path)].append(path)
-    audio = [(path, _key(path)) for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
-    if not any(key in transcripts for _, key in audio):
+            transcripts[_key(path.with_suffix(""))].append(path)
+        else:
+            others.append(path)
+
+    def beside(audio: Path) -> list[Path]:
+        """The transcript of a.wav is a.txt or a.wav.txt."""
+        keys = {_key(audio), _key(audio.with_suffix(""))}
+        return sorted(path for key in keys for path in transcripts.get(key, ()))
+
+    if not any(beside(path) and holds_audio(path) for path in others):
         return []
-    found = []
-    for path, key in audio:
-        if key not in transcripts:
+    found, paired = [], set()
+    for path in filter(holds_audio, others):
+        if not (texts := beside(path)):
             found.append(faulty(str(path), "the audio has no .txt or .lab beside it", path.stem))
             continue
-        source, part = str(transcripts[key][0]), role_of_folder(path.parent.relative_to(folder))
+        paired.update(texts)
+        source, part = str(texts[0]), role_of_folder(path.parent.relative_to(folder))
         try:
-            found.append(Utterance(part, "", path, _transcript(transcripts[key]), "", source))
+            text = _transcript(texts)
         except UserError as error:
             found.append(faulty(source, str(error).removeprefix(f"{source}: "), path.stem))
-    heard = {key for _, key in audio}
-    for key, (path, *_) in transcripts.items():
-        if key not in heard and not _NO_TRANSCRIPTS.match(path.stem):
+            continue
+        found.append(Utterance(part=part, id="", audio=path, text=text, speaker="", source=source))
+    for path, *_ in transcripts.values():
+        if path not in paired and not _NO_TRANSCRIPTS.match(path.stem):
             found.append(faulty(str(path), "the transcript has no audio beside it", path.stem))
     return found

@@ -1,4 +1,4 @@
-"""Train, dev and test: the given splits, and seeded ones where none are given."""
+"""Splits a corpus into train, dev and test: as it says, or by a seed where it says nothing."""
 
 import logging
 import re
@@ -18,12 +18,14 @@ _ROLES = {
     **dict.fromkeys(("dev", "devel", "development", "val", "valid", "validation"), "dev"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_MOST_OVERSHOOT = 1.5  # of a share, when whole speakers are held out
+_MOST_OVERSHOOT = 1.5  # Whole speakers may make a held-out part so many times its share.
 
 
 def role_of(name: str) -> str:
-    """train, dev or test for a name such as `my_valid_set.csv`; "" if it says none, or several."""
-    roles = {_ROLES[word] for word in re.findall("[a-z]+", name.lower()) if word in _ROLES}
+    """Return train, dev or test for a name such as `my_valid_set.csv`, or "" if it is unclear."""
+    # In the first Common Voice, `valid` says that listeners have validated the clips.
+    words = re.findall("[a-z]+", name.lower().replace("cv-valid-", ""))
+    roles = {_ROLES[word] for word in words if word in _ROLES}
     return roles.pop() if len(roles) == 1 else ""
 
 
@@ -32,10 +34,10 @@ def role_of_folder(relative: Path) -> str:
 
 
 def _hold_out(sizes: Counter[str], shares: dict[str, float], seed: int) -> dict[str, str]:
-    """The part of each group that leaves training. The order of the input changes nothing."""
+    """Choose the groups that leave training, and their parts, whatever the input's order."""
     free = sorted(sizes, key=lambda group: digest(seed, group))
     if sum(shares.values()) < 1:
-        free.remove(max(free, key=sizes.__getitem__))  # training keeps the largest
+        free.remove(max(free, key=sizes.__getitem__))  # Training keeps the largest group.
     parts: dict[str, str] = {}
     for part, share in shares.items():
         target, taken = share * sizes.total(), 0
@@ -51,7 +53,10 @@ def _hold_out(sizes: Counter[str], shares: dict[str, float], seed: int) -> dict[
 def assign_parts(
     utterances: Sequence[Utterance], corpus: Path, options: CorpusOptions
 ) -> list[Utterance]:
-    """Utterances without a part train. Dev, and test if nothing is given, come out of those."""
+    """Give every utterance a part. Those that have none are for training.
+
+    A dev part is held out of training if none is given, and a test part if neither is given.
+    """
     given = {u.part.partition("-")[0] for u in utterances if not u.fault} - {"", "train"}
     shares = {"test": 0 if given else options.test_share}
     shares["dev"] = 0 if "dev" in given else options.dev_share
@@ -80,7 +85,7 @@ def assign_parts(
                 for u in utterances
             ]
     if any(utterance.fault for utterance in utterances):
-        return utterances  # the list of faults says more
+        return utterances  # The list of faults will say more than the error below.
     raise UserError(
         f"{corpus}: {len(pool)} utterances are too few to make {' and '.join(shares)} from. Add "
         "more, or give --dev-share 0 --test-share 0."

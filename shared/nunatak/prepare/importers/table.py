@@ -11,22 +11,24 @@ from nunatak.errors import UserError
 from nunatak.files import MAX_LINE_CHARACTERS, read_lines
 from nunatak.prepare.importers.columns import Row, choose_columns, roles_named, to_utterances
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.paths import AUDIO_SUFFIXES
 
-HEADER_LINES = 30  # a header is looked for among so many lines
+HEADER_LINES = 30  # The header must be among the first so many lines.
 _DELIMITERS = "\t,;|"
 _MOST_LINES_IN_A_ROW = 50
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_AUDIO_NAME = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
+# A cell that ends like a file's name tells a row from a header, and from the rest of a sentence.
+FILE_NAME = re.compile(r"""[^\s.]\.(?:[a-z][a-z\d]{1,3}|[A-Z][A-Z\d]{1,3})(?=["']? *[\t,;|]|"?$)""")
 
 Line = tuple[int, str]
 
 
 class Header(NamedTuple):
+    """The line of a table that names its columns, and the character that parts its cells."""
+
     line: int
     delimiter: str
     names: list[str]
-    is_row: bool = False  # the table has no header, and its columns are numbered
+    is_row: bool = False  # True if the table has no header, and this is its first row.
 
 
 def _split(text: str, delimiter: str) -> list[str]:
@@ -43,7 +45,7 @@ def _split(text: str, delimiter: str) -> list[str]:
 
 
 def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
-    """The first line that names the audio and the text, or else the one that comes closest."""
+    """Find the first line that names the audio and the text, or else the one that comes closest."""
     best, best_score = None, (False, False, False, 1)
     is_numbered = all((c or "").isdecimal() for c in (options.audio_column, options.text_column))
     for number, text in lines[:HEADER_LINES]:
@@ -52,7 +54,7 @@ def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
                 names = [name.strip() for name in _split(text, delimiter)]
             except csv.Error:
                 continue
-            roles, is_row = roles_named(names, options), bool(_AUDIO_NAME.search(text))
+            roles, is_row = roles_named(names, options), bool(FILE_NAME.search(text))
             if is_numbered and {"audio", "text"} <= roles:
                 if is_row or not roles_named(names, CorpusOptions()):
                     return Header(number, delimiter, [str(n + 1) for n in range(len(names))], True)
@@ -66,12 +68,16 @@ def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
 
 
 def _row_at(lines: Sequence[Line], first: int, header: Header) -> tuple[list[str] | None, int]:
-    """The cells of the row that begins at `first`, or None for bad quotes, and its last line."""
+    """Return the cells of the row that begins at `first`, and the index of its last line.
+
+    A quoted cell may span lines. The cells are None if the row's quotes do not pair up.
+    """
     text, alone = lines[first][1], None
     for last in range(first, min(len(lines), first + _MOST_LINES_IN_A_ROW)):
         if last > first:
             # A row of its own must not vanish into a quote that was left open.
-            if len(_AUDIO_NAME.findall(text := f"{text}\n{lines[last][1]}")) > 1:
+            text = f"{text}\n{lines[last][1]}"
+            if sum(bool(FILE_NAME.search(line)) for _, line in lines[first : last + 1]) > 1:
                 break
             if header.delimiter not in ",;" and text.count(header.delimiter) >= len(header.names):
                 break
@@ -108,7 +114,7 @@ def read_table(path: Path, options: CorpusOptions) -> list[Utterance]:
             f"{path}:{header.line if header else 1}: this is no table with a header, such as "
             "`path,text`. Add one, or number the columns: --audio-column 1 --text-column 2."
         )
-    while not header.names[-1]:  # a spreadsheet's empty columns
+    while not header.names[-1]:  # Spreadsheets save empty columns too.
         header.names.pop()
     columns = choose_columns(header.names, f"{path}:{header.line}", options)
     body = [line for line in lines if line[0] > header.line - header.is_row]

@@ -1,0 +1,228 @@
+"""Decides which files of a corpus folder are read, and refuses a folder that would lose a table."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from nunatak.audio.io import holds_audio
+from nunatak.data.corpus import Utterance, walk_files
+from nunatak.errors import UserError
+from nunatak.files import read_lines
+from nunatak.prepare.importers.columns import roles_named
+from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.detect import form_of, read_listing
+from nunatak.prepare.importers.lhotse_manifests import recordings_beside
+from nunatak.prepare.importers.paths import AudioFinder
+from nunatak.prepare.importers.sidecars import read_sidecars
+from nunatak.prepare.importers.splits import role_of, role_of_folder
+from nunatak.prepare.importers.table import HEADER_LINES, find_header
+
+logger = logging.getLogger(__name__)
+
+_TABLE = re.compile(r"\.(csv|tsv|tab|psv|jsonl?|ndjson|list|manifest)(\.gz)?$", re.IGNORECASE)
+_BINARY_TABLES = (".xlsx", ".xls", ".ods", ".parquet")  # These cannot be read, but must be noticed.
+_WORK_FILES = re.compile(r"data/(manifests/|fbank/|lm/|lang|train\.)|exp(\.old-\d+)?/")
+# Beside its splits, Common Voice lists all its clips again, and those that are not validated.
+_COMMON_VOICE_EXTRAS = re.compile(
+    r"(validated|invalidated|other|reported|clip_durations|(un)?validated_sentences)\.tsv"
+    r"|cv-(invalid|other-(train|dev|test))\.csv"
+)
+_SPLIT_DEPTH = 3  # The tables of the splits lie at most so many folders deep, if any table does.
+_MOST_TEXT_FILES = 20  # More .txt files than this in one folder are transcripts, and not tables.
+_NAMES_SHOWN = 8
+
+
+def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
+    """Read all that a file or a folder states. Ids and parts are "" where it states none."""
+    if corpus.is_file():
+        if options.skip_tables:
+            logger.warning("--skip-tables has no effect, since %s is one file.", corpus)
+        return read_listing(corpus, options)
+    files = _corpus_files(corpus, options)
+    tables = _tables(files, options)
+    found = [] if any(tables.values()) else read_sidecars(corpus, files)
+    parts = {} if found else _choose_tables(corpus, tables)
+    for path, part in parts.items():
+        found += [u._replace(part=u.part or part) for u in read_listing(path, options)]
+    _check_unread(corpus, [path for path in tables if path not in parts], found, options)
+    _warn_of_unlisted_audio(corpus, [path for path in files if path not in tables], found)
+    return found
+
+
+def _names(corpus: Path, paths: Sequence[Path]) -> str:
+    names = ", ".join(str(path.relative_to(corpus)) for path in paths[:_NAMES_SHOWN])
+    return f"{names} and {len(paths) - _NAMES_SHOWN} more" if paths[_NAMES_SHOWN:] else names
+
+
+def _corpus_files(corpus: Path, options: CorpusOptions) -> list[Path]:
+    """List the folder's files, less those that are not meant to be read."""
+    files = list(walk_files(corpus))
+    # People keep their work folder inside their corpus, and its manifests are not theirs.
+    for work in [path.parents[1] for path in files if path.match("data/prepare.conf")]:
+        prefix = os.path.join(work, "")
+        if work.is_relative_to(corpus):
+            files = [p for p in files if not _WORK_FILES.match(str(p).removeprefix(prefix))]
+    for pattern in filter(None, map(str.strip, (options.skip_tables or "").split(","))):
+        files = [path for path in files if not path.match(pattern)]
+    extras = [path for path in files if _COMMON_VOICE_EXTRAS.fullmatch(path.name)]
+    splits = [p for p in files if p.name in ("train.tsv", "cv-valid-train.csv")] if extras else []
+    homes = {path.parent for path in splits if "up_votes" in "".join(_head(path)[:1])}
+    if extras := [path for path in extras if path.parent in homes]:
+        logger.warning(
+            "This is Common Voice, so its validated train, dev and test are read, and not "
+            f"{_names(corpus, extras)}. To use one of those, give it as --corpus-dir."
+        )
+    return [path for path in files if path not in extras]
+
+
+def _head(path: Path) -> list[str]:
+    return [line for _, line in islice(read_lines(path, normalize=False), HEADER_LINES)]
+
+
+def _tables(files: Sequence[Path], options: CorpusOptions) -> dict[Path, str]:
+    """Return the form of each file that lists utterances, and "" for each that only may."""
+    kaldi = [path for path in files if path.name == "wav.scp"]
+    tables = dict.fromkeys(kaldi or [path for path in files if path.name == "feats.scp"], "kaldi")
+    texts = [path for path in files if path.suffix.lower() == ".txt"]
+    if texts:  # A .txt file that is named after another file is that file's transcript.
+        others = [path for path in files if path.suffix.lower() != ".txt"]
+        named = {
+            *others,
+            *(path.with_suffix("") for path in others if not _TABLE.search(path.name)),
+        }
+        texts = [path for path in texts if path.with_suffix("") not in named]
+    counts = Counter(path.parent for path in texts)
+    texts = [path for path in texts if counts[path.parent] <= _MOST_TEXT_FILES]
+    for path in [*(path for path in files if _TABLE.search(path.name)), *texts]:
+        tables[path] = ""
+        with suppress(UserError):  # The error is raised again if the file is read.
+            form, is_listing = form_of(path, options)
+            tables[path] = form if is_listing else ""
+    # lhotse's recordings are read with their supervisions, and its cuts say the same again.
+    supervisions = [path for path, form in tables.items() if form == "supervisions"]
+    recordings = set(map(recordings_beside, supervisions)) - set(supervisions)
+    roles = {role_of(path.name) for path in supervisions}
+    tables = {
+        path: form
+        for path, form in tables.items()
+        if path not in recordings and not (form == "cuts" and role_of(path.name) in roles)
+    }
+    exported = {path.with_suffix("") for path in tables}
+    binary = [path for path in files if path.suffix.lower() in _BINARY_TABLES]
+    return tables | {path: "" for path in binary if path.with_suffix("") not in exported}
+
+
+def _choose_tables(corpus: Path, tables: Mapping[Path, str]) -> dict[Path, str]:
+    """Return the tables to read, each with the part that its name gives it, or else with ""."""
+    if corpus / "wav.scp" in tables:
+        return {corpus / "wav.scp": ""}
+    kaldi_folders = {path.parent for path, form in tables.items() if form == "kaldi"}
+
+    def is_candidate(path: Path) -> bool:
+        if tables[path] == "kaldi":
+            return kaldi_folders.isdisjoint(path.parent.parents)
+        if path.suffix.lower() == ".txt":
+            return bool(tables[path]) and not kaldi_folders
+        is_readable = tables[path] != "recordings" and path.suffix.lower() not in _BINARY_TABLES
+        return is_readable and path.parent not in kaldi_folders
+
+    paths = list(filter(is_candidate, tables))
+    paths = [p for p in paths if len(p.relative_to(corpus).parts) <= _SPLIT_DEPTH] or paths
+    listings = [path for path in paths if tables[path]]
+    doubtful = [path for path in paths if not tables[path]]
+    if len(listings or doubtful) == 1 and not (listings and any(role_of(p.name) for p in doubtful)):
+        return {(listings or doubtful)[0]: ""}
+    if parts := _part_names(corpus, [*listings, *doubtful]):
+        return parts
+    if paths:
+        raise UserError(
+            f"{corpus} holds several lists ({_names(corpus, listings or doubtful)}), and none is "
+            "named train, dev or test. Give one of them as --corpus-dir."
+        )
+    unread = f" ({_names(corpus, list(tables))} cannot be read as one)" if tables else ""
+    raise UserError(
+        f"{corpus} holds no CSV or TSV table, JSONL or lhotse manifest{unread}, no wav.scp, and no "
+        "audio with a .txt or .lab beside it. See docs/your-own-data.md."
+    )
+
+
+def _part_names(corpus: Path, tables: Sequence[Path]) -> dict[Path, str]:
+    """Name each table's part after its file or else its folder, if one of them says a split.
+
+    Several tables of one split keep the words in which their names differ, as in `test-noisy`.
+    """
+    relative = {path: path.relative_to(corpus) for path in tables}
+    roles = {path: role_of(path.name) or role_of_folder(relative[path]) for path in tables}
+    roles = {path: role for path, role in roles.items() if role}
+    counts, names = Counter(roles.values()), {}
+    words = {path: re.findall(r"[^\W_]+", str(relative[path]).lower()) for path in roles}
+    for path, role in roles.items():
+        shared = set.intersection(*(set(words[p]) for p in roles if roles[p] == role))
+        own = [word for word in words[path] if word not in shared and role_of(word) != role]
+        names[path] = "-".join([role, *own]) if counts[role] > 1 else role
+    return names
+
+
+def _content(utterance: Utterance) -> tuple[object, ...]:
+    """Return what two rows have in common if they say the same, in whatever form."""
+    audio = utterance.command or os.path.normpath(utterance.audio)
+    text = " ".join((utterance.text or "").casefold().split())
+    return audio, utterance.start, text, utterance.fault
+
+
+def _names_recordings(path: Path, options: CorpusOptions) -> bool:
+    """Tell whether a file has a column of audio, or a cell near its top that is a recording."""
+    lines = _head(path)
+    header = find_header(list(enumerate(lines)), options)
+    has_column = header and "audio" in roles_named(header.names, CorpusOptions())
+    if has_column and path.suffix.lower() != ".txt":
+        return True
+    cells = [cell for line in lines for cell in re.split(r'\s*[\t,;|"]\s*', line) if cell]
+    find = AudioFinder(path, cells)
+    return any(os.path.isfile(audio) and holds_audio(audio) for audio in map(find, cells))
+
+
+def _check_unread(
+    corpus: Path, unread: Sequence[Path], found: Sequence[Utterance], options: CorpusOptions
+) -> None:
+    """Refuse the folder if a table that was not read may hold an utterance that was not found."""
+    contents = set(map(_content, found)) if unread else set()
+    lost, without_audio = [], []
+    for path in unread:
+        # Text that cannot be read is more likely a README than a table.
+        lists_utterances = path.suffix.lower() != ".txt"
+        try:
+            lists_utterances = form_of(path, CorpusOptions())[1] or _names_recordings(path, options)
+            if not lists_utterances:
+                without_audio.append(path)
+            elif not contents.issuperset(map(_content, read_listing(path, options))):
+                lost.append(path)
+        except UserError:
+            if lists_utterances:
+                lost.append(path)
+    if lost:
+        raise UserError(
+            f"{corpus}: {_names(corpus, lost)} would not be used. To use a table, put train, dev "
+            "or test into its name, or give it alone as --corpus-dir. To do without it, add "
+            f"--skip-tables '{','.join(str(p.relative_to(corpus)) for p in lost[:_NAMES_SHOWN])}'."
+        )
+    if without_audio := [path for path in without_audio if path.suffix.lower() != ".txt"]:
+        logger.warning("Not read, since they name no audio: %s.", _names(corpus, without_audio))
+
+
+def _warn_of_unlisted_audio(
+    corpus: Path, files: Sequence[Path], found: Sequence[Utterance]
+) -> None:
+    if any(utterance.command for utterance in found):
+        return  # Which files a command reads is not known.
+    listed = {os.path.normpath(utterance.audio) for utterance in found}
+    others = (path for path in files if str(path) not in listed and path.suffix.lower() != ".txt")
+    if unlisted := list(islice(filter(holds_audio, others), _NAMES_SHOWN + 1)):
+        more = " and others" if unlisted[_NAMES_SHOWN:] else ""
+        names = _names(corpus, unlisted[:_NAMES_SHOWN])
+        logger.warning("Not used, since no table that was read lists them: %s%s.", names, more)

@@ -1,0 +1,100 @@
+"""Reads where the segments of a table start and end, in seconds, milliseconds or samples."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from nunatak.audio.io import AudioError, audio_info
+from nunatak.prepare.importers.paths import parse_seconds
+
+Cells = Mapping[str, str]  # A row's cells, by the role of their column.
+
+TIME_ROLES = ("start", "end", "duration")
+_MILLISECONDS = ("ms", "msec", "millis", "milliseconds")
+_SAMPLES = ("sample", "samples")
+_ROUNDING_SECONDS = 0.5  # A stated duration may be rounded to whole seconds.
+
+
+def time_names(names: str) -> str:
+    """Join each of some column names, which spaces separate, to each name of a unit."""
+    return " ".join(name + unit for name in names.split() for unit in _MILLISECONDS + _SAMPLES)
+
+
+class SpanReader:
+    """Reads the start and the end of each row of one table.
+
+    `columns` has the simplified name of each time column by its role. A name may state a unit.
+    """
+
+    def __init__(
+        self, columns: Mapping[str, str], rows: Sequence[Cells], *, comma_is_decimal: bool
+    ) -> None:
+        self._columns = columns
+        times = (row.get(role, "") for row in rows for role in columns)
+        self._comma_is_decimal = comma_is_decimal or any(
+            re.fullmatch(r"0,\d+|\d+,(\d\d?|\d{4,})", time) for time in times
+        )
+        self._info_of = functools.cache(audio_info)
+        self._last_starts: dict[str, float] = defaultdict(float)
+        for row in rows:
+            with suppress(ValueError):  # The fault is listed when its row is read.
+                if start := self._number(row, "start"):
+                    audio = row.get("audio", "")
+                    self._last_starts[audio] = max(self._last_starts[audio], start)
+
+    def read(self, row: Cells, audio: Path) -> tuple[float, float | None]:
+        """Return seconds, with None for the audio's end. A ValueError says what is wrong."""
+        start, end = self._seconds(row, "start", audio), self._seconds(row, "end", audio)
+        if start is None:
+            has_length = end is not None or ("start" in row and row.get("duration"))
+            has_segments = "start" in row and row["audio"] in self._last_starts
+            if "start" in self._columns and (has_length or has_segments):
+                raise ValueError("the segment has no start; write 0 for the beginning of the audio")
+            return 0.0, end  # A duration alone only describes the file, and is often rounded.
+        if end is not None:
+            unit = self._unit(end - start, row, audio)
+            return start / unit, end / unit
+        if duration := self._seconds(row, "duration", audio):
+            return start, start + duration
+        if (self._number(row, "start") or 0) < self._last_starts.get(row["audio"], 0):
+            raise ValueError("the segment has no end, and a later one of the same audio follows")
+        return start, None
+
+    def _number(self, row: Cells, role: str) -> float | None:
+        text = row.get(role)
+        return parse_seconds(text, comma_is_decimal=self._comma_is_decimal) if text else None
+
+    def _seconds(self, row: Cells, role: str, audio: Path) -> float | None:
+        """Read a time in the unit that its column's name states, or else as seconds."""
+        if (number := self._number(row, role)) is None:
+            return None
+        if self._columns[role].endswith(_SAMPLES):
+            return number / self._sample_rate(audio)
+        return number / 1000 if self._columns[role].endswith(_MILLISECONDS) else number
+
+    def _unit(self, length: float, row: Cells, audio: Path) -> int:
+        """Return how many of the units of a segment's start and end make a second.
+
+        SpeechBrain's tables count them in samples, and only the duration in seconds shows it.
+        """
+        duration = 0.0
+        with suppress(ValueError):  # With a start and an end, a row can do without its duration.
+            duration = self._seconds(row, "duration", audio) or 0.0
+        if not duration or length < 100 * duration:
+            return 1
+        unit = 1000 if length < 3000 * duration else self._sample_rate(audio)
+        if abs(length / unit - duration) > min(_ROUNDING_SECONDS, duration / 3):
+            raise ValueError(
+                f"from start to end is {length:g}, which is not the duration of {duration:g} s in "
+                "seconds, in milliseconds or in samples of this audio"
+            )
+        return unit
+
+    def _sample_rate(self, audio: Path) -> int:
+        try:
+            return self._info_of(audio).sample_rate
+        except AudioError as error:
+            raise ValueError(f"{error.cause}, {audio}") from None
