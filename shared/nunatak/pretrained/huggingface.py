@@ -8,9 +8,11 @@ import logging
 import os
 import re
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
@@ -18,12 +20,14 @@ from nunatak.checkpoints.file import save_checkpoint
 from nunatak.errors import UserError, describe
 from nunatak.files import cache_folder, digest, file_state, locked
 from nunatak.models.config import ModelConfig
-from nunatak.models.encoders.huggingface import ARCHITECTURES, NETWORK_KEYS
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
+from nunatak.models.encoders.huggingface import ARCHITECTURES, NETWORK_KEYS, build_network
+from nunatak.pretrained.huggingface_vocabulary import Vocabulary
+from nunatak.text.tokenizer import CharTokenizer
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 1  # part of a converted file's name
+_LAYOUT = 2  # raise it when a model converts differently, so that earlier copies are not reused
+_PROBE_SAMPLES = 32_000
 _NEVER = -1e4  # the bias of a special token that the model lacks
 _OLD_NAMES = {
     ".weight_g": ".parametrizations.weight.original0",
@@ -117,36 +121,38 @@ def _weights(folder: Path) -> dict[str, Tensor]:
     return renamed
 
 
-def _vocabulary(folder: Path, blank: int, size: int) -> tuple[list[str], list[int | None]]:
-    """Our symbols, and for each its row in the model's output, if it has one."""
-    ids = _read_json(folder / "vocab.json")
-    settings = _read_json(folder / "tokenizer_config.json", is_needed=False)
-    if not all(isinstance(row, int) for row in ids.values()):
-        raise UserError(f"{folder}/vocab.json has several languages. Save the model with one.")
-
-    def special(name: str, default: str) -> str:
-        token = settings.get(f"{name}_token") or default
-        return token["content"] if isinstance(token, dict) else token
-
-    start, unknown, space = special("bos", "<s>"), special("unk", "<unk>"), "|"
-    space = special("word_delimiter", space)
-    ids = {symbol: row for symbol, row in ids.items() if row < size and row != blank}
-    symbols, rows = list(SPECIAL_SYMBOLS), [blank, ids.pop(start, None), ids.pop(unknown, None)]
-    ids.pop(special("eos", "</s>"), None)  # no CTC target holds it
-    for symbol in sorted(ids, key=ids.__getitem__):
-        cased = symbol.lower() if settings.get("do_lower_case") else symbol
-        symbols.append(WORD_START if symbol in (space, " ") else cased)
-        rows.append(ids[symbol])
-    return symbols, rows
+@torch.no_grad()
+def _probabilities_without_speech(
+    folder: Path, config: dict[str, Any], weights: dict[str, Tensor]
+) -> list[float]:
+    """Each output's mean probability over noise. Digital silence would not survive normalising."""
+    with torch.random.fork_rng(devices=[]):  # converting must not change a run's random numbers
+        torch.default_generator.manual_seed(0)
+        network = build_network(config).eval()
+        try:
+            network.load_state_dict(weights, strict=False, assign=True)
+        except RuntimeError:
+            raise UserError(
+                f"{folder}: the weights do not fit config.json. Fetch both again."
+            ) from None
+        hidden = network(torch.randn(1, _PROBE_SAMPLES)).last_hidden_state[0]
+    logits = hidden @ weights["output.weight"].T + weights["output.bias"]
+    return logits.softmax(dim=1).mean(dim=0).tolist()
 
 
 def _state(folder: Path) -> dict[str, Any]:
     config, weights = _architecture(folder), _weights(folder)
     audio = _read_json(folder / "processor_config.json", is_needed=False).get("feature_extractor")
     audio = audio or _read_json(folder / "preprocessor_config.json")
-    symbols, rows = _vocabulary(
-        folder, config.get("pad_token_id") or 0, len(weights["output.bias"])
+    vocabulary = Vocabulary(
+        folder / "vocab.json",
+        table=_read_json(folder / "vocab.json"),
+        settings=_read_json(folder / "tokenizer_config.json", is_needed=False),
+        size=len(weights["output.bias"]),
     )
+    probe = partial(_probabilities_without_speech, folder, config, weights)
+    blank = vocabulary.find_blank(config.get("pad_token_id") or 0, probe)
+    symbols, rows = vocabulary.symbols_and_rows(blank)
     absent = [i for i, row in enumerate(rows) if row is None]
     for name, filling in (("output.weight", 0.0), ("output.bias", _NEVER)):
         weights[name] = weights[name][[row or 0 for row in rows]]
@@ -168,7 +174,7 @@ def _state(folder: Path) -> dict[str, Any]:
 
 
 def _converted(folder: Path, name: str) -> Path:
-    """Converted once, into the user's cache."""
+    """The model as a checkpoint in the user's cache. It is converted again if its files change."""
     files = {str(path.resolve()): file_state(path) for path in folder.iterdir()}
     cache = cache_folder("models")
     path = cache / digest(files, _LAYOUT) / f"{name.rpartition('/')[2]}.pt"

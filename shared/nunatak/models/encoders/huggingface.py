@@ -25,7 +25,7 @@ NETWORK_KEYS = (
 )
 
 
-def _network(settings: dict[str, Any]) -> Any:
+def build_network(settings: dict[str, Any]) -> Any:
     """Its weights are left unset, since a checkpoint always fills them."""
     try:
         import transformers
@@ -57,7 +57,7 @@ class HuggingFaceCtc(CtcModel):
     ) -> None:
         super().__init__(config)
         self._network, self._normalizes, self._shift = network, normalizes, frame_shift
-        built = _network(network)
+        built = build_network(network)
         self.feature_extractor = built.feature_extractor
         self.feature_extractor._freeze_parameters()  # as in the paper's fine-tuning
         self.feature_projection, self.encoder = built.feature_projection, built.encoder
