@@ -19,7 +19,7 @@ from nunatak.recipe.prepare_step import StepPlace, module_for_preparation, run_s
 class Options(StageOneOptions):
     """Features."""
 
-    musan_dir: Path | None = option(None, "MUSAN, or any folder of WAV files of noise")
+    musan_dir: Path | None = option(None, "MUSAN, or any folder of recordings of noise")
     features: str = option("all", "all, or I/N: the share of task I, from 1, of N")
 
 

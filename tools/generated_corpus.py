@@ -16,7 +16,7 @@ from lhotse import LilcomChunkyWriter
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
 from nunatak.audio.io import AudioInfo
 from nunatak.data.workdir import Manifests, WorkDir
-from nunatak.prepare.manifests import recording_record
+from nunatak.prepare.records import recording_record
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer, Tokenizer
 
 Corpus = Literal["aishell", "librispeech"]

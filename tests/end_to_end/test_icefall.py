@@ -15,7 +15,7 @@ from nunatak.data.cuts import cut_text, load_features, read_manifest
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.files import read_records
-from nunatak.prepare.manifests import write_manifest
+from nunatak.prepare.records import write_manifest
 from nunatak.pretrained import icefall as icefall_weights
 from nunatak.recipe.asr import train_main
 from nunatak.recipe.decode import decode_main

@@ -140,7 +140,7 @@ def test_busy_port_of_a_multi_node_run_is_refused(work):
 @pytest.mark.parametrize("what", ["--lr", "the tokenizer", "the training data"])
 def test_rank_that_differs_is_named(work, tmp_path, what):
     from nunatak.data.cuts import read_manifest
-    from nunatak.prepare.manifests import write_manifest
+    from nunatak.prepare.records import write_manifest
     from nunatak.text.tokenizer import CharTokenizer
 
     CharTokenizer.train(["A B"]).save(tmp_path / "lang")

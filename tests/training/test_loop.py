@@ -10,7 +10,7 @@ from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
 from nunatak.data.cuts import read_manifest
 from nunatak.files import read_records
-from nunatak.prepare.manifests import write_manifest
+from nunatak.prepare.records import write_manifest
 
 TRAIN_CUTS = "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"
 DEV_CUTS = "data/fbank/librispeech_cuts_dev-clean-2.jsonl.gz"

@@ -1,125 +1,136 @@
-"""Audio files of any rate, channel count and common format, as mono samples."""
+"""Audio files of any format, rate and channel count, as mono samples.
 
+PyAV is imported only when a file is decoded, so that stored features train without it.
+"""
+
+import logging
 import math
 import os
 import re
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import soundfile
 
-from nunatak.errors import UserError, describe
+from nunatak.audio.container import CUT_SHORT, AudioError
+from nunatak.files import file_state
 
-_UNKNOWN_WAV_SIZE = 0x7F000000  # programs that write to a pipe leave a size above this
-_NAMED_LIKE_AUDIO = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".mkv", ".webm"}
+if TYPE_CHECKING:
+    from nunatak.audio.decoder import AudioDecoder
 
+logger = logging.getLogger(__name__)
 
-class AudioError(UserError):
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(path, cause)
-        self.path, self.cause = path, cause
-
-    def __str__(self) -> str:
-        return f"{self.path}: {self.cause}. Restore the file, or convert it to WAV or FLAC."
+# Content cannot show that a damaged file was meant as a recording, but these names do.
+_NAMED_LIKE_AUDIO = re.compile(
+    r"\.(wav|flac|mp[34]|og[ga]|opus|m4a|aac|amr|wma|aiff?|au|caf|sph|w64|mov|mkv|webm)",
+    re.IGNORECASE,
+)
+_KEPT_OPEN = 16
+# Long recordings stay open between their segments. The last one read is the last in here.
+_open_recordings: dict[tuple[Path, object], "AudioDecoder"] = {}
+os.register_at_fork(after_in_child=_open_recordings.clear)  # it would share their file offsets
 
 
 class AudioInfo(NamedTuple):
+    """The size of a recording. `samples` counts those of one channel."""
+
     sample_rate: int
     samples: int
     channels: int
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
-    """libsndfile reads WAV, FLAC, MP3, Ogg and Opus; ffmpeg, if installed, converts the rest."""
-    with ExitStack() as stack:
-        try:
-            file = soundfile.SoundFile(os.fsencode(path))  # as bytes, a name need not be UTF-8
-        except (soundfile.LibsndfileError, TypeError):  # TypeError: a .raw file has no header
-            is_native = path.suffix.lower() in (".wav", ".flac")
-            if is_native or not shutil.which("ffmpeg"):
-                hint = "" if is_native else " (M4A and video need ffmpeg)"
-                raise AudioError(path, f"unreadable, or not audio{hint}") from None
-            # On disk, so that a long recording can be read a block at a time.
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "audio.w64")
-            source = ["-protocol_whitelist", "file", "-i", f"file:{path}"]
-            command = ["ffmpeg", "-nostdin", *source, "-vn", str(copy)]
-            if subprocess.run(command, capture_output=True).returncode:
-                cause = f"unreadable, not audio, or too large for {tempfile.gettempdir()}"
-                raise AudioError(path, cause) from None
-            file = soundfile.SoundFile(copy)
-        yield stack.enter_context(file)
+def open_audio(path: Path, seconds: float | None = None) -> "AudioDecoder":
+    from nunatak.audio.decoder import AudioDecoder
+
+    return AudioDecoder(path, seconds)
 
 
-@contextmanager
-def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
-    if not path.is_file():
-        raise AudioError(path, "the audio file is missing")
-    if path.stat().st_size == 0:
-        raise AudioError(path, "the audio file is empty")
-    try:
-        with _opened(path) as file:
-            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-            # A header that is off by under a hundredth is a sloppy writer's, not a lost tail.
-            if sizes and int(sizes[2]) * 1.01 < int(sizes[1]) < _UNKNOWN_WAV_SIZE:
-                raise AudioError(path, "the audio file is cut short")
-            if file.frames == 0:
-                raise AudioError(path, "the audio file is empty")
-            yield file
-    except (soundfile.LibsndfileError, OSError) as error:
-        raise AudioError(path, f"unreadable audio ({describe(error)})") from None
+def warn_of_other_tracks(audio: "AudioDecoder") -> None:
+    if audio.tracks > 1:
+        logger.warning(
+            "%s has %d audio tracks; only its main one is read.", audio.path, audio.tracks
+        )
 
 
 def holds_audio(path: Path) -> bool:
     """Whether a file in a folder is a recording, and not a transcript, a picture or the like.
 
-    Any file with decodable audio is one, whatever its name. So is a file that is named like a
-    recording, so that a damaged one is reported when it is read and is not passed over.
+    Any file with decodable audio is one, whatever its name. So is a file that is cut short or is
+    named like a recording, so that it is reported when it is read and is not passed over.
     """
-    if path.suffix.lower() in _NAMED_LIKE_AUDIO:
+    if _NAMED_LIKE_AUDIO.fullmatch(path.suffix):
         return True
-    import av
-
-    if not path.is_file():
-        return False
     try:
-        with (
-            path.open("rb") as file,
-            av.open(
-                file, options={"protocol_whitelist": "none"}, metadata_errors="ignore"
-            ) as media,
-        ):
-            return bool(media.streams.audio) and any(media.decode(audio=0))
-    except (av.FFmpegError, OSError):
-        return False
+        open_audio(path).close()
+    except AudioError as error:
+        return error.cause == CUT_SHORT
+    return True
 
 
 def audio_info(path: Path) -> AudioInfo:
-    with open_audio(path) as file:
-        return AudioInfo(file.samplerate, file.frames, file.channels)
+    with closing(open_audio(path)) as audio:
+        warn_of_other_tracks(audio)
+        return AudioInfo(
+            sample_rate=audio.sample_rate, samples=audio.measure(), channels=audio.channels
+        )
+
+
+def length_tolerance(rate: int) -> float:
+    """Seconds by which two decoders may differ on a length: some keep the last frame's padding."""
+    return max(0.1, 2048 / rate)
+
+
+def read_channels(
+    path: Path, start: float = 0.0, duration: float | None = None, *, length: float | None = None
+) -> tuple[np.ndarray, int]:
+    """(channels, samples) in float32, and their rate. `length` is the whole file's, if known."""
+    key = (path, file_state(path))
+    audio = _open_recordings.pop(key, None) or open_audio(path, length)
+    rate = audio.sample_rate
+    count = None if duration is None else round(duration * rate)
+    try:
+        samples = audio.read(round(start * rate), count)
+    except BaseException:
+        audio.close()
+        raise
+    if duration is None or duration == length:
+        audio.close()
+    else:
+        _open_recordings[key] = audio
+        if len(_open_recordings) > _KEPT_OPEN:
+            _open_recordings.pop(next(iter(_open_recordings))).close()
+    if samples.shape[1] < max(1, (count or 0) - length_tolerance(rate) * rate):
+        raise AudioError(path, CUT_SHORT)
+    if not np.isfinite(samples).all():
+        raise AudioError(path, "the audio holds NaN or infinite samples")
+    return samples, rate
 
 
 def read_audio(
     path: Path, sample_rate: int, start: float = 0.0, duration: float | None = None
 ) -> np.ndarray:
     """Mono float32 samples in [-1, 1] at `sample_rate`. `start` and `duration` are seconds."""
-    with open_audio(path) as file:
-        rate = file.samplerate
-        if start:
-            file.seek(round(start * rate))
-        count = -1 if duration is None else round(duration * rate)
-        samples = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
-    if len(samples) == 0 or len(samples) < count - rate // 10:  # MP3 lengths are estimates
-        raise AudioError(path, "the audio file is cut short")
-    if not np.isfinite(samples).all():
-        raise AudioError(path, "the audio holds NaN or infinite samples")
-    return resample(samples, rate, sample_rate)
+    samples, rate = read_channels(path, start, duration)
+    return resample(to_mono(samples), rate, sample_rate)
+
+
+def channels_cancel(samples: np.ndarray) -> bool:
+    """Whether the average of (channels, samples) loses sound, as with a microphone wired backwards.
+
+    The average of unrelated channels keeps 1/channels of their power. Under half of that is a loss.
+    """
+    channels = len(samples)
+    if channels == 1:
+        return False
+    return bool(samples.mean(axis=0).var() < samples.var(axis=1).mean() / channels / 2)
+
+
+def to_mono(samples: np.ndarray) -> np.ndarray:
+    """The average of (channels, samples), or the loudest channel if they would cancel."""
+    if channels_cancel(samples):
+        return samples[samples.var(axis=1).argmax()].copy()
+    return samples.mean(axis=0)
 
 
 def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:

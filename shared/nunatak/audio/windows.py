@@ -1,31 +1,44 @@
 """Files, folders and arrays as overlapping windows of mono samples, read a window at a time."""
 
+import itertools
+import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nunatak.audio.io import AudioError, open_audio, resample
+from nunatak.audio.io import (
+    AudioError,
+    holds_audio,
+    open_audio,
+    resample,
+    to_mono,
+    warn_of_other_tracks,
+)
 from nunatak.errors import UserError
 
-AUDIO_SUFFIXES = {
-    *(".m4a", ".aac", ".amr", ".wma", ".mp4", ".mov", ".mkv", ".webm"),
-    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus"),
-    *(".aif", ".aiff", ".au", ".caf", ".sph", ".w64"),
-}
+logger = logging.getLogger(__name__)
+
 SAMPLE_RATES = range(1000, 768_001)
 _MAX_CHANNELS = 64
+_NAMES_SHOWN = 5
 
 
 class Window(NamedTuple):
+    """A stretch of a recording that the model takes at once."""
+
     samples: np.ndarray  # mono, at the model's rate
     start: float  # seconds into the recording
     is_last: bool
 
 
 class Windowing(NamedTuple):
+    """How recordings are cut into windows."""
+
     sample_rate: int
     seconds: float
     step: float  # seconds from one start to the next
@@ -33,22 +46,29 @@ class Windowing(NamedTuple):
 
 
 def audio_files(folder: str) -> list[str]:
-    """The audio below a folder, in order, without hidden files."""
+    """The recordings below a folder, in order, without hidden files. Other files are logged."""
 
     def fail(error: OSError) -> None:
         found.append(error.filename)  # reading it will say what is wrong
 
     found: list[str] = []
+    others: list[str] = []
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        is_new = os.path.realpath(parent) not in seen  # links can form a loop
+        if os.path.realpath(parent) in seen:  # links can form a loop
+            folders.clear()
+            continue
         seen.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if is_new and name[0] != ".")
-        found += (
-            os.path.join(parent, name)
-            for name in names
-            if is_new and name[0] != "." and Path(name).suffix.lower() in AUDIO_SUFFIXES
-        )
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (os.path.join(parent, name) for name in names if not name.startswith(".")):
+            is_wanted = not os.access(path, os.R_OK) or holds_audio(Path(path))
+            (found if is_wanted else others).append(path)
+    if others:
+        # Files of a rare kind come first, so that a broken recording is not lost among transcripts.
+        kinds = Counter(Path(path).suffix for path in others)
+        others.sort(key=lambda path: (kinds[Path(path).suffix], path))
+        shown = ", ".join(others[:_NAMES_SHOWN])
+        logger.info("Files without audio are passed over, %d in all: %s", len(others), shown)
     return sorted(found)
 
 
@@ -59,14 +79,12 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
         raise UserError(f"{name}: this folder {why}. Name the files, or another folder.")
     if not path.exists():
         raise UserError(f"{name}: there is no such file. Check the path.")
-    with open_audio(path) as file:
-        if file.samplerate not in SAMPLE_RATES:
-            raise AudioError(path, f"a sample rate of {file.samplerate} Hz is not plausible")
+    with closing(open_audio(path)) as audio:
+        if audio.sample_rate not in SAMPLE_RATES:
+            raise AudioError(path, f"a sample rate of {audio.sample_rate} Hz is not plausible")
+        warn_of_other_tracks(audio)
         yield from _windows(
-            lambda count: file.read(count, "float32", always_2d=True).mean(axis=1),
-            file.samplerate,
-            windowing,
-            lambda cause: AudioError(path, cause),
+            audio.read, audio.sample_rate, windowing, lambda cause: AudioError(path, cause)
         )
 
 
@@ -83,36 +101,35 @@ def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterato
             f"an array of {samples.dtype} with shape {samples.shape} is not audio. Give floats in "
             f"[-1, 1], int16 or int32, with one axis of time and at most {_MAX_CHANNELS} channels."
         )
-    rest = samples.T if samples.shape[0] < samples.shape[1] else samples
+    channels = samples if 0 < samples.shape[0] < samples.shape[1] else samples.T
     scale = 1 if samples.dtype.kind == "f" else -1 / np.iinfo(samples.dtype).min
 
-    def read(count: int) -> np.ndarray:
-        nonlocal rest
-        block, rest = rest[:count], rest[count:]
-        return block.mean(axis=1, dtype=np.float32) * scale if block.size else np.empty(0)
+    def read(first: int, count: int) -> np.ndarray:
+        return channels[:, first : first + count].astype(np.float32, order="C") * scale
 
     yield from _windows(read, int(rate), windowing, lambda cause: UserError(f"an array: {cause}."))
 
 
 def _windows(
-    read: Callable[[int], np.ndarray],
+    read: Callable[[int, int], np.ndarray],
     rate: int,
     windowing: Windowing,
     fault: Callable[[str], UserError],
 ) -> Iterator[Window]:
+    """`read(first, count)` gives (channels, samples), and fewer samples at the end."""
     size = round(windowing.seconds * rate)
     whole = max(size, round(windowing.whole_seconds * rate))
-    samples, number = read(whole + 1), 0  # the extra sample shows whether more follows
-    size = whole if len(samples) <= whole else size
-    if not len(samples):
-        raise fault("the audio is empty")
-    while True:
+    if read(0, whole + 1).shape[1] <= whole:
+        size = whole
+    for number in itertools.count():
+        start = number * windowing.step
+        samples = read(round(start * rate), size + 1)  # the extra sample shows that more follows
+        if not samples.size:
+            raise fault("the audio is empty")
         if not np.isfinite(samples).all():
             raise fault("the audio holds NaN or infinite samples")
-        start, is_last = number * windowing.step, len(samples) <= size
-        yield Window(resample(samples[:size], rate, windowing.sample_rate), start, is_last)
+        mono = resample(to_mono(samples[:, :size]), rate, windowing.sample_rate)
+        is_last = samples.shape[1] <= size
+        yield Window(samples=mono, start=start, is_last=is_last)
         if is_last:
             return
-        number += 1
-        advance = round(number * windowing.step * rate) - round(start * rate)
-        samples = np.concatenate([samples[advance:], read(advance)], dtype=np.float32)

@@ -3,13 +3,12 @@
 import importlib.metadata
 import platform
 import resource
-import shutil
 import socket
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 
-import soundfile
+import av
 import torch
 import torch.distributed as distributed
 
@@ -63,8 +62,7 @@ def _machine() -> Iterator[tuple[str, str]]:
         yield package, _version(package) or "MISSING: pip install -r requirements.txt"
     for package, use in OPTIONAL.items():
         yield package, _version(package) or f"not installed (optional: {use})"
-    ffmpeg = "ffmpeg for the rest" if shutil.which("ffmpeg") else "no ffmpeg, which M4A needs"
-    yield "audio", f"libsndfile {soundfile.__libsndfile_version__}, {ffmpeg}"
+    yield "audio", f"FFmpeg {av.ffmpeg_version_info} through PyAV {av.__version__}"
     yield "open files", str(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
 

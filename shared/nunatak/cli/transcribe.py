@@ -1,5 +1,7 @@
 """Turns audio files and folders into text, with word times and confidences."""
 
+import hashlib
+import json
 import logging
 import os
 import sys
@@ -13,12 +15,15 @@ from tqdm import tqdm
 
 from nunatak.config import Parser, Settings, option
 from nunatak.errors import UserError, user_message
-from nunatak.files import atomic_write
+from nunatak.files import atomic_write, read_records
 from nunatak.logs import log_to_terminal, progress_bar
 from nunatak.transcribe.recognizer import RECOGNIZER_GROUPS, Recognizer, expand
 from nunatak.transcribe.transcript import Transcript
 
 logger = logging.getLogger(__name__)
+
+# In the output folder: the checksum of each file written there, so that a rerun knows its own.
+LEDGER_NAME = ".nunatak-transcribed.jsonl"
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,9 @@ class TranscribeConfig:
     checkpoint: Path | None = option(None, "The model, such as exp/best-valid-loss.pt")
     format: Literal["text", "jsonl", "ctm", "srt"] = option("text", "text is path<TAB>text")
     output_dir: Path | None = option(None, "Write a file for each recording here, not to stdout")
+    overwrite: bool = option(
+        False, "Also replace files in --output-dir that this command did not write"
+    )
 
 
 def main(argv: Sequence[str]) -> int:
@@ -51,10 +59,16 @@ def main(argv: Sequence[str]) -> int:
         raise UserError(
             f"subtitles of {len(paths)} recordings need a file each. Give --output-dir."
         )
-    if config.output_dir:
-        config.output_dir.mkdir(parents=True, exist_ok=True)
-    options = {name: value for name, value in flags.items() if name not in vars(config)}
     names, failures = recording_names(paths), 0
+    if config.output_dir:
+        if not config.overwrite:
+            _refuse_foreign_files(
+                config.output_dir, [_file_name(n, config) for n in names.values()]
+            )
+        config.output_dir.mkdir(parents=True, exist_ok=True)
+    elif config.overwrite:
+        raise UserError("--overwrite applies to the files in --output-dir. Give both, or neither.")
+    options = {name: value for name, value in flags.items() if name not in vars(config)}
     with (
         Recognizer(config.checkpoint, **options) as recognizer,
         progress_bar("transcribing", len(paths), " files", shown=sys.stderr.isatty()) as bar,
@@ -88,6 +102,31 @@ def recording_names(paths: Sequence[str]) -> dict[str, str]:
     }
 
 
+def _file_name(recording: str, config: TranscribeConfig) -> str:
+    return f"{recording}.{'txt' if config.format == 'text' else config.format}"
+
+
+def _ledger_entry(name: str, data: bytes) -> dict[str, str]:
+    return {"name": name, "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _refuse_foreign_files(folder: Path, names: Sequence[str]) -> None:
+    """Stop if an output would replace a file that is not this command's own, unedited."""
+    written = {json.dumps(entry) for entry in read_records(folder / LEDGER_NAME)}
+    foreign = [
+        folder / name
+        for name in names
+        if (folder / name).is_file()
+        and json.dumps(_ledger_entry(name, (folder / name).read_bytes())) not in written
+    ]
+    if foreign:
+        more = f" The same holds for {len(foreign) - 1} more." if len(foreign) > 1 else ""
+        raise UserError(
+            f"{foreign[0]} would be replaced, but transcribe did not write it, or it has been "
+            f"edited since.{more} Give another --output-dir, or --overwrite true."
+        )
+
+
 def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str | None:
     """Returns what went wrong with its file, if anything."""
     text = {
@@ -102,9 +141,12 @@ def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str |
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
         return None
-    suffix = "txt" if config.format == "text" else config.format
+    file_name = _file_name(name, config)
     try:
-        with atomic_write(config.output_dir / f"{name}.{suffix}") as file:
+        with atomic_write(config.output_dir / file_name) as file:
+            # The entry comes first, so that an interruption leaves no file without one.
+            with (config.output_dir / LEDGER_NAME).open("a") as ledger:
+                print(json.dumps(_ledger_entry(file_name, data)), file=ledger)
             file.write(data)
     except OSError as error:
         return user_message(error)

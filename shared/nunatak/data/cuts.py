@@ -5,16 +5,16 @@ lhotse, and torch with it, is imported where it is needed, so that steps on text
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
-from nunatak.audio.io import read_audio, resample
+from nunatak.audio.io import AudioError, read_channels, resample, to_mono
 from nunatak.errors import UserError, describe
-from nunatak.files import read_lines
+from nunatak.files import digest, read_lines, read_records
 
 Cut = dict[str, Any]  # a line of a manifest; lhotse's objects are built only where needed
 
@@ -34,6 +34,27 @@ def read_manifest_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                 "Run stage 1 again."
             ) from None
         yield line, record
+
+
+def audio_checksums_path(manifest: Path) -> Path:
+    """Where stage 1 keeps the checksums of a manifest's audio."""
+    return manifest.with_name(f".{manifest.name}.audio")
+
+
+def audio_fingerprints(manifests: Sequence[Path]) -> dict[str, str]:
+    """Entries for a run's identity that change with the content of the audio, and only with that.
+
+    There are none if stage 1 left no checksums, as in a folder that icefall wrote. If the first
+    release prepared this folder, a second entry describes the audio that its runs were trained on.
+    """
+    parts = [record for path in manifests for record in read_records(audio_checksums_path(path))]
+    if len(parts) < len(manifests):
+        return {}
+    entries = {"the training audio": digest([part["now"] for part in parts])}
+    if any("first_release" in part for part in parts):
+        original = [part.get("first_release", part["now"]) for part in parts]
+        entries["the first release's audio"] = digest(original)
+    return entries
 
 
 def cut_text(cut: Cut) -> str:
@@ -85,18 +106,25 @@ def load_features(cut: Cut, manifest_dir: Path) -> np.ndarray:
 
 def load_samples(cut: Cut, manifest_dir: Path, sample_rate: int) -> np.ndarray:
     """Mono samples at `sample_rate`."""
+    samples, rate = load_channels(cut, manifest_dir)
+    return resample(to_mono(samples), rate, sample_rate)
+
+
+def load_channels(cut: Cut, manifest_dir: Path) -> tuple[np.ndarray, int]:
+    """(channels, samples) of the channels that the cut uses, and their sample rate."""
     recording = cut.get("recording", {})
     sources = recording.get("sources", [])
-    channels = cut.get("channel")
-    is_plain_file = (
-        len(sources) == 1
-        and sources[0]["type"] == "file"
-        and sources[0]["channels"] in (channels, [channels])
-        and not recording.get("transforms")
-    )
-    if is_plain_file:
+    if len(sources) == 1 and sources[0]["type"] == "file" and not recording.get("transforms"):
         path = manifest_dir.parent.parent / sources[0]["source"]  # relative to the work folder
-        return read_audio(path, sample_rate, cut["start"], cut["duration"])
+        samples, rate = read_channels(
+            path, cut["start"], cut["duration"], length=recording["duration"]
+        )
+        stored, wanted = sources[0]["channels"], np.atleast_1d(cut["channel"]).tolist()
+        if wanted == stored:
+            return samples, rate
+        if len(samples) != len(stored) or not set(wanted) <= set(stored):
+            raise AudioError(path, f"the audio has no channel {cut['channel']}")
+        return samples[[stored.index(channel) for channel in wanted]], rate
     if any(source["type"] in ("command", "url") for source in sources):
         raise UserError(
             f"{manifest_dir}: the audio of {cut['id']} is a command or a URL, which a manifest "
@@ -110,7 +138,7 @@ def load_samples(cut: Cut, manifest_dir: Path, sample_rate: int) -> np.ndarray:
         for source in plain.get("recording", {}).get("sources", []):
             source["source"] = str(manifest_dir.parent.parent / source["source"])
         loaded = deserialize_cut(plain)
-        return resample(loaded.load_audio().mean(axis=0), loaded.sampling_rate, sample_rate)
+        return loaded.load_audio(), loaded.sampling_rate
     except Exception as error:
         raise UserError(
             f"{manifest_dir}: cannot read the audio of {cut['id']} ({describe(error)}). "

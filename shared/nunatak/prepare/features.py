@@ -1,64 +1,30 @@
 """Stage 1, second half: features, in shards that run in parallel and survive an interruption."""
 
 import logging
-import math
-import multiprocessing
-import os
-import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import torch
-from lhotse import Features, LilcomChunkyWriter
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.audio.io import AudioError, audio_info
-from nunatak.data.corpus import DataModule, find_files
-from nunatak.data.cuts import Cut, load_samples, read_manifest
+from nunatak.audio.io import AudioError, audio_info, holds_audio
+from nunatak.data.corpus import DataModule, walk_files
+from nunatak.data.cuts import Cut, audio_checksums_path, read_manifest
 from nunatak.data.workdir import MUSAN_MANIFEST, Manifests, WorkDir
 from nunatak.errors import UserError
-from nunatak.files import Stamp, file_state, locked, write_text
+from nunatak.files import Stamp, file_state, json_line, read_records, write_text
 from nunatak.logs import progress_bar
-from nunatak.prepare.manifests import (
-    Fault,
-    StageOneOptions,
-    check_faults,
-    faults_file,
-    read_faults,
-    recording_record,
-    show_faults,
-    write_faults,
-    write_manifest,
-)
-from nunatak.ranks.process import die_with_parent, stop_signals_held
+from nunatak.prepare.faults import check_faults, faults_file, read_faults, show_faults
+from nunatak.prepare.manifests import StageOneOptions
+from nunatak.prepare.records import all_channels, cut_record, recording_record, write_manifest
+from nunatak.prepare.shards import Shard, extract_shards
 
 logger = logging.getLogger(__name__)
 
 SHARD_SECONDS = 1800  # of audio: a few seconds of work, and about 17 MB
 NOISE_WINDOW_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class _Shard:
-    part: str
-    archive: Path
-    cuts: list[Cut]
-    config: FeatureConfig
-    stamp: Stamp
-
-    @property
-    def manifest(self) -> Path:
-        return self.archive.with_name(f".{self.archive.stem}.jsonl.gz")
-
-    @property
-    def faults(self) -> Path:
-        return self.archive.with_name(f".{self.archive.stem}.faults")
 
 
 def _group(cuts: Iterable[Cut]) -> Iterator[list[Cut]]:
@@ -74,108 +40,37 @@ def _group(cuts: Iterable[Cut]) -> Iterator[list[Cut]]:
         yield members
 
 
-def _shard(part: str, number: int, cuts: list[Cut], folder: Path, config: FeatureConfig) -> _Shard:
-    states = [file_state(Path(cut["recording"]["sources"][0]["source"])) for cut in cuts]
-    stamp = Stamp(folder / f".feats-{number}.done", cuts, states, config)
-    return _Shard(part, folder / f"feats-{number}.lca", cuts, config, stamp)
+def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) -> list[Shard]:
+    return [Shard(part, n, members, folder, config) for n, members in enumerate(_group(cuts))]
 
 
-def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) -> list[_Shard]:
-    return [_shard(part, n, members, folder, config) for n, members in enumerate(_group(cuts))]
+def _pending(shards: Iterable[Shard]) -> list[Shard]:
+    """The shards to compute. Those of the first release are kept, unless it misread their audio."""
+    stale = [shard for shard in shards if not shard.stamp.is_current()]
+    released = [shard for shard in stale if shard.first_release_stamp.is_current()]
+    with progress_bar("checking features", len(released), " shards", shown=bool(released)) as bar:
+        for shard in released:
+            if path := shard.adopt():
+                logger.warning(
+                    "%s is prepared again, since it was misread: the channels of %s cancel out.",
+                    shard.archive,
+                    path,
+                )
+            bar.update()
+    return [shard for shard in stale if not shard.stamp.is_current()]
 
 
-def _extract(shard: _Shard) -> int:
-    """Another machine may be at the same shard, as when Slurm starts a task again."""
-    lock = shard.archive.with_name(f".{shard.archive.stem}.lock")
-    with locked(lock, wait_seconds=math.inf, busy=""):
-        if not shard.stamp.is_current():
-            _write_shard(shard)
-    return len(shard.cuts)
-
-
-def _write_shard(shard: _Shard) -> None:
-    shard.stamp.clear()
-    done, faults = [], []
-    with LilcomChunkyWriter(shard.archive) as writer:
-        for cut in shard.cuts:
-            try:
-                samples = load_samples(cut, shard.archive.parent.parent, shard.config.sample_rate)
-            except AudioError as error:
-                faults.append(Fault(shard.part, cut["id"], str(error.path), error.cause))
-                continue
-            matrix = shard.config.extract(samples)
-            features = Features(
-                type=shard.config.kind,
-                num_frames=len(matrix),
-                num_features=shard.config.num_mel_bins,
-                frame_shift=1 / shard.config.frames_per_second,
-                sampling_rate=shard.config.sample_rate,
-                start=cut["start"],
-                duration=cut["duration"],
-                storage_type=writer.name,
-                storage_path=writer.storage_path,
-                storage_key=writer.write(cut["id"], matrix),
-                channels=cut["channel"],
-            )
-            done.append({**cut, "features": features.to_dict()})
-        writer.file.flush()
-        os.fsync(writer.file.fileno())
-    write_manifest(shard.manifest, done)
-    write_faults(shard.faults, faults)
-    shard.stamp.write([shard.archive, shard.manifest, shard.faults])
-
-
-def _start_worker(parent_id: int) -> None:
-    die_with_parent(parent_id)
-    torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-
-
-def _extract_all(shards: Sequence[_Shard], num_jobs: int) -> None:
-    with progress_bar("fbank", sum(len(shard.cuts) for shard in shards), " cuts") as bar:
-        # Starting a process costs about as much as a shard, so a small job stays in this one.
-        if min(num_jobs, len(shards) // 2) <= 1:
-            for shard in shards:
-                bar.update(_extract(shard))
-            return
-        # A forked child would hang in any thread pool that this process has used.
-        context = multiprocessing.get_context("spawn")
-        jobs = min(num_jobs, len(shards) // 2)
-        pool = ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),))
-        try:
-            with stop_signals_held():
-                futures = [pool.submit(_extract, shard) for shard in shards]
-            for future in as_completed(futures):
-                bar.update(future.result())
-        except BrokenProcessPool:
-            raise UserError(
-                "a feature worker was killed, perhaps for memory. Run again with fewer --num-jobs; "
-                "finished shards are kept."
-            ) from None
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _merge(shards: Sequence[_Shard], path: Path) -> None:
-    """Join the shards' manifests, and leave the file alone if it is current."""
+def _merge(shards: Sequence[Shard], path: Path) -> None:
+    """Join the shards' manifests and checksums, and leave the files alone if they are current."""
     stamp = Stamp(path.with_name(f".{path.name}.done"), [file_state(s.manifest) for s in shards])
     if not stamp.is_current():
         write_manifest(path, (cut for shard in shards for cut in read_manifest(shard.manifest)))
         stamp.write([path])
-
-
-def _cut(name: str, recording: Cut, start: float, duration: float, supervisions: list[Cut]) -> Cut:
-    is_mono = len(recording["channel_ids"]) == 1
-    return {
-        "id": name,
-        "start": start,
-        "duration": duration,
-        "channel": 0 if is_mono else recording["channel_ids"],
-        "supervisions": supervisions,
-        "recording": recording,
-        "type": "MonoCut" if is_mono else "MultiCut",
-    }
+    checksums: Counter[str] = Counter()
+    for shard in shards:
+        checksums.update(read_records(shard.checksums)[0])
+    if read_records(audio_checksums_path(path)) != [dict(checksums)]:
+        write_text(audio_checksums_path(path), json_line(dict(checksums)))
 
 
 def _speech_cuts(folder: Path, corpus: str, part: str) -> Iterator[Cut]:
@@ -183,11 +78,8 @@ def _speech_cuts(folder: Path, corpus: str, part: str) -> Iterator[Cut]:
         r["id"]: r for r in read_manifest(Manifests(folder, corpus, "recordings").path(part))
     }
     for segment in read_manifest(Manifests(folder, corpus, "supervisions").path(part)):
-        recording = recordings[segment["recording_id"]]
         within_cut = {**segment, "start": 0.0}
-        cut = _cut(segment["id"], recording, segment["start"], segment["duration"], [within_cut])
-        is_mono = isinstance(segment["channel"], int)  # perhaps one side of a call
-        yield cut | {"channel": segment["channel"], "type": "MonoCut"} if is_mono else cut
+        yield cut_record(segment, recordings[segment["recording_id"]], [within_cut])
 
 
 def _feature_folder(work: WorkDir, corpus: str, part: str) -> Path:
@@ -203,16 +95,19 @@ def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_
         for number, cuts in enumerate(_group(_speech_cuts(work.manifests, corpus, part)))
     )
     shards = [
-        _shard(part, number, cuts, _feature_folder(work, corpus, part), config)
+        Shard(part, number, cuts, _feature_folder(work, corpus, part), config)
         for part, number, cuts in islice(groups, task - 1, None, tasks)
     ]
-    if pending := [shard for shard in shards if not shard.stamp.is_current()]:
+    if pending := _pending(shards):
         Manifests(work.fbank, corpus).set_parts(None)
-        _extract_all(pending, num_jobs)
+        extract_shards(pending, num_jobs)
     logger.info(
         "Task %d of %d made %d shards, and found %d done. When all tasks have ended, run "
         "prepare.sh without --features.",
-        *(task, tasks, len(pending), len(shards) - len(pending)),
+        task,
+        tasks,
+        len(pending),
+        len(shards) - len(pending),
     )
 
 
@@ -230,10 +125,9 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
         )
         for part in parts
     }
-    pending = [shard for part in parts for shard in shards[part] if not shard.stamp.is_current()]
-    if pending:
+    if pending := _pending(shard for part in parts for shard in shards[part]):
         output.set_parts(None)
-        _extract_all(pending, options.num_jobs)
+        extract_shards(pending, options.num_jobs)
     else:
         logger.info("The features in %s are up to date.", work.fbank)
 
@@ -274,11 +168,14 @@ def _summary(seconds: dict[str, list[float]], left_out: Counter[str]) -> str:
 
 
 def extract_noise(musan_dir: Path, work: WorkDir, config: FeatureConfig, num_jobs: int) -> None:
-    """Write `fbank/musan_cuts.jsonl.gz`: MUSAN, or any folder of WAV files, in short windows."""
+    """Write `fbank/musan_cuts.jsonl.gz`: MUSAN, or any folder of recordings, in short windows."""
     if not musan_dir.is_dir():
         raise UserError(f"{musan_dir}: there is no such folder. Check --musan-dir.")
     cuts = []
-    for name, path in find_files(musan_dir, ".wav").items():
+    paths = list(filter(holds_audio, walk_files(musan_dir)))
+    stems = Counter(path.stem for path in paths)
+    for path in paths:
+        name = path.stem if stems[path.stem] == 1 else str(path.relative_to(musan_dir))
         try:
             recording = recording_record(name, path, audio_info(path))
         except AudioError as error:
@@ -286,13 +183,15 @@ def extract_noise(musan_dir: Path, work: WorkDir, config: FeatureConfig, num_job
             continue
         for start in range(0, max(1, int(recording["duration"])), NOISE_WINDOW_SECONDS):
             duration = min(NOISE_WINDOW_SECONDS, recording["duration"] - start)
-            cuts.append(_cut(f"{name}-{start}", recording, start, duration, []))
+            channel = all_channels(len(recording["channel_ids"]))
+            window = {"id": f"{name}-{start}", "start": start, "duration": duration}
+            cuts.append(cut_record(window | {"channel": channel}, recording, []))
     if not cuts:
-        raise UserError(f"{musan_dir} holds no readable WAV files. Check --musan-dir.")
+        raise UserError(f"{musan_dir} holds no readable audio. Check --musan-dir.")
     shards = _split("musan", cuts, work.fbank / "musan_feats", config)
-    if pending := [shard for shard in shards if not shard.stamp.is_current()]:
+    if pending := _pending(shards):
         (work.fbank / MUSAN_MANIFEST).unlink(missing_ok=True)
-        _extract_all(pending, num_jobs)
+        extract_shards(pending, num_jobs)
     for fault in [fault for shard in shards for fault in read_faults(shard.faults)]:
         logger.warning("%s: %s, so this noise is left out.", fault.place, fault.cause)
     _merge(shards, work.fbank / MUSAN_MANIFEST)

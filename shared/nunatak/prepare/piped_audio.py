@@ -17,9 +17,14 @@ def _run(command: str, folder: Path) -> Path | str:
         try:
             with atomic_write(path) as file:
                 shell = ["bash", "-o", "pipefail", "-c", command]
-                subprocess.run(
-                    shell, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE, check=True
+                result = subprocess.run(
+                    shell, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE
                 )
+                if result.returncode:
+                    file.write(
+                        bytes(1 << 16)
+                    )  # if the disk is full, this raises an error that says so
+                result.check_returncode()
         except subprocess.CalledProcessError as error:
             said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
             return f"its command ended with status {error.returncode}: {said}"

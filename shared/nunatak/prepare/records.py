@@ -1,0 +1,49 @@
+"""lhotse's records, built by hand: importing lhotse would triple the time of a rerun."""
+
+import gzip
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from nunatak.audio.io import AudioInfo
+from nunatak.files import atomic_write, json_line
+
+Record = dict[str, Any]
+
+
+def write_manifest(path: Path, records: Iterable[Record]) -> None:
+    # With no name and no time in the header, the same records give the same bytes.
+    with atomic_write(path) as file, gzip.GzipFile("", "wb", 4, file, mtime=0) as zipped:
+        for record in records:
+            zipped.write(json_line(record).encode())
+
+
+def all_channels(count: int) -> int | list[int]:
+    """lhotse names the channel of a mono recording by its number, and several by a list."""
+    return 0 if count == 1 else list(range(count))
+
+
+def recording_record(name: str, path: Path, info: AudioInfo) -> Record:
+    channels = list(range(info.channels))
+    return {
+        "id": name,
+        "sources": [{"type": "file", "channels": channels, "source": str(path)}],
+        "sampling_rate": info.sample_rate,
+        "num_samples": info.samples,
+        "duration": info.samples / info.sample_rate,
+        "channel_ids": channels,
+    }
+
+
+def cut_record(segment: Record, recording: Record, supervisions: list[Record]) -> Record:
+    """The cut at the id, start, duration and channel of `segment`."""
+    return {
+        **{key: segment[key] for key in ("id", "start", "duration", "channel")},
+        "supervisions": supervisions,
+        "recording": recording,
+        "type": "MonoCut" if isinstance(segment["channel"], int) else "MultiCut",
+    }
+
+
+def audio_path(recording: Record) -> Path:
+    return Path(recording["sources"][0]["source"])

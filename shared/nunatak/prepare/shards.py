@@ -1,0 +1,184 @@
+"""Computing the features of one shard of cuts, and of many shards in parallel."""
+
+import functools
+import hashlib
+import math
+import multiprocessing
+import os
+import signal
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.io import AudioError, channels_cancel
+from nunatak.data.cuts import Cut, load_channels, load_features, load_samples, read_manifest
+from nunatak.errors import UserError
+from nunatak.files import Stamp, digest, file_state, json_line, locked, read_records, write_text
+from nunatak.logs import progress_bar
+from nunatak.prepare.faults import Fault, write_faults
+from nunatak.prepare.manifests import READER_VERSION
+from nunatak.prepare.records import audio_path, write_manifest
+from nunatak.ranks.process import die_with_parent, stop_signals_held
+
+# The mean difference between log-mel values of the same audio. Storing alone gives 0.008.
+_SAME_FEATURES = 0.05
+
+
+class Shard:
+    """Cuts whose features share one archive, and the hidden files that describe that archive."""
+
+    def __init__(
+        self, part: str, number: int, cuts: list[Cut], folder: Path, config: FeatureConfig
+    ) -> None:
+        self.part, self.cuts, self.config = part, cuts, config
+        self.archive = folder / f"feats-{number}.lca"
+        self.manifest = folder / f".feats-{number}.jsonl.gz"
+        self.faults = folder / f".feats-{number}.faults"
+        self.checksums = folder / f".feats-{number}.audio"
+        self._lock = folder / f".feats-{number}.lock"
+        self._fbank = folder.parent
+        inputs = (cuts, [file_state(audio_path(cut["recording"])) for cut in cuts], config)
+        self.stamp = Stamp(folder / f".feats-{number}.done", *inputs, READER_VERSION)
+        self.first_release_stamp = Stamp(folder / f".feats-{number}.done", *inputs)
+
+    def extract(self) -> int:
+        """Returns the number of cuts."""
+        # Another machine may be at the same shard, as when Slurm starts a task again.
+        with locked(self._lock, wait_seconds=math.inf, busy=""):
+            if not self.stamp.is_current():
+                self._write()
+        return len(self.cuts)
+
+    def adopt(self) -> Path | None:
+        """Mark the first release's features as current, or return a file that it misread."""
+        for cut in _in_reading_order(self.cuts):
+            with suppress(AudioError):  # it is among the faults already
+                is_mixed = not isinstance(cut["channel"], int)
+                if is_mixed and channels_cancel(load_channels(cut, self._fbank)[0]):
+                    return audio_path(cut["recording"])
+        checksum = _audio_checksum(list(read_manifest(self.manifest)))
+        write_text(self.checksums, json_line({"now": checksum, "first_release": checksum}))
+        self._finish()
+        return None
+
+    def _write(self) -> None:
+        self.stamp.clear()
+        matrices, faults = {}, []
+        for cut in _in_reading_order(self.cuts):
+            try:
+                samples = load_samples(cut, self._fbank, self.config.sample_rate)
+                matrices[cut["id"]] = self.config.extract(samples)
+            except AudioError as error:
+                path = str(error.path)
+                faults.append(Fault(part=self.part, id=cut["id"], place=path, cause=error.cause))
+        cuts = [cut for cut in self.cuts if cut["id"] in matrices]
+        checksums = {"now": _audio_checksum(cuts)}
+        if earlier := read_records(self.checksums):
+            checksums = earlier[0] | checksums
+        elif self.manifest.exists():
+            checksums["first_release"] = checksums["now"] if self._holds(matrices) else 0
+        write_text(self.checksums, json_line(checksums))
+        try:
+            write_manifest(self.manifest, self._store(cuts, matrices))
+        except OSError as error:
+            error.filename = error.filename or str(self.archive)
+            raise
+        write_faults(self.faults, faults)
+        self._finish()
+
+    def _finish(self) -> None:
+        self.stamp.write([self.archive, self.manifest, self.faults, self.checksums])
+
+    def _holds(self, matrices: dict[str, np.ndarray]) -> bool:
+        """Whether the archive has these features already, as it does if files were only copied."""
+        with suppress(UserError):  # a damaged archive does not show that the audio has changed
+            for cut in read_manifest(self.manifest):
+                old, new = load_features(cut, self._fbank), matrices.get(cut["id"])
+                if new is None or old.shape != new.shape or abs(old - new).mean() > _SAME_FEATURES:
+                    return False
+        return True
+
+    def _store(self, cuts: list[Cut], matrices: dict[str, np.ndarray]) -> list[Cut]:
+        """Write the archive, and return the cuts with the place of their features."""
+        from lhotse import Features, LilcomChunkyWriter  # brings torch, which takes seconds
+
+        stored = []
+        with LilcomChunkyWriter(self.archive) as writer:
+            for cut in cuts:
+                features = Features(
+                    type=self.config.kind,
+                    num_frames=len(matrices[cut["id"]]),
+                    num_features=self.config.num_mel_bins,
+                    frame_shift=1 / self.config.frames_per_second,
+                    sampling_rate=self.config.sample_rate,
+                    start=cut["start"],
+                    duration=cut["duration"],
+                    storage_type=writer.name,
+                    storage_path=writer.storage_path,
+                    storage_key=writer.write(cut["id"], matrices[cut["id"]]),
+                    channels=cut["channel"],
+                )
+                stored.append({**cut, "features": features.to_dict()})
+            writer.file.flush()
+            os.fsync(writer.file.fileno())
+        return stored
+
+
+def _in_reading_order(cuts: list[Cut]) -> list[Cut]:
+    """Each recording from front to back, so that it is decoded once for all its segments."""
+    return sorted(cuts, key=lambda cut: (cut["recording"]["id"], cut["start"]))
+
+
+@functools.lru_cache(1024)  # segments share their recording
+def _file_checksum(path: Path, state: object) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _audio_checksum(cuts: list[Cut]) -> int:
+    """Of the files' bytes and the cuts' places in them. A sum, so shards add up in any grouping."""
+    total = 0
+    for cut in cuts:
+        path = audio_path(cut["recording"])
+        content = _file_checksum(path, file_state(path))
+        total += int(digest(cut["id"], content, cut["start"], cut["channel"]), 16)
+    return total
+
+
+def _start_worker(parent_id: int) -> None:
+    die_with_parent(parent_id)
+    import torch
+
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def extract_shards(shards: Sequence[Shard], num_jobs: int) -> None:
+    # Starting a process costs about as much as a shard, so a small job stays in this one.
+    jobs = min(num_jobs, len(shards) // 2)
+    with progress_bar("fbank", sum(len(shard.cuts) for shard in shards), " cuts") as bar:
+        if jobs <= 1:
+            for shard in shards:
+                bar.update(shard.extract())
+            return
+        # A forked child would hang in any thread pool that this process has used.
+        context = multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),))
+        try:
+            with stop_signals_held():
+                futures = [pool.submit(shard.extract) for shard in shards]
+            for future in as_completed(futures):
+                bar.update(future.result())
+        except BrokenProcessPool:
+            raise UserError(
+                "a feature worker was killed, perhaps for memory. Run again with fewer --num-jobs; "
+                "finished shards are kept."
+            ) from None
+        finally:
+            pool.shutdown(cancel_futures=True)
