@@ -14,7 +14,9 @@ def average_checkpoints(paths: Sequence[Path], output: Path) -> None:
     sums = {name: t.double() for name, t in state["model"].items() if t.is_floating_point()}
     for path in paths[:-1]:
         other = load_checkpoint(path)
-        if other["identity"] != state["identity"] or other["model"].keys() != state["model"].keys():
+        shared = other["identity"].keys() & state["identity"].keys()  # older ones hold fewer facts
+        differs = any(other["identity"][name] != state["identity"][name] for name in shared)
+        if differs or other["model"].keys() != state["model"].keys():
             raise UserError(f"{path} and {paths[-1]} are of different runs. Lower --avg.")
         for name in sums:
             sums[name] += other["model"][name]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
-from nunatak.data.cuts import Cut, cut_frames, cut_text, read_manifest_lines
+from nunatak.data.cuts import Cut, audio_fingerprints, cut_frames, cut_text, read_manifest_lines
 from nunatak.errors import UserError
 from nunatak.files import atomic_write, cache_folder, digest, file_state, locked
 from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
@@ -159,6 +159,7 @@ class CutIndex:
         self._starts = [0, *accumulate(len(part.frames) for part in self._parts)]
         self.frames = np.concatenate([part.frames for part in self._parts])
         self.fingerprint = digest([part.fingerprint for part in self._parts])
+        self.audio_fingerprints = audio_fingerprints(manifests)
 
     def __len__(self) -> int:
         return len(self.frames)

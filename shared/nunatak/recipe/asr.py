@@ -177,6 +177,7 @@ def build_task_and_data(
         "the starting model": origin,
         "the feature settings": asdict(features),
         "the training data": cuts.fingerprint,
+        **cuts.audio_fingerprints,
     }
     group.check_agreement(
         {

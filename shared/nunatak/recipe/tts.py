@@ -85,6 +85,7 @@ def _train(module: TtsDataModule, settings: Settings, group: Group) -> int:
         "the tokens": digest(tokenizer.state()),
         "the feature settings": asdict(features),
         "the training data": cuts.train.fingerprint,
+        **cuts.train.audio_fingerprints,
     }
     group.check_agreement({"the validation data": cuts.valid and cuts.valid.fingerprint})
     return Trainer(task, data, settings, identity, folders.exp, group).run()

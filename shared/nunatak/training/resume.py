@@ -139,7 +139,10 @@ class Experiment:
 
     def _conflict(self, saved: Saved, facts: RunFacts) -> str | None:
         state = saved.state
-        if changes := _changes(state["identity"], facts.identity):
+        identity = dict(state["identity"])
+        if original := facts.identity.get("the first release's audio"):
+            identity.setdefault("the training audio", original)  # that release did not record it
+        if changes := _changes(identity, facts.identity):
             return f"is of another model or other data: {changes}"
         changes = _changes(state["settings"], facts.settings)
         if changes and self._config.is_finished(state["step"], state["data"]["epoch"] - 1):
