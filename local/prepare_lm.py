@@ -14,7 +14,7 @@ from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.lm.arpa import MAX_ORDER, count_ngrams
 from nunatak.lm.files import LmFiles, write_listing
-from nunatak.lm.text import lm_units, read_lm_text
+from nunatak.lm.text import first_release_misread, lm_units, read_lm_text
 from nunatak.lm.train import train_ngram
 from nunatak.prepare.manifests import training_texts
 from nunatak.recipe.prepare_step import run_step
@@ -53,6 +53,7 @@ def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
 
 def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: Options) -> LmFiles:
     source: object
+    texts = None
     if options.lm_text:
         source = options.lm_text, file_state(options.lm_text)
         sentences = read_lm_text(options.lm_text, module.normalize, tokenizer)
@@ -60,7 +61,12 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
         source = texts = training_texts(module, work)
         sentences = (lm_units(text, tokenizer) for text in texts)
     path = work.data / "lm" / f"{options.lm_order}-gram.arpa"
-    stamp = Stamp(path.with_name(f".{path.name}.done"), source, tokenizer.state())
+    stamp_path = path.with_name(f".{path.name}.done")
+    stamp = Stamp(stamp_path, source, tokenizer.state())
+    if first_release_misread(texts, tokenizer):
+        if stamp.is_current():
+            logger.warning("%s was made with wrong word boundaries, so it is made again.", path)
+        stamp = Stamp(stamp_path, source, tokenizer.state(), "words by script")
     if not stamp.is_current():
         logger.info("Training %s on %s", path, options.lm_text or "the training transcripts")
         stamp.clear()

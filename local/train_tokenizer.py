@@ -18,7 +18,13 @@ from nunatak.prepare.manifests import training_texts
 from nunatak.recipe.prepare_step import run_step
 from nunatak.text.asr_rules import is_unspaced
 from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
+from nunatak.text.tokenizer import (
+    SPECIAL_SYMBOLS,
+    CharTokenizer,
+    SentencePieceTokenizer,
+    load_tokenizer,
+)
+from nunatak.text.words import has_unspaced
 
 logger = logging.getLogger("nunatak")
 
@@ -44,10 +50,18 @@ def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
         stamp.write(tokenizer.save(lang_dir))
 
 
+def suits_characters(texts: list[str], vocab_size: int) -> bool:
+    """True if the text is mostly unspaced, or has too many unspaced characters for BPE's size."""
+    if is_unspaced("".join(texts[:: len(texts) // 1000 + 1])):
+        return True
+    characters = "".join(set(" ").union(*texts))
+    return has_unspaced(characters) and len(SPECIAL_SYMBOLS) + len(characters) > vocab_size
+
+
 def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> None:
     texts = training_texts(module, work)
     is_char = options.units == "char" or (
-        options.units == "auto" and is_unspaced("".join(texts[:: len(texts) // 1000 + 1]))
+        options.units == "auto" and suits_characters(texts, options.vocab_size)
     )
     lang_dir = work.data / ("lang_char" if is_char else f"lang_bpe_{options.vocab_size}")
     stamp = Stamp(lang_dir / ".tokens.done", texts)
@@ -58,7 +72,8 @@ def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> N
         if is_char:
             stamp.write(CharTokenizer.train(texts).save(lang_dir))
         else:
-            stamp.write(SentencePieceTokenizer.train(texts, options.vocab_size).save(lang_dir))
+            pieces = SentencePieceTokenizer.train(texts, options.vocab_size, within_words=True)
+            stamp.write(pieces.save(lang_dir))
     work.set_lang_dir(lang_dir)
     logger.info("%d tokens in %s", load_tokenizer(lang_dir).vocab_size, lang_dir)
 

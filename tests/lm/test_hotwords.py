@@ -23,6 +23,27 @@ def test_reads_phrases_as_people_type_them(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "boosts"),
+    [
+        ("▁b e i n g :1.5\n▁m o d e r n :2.0", {"BEING": 1.5, "MODERN": 2}),
+        ("▁GO OD ▁ NI GHT", {"GOOD NIGHT": 1}),
+        ("▁GO OD :2 #0.35 @good_one", {"GOOD": 2}),
+        ("▁GO OD @GOOD #0.35 :2", {"GOOD": 2}),
+        ("你 好 ▁GO OD 好 :3", {"你好GOOD好": 3}),
+        ("n ǐ h ǎo :2 #0.6 @你好", {"你好": 2}),
+        ("G O O D @GOOD", {"GOOD": 1}),
+        ("你 好 good  night\n你好ＧＯＯＤ night", {"你好GOOD NIGHT": 1}),
+        ("go @home #1", {"GO @HOME #1": 1}),
+        ("İyi straße", {"IYI STRAßE": 1}),
+    ],
+)
+def test_reads_phrases_spelled_as_tokens_and_in_any_script(tmp_path, caplog, line, boosts):
+    tokenizer = CharTokenizer.train(["BEING MODERN GOOD NIGHT 你好 @ #1 STRAßE Y"])
+    assert read(tmp_path, line, tokenizer) == boosts
+    assert ("threshold" in caplog.text) == ("#0." in line)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("CITY 2", "no token for '2'"),

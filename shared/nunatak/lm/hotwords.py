@@ -15,13 +15,17 @@ from nunatak.lm.fixed_point import ONE, Array, library
 from nunatak.lm.scorers import Scorer
 from nunatak.lm.units import Alphabet
 from nunatak.text.tokenizer import WORD_START, Tokenizer
+from nunatak.text.words import has_unspaced, is_script_break, split_words
 
 DEFAULT_BOOST = 1.5  # nats per token
 MAX_BOOST = 100
 MAX_PHRASE_CHARACTERS = 200
 MAX_TABLE_SIZE = 1 << 26  # states times distinct tokens; 8 bytes each
 
+_OTHER, _OTHER_UNSPACED = 0, 1  # The automaton's numbers for the letters that no phrase holds.
 _WITH_BOOST = re.compile(r"(.*)[:：\t]\s*([-+]?[\d.,]*\d\.?)")
+_THRESHOLD = re.compile(r"\s#[01]?\.\d+(?!\S)")
+_ORIGINAL = re.compile(r"\s@(\S+)")
 _FORMAT = "Write one phrase a line, with an optional boost after a colon: NEW YORK :2.5"
 
 logger = logging.getLogger(__name__)
@@ -37,28 +41,55 @@ def read_hotwords(
             f"Use a value from -{MAX_BOOST} to {MAX_BOOST}."
         )
     alphabet = Alphabet(tokenizer)
-    space = " " if tokenizer.has_words else ""
     boosts: dict[str, float] = {}
+    lines_with_threshold = []
     for number, line in read_lines(path):
         if line.lstrip().startswith("#"):
             continue
         place = f"{path}:{number}"
-        text, boost = _split_boost(line.strip(), default_boost, place)
-        phrase = space.join(_spell(word, alphabet, place) for word in text.split())
+        if len(line) > MAX_PHRASE_CHARACTERS:
+            raise UserError(
+                f"{place}: the line is over the limit of {MAX_PHRASE_CHARACTERS} characters. "
+                f"{_FORMAT}"
+            )
+        line, thresholds = _THRESHOLD.subn("", line)
+        if thresholds:
+            lines_with_threshold.append(place)
+        text, boost = _read_line(line, default_boost, place)
+        phrase = ""
+        for word in split_words(text):
+            if phrase and tokenizer.has_words and not is_script_break(phrase, word):
+                phrase += " "
+            phrase += _spell(word, alphabet, place)
         if not phrase:
             raise UserError(f"{place}: there is a boost but no phrase. {_FORMAT}")
         if boosts.setdefault(phrase, boost) != boost:
             raise UserError(f"{place}: '{phrase}' is listed above with another boost. Keep one.")
+    if lines_with_threshold:
+        logger.warning(
+            "%s: a #threshold is for keyword spotting, and has no effect on this search.",
+            lines_with_threshold[0],
+        )
     if not boosts:
         logger.warning("%s holds no phrases, so nothing is boosted", path)
     return boosts
 
 
+def _read_line(line: str, default_boost: float, place: str) -> tuple[str, float]:
+    """The phrase and boost of a line of words, or of tokens as sherpa-onnx writes them."""
+    original = _ORIGINAL.search(line)
+    text, boost = _split_boost(_ORIGINAL.sub("", line).strip(), default_boost, place)
+    letters = "".join(text.split())
+    if WORD_START in letters:
+        return letters.replace(WORD_START, " "), boost
+    # Tokens that mark no words, such as pinyin, leave the phrase to @original. In any other line
+    # an @ is part of the text.
+    if original and (has_unspaced(original[1]) or original[1].replace("_", "") == letters):
+        return original[1].replace("_", " "), boost
+    return _split_boost(line.strip(), default_boost, place)
+
+
 def _split_boost(line: str, default_boost: float, place: str) -> tuple[str, float]:
-    if len(line) > MAX_PHRASE_CHARACTERS:
-        raise UserError(
-            f"{place}: the line is over the limit of {MAX_PHRASE_CHARACTERS} characters. {_FORMAT}"
-        )
     match = _WITH_BOOST.fullmatch(line)
     if match is None:
         return line, default_boost
@@ -73,8 +104,8 @@ def _split_boost(line: str, default_boost: float, place: str) -> tuple[str, floa
 
 def _spell(word: str, alphabet: Alphabet, place: str) -> str:
     spelling = alphabet.spell(word)
-    if spelling is None or WORD_START in spelling:
-        missing = next((c for c in word if alphabet.spell(c) in (None, WORD_START)), word)
+    if spelling is None:
+        missing = next((c for c in word if alphabet.spell(c) is None), word)
         raise UserError(
             f"{place}: the model has no token for {missing!r}, in {word!r}. "
             f"Spell it as the transcripts would. {_FORMAT}"
@@ -88,28 +119,40 @@ class Hotwords(Scorer):
     That is paid letter by letter, so that a half-spoken phrase stays in the beam, and taken back
     if the phrase breaks off. Phrases match whole words, however the tokens split them.
     The state is the automaton's row and the fixed-point score so far.
+
+    The automaton reads a space on both sides of each word. An unspaced character counts as its own
+    following space, which keeps the table as small as if there were none.
     """
 
     def __init__(self, boosts: Mapping[str, float], tokenizer: Tokenizer) -> None:
-        edge = " " if tokenizer.has_words else ""
-        letters = {c: i for i, c in enumerate(sorted(set(" ").union(*boosts)), 1)}  # 0: any other
-        spellings = [
-            tuple(letters.get(c, 0) for c in " " * s.startswith(WORD_START) + tokenizer.decode([i]))
-            for i, s in enumerate(tokenizer.symbols)
-        ]
+        letters = {c: i for i, c in enumerate(sorted(set(" ").union(*boosts)), 2)}
+        unspaced = [_OTHER_UNSPACED, *(i for c, i in letters.items() if has_unspaced(c))]
+
+        def read(symbol: str, text: str) -> tuple[int, ...]:
+            spelling = [letters[" "]] if symbol.startswith(WORD_START) else []
+            for c in text:
+                if has_unspaced(c):
+                    spelling += [letters[" "], letters.get(c, _OTHER_UNSPACED)]
+                else:
+                    spelling.append(letters.get(c, _OTHER))
+            return tuple(spelling)
+
+        spellings = [read(s, tokenizer.decode([i])) for i, s in enumerate(tokenizer.symbols)]
         columns = {spelling: i for i, spelling in enumerate(dict.fromkeys(spellings))}
-        tree = _PhraseTree()
+        tree = _PhraseTree(letters[" "], unspaced)
         for phrase, boost in boosts.items():
             reward = round(boost * len(tokenizer.encode(phrase)) * ONE)
-            tree.add([letters[c] for c in edge + phrase + edge], reward, len(edge))
+            written = phrase if tokenizer.has_words else "".join(phrase.split())
+            words = "".join(w if has_unspaced(w) else f"{w} " for w in split_words(written))
+            tree.add([letters[c] for c in words], reward)
         if len(tree.children) * max(len(columns), len(letters)) > MAX_TABLE_SIZE:
             raise UserError(
                 f"{len(boosts):,} hotwords need a table over the limit of {MAX_TABLE_SIZE:,} "
                 "entries. Use fewer, or add them to the language model's text (--lm-text)."
             )
-        moves, rewards, advances = tree.automaton(len(letters) + 1, letters[" "])
+        moves, rewards, advances = tree.automaton(len(letters) + 2)
         self.start = [int(moves[0, letters[" "]]), 0]
-        after_space = tree.ends_in(letters[" "])
+        after_space = tree.ends_word()
 
         def follow(spelling: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
             rows, gains = np.arange(len(moves), dtype=np.int32), -advances
@@ -142,19 +185,19 @@ class Hotwords(Scorer):
 
 
 class _PhraseTree:
-    """A prefix tree over letters, with node 0 as its root."""
+    """A prefix tree over letters, with node 0 as its root. Every phrase begins with a space."""
 
-    def __init__(self) -> None:
+    def __init__(self, space: int, unspaced: list[int]) -> None:
+        self._space, self._unspaced = space, unspaced
         self.children: list[dict[int, int]] = [{}]
         self._last_letters = [0]
-        self._rewards = [0]  # of the phrase that ends at a node
-        self._advances = [0]  # paid on account for the best phrase that goes on from a node
+        self._rewards = [0]  # That of the phrase that ends at a node.
+        self._advances = [0]  # Paid on account for the best phrase that goes on from a node.
 
-    def add(self, letters: list[int], reward: int, edge_size: int) -> None:
-        node = 0
-        for done, letter in enumerate(letters):
-            advance = reward * max(done - edge_size, 0) // (len(letters) - 2 * edge_size)
-            self._advances[node] = max(self._advances[node], advance)
+    def add(self, letters: list[int], reward: int) -> None:
+        node, size = 0, len(letters) - (letters[-1] == self._space)
+        for done, letter in enumerate([self._space, *letters]):
+            self._advances[node] = max(self._advances[node], reward * max(done - 1, 0) // size)
             node = self.children[node].setdefault(letter, len(self.children))
             if node == len(self.children):
                 self.children.append({})
@@ -163,14 +206,15 @@ class _PhraseTree:
                 self._advances.append(0)
         self._rewards[node] = reward
 
-    def ends_in(self, letter: int) -> NDArray[np.bool_]:
-        return np.array(self._last_letters) == letter
+    def ends_word(self) -> NDArray[np.bool_]:
+        return np.isin(self._last_letters, [self._space, *self._unspaced])
 
     def automaton(
-        self, letter_count: int, space: int
+        self, letter_count: int
     ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
         """Aho-Corasick: moves (nodes, letters), then rewards and advances over all suffixes."""
         moves = np.zeros((len(self.children), letter_count), np.int32)
+        moves[0, self._unspaced] = self.children[0].get(self._space, 0)
         rewards, advances = np.array(self._rewards), np.array(self._advances)
         queue = deque([(0, 0)])  # a node, and its longest proper suffix in the tree
         while queue:
@@ -181,6 +225,6 @@ class _PhraseTree:
             for letter, child in self.children[node].items():
                 queue.append((child, moves[node, letter]))
                 moves[node, letter] = child
-        after_space = np.flatnonzero(self.ends_in(space))
-        moves[after_space, space] = after_space  # two spaces are one
+        after_space = np.flatnonzero(self.ends_word())
+        moves[after_space, self._space] = after_space  # Two spaces are one.
         return moves, rewards, advances

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from nunatak.lm.ngram import NgramTable
 from nunatak.lm.units import match_units
 from nunatak.lm.word_trie import WordTrie
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
+from nunatak.text.words import close_up, split_words
 
 UNSCORED = -1  # the word id of a space, in a character model that was trained without spaces
 
@@ -69,7 +71,9 @@ class LanguageModel(Tables):
         if self.lexicon is None:
             return [self.tokenizer.symbols[token] for token in tokens]
         text = self.tokenizer.decode(tokens)
-        return text.split() if self.tokenizer.has_words else self._segment(text)
+        if not self.lexicon.needs_breaks:
+            return split_words(text)
+        return [word for run in close_up(text).split() for word in self._segment(run)]
 
     def _entry(self, unit: str) -> tuple[int, int]:
         """A unit's word id, and the fixed-point penalty if it is unknown."""
@@ -81,18 +85,23 @@ class LanguageModel(Tables):
 
     def _segment(self, text: str, longest_word: int = 32) -> list[str]:
         """The split of unspaced text into words that has the best unigram score."""
+        edges = [0, *accumulate(map(len, split_words(text)))]
+        by_rule = set(pairwise(edges))
+        places = edges if self.tokenizer.has_words else range(len(text) + 1)
         spans = [
             (start, end, *self._entry(text[start:end]))
-            for end in range(1, len(text) + 1)
-            for start in range(max(end - longest_word, 0), end)
-            if end == start + 1 or text[start:end] in self._word_ids
+            for i, end in enumerate(places)
+            for start in places[:i]
+            if (start, end) in by_rule
+            or (end - start <= longest_word and text[start:end] in self._word_ids)
         ]
         word_ids = np.array([span[2] for span in spans], np.int64)
         scores = self.ngrams.unigram_scores(word_ids).tolist()
         best = {0: (0, 0)}  # end of a word -> the score up to there, and the word's start
         for (start, end, _, penalty), score in zip(spans, scores, strict=True):
-            option = (best[start][0] + score + penalty, start)
-            best[end] = max(best.get(end, option), option)
+            if start in best:
+                option = (best[start][0] + score + penalty, start)
+                best[end] = max(best.get(end, option), option)
         words, end = [], len(text)
         while end:
             words.append(text[best[end][1] : end])

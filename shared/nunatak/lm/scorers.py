@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from nunatak.lm.fixed_point import FRACTION_BITS, IMPOSSIBLE, ONE, Array, Tables, library
 from nunatak.lm.model import UNSCORED, LanguageModel
 from nunatak.lm.ngram import NgramTable
-from nunatak.lm.word_trie import OUTSIDE, ROOT, WordTrie
+from nunatak.lm.word_trie import NO_PART, OUTSIDE, ROOT, WordTrie
 
 
 class Scorer(Tables, ABC):
     """Keeps a few integers for each prefix: its state, (fields, beam, utterances).
 
-    `breaks` is true where the search puts a word boundary before a token of unspaced text.
+    `breaks` is true where the search puts a word boundary before a token. It is None unless the
+    model has words whose ends the text does not show.
     """
 
     start: list[int]  # the state of the empty prefix
@@ -85,51 +86,92 @@ class TokenScorer(Scorer):
 class WordScorer(Scorer):
     """A model over words. An unfinished word scores as the likeliest word that begins so.
 
-    The state is the last word's lexicon node and spelling score, then two sentences: without that
-    word, and with it, should it end here. A sentence is an LM score, a word count and a history.
-    Holding the second costs one n-gram look-up per prefix, not one per candidate.
+    The state begins with the last word's lexicon node, its spelling score, and whether its last
+    letter is unspaced. Two sentences follow: without that word, and with it, should it end here.
+    A sentence is an LM score, a word count and a history. Holding the second costs one n-gram
+    look-up per prefix, not one per candidate.
     """
 
     def __init__(
         self, ngrams: NgramTable, lexicon: WordTrie, lm_scale: float, length_bonus: float
     ) -> None:
         sentence = [0, 0, *ngrams.start_history]
-        self.start = [ROOT, 0, *sentence, *sentence]
-        self._before, self._after = slice(2, -len(sentence)), slice(-len(sentence), None)
+        self.start = [ROOT, 0, 0, *sentence, *sentence]
+        self._before, self._after = slice(3, -len(sentence)), slice(-len(sentence), None)
         self._ngrams, self._lexicon = ngrams, lexicon
         self._weigh = _Weights(lm_scale, length_bonus)
         self._unknown_score = int(ngrams.unigram_scores(ngrams.unknown_id))
 
-    def _spell(
-        self, state: Array, tokens: Array, breaks: Array | None
-    ) -> tuple[Array, Array, Array]:
-        """Whether each token starts a word, and the last word's node and spelling after it."""
-        starts = self._lexicon.starts_word.take(tokens) if breaks is None else breaks
-        nodes = self._lexicon.walk(library(state).where(starts, ROOT, state[0]), tokens)
-        return starts, nodes, state[1] * ~starts + self._lexicon.spelling_scores.take(tokens)
+    def _boundary(self, state: Array, parts: Array) -> tuple[Array, Array]:
+        """Whether the script ends a word before each part, and whether the search may choose."""
+        by_script = (state[2] > 0) | self._lexicon.is_unspaced.take(parts)
+        is_open = by_script | (not self._lexicon.has_spaces)
+        return by_script, is_open & self._lexicon.has_letters.take(parts)
+
+    def _starts_word(self, state: Array, parts: Array, breaks: Array | None) -> Array:
+        follows_space = self._lexicon.follows_space.take(parts)
+        if breaks is None and not self._lexicon.has_unspaced:
+            return follows_space
+        by_script, is_choice = self._boundary(state, parts)
+        if breaks is None:
+            return follows_space | by_script
+        # A space beside an unspaced character may lie inside a word of the model.
+        return library(state).where(is_choice, breaks, follows_space & ~by_script)
+
+    def _spell(self, state: Array, parts: Array, starts: Array) -> tuple[Array, Array]:
+        """The last word's node and spelling score after each part."""
+        nodes = self._lexicon.walk(library(state).where(starts, ROOT, state[0]), parts)
+        return nodes, state[1] * ~starts + self._lexicon.spelling_scores.take(parts)
+
+    def _score(self, nodes: Array, spelling: Array, sentence_scores: Array) -> Array:
+        last_word = self._lexicon.lookahead.take(nodes)
+        last_word = library(nodes).maximum(last_word, spelling + self._unknown_score)
+        return sentence_scores + self._weigh(last_word, nodes != ROOT)
 
     def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
         xp = library(state)
-        starts, nodes, spelling = self._spell(state, tokens, breaks)
-        before, after = state[self._before], state[self._after]
-        last_word = xp.maximum(self._lexicon.lookahead.take(nodes), spelling + self._unknown_score)
-        scores = self._weigh(last_word, nodes != ROOT)
-        scores += xp.where(starts, self._weigh(*after[:2]), self._weigh(*before[:2]))
+        starts = self._starts_word(state, tokens, breaks)
+        nodes, spelling = self._spell(state, tokens, starts)
+        if len(self._lexicon.later_parts):
+            # A token may hold several words, so every candidate needs its own n-gram look-ups.
+            new = self.advance(state[:, None] + xp.zeros_like(nodes), tokens, breaks)
+            scores = self._score(new[0], new[1], self._weigh(*new[self._before][:2]))
+        else:
+            before, after = state[self._before], state[self._after]
+            sentences = xp.where(starts, self._weigh(*after[:2]), self._weigh(*before[:2]))
+            scores = self._score(nodes, spelling, sentences)
         if breaks is None:
             return scores
-        # Without a break a token must go on with a known word, or each prefix would fill the
-        # beam with its own splits into unknown words.
-        return xp.where(breaks | ((nodes != OUTSIDE) & (state[0] != ROOT)), scores, IMPOSSIBLE)
+        # An unknown word is one word by the text's own rule. Were other readings allowed, each
+        # prefix would fill the beam with its own splits into unknown words.
+        by_script, is_choice = self._boundary(state, tokens)
+        is_first = state[0] == ROOT
+        is_known = self._lexicon.word_ids.take(state[0]) != self._ngrams.unknown_id
+        may_break = is_choice & (by_script | is_first | is_known)
+        may_go_on = ~is_choice | (~is_first & ((nodes != OUTSIDE) | ~by_script))
+        return xp.where(xp.where(breaks, may_break, may_go_on), scores, IMPOSSIBLE)
 
     def advance(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
+        state = self._append(state, tokens, self._starts_word(state, tokens, breaks))
+        for row in self._lexicon.later_parts:
+            parts = row.take(tokens)
+            # Inside a token, a word goes on for as long as some word of the model begins so.
+            starts = self._lexicon.walk(state[0], parts) == OUTSIDE
+            longer = self._append(state, parts, starts)
+            state = library(state).where(parts == NO_PART, state, longer)
+        return state
+
+    def _append(self, state: Array, parts: Array, starts: Array) -> Array:
         xp = library(state)
-        starts, nodes, spelling = self._spell(state, tokens, breaks)
+        nodes, spelling = self._spell(state, parts, starts)
+        has_letters = self._lexicon.has_letters.take(parts)
+        is_unspaced = state[2] * ~has_letters + self._lexicon.is_unspaced.take(parts)
         before = xp.where(starts, state[self._after], state[self._before])
         words = self._lexicon.word_ids.take(nodes)
         scores, histories = self._ngrams.step(before[2:], words)
         totals = before[0] + scores + spelling * (words == self._ngrams.unknown_id)
         after = xp.where(nodes == ROOT, before, xp.stack([totals, before[1] + 1, *histories]))
-        return xp.concatenate([nodes[None], spelling[None], before, after])
+        return xp.concatenate([nodes[None], spelling[None], is_unspaced[None], before, after])
 
     def finish(self, state: Array) -> tuple[Array, Array]:
         sentence = state[self._after]

@@ -3,21 +3,35 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.lm.units import Alphabet
-from nunatak.text.tokenizer import Tokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
+from nunatak.text.words import split_words
 
 MAX_TEXT_UNITS = 20_000_000  # kaldingram keeps every n-gram as Python objects
 _TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # in text that was prepared for another toolkit
 
 
 def lm_units(text: str, tokenizer: Tokenizer) -> list[str]:
-    """Words, or characters if the tokens have no spaces."""
-    return text.split() if tokenizer.has_words else list("".join(text.split()))
+    """The words of a text. They depend on its scripts alone, and are the same for any tokens."""
+    return split_words(text)
+
+
+def first_release_misread(texts: Iterable[str] | None, tokenizer: Tokenizer) -> bool:
+    """True if a model that the first release trained has other units than `lm_units` gives.
+
+    It split at spaces if the tokens had one, and else into characters. `texts` are the training
+    transcripts, or None for a text that is too long to read only to find this out.
+    """
+    if tokenizer.has_words:
+        return tokenizer.has_unspaced
+    if texts is None:
+        texts = ["".join(tokenizer.symbols[len(SPECIAL_SYMBOLS) :])]
+    return any(len(word) > 1 for text in texts for word in split_words(text))
 
 
 def read_lm_text(

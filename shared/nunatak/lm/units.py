@@ -2,13 +2,15 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nunatak.errors import UserError
 from nunatak.lm.arpa import Arpa
+from nunatak.text.asr_rules import Case, change_case, is_unspaced
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
 
 # The shares of unigram probability that the tokens must be able to spell. A word model may well
@@ -37,15 +39,21 @@ class Alphabet:
         self.characters = set("".join(tokenizer.symbols[len(SPECIAL_SYMBOLS) :]))
         upper = sum(c.isupper() for c in self.characters)
         lower = sum(c.islower() for c in self.characters)
-        self._folds = (str.upper, str.lower) if upper > lower else (str.lower, str.upper)
+        self._cases: tuple[Case, Case] = ("upper", "lower") if upper > lower else ("lower", "upper")
 
     def spell(self, word: str) -> str | None:
         """`word` in a letter case that the tokens have, or None if there is no such case."""
-        for written in (word, word.replace("’", "'")):
-            for fold in (str, *self._folds):
-                if self.characters.issuperset(spelling := fold(written)):
-                    return spelling
-        return None
+        return next(filter(self.characters.issuperset, self._spellings(word)), None)
+
+    def _spellings(self, word: str) -> Iterator[str]:
+        """The ways to write a word, from the nearest to the word itself."""
+        yield word
+        # NFKC makes full-width letters plain.
+        for written in (word, unicodedata.normalize("NFKC", word.replace("’", "'"))):
+            yield written
+            for case in self._cases:
+                yield change_case(written, case)
+                yield written.upper() if case == "upper" else written.lower()  # Makes SS of ß.
 
 
 def match_units(arpa: Arpa, tokenizer: Tokenizer) -> LmUnits:
@@ -83,7 +91,8 @@ def _is_over_tokens(arpa: Arpa, words: Sequence[str], tokenizer: Tokenizer) -> b
     if any(len(word) > 1 for word in words):
         # One stray word of a web-sized vocabulary must not decide it.
         return sum(word.startswith(WORD_START) for word in words) > 0.01 * len(words)
-    if any(len(symbol.lstrip(WORD_START)) > 1 for symbol in symbols):
+    has_pieces = any(len(symbol.lstrip(WORD_START)) > 1 for symbol in symbols)
+    if has_pieces and not is_unspaced("".join(words)):  # A Chinese character is a word.
         raise UserError(
             f"{arpa.path}: the model is over characters, but the tokens are word pieces. {_RETRAIN}"
         )

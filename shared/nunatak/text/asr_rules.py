@@ -1,47 +1,81 @@
 """The text rule of a user's corpus: one step for training, scoring and language models."""
 
-import re
 import unicodedata
 from typing import Literal
+
+import regex
+
+from nunatak.text.words import UNSPACED, count_unspaced_letters, is_script_break
 
 Case = Literal["upper", "lower", "keep"]
 Punctuation = Literal["remove", "keep"]
 
-_TAG = re.compile(r"(\[\w+\]|<\w+>)")  # such as [noise]
-_KEPT_SIGNS = "%&#@§⁇"  # those that are spoken, and the unknown token
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad"))
-_APOSTROPHES = dict.fromkeys(map(ord, "’‘ʼ`´"), "'")
-_UNSPACED_SCRIPTS = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0002ffff]"
+_TAG = regex.compile(r"(\[\w+\]|<\w+>)")  # Such as [noise].
+
+_ALPHANUMERIC = rf"[\p{{L}}\p{{M}}\p{{N}}--{UNSPACED}]"
+# U+02BC is a letter in many languages, so at the edge of a word it stays as it is.
+_APOSTROPHE = regex.compile(rf"[’‘`´＇]|(?<={_ALPHANUMERIC})ʼ(?={_ALPHANUMERIC})", regex.V1)
+# A dash before a number is its sign, unless it follows a word or a number, as in B-52 and 3-5.
+_MINUS = regex.compile(
+    rf"""(?<=^'?|\s'|[\s\p{{Ps}}\p{{Pi}}"=,:;]|{UNSPACED})[-−－–](?=\p{{Sc}}?\.?\d)""", regex.V1
 )
+_SIGN = "\0"  # This stands for a minus sign while punctuation is removed. No text file holds it.
+# The WB classes are those of Unicode's word rules (UAX #29). Those rules would also join words at
+# a point, a colon or an underscore, and at the dot that separates the items of a Korean list.
+_LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}--\p{Hangul}]"
+_AFTER_LETTER = rf"(?<={_LETTER}\p{{WB=Extend}}*)"
+_AFTER_HEBREW = r"(?<=\p{WB=Hebrew_Letter}\p{WB=Extend}*)"
+_DIGIT = r"[\d\p{Numeric_Type=Digit}]"
+_PART_OF_A_WORD = "|".join(
+    [
+        "[%&#@§၌-၏⁇]",  # These signs are spoken, and the last is the unknown token.
+        rf"(?<={_ALPHANUMERIC})'(?={_ALPHANUMERIC})",  # DON'T
+        rf"{_AFTER_LETTER}{_LETTER}",  # The Hebrew geresh and Armenian signs are letters.
+        rf"{_AFTER_LETTER}[\p{{WB=MidLetter}}--[:：︓﹕]](?=[{_LETTER}--\p{{P}}])",  # COL·LEGI
+        rf"""{_AFTER_HEBREW}(?:'|"(?=\p{{WB=Hebrew_Letter}}))""",  # The geresh as people type it.
+        rf"(?<={_DIGIT})[.,:/．٫٬](?={_DIGIT})",  # 3.5
+        rf"(?<=^|[\s\p{{Ps}}\p{{Sc}}{_SIGN}])\.(?=\d)",  # .5
+    ]
+)
+_PUNCTUATION = regex.compile(rf"(?:(?=\p{{P}})(?!{_PART_OF_A_WORD})\p{{P}})+", regex.V1)
+
+_HAS_OWN_CAPITAL = regex.compile("[^ßµı]+")  # The capitals of these three are other letters.
+# In Turkish, I is the capital of the dotless i. A word is taken for Turkish if it holds another
+# dotless i or a ğ.
+_CAPITAL_OF_DOTLESS_I = regex.compile(r"\bI(?=ğ|[\p{Ll}--[ßµı]]\p{Ll}*[ığ])", regex.V1)
 
 
 def normalize_text(text: str, case: Case, punctuation: Punctuation) -> str:
+    """Apply the rule. Text that has been through it does not change again."""
     text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     if punctuation == "remove":
-        pieces = _TAG.split(text.translate(_APOSTROPHES))
+        pieces = _TAG.split(_APOSTROPHE.sub("'", text))
         text = " ".join(p if i % 2 else _without_punctuation(p) for i, p in enumerate(pieces))
-    if case == "upper":  # these three would turn into other letters
-        text = re.sub("[^ßµı]+", lambda match: match[0].upper(), text)
-    elif case == "lower":
-        text = text.lower()
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(unicodedata.normalize("NFC", change_case(text, case)).split())
+
+
+def change_case(text: str, case: Case) -> str:
+    """Change the letter case so that a word has one spelling, wherever it stands in a sentence."""
+    if case == "keep":
+        return text
+    if not text.isascii():
+        text = _CAPITAL_OF_DOTLESS_I.sub("ı", text).replace("ẞ", "ß")
+        text = text.replace("İ", "I").replace("i\u0307", "i")  # Python lowers İ to the second.
+    if case == "lower":
+        return unicodedata.normalize("NFC", text.lower())
+    return unicodedata.normalize("NFC", _HAS_OWN_CAPITAL.sub(lambda run: run[0].upper(), text))
 
 
 def _without_punctuation(text: str) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        sign, before = match[0], text[max(0, match.start() - 1) : match.start()]
-        after = text[match.end() : match.end() + 1]
-        is_punctuation = unicodedata.category(sign)[0] == "P" and sign not in _KEPT_SIGNS
-        in_word = sign == "'" and before.isalnum() and after.isalnum()
-        in_number = sign in ".,:/" and before.isdigit() and after.isdigit()
-        if not is_punctuation or in_word or in_number:
-            return sign
-        return "" if is_unspaced(before + after) else " "
+    def replacement(match: regex.Match[str]) -> str:
+        before = match.string[max(0, match.start() - 1) : match.start()]
+        return "" if is_script_break(before, match.string[match.end() : match.end() + 1]) else " "
 
-    return re.sub(r"[^\w\s]|_", replacement, text)
+    text = _PUNCTUATION.sub(replacement, _MINUS.sub(_SIGN, text)).replace(_SIGN, "-")
+    return _MINUS.sub("-", text)  # U+2212 is no punctuation, and may have followed some.
 
 
 def is_unspaced(text: str) -> bool:
     """True if most letters are of a script that puts no space between words, such as Chinese."""
-    return 2 * len(_UNSPACED_SCRIPTS.findall(text)) > sum(map(str.isalpha, text))
+    return 2 * count_unspaced_letters(text) > sum(map(str.isalpha, text))

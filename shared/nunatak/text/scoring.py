@@ -11,12 +11,14 @@ import kaldialign
 import numpy as np
 
 from nunatak.files import write_text
+from nunatak.text.words import split_words
 
 Metric = Literal["wer", "cer"]
 
 
 def scoring_units(text: str, metric: Metric) -> list[str]:
-    return text.split() if metric == "wer" else list("".join(text.split()))
+    """A WER counts words, of which each Chinese character is one. A CER counts all characters."""
+    return split_words(text) if metric == "wer" else list("".join(text.split()))
 
 
 _GAP = "\0"  # icefall's `*` could be a word of the text

@@ -15,6 +15,7 @@ import sentencepiece
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write, read_lines, write_text
 from nunatak.text.foreign_vocabulary import WORD_START, ForeignVocabulary, open_vocabulary
+from nunatak.text.words import close_up, has_unspaced
 
 BLANK_ID, SOS_EOS_ID, UNKNOWN_ID = 0, 1, 2
 SPECIAL_SYMBOLS = ("<blk>", "<sos/eos>", "<unk>")
@@ -37,8 +38,13 @@ class Tokenizer(ABC):
 
     @property
     def has_words(self) -> bool:
-        """False for text written without spaces, such as AISHELL's."""
+        """True if the tokens can write a space. Where words end is a matter for `split_words`."""
         return any(symbol.startswith(WORD_START) for symbol in self.symbols)
+
+    @property
+    def has_unspaced(self) -> bool:
+        """True if some token is of a script that is written without spaces, such as Chinese."""
+        return has_unspaced("".join(self._spellings))
 
     @property
     def is_characters(self) -> bool:
@@ -47,8 +53,13 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         return " ".join("".join(self._spellings[i] for i in ids).split())
 
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a text. A space between two unspaced characters gets no token."""
+        return self.encode_verbatim(close_up(text))
+
     @abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode_verbatim(self, text: str) -> list[int]:
+        """The tokens of a text, with every space that it has."""
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         return [self.encode(text) for text in texts]
@@ -76,10 +87,10 @@ class CharTokenizer(Tokenizer):
     def train(cls, texts: Iterable[str]) -> "CharTokenizer":
         characters: set[str] = set()
         for text in texts:
-            characters.update(WORD_START.join(text.split()))
+            characters.update(WORD_START.join(close_up(text).split()))
         return cls([*SPECIAL_SYMBOLS, *sorted(characters)])
 
-    def encode(self, text: str) -> list[int]:
+    def encode_verbatim(self, text: str) -> list[int]:
         return [self._ids.get(c, UNKNOWN_ID) for c in self._space.join(text.split())]
 
     def state(self) -> dict[str, Any]:
@@ -93,9 +104,16 @@ class SentencePieceTokenizer(Tokenizer):
         super().__init__([self._processor.id_to_piece(i) for i in range(len(self._processor))])
 
     @classmethod
-    def train(cls, texts: Sequence[str], vocab_size: int) -> "SentencePieceTokenizer":
-        """Learn up to `vocab_size` pieces; a small text may give fewer."""
-        needed = len(SPECIAL_SYMBOLS) + len(set(" ").union(*texts))
+    def train(
+        cls, texts: Sequence[str], vocab_size: int, *, within_words: bool = False
+    ) -> "SentencePieceTokenizer":
+        """Learn up to `vocab_size` pieces; a small text may give fewer.
+
+        With `within_words`, each character of an unspaced script stays a piece of its own.
+        """
+        characters = set(" ").union(*texts)
+        singles = sorted(filter(has_unspaced, characters)) if within_words else []
+        needed = len(SPECIAL_SYMBOLS) + len(characters)
         if vocab_size < needed:
             raise UserError(
                 f"--vocab-size {vocab_size} cannot hold the characters of the training text. "
@@ -103,7 +121,7 @@ class SentencePieceTokenizer(Tokenizer):
             )
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
+            sentence_iterator=map(close_up, texts),
             model_writer=model,
             model_type="bpe",
             vocab_size=vocab_size,
@@ -112,6 +130,7 @@ class SentencePieceTokenizer(Tokenizer):
             normalization_rule_name="identity",  # the recipe has normalised the text
             max_sentence_length=1 << 20,
             control_symbols=list(SPECIAL_SYMBOLS[:UNKNOWN_ID]),
+            user_defined_symbols=singles,
             unk_id=UNKNOWN_ID,
             bos_id=-1,
             eos_id=-1,
@@ -119,11 +138,11 @@ class SentencePieceTokenizer(Tokenizer):
         )
         return cls(model.getvalue())
 
-    def encode(self, text: str) -> list[int]:
+    def encode_verbatim(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
-        return self._processor.encode(texts)  # on all cores
+        return self._processor.encode([close_up(text) for text in texts])  # On all cores.
 
     def state(self) -> dict[str, Any]:
         return {"type": "sentencepiece", "model": self._model.hex()}
@@ -147,7 +166,7 @@ class ByteTokenizer(Tokenizer):
     def spell(cls, text: str) -> str:
         return "".join(chr(b + cls._FIRST_LETTER * (b > 127)) for b in text.encode())
 
-    def encode(self, text: str) -> list[int]:
+    def encode_verbatim(self, text: str) -> list[int]:
         return self._inner.encode(self.spell(text))
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -231,7 +250,7 @@ class MappedTokenizer(Tokenizer):
             rest = rest[size:]
         return ids
 
-    def encode(self, text: str) -> list[int]:
+    def encode_verbatim(self, text: str) -> list[int]:
         if len(self._words) > _MAX_CACHED_WORDS:
             self._words.clear()
         ids = []

@@ -53,7 +53,7 @@ class SpokenTokenizer(CharTokenizer):
         return phonemize(text, self._voice) if self._voice else text
 
     def encode(self, text: str) -> list[int]:
-        return super().encode(self.spell(text))
+        return self.encode_verbatim(self.spell(text))  # A space is a pause, in any script.
 
     def unknown_characters(self, text: str) -> list[str]:
         known = {" ", *(self._characters or self.symbols)} - {WORD_START}

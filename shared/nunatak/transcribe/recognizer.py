@@ -25,7 +25,7 @@ from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
-from nunatak.transcribe.stitch import find_seam
+from nunatak.transcribe.stitch import find_seam, join_at_seams
 from nunatak.transcribe.transcript import Transcript, Word
 
 Audio = Any  # a path, or samples in a numpy array or a tensor
@@ -221,13 +221,11 @@ class Recognizer:
     def _transcript(self, recording: _Recording) -> Transcript:
         if recording.error:
             return Transcript(recording.path, error=recording.error)
-        space = " " if self._model.tokenizer.has_words else ""
         best = [found[0] for found in recording.lists]
 
         def text(place: int, other: Hypothesis) -> str:
-            return space.join(
-                filter(None, (h.text for h in [*best[:place], other, *best[place + 1 :]]))
-            )
+            hypotheses = [*best[:place], other, *best[place + 1 :]]
+            return join_at_seams((h.text for h in hypotheses), self._model.tokenizer)
 
         # A runner-up of a long recording differs from the best text between two seams.
         changes = [(i, other) for i, found in enumerate(recording.lists) for other in found[1:]]

@@ -1,9 +1,12 @@
 """Where one window of a long recording hands over to the next."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from torch import Tensor
 
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
+from nunatak.text.words import continues_word, has_unspaced
 
 
 def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
@@ -21,11 +24,26 @@ def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
     edges = np.flatnonzero(np.diff(np.pad(is_quiet[low:high], 1))) + low
     best, seam = (False, 0), frames // 2
     for start, end in edges.reshape(-1, 2).tolist():
-        following = paths[1, start:][paths[1, start:] != BLANK_ID]
-        goes_on = len(following) and not symbols[following[0]].startswith(WORD_START)
-        rank = (not (tokenizer.has_words and goes_on), end - start)
+        before = tokenizer.decode(paths[0, :start].tolist())
+        following = paths[1, start:][paths[1, start:] != BLANK_ID][:1].tolist()
+        is_inside_word = (
+            bool(following)
+            and not symbols[following[0]].startswith(WORD_START)
+            and continues_word(before, tokenizer.decode(following))
+        )
+        rank = (not is_inside_word, end - start)
         if rank > best:
             # A lone WORD_START may be the first piece of the next word, so it stays with that.
             spaces = np.flatnonzero(is_space[1, start:end])
             best, seam = rank, start + int(min([(end - start) // 2, *spaces[:1]]))
     return seam
+
+
+def join_at_seams(texts: Iterable[str], tokenizer: Tokenizer) -> str:
+    """The texts between seams as one. No space is put between two unspaced characters."""
+    parts: list[str] = []
+    for text in filter(None, texts):
+        if parts and tokenizer.has_words and not all(map(has_unspaced, [parts[-1][-1], text[0]])):
+            parts.append(" ")
+        parts.append(text)
+    return "".join(parts)

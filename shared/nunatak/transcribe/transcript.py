@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
-_CUE_CHARACTERS = 42  # a line of subtitles; half as many for scripts without spaces
+from nunatak.text.words import count_unspaced_letters
+
+_CUE_WIDTH = 42  # The characters in a line of subtitles. An unspaced letter counts as two.
 _CUE_SECONDS, _CUE_PAUSE = 6.0, 0.8
 _CUE_HOLD = 0.5  # seconds past the last token, which CTC emits in a frame or two
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
@@ -12,7 +14,7 @@ _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 @dataclass(frozen=True)
 class Word:
-    """A word, or a character if the model writes no spaces. Times are in seconds."""
+    """A word, or a character of an unspaced script such as Chinese. Times are in seconds."""
 
     text: str
     start: float
@@ -49,28 +51,34 @@ class Transcript:
         )
 
     def to_srt(self) -> str:
-        is_unspaced = len(self.words) > 1 and " " not in self.text
-        space, most = ("", _CUE_CHARACTERS // 2) if is_unspaced else (" ", _CUE_CHARACTERS)
-        cues = list(self._cues(space, most))
-        limits = [cue[0].start for cue in cues[1:]] + [self.duration]
+        cues = list(self._cues())
+        limits = [cue.start for cue in cues[1:]] + [self.duration]
         return "".join(
-            f"{i + 1}\n{_clock(cue[0].start)} --> {_clock(min(cue[-1].end + _CUE_HOLD, limits[i]))}"
-            f"\n{space.join(word.text for word in cue)}\n\n"
+            f"{i + 1}\n{_clock(cue.start)} --> {_clock(min(cue.end + _CUE_HOLD, limits[i]))}"
+            f"\n{cue.text}\n\n"
             for i, cue in enumerate(cues)
         )
 
-    def _cues(self, space: str, most: int) -> Iterator[list[Word]]:
-        cue: list[Word] = []
+    def _cues(self) -> Iterator[Word]:
+        """Runs of words, each as one long word, with the spaces that `text` has between them."""
+        cue, place = None, 0
         for word in self.words:
-            if cue and (
-                word.start - cue[-1].end > _CUE_PAUSE
-                or word.end - cue[0].start > _CUE_SECONDS
-                or len(space.join(w.text for w in (*cue, word))) > most
+            is_joined = place > 0 and self.text.startswith(word.text, place)
+            place += len(word.text) if is_joined or not place else len(word.text) + 1
+            if cue is None:
+                cue = word
+                continue
+            text = cue.text + word.text if is_joined else f"{cue.text} {word.text}"
+            if (
+                word.start - cue.end > _CUE_PAUSE
+                or word.end - cue.start > _CUE_SECONDS
+                or len(text) + count_unspaced_letters(text) > _CUE_WIDTH
             ):
                 yield cue
-                cue = []
-            cue.append(word)
-        if cue:
+                cue = word
+            else:
+                cue = replace(cue, text=text, end=word.end)
+        if cue is not None:
             yield cue
 
 

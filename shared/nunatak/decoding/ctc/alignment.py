@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
+from nunatak.text.words import continues_word, split_words
 
 _FLOOR = -1e4  # nats; stands in for -inf and NaN, so that any tokens that fit have a path
 
@@ -24,7 +25,7 @@ class AlignedWord:
 def align_words(
     log_probs: Tensor, lengths: Tensor, tokens: Sequence[Sequence[int]], tokenizer: Tokenizer
 ) -> list[list[AlignedWord]]:
-    """The words of each utterance's tokens, or characters if the tokenizer has no words.
+    """The words of each utterance's tokens. A combining mark is timed with its letter.
 
     `log_probs` and `lengths` are as for a search. Tokens that cannot fit their frames, which no
     CTC search returns, are spread evenly with a confidence of 0.
@@ -100,16 +101,17 @@ def _spread(count: int, frames: int) -> list[_Span]:
 
 
 def _words(tokens: Sequence[int], spans: list[_Span], tokenizer: Tokenizer) -> list[AlignedWord]:
-    has_words = tokenizer.has_words
     words: list[AlignedWord] = []
-    is_open = False  # the last word can go on
-    for token, (start, end, confidence) in zip(tokens, spans, strict=True):
-        is_open &= has_words and not tokenizer.symbols[token].startswith(WORD_START)
-        if text := tokenizer.decode([token]):
-            if is_open:
+    follows_space = False
+    for token, (first, end, confidence) in zip(tokens, spans, strict=True):
+        follows_space |= tokenizer.symbols[token].startswith(WORD_START)
+        parts = split_words(tokenizer.decode([token]))  # A piece such as 今天 holds two words.
+        for text, (low, high, _) in zip(parts, _spread(len(parts), end - first), strict=True):
+            word = AlignedWord(text, first + low, first + high, confidence)
+            if words and not follows_space and continues_word(words[-1].text, text):
                 head = words.pop()
-                text, start = head.text + text, head.start
-                confidence = min(confidence, head.confidence)
-            words.append(AlignedWord(text, start, end, confidence))
-            is_open = True
+                least = min(head.confidence, confidence)
+                word = AlignedWord(head.text + text, head.start, word.end, least)
+            words.append(word)
+            follows_space = False
     return words

@@ -50,7 +50,7 @@ class BeamSearch:
         self._tokenizer = tokenizer
         self._beam_size, self._nbest = beam_size, nbest
         self._tokens_per_frame, self._token_beam = tokens_per_frame, token_beam
-        self._try_breaks = lm is not None and lm.lexicon is not None and not tokenizer.has_words
+        self._try_breaks = lm is not None and lm.lexicon is not None and lm.lexicon.needs_breaks
         self._scorers: list[Scorer] = []
         if lm is None:
             self._scorers.append(LengthScorer(length_bonus))

@@ -14,7 +14,7 @@ import kaldifst
 
 from nunatak.decoding.graph.fst import Fst, read_fst, write_fst
 from nunatak.decoding.graph.grammar import make_grammar
-from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst
+from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst, revisions
 from nunatak.decoding.graph.topology import add_ctc_topology
 from nunatak.errors import UserError
 from nunatak.files import (
@@ -128,7 +128,7 @@ def _cached(
     arpa_path: Path,
     cache_dir: Path,
 ) -> Path:
-    key = digest(_FORMAT_VERSION, tokenizer.state(), content_hash(arpa_path))
+    key = digest(_FORMAT_VERSION, tokenizer.state(), content_hash(arpa_path), *revisions(tokenizer))
     build_in = partial(build, tokenizer, arpa_path)
     try:
         return _build_once(build_in, cache_dir / f"{name}-{key}", key, arpa_path)

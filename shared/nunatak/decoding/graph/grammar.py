@@ -9,6 +9,7 @@ from nunatak.lm.arpa import LOG10_ZERO, SENTENCE_END, SENTENCE_START, UNKNOWN_WO
 
 _ROOT = 0  # the empty history
 _IMPOSSIBLE = 0.99 * LOG10_ZERO * math.log(10)
+_Arcs = tuple[Array, Array, Array, Array]  # Sources, labels, costs and targets.
 
 
 class _Histories:
@@ -47,14 +48,17 @@ class _Histories:
         return states
 
 
-def make_grammar(arpa: Arpa, word_ids: list[int], backoff_label: int) -> Fst:
-    """Label i + 1 is `arpa.vocabulary[word_ids[i]]`, and the next label is any other word.
+def make_grammar(arpa: Arpa, word_ids: list[tuple[int, ...]], backoff_label: int) -> Fst:
+    """Label i + 1 is the run of words `word_ids[i]`, and the next label is any other word.
+
+    Most runs are one word. Each word of a longer run also has a label of its own.
 
     An arc that backs off reads `backoff_label` and writes nothing. Final costs have their
     back-off included.
     """
     labels = np.zeros(len(arpa.vocabulary), np.int32)
-    labels[word_ids] = np.arange(1, len(word_ids) + 1)
+    singles = {run[0]: label for label, run in enumerate(word_ids, 1) if len(run) == 1}
+    labels[list(singles)] = list(singles.values())
     start_id, end_id, unknown_id = (
         _word_id(arpa, mark) for mark in (SENTENCE_START, SENTENCE_END, UNKNOWN_WORD)
     )
@@ -81,6 +85,11 @@ def make_grammar(arpa: Arpa, word_ids: list[int], backoff_label: int) -> Fst:
         costs[idle] += lower_costs[targets[idle]]
         targets[idle] = lower[targets[idle]]
 
+    runs = {label: labels[list(run)] for label, run in enumerate(word_ids, 1) if len(run) > 1}
+    if runs:
+        arcs = _add_runs(runs, (sources, words, costs, targets), histories)
+        sources, words, costs, targets = arcs
+
     start = _ROOT if start_id < 0 else int(histories.longest_suffix(np.array([[start_id]]))[0])
     state = np.arange(len(finals))
     state[[0, start]] = start, 0
@@ -91,6 +100,29 @@ def make_grammar(arpa: Arpa, word_ids: list[int], backoff_label: int) -> Fst:
         (state[_ROOT], other_word, other_word, _unknown_cost(arpa, unknown_id), state[_ROOT]),
         (state[backing], backoff_label, 0, lower_costs[1:], state[lower[1:]]),
     )
+
+
+def _add_runs(runs: dict[int, Array], arcs: _Arcs, histories: _Histories) -> _Arcs:
+    """Beside each arc for a run's first word, add one that scores the whole run."""
+    state_count = len(histories.backoff_targets)
+    keys = arcs[1].astype(np.int64) * state_count + arcs[0]
+    order = keys.argsort()
+    keys = keys[order]
+    sources, _, costs, targets = (column[order] for column in arcs)
+    parts = [arcs]
+    for label, words in runs.items():
+        offsets = words.astype(np.int64) * state_count
+        rows = np.arange(*keys.searchsorted([offsets[0], offsets[0] + state_count]))
+        totals, states = costs[rows], targets[rows]
+        for offset in offsets[1:]:
+            # The empty history has an arc for every word, so backing off ends there.
+            while (is_missing := (found := find(keys, offset + states)) < 0).any():
+                totals[is_missing] += histories.backoff_costs[states[is_missing]]
+                states[is_missing] = histories.backoff_targets[states[is_missing]]
+            totals, states = totals + costs[found], targets[found]
+        parts.append((sources[rows], np.full(len(rows), label), totals, states))
+    sources, words, costs, targets = map(np.concatenate, zip(*parts, strict=True))
+    return sources, words, costs, targets
 
 
 def _word_id(arpa: Arpa, mark: str) -> int:

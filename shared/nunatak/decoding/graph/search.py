@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from difflib import SequenceMatcher
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 
-import kaldialign
 import torch
 from torch import Tensor
 
@@ -18,7 +19,9 @@ from nunatak.decoding.graph.kaldi_backend import KaldiBackend
 from nunatak.decoding.graph.options import GraphOptions, ScoredPath
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import Tokenizer
+from nunatak.text.scoring import count_errors
+from nunatak.text.tokenizer import WORD_START, Tokenizer
+from nunatak.text.words import is_script_break, split_words
 
 GRAPH_METHODS = (
     "ctc-decoding",
@@ -45,7 +48,7 @@ class GraphSearch:
     options: GraphOptions
     _tokenizer: Tokenizer
     _find_paths: _FindPaths | None = None
-    _spell: Callable[[list[int]], list[int]] = list  # a path's labels to tokens
+    _vocabulary: build.Vocabulary | None = None  # Without it, a path's labels are tokens.
     _k2: K2 | None = None
 
     def with_lm_scale(self, lm_scale: float) -> "GraphSearch":
@@ -70,33 +73,78 @@ class GraphSearch:
         found = {}
         if rows:
             scores = log_probs.detach()[rows].float().nan_to_num_(_LOG_ZERO).clamp_(min=_LOG_ZERO)
-            paths = self._find_paths(scores, lengths[rows].tolist(), self.options)
-            found = dict(zip(rows, paths, strict=True))
+            lists = self._find_paths(scores, lengths[rows].tolist(), self.options)
+            found = dict(zip(rows, lists, strict=True))
         results = []
         for row in range(len(lengths)):
-            hypotheses = self._hypotheses(found.get(row, []))
-            if not hypotheses:
+            paths, greedy_text = found.get(row, []), ""
+            if not paths or self._has_optional_spaces:
                 [[best]] = greedy(log_probs[row : row + 1], lengths[row : row + 1])
-                hypotheses = [replace(best, fallback=True)]
+                greedy_text = best.text
+            hypotheses = self._hypotheses(paths, greedy_text) or [replace(best, fallback=True)]
             if self.method == "nbest-oracle" and references is not None:
                 hypotheses.sort(key=partial(self._errors, references[row]))
             results.append(hypotheses)
         return results
 
-    def _hypotheses(self, paths: list[ScoredPath]) -> list[Hypothesis]:
+    @cached_property
+    def _has_optional_spaces(self) -> bool:
+        return self._tokenizer.has_words and self._tokenizer.has_unspaced
+
+    @cached_property
+    def _token_ids(self) -> dict[str, int]:
+        return {symbol: i for i, symbol in enumerate(self._tokenizer.symbols)}
+
+    def _spell(self, labels: list[int], greedy_text: str) -> list[int]:
+        if self._vocabulary is None:
+            return labels
+        words = [self._vocabulary.words[label] for label in labels]
+        if self._vocabulary.over_tokens:
+            if WORD_START in words or not (greedy_text and self._tokenizer.is_characters):
+                return [self._token_ids[word] for word in words]
+            text = _join_words(words, greedy_text, are_letters=True)
+        elif self._has_optional_spaces:
+            text = _join_words(words, greedy_text, are_letters=False)
+        else:
+            text = " ".join(words)
+        return self._tokenizer.encode_verbatim(text)
+
+    def _hypotheses(self, paths: list[ScoredPath], greedy_text: str) -> list[Hypothesis]:
         """Best first. Unspaced text can be cut into words in many ways; the best cut stays."""
         scale = self.options.lm_scale
         by_tokens: dict[tuple[int, ...], Hypothesis] = {}
         for labels, am, lm in sorted(paths, key=lambda path: -(path[1] + scale * path[2])):
-            tokens = tuple(self._spell(labels))
+            tokens = tuple(self._spell(labels, greedy_text))
             text = self._tokenizer.decode(tokens)
             by_tokens.setdefault(tokens, Hypothesis(text, tokens, am + scale * lm, am, lm))
         return list(by_tokens.values())
 
     def _errors(self, reference: str, hypothesis: Hypothesis) -> int:
-        words = [text.split() for text in (reference, hypothesis.text)]
-        units = words if self._tokenizer.has_words else [list("".join(w)) for w in words]
-        return kaldialign.edit_distance(*units)["total"] if units[0] else len(units[1])
+        return count_errors(split_words(reference), split_words(hypothesis.text))
+
+
+def _join_words(words: list[str], greedy_text: str, *, are_letters: bool) -> str:
+    """A path's words as a text, with the spaces that the model itself wrote.
+
+    A path does not record the spaces that the graph leaves free: those beside an unspaced
+    character, and all of them if the LM is over letters. They are copied from the greedy text.
+    """
+    greedy_words = greedy_text.split()
+    greedy_spaces = set(accumulate(map(len, greedy_words[:-1])))
+    matcher = SequenceMatcher(None, "".join(greedy_words), "".join(words), autojunk=False)
+    spaces = {
+        place - greedy_start + start
+        for greedy_start, start, size in matcher.get_matching_blocks()
+        for place in greedy_spaces
+        if greedy_start <= place <= greedy_start + size
+    }
+    text, place = "", 0
+    for word in words:
+        for i, letter in enumerate(word):
+            is_free = are_letters or is_script_break(text, letter)
+            text += f" {letter}" if (place in spaces if is_free else i == 0) else letter
+            place += 1
+    return text.lstrip()
 
 
 def _searchable_rows(log_probs: Tensor, lengths: Tensor) -> list[int]:
@@ -136,7 +184,6 @@ def open_graph_search(
 
     folder = build.cached_graph(tokenizer, arpa, cache_dir)
     vocabulary = build.read_vocabulary(folder)
-    spell = _speller(vocabulary, tokenizer)
     hlg = read_fst(
         folder / build.HLG_FILE,
         inputs=range(1, tokenizer.vocab_size + 1),
@@ -144,21 +191,13 @@ def open_graph_search(
     )
     if k2 is None:
         kaldi = KaldiBackend(folder / build.HLG_FILE)
-        return GraphSearch(method, "kaldi-decoder", options, tokenizer, kaldi, spell)
+        return GraphSearch(method, "kaldi-decoder", options, tokenizer, kaldi, vocabulary)
     arcs, words = k2_arcs(hlg, label_shift=-1)
     k2.call("set_graph", arcs=arcs, words=words)
     if method in _RESCORED:
         _set_second_lm(k2, tokenizer, vocabulary, rescoring_arpa or arpa, cache_dir)
     find_paths = partial(_k2_graph, k2, method)
-    return GraphSearch(method, k2.name, options, tokenizer, find_paths, spell, k2)
-
-
-def _speller(vocabulary: build.Vocabulary, tokenizer: Tokenizer) -> Callable[..., list[int]]:
-    words = vocabulary.words
-    if vocabulary.over_tokens:
-        token_ids = {symbol: i for i, symbol in enumerate(tokenizer.symbols)}
-        return lambda labels: [token_ids[words[label]] for label in labels]
-    return lambda labels: tokenizer.encode(" ".join(words[label] for label in labels))
+    return GraphSearch(method, k2.name, options, tokenizer, find_paths, vocabulary, k2)
 
 
 def _set_second_lm(
