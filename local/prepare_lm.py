@@ -29,7 +29,9 @@ AUTO_GRAPH_NGRAMS = 5_000_000  # building takes about 1 kB of memory for each
 class Options:
     """Language model."""
 
-    lm: str | None = option(None, "An ARPA file to use as it is, or none to have no model")
+    lm: str | None = option(
+        None, "An ARPA file to use as it is, or none to have no model", verbatim=True
+    )
     lm_text: Path | None = option(None, "Text to train on, instead of the transcripts")
     lm_order: int = option(3, "Order of a model that is trained", at_least=1, at_most=MAX_ORDER)
     hlg: Literal["auto", "true", "false"] = option("auto", "Build the graph; auto: if it is small")

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
-# Helpers for every script: messages, and finding or installing a Python with nunatak.
+# Every script uses these helpers to print messages, and to find or install a Python for nunatak.
 
-NUNATAK_ROOT=${NUNATAK_ROOT:-$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)}
+# A script works on the checkout that it lies in, whichever one the environment names.
+NUNATAK_ROOT=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 log() { echo "$*" >&2; }
 die() { log "error: $*"; exit 1; }
@@ -9,7 +10,26 @@ die() { log "error: $*"; exit 1; }
 # A stray folder called nunatak in the current one must not pass for the package.
 has_nunatak() { "$1" -c 'import sys; del sys.path[0]; import nunatak.cli' 2>/dev/null; }
 
-# install_requirements VENV FILE: creates VENV if needed, and installs FILE unless that is done.
+# The active environment may have another checkout's library installed. Ours must come before it.
+# Inside an installed package there is no shared/nunatak, and the package is the library.
+use_own_library() {
+  local library=$NUNATAK_ROOT/shared
+  if [[ -d $library/nunatak && ${PYTHONPATH:-}: != "$library":* ]]; then
+    export PYTHONPATH=$library${PYTHONPATH:+:$PYTHONPATH}
+  fi
+}
+
+# `times_given FLAG WORD...` prints how often FLAG is among the words, in any of its spellings.
+times_given() {
+  local word count=0
+  for word in "${@:2}"; do
+    word=${word%%=*}
+    if [[ ${word//_/-} == "${1//_/-}" ]]; then count=$((count + 1)); fi
+  done
+  echo "$count"
+}
+
+# `install_requirements VENV FILE` creates VENV if needed, and installs FILE unless that is done.
 install_requirements() {
   local venv=$1 file=$2 wanted
   wanted=$(cd "$NUNATAK_ROOT" && { pwd; cat requirements.txt "$file" pyproject.toml; } | cksum)
@@ -27,7 +47,8 @@ install_requirements() {
   echo "$wanted" >"$venv/.installed-$file"
 }
 
-# Sets NUNATAK_PYTHON: the active environment if it has nunatak, or else the checkout's .venv.
+# Sets NUNATAK_PYTHON to the active environment's Python if that has nunatak, or else to the one in
+# the checkout's .venv.
 find_python() {
   local venv=$NUNATAK_ROOT/.venv
   if [[ -z ${NUNATAK_PYTHON:-} ]]; then
@@ -39,4 +60,5 @@ find_python() {
     fi
   fi
   export NUNATAK_PYTHON
+  use_own_library
 }

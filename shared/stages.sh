@@ -11,7 +11,7 @@ set -euo pipefail
 . "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 recipe_dir=$(cd "$(dirname "$0")" && pwd -P)
-option_names=() option_help=() given=" " child="" has_stepped=false is_tts=false
+command_line=("$@") option_names=() option_help=() given=" " child="" has_stepped=false is_tts=false
 if [[ -f $recipe_dir/tts_datamodule.py ]]; then is_tts=true; fi
 
 option() {
@@ -40,7 +40,7 @@ option max_bad_share 0.02 "Largest share of a training part to leave out as unre
 tokenizer='' lm='' lm_text='' lm_order='' hlg=''
 if [[ -f $recipe_dir/decode.py ]]; then
   option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json, and learn none"
-  option lm "" "An ARPA language model, plain or gzipped (default: train one)"
+  option lm "" "Use this ARPA file, plain or gzipped, and train no language model; none makes none"
   option lm_text "" "Train the language model on this text, not on the transcripts"
   option lm_order 3 "Order of the language model that is trained"
   option hlg auto "Build the decoding graph now: true, false, or auto for up to 5 million n-grams"
@@ -85,13 +85,27 @@ read_flags() {
     fi
     shift
     [[ $value != *$'\n'* ]] || die "$flag cannot hold a line break."
+    # A recipe may put flags of its own before the user's, which then win.
+    if was_given "$name" && (($(times_given "$flag" "${command_line[@]}") > 1)); then
+      [[ $name == parts ]] || die "$flag is given twice, but it takes one value. Leave one out."
+      value=$parts,$value
+    fi
     case $name in
-      *_dir | tokenizer | lm | lm_text) value=$(absolute "$value") ;;
+      lm) if [[ $value != none ]]; then value=$(absolute "$value"); fi ;;
+      *_dir | tokenizer | lm_text) value=$(absolute "$value") ;;
       config) if [[ -f $value ]]; then value=$(absolute "$value"); fi ;;
     esac
     printf -v "$name" %s "$value"
     given+="$name "
   done
+}
+
+# `is_remembered NAME` is true if the work folder was last prepared with the value that NAME has now.
+is_remembered() {
+  local line
+  line=$(grep -s "^$1=" "$memory") || [[ -z ${!1} ]] || return 1
+  line=${line#*=}
+  [[ ${line,,} == "${!1,,}" || ($1 == *_dir && $line -ef ${!1}) ]]
 }
 
 recall() {
@@ -136,12 +150,19 @@ parse_options() {
   as_boolean demo
   as_boolean download_musan
   if $demo && [[ -n $corpus_dir ]]; then die "give --demo true or --corpus-dir, not both."; fi
-  if was_given corpus_dir || $demo; then given+="demo corpus_dir parts "; fi # a new corpus
+  if was_given corpus_dir || $demo; then
+    given+="demo corpus_dir "
+    prepared_in_stage_1 corpus_dir demo parts
+    # The remembered parts are those of the remembered corpus.
+    if ! is_remembered corpus_dir || ! is_remembered demo; then given+="parts "; fi
+  fi
   if [[ -n $lm && -n $lm_text ]]; then die "give --lm or --lm-text, not both."; fi
-  if [[ -n $lm ]] && was_given lm_order; then die "--lm has its own order. Leave out --lm-order."; fi
-  if was_given lm || was_given lm_text; then given+="lm lm_text "; fi # a new language model
+  if [[ -n $lm ]] && was_given lm_order; then die "--lm trains no model. Leave out --lm-order."; fi
+  # A flag for another language model replaces the remembered one.
+  if was_given lm || was_given lm_text; then given+="lm lm_text "; fi
+  if was_given lm_order; then given+="lm "; fi
   recall
-  if [[ -n $lm$lm_text && ! -f $lm$lm_text ]] && ((stop_stage >= 2)); then
+  if [[ -n $lm$lm_text && $lm != none && ! -f $lm$lm_text ]] && ((stop_stage >= 2)); then
     die "$lm$lm_text: there is no such file. Check --lm${lm_text:+-text}, or give it '' to use the default."
   fi
   if [[ -n $corpus_dir && ! -d $corpus_dir ]] && ((stage <= 1)); then
@@ -163,7 +184,7 @@ prepared_in_stage_1() {
   local name
   if ((stage < 2)) || [[ ! -f $memory ]]; then return; fi
   for name in "$@"; do
-    grep -qixF "$name=${!name}" "$memory" ||
+    ! was_given "$name" || is_remembered "$name" ||
       die "$work_dir/data was not prepared with --${name//_/-} ${!name}. Start from --stage 0."
   done
 }
@@ -174,9 +195,16 @@ stage() {
   log "== Stage $1: $2"
 }
 
-# In the background, so that a signal is passed on at once.
+# A recipe may repeat a flag that a helper below also passes. The last one counts.
 step() {
-  "$NUNATAK_PYTHON" "$NUNATAK_ROOT/local/$1.py" --recipe "$recipe_dir" --work-dir "$work_dir" "${@:2}" &
+  local script=$NUNATAK_ROOT/local/$1.py flags=() is_last
+  set -- --recipe "$recipe_dir" --work-dir "$work_dir" "${@:2}"
+  while (($#)); do
+    if [[ $1 == --* ]]; then is_last=$(($(times_given "${1%%=*}" "$@") == 1)); fi
+    if ((is_last)); then flags+=("$1"); fi
+    shift
+  done
+  "$NUNATAK_PYTHON" "$script" "${flags[@]}" & # In the background, a signal is passed on at once.
   child=$!
   wait "$child"
   child="" has_stepped=true

@@ -14,7 +14,7 @@
 # The default is all parts. Each writes DIR/PART.log, and is stopped before 10 minutes are over.
 # Those that need LibriSpeech prepare it once, from --corpus-dir or else by downloading.
 
-# shellcheck disable=SC2329  # parts are called by name
+# shellcheck disable=SC2329  # Parts are called by their names.
 set -euo pipefail
 # shellcheck source=shared/common.sh
 . "$(dirname "$0")/../shared/common.sh"
@@ -25,7 +25,7 @@ FAST=(--compile true --cuda-graphs true --overlap-copies true)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
 benchmark() { python "$NUNATAK_ROOT/tools/benchmark_train.py" "$@"; }
-train() { python -m nunatak train --recipe librispeech --work-dir "$out/librispeech" --config mini "$@"; }
+train() { python -m nunatak train --recipe librispeech --work-dir "$out/librispeech" "$@"; }
 
 prepare() {
   [[ ! -f $out/librispeech/prepared ]] || return 0
@@ -95,6 +95,7 @@ while (($#)); do
     --out | --corpus-dir | --icefall-dir)
       (($# > 1)) || die "$1 needs a folder."
       [[ $1 == --out || -d $2 ]] || die "$2: there is no such folder. Check $1."
+      (($(times_given "$1" "$@") == 1)) || die "$1 is given twice. Leave one out."
       name=${1#--}
       printf -v "${name//-/_}" %s "$(realpath -m "$2")"
       given+=("$1" "$2")

@@ -6,6 +6,7 @@ set -euo pipefail
 
 cd "$NUNATAK_ROOT"
 install_requirements "$NUNATAK_ROOT/.venv" requirements-dev.txt
+use_own_library
 PATH=$NUNATAK_ROOT/.venv/bin:$PATH
 
 ruff check .

@@ -11,7 +11,7 @@
 #SBATCH --signal=B:USR1@180
 set -uo pipefail
 
-UNFINISHED=75 # train.py saved and stopped
+UNFINISHED=75 # This status says that train.py has saved and stopped.
 if (($# == 0)); then
   echo "usage: sbatch [SLURM FLAGS] tools/slurm.sbatch SCRIPT [FLAGS]" >&2
   exit 2
@@ -26,6 +26,14 @@ if ! "$python" -P -c 'import nunatak' 2>/dev/null; then
     exit 1
   fi
 fi
+# The library is that of the checkout in which the script lies, or else of the one submitted from.
+for root in "$(dirname "$1")/../../.." "${SLURM_SUBMIT_DIR:-.}"; do
+  if [[ -f $root/shared/nunatak/__init__.py ]]; then
+    PYTHONPATH=$(realpath "$root/shared")${PYTHONPATH:+:$PYTHONPATH}
+    export PYTHONPATH
+    break
+  fi
+done
 if [[ $1 == nunatak ]]; then set -- -m "$@"; fi
 
 was_signalled=false

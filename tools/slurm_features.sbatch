@@ -16,5 +16,5 @@ if (($# == 0 || tasks != ${SLURM_ARRAY_TASK_MAX:-0} - first + 1)); then
   echo "usage: sbatch --array 1-N [SLURM FLAGS] tools/slurm_features.sbatch PREPARE_SH [FLAGS]" >&2
   exit 2
 fi
-exec bash "$1" --num-jobs "${SLURM_CPUS_PER_TASK:-1}" "${@:2}" \
-  --features "$((SLURM_ARRAY_TASK_ID - first + 1))/$tasks"
+[[ " $* " =~ \ --num[-_]jobs[\ =] ]] || set -- "$@" --num-jobs "${SLURM_CPUS_PER_TASK:-1}"
+exec bash "$@" --features "$((SLURM_ARRAY_TASK_ID - first + 1))/$tasks"

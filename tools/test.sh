@@ -6,4 +6,5 @@ set -euo pipefail
 
 cd "$NUNATAK_ROOT"
 install_requirements "$NUNATAK_ROOT/.venv" requirements-dev.txt
+use_own_library
 exec .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

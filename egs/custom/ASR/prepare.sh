@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # Prepares your own corpus: stages 0 to 2. See ./prepare.sh --help and docs/your-own-data.md.
 set -euo pipefail
+# The helpers come from run.sh's checkout, or else from the one around this recipe, if there is one.
+root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
+[[ -f $root/shared/stages.sh ]] || root=${NUNATAK_ROOT:?set it to a checkout of nunatak}
 # shellcheck source=shared/stages.sh
-. "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
+. "$root/shared/stages.sh"
 
 units='' vocab_size='' corpus_may_be_file=true
 option audio_column "" "Name or number of the column of audio paths (default: by its name)"

@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # Prepares one language of Multilingual LibriSpeech: stages 0 to 2. See ./prepare.sh --help.
 set -euo pipefail
+# The helpers come from run.sh's checkout, or else from the one around this recipe, if there is one.
+root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
+[[ -f $root/shared/stages.sh ]] || root=${NUNATAK_ROOT:?set it to a checkout of nunatak}
 # shellcheck source=shared/stages.sh
-. "${NUNATAK_ROOT:-$(dirname "$0")/../../..}/shared/stages.sh"
+. "$root/shared/stages.sh"
 
 language='' subset='' audio_format='' units='' vocab_size=''
 option language german "german, polish, dutch, english, french, italian, portuguese or spanish"

@@ -1,6 +1,5 @@
 """The `nunatak` command."""
 
-import argparse
 import importlib
 import os
 import sys
@@ -8,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import nunatak
+from nunatak.config import Parser
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe
+from nunatak.recipe.prepare_step import StepPlace
 
 COMMANDS = {
     "run": "prepare, train and decode a recipe, in this folder",
@@ -26,16 +27,17 @@ COMMANDS = {
 
 def _run_script(name: str, argv: Sequence[str]) -> None:
     """Become the recipe's script, so that signals and launchers reach it directly."""
-    parser = argparse.ArgumentParser(f"nunatak {name}", add_help=False, allow_abbrev=False)
-    parser.add_argument("--recipe")
-    parser.add_argument("--work-dir", "--work_dir", type=Path, default=Path.cwd())
-    known, flags = parser.parse_known_args(argv)
-    remembered = WorkDir(known.work_dir.expanduser()).remembered()
-    script = find_recipe(known.recipe or remembered.get("recipe") or DEFAULT_RECIPE) / f"{name}.py"
+    helps = [word for word in argv if word in ("-h", "--help")]  # The script answers these.
+    given, flags = Parser([StepPlace], None).read_known(
+        [word for word in argv if word not in helps]
+    )
+    work = WorkDir(given.get("work_dir") or Path.cwd())
+    recipe = given.get("recipe") or work.remembered().get("recipe") or DEFAULT_RECIPE
+    script = find_recipe(recipe) / f"{name}.py"
     if not script.is_file():
         raise UserError(f"{script} is missing: this recipe cannot {name}.")
     os.execv(
-        sys.executable, [sys.executable, str(script), "--work-dir", str(known.work_dir), *flags]
+        sys.executable, [sys.executable, str(script), "--work-dir", str(work.root), *flags, *helps]
     )
 
 

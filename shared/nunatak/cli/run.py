@@ -1,228 +1,160 @@
-"""`nunatak run` and `./run.sh`: a recipe's stages, from download to error rate or to speech.
+"""Runs a recipe's stages, from the download to an error rate or to speech.
 
-Stages: 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode or
-synthesise, and on request 5 export.
-Other flags go to the recipe's prepare.sh, and those after `--` to its train.py.
+The stages are 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode
+or synthesise, and on request 5 export. Flags for train.py go after `--`.
 """
 
 import os
-import signal
-import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
-from nunatak.config import Parser, option
+from nunatak.cli import run_stages
+from nunatak.cli.run_flags import (
+    DECODE_STAGE,
+    EXPORT_STAGE,
+    TRAIN_STAGE,
+    RunConfig,
+    check_prepared_with,
+    group_flags,
+    is_same,
+    take_flags,
+    value_of,
+    words_of,
+)
+from nunatak.cli.run_memory import TrainingFlags
+from nunatak.config import Parser, options_of
 from nunatak.config_files import SHARED_CONFIGS, find_config
 from nunatak.data.workdir import WorkDir
-from nunatak.decoding.results import result_line
 from nunatak.errors import UserError, report_errors
-from nunatak.files import Stamp, file_state, read_records, write_text
-from nunatak.ranks.process import STOP_SIGNALS, die_with_parent
-from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, recipe_name, script_environment
-from nunatak.synthesis import results as synthesis
+from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamodule, recipe_name
 
-TRAIN_STAGE, DECODE_STAGE, EXPORT_STAGE = 3, 4, 5
-# Flags after `--` that say where things are, which decoding must know too.
-_SHARED_WITH_SYNTHESIS = ("--exp-dir", "--manifest-dir", "--device")
-_SHARED_WITH_DECODE = (*_SHARED_WITH_SYNTHESIS, "--lang-dir", "--num-workers")
+# Stage 4 must know these flags of train.py too, as it must those of the recipe's data module.
+_SHARED_WITH_SYNTHESIS = ("manifest_dir", "device")
+_SHARED_WITH_DECODE = (*_SHARED_WITH_SYNTHESIS, "lang_dir", "num_workers")
 
 
-@dataclass(frozen=True)
-class RunConfig:
-    """Run."""
+class Pipeline:
+    """One call of `nunatak run`. It checks all flags first, and then runs the chosen stages."""
 
-    recipe: str | None = option(None, "A name or a folder (default: the librispeech demo)")
-    stage: int = option(0, "First stage", at_least=-1, at_most=EXPORT_STAGE)
-    stop_stage: int | None = option(None, "Last stage (default: 4); 5 exports", at_least=0)
-    demo: bool | None = option(None, "Use a small synthetic corpus")
-    corpus_dir: Path | None = option(None, "The unpacked corpus; skips the download")
-    work_dir: Path | None = option(None, "Gets data/ and exp/, and remembers these flags")
-    world_size: int | None = option(None, "Ranks to train with, one per GPU", at_least=1)
-    config: str | None = option(None, "tiny, small, large or a YAML file")
-    int8: bool = option(False, "In stage 5, also write a model with 8-bit weights")
-
-
-def _call(command: Sequence[str | Path], *, quiet: bool = False) -> None:
-    """Run a stage's script. Signals go on to it, and its failure ends the run."""
-    parent = os.getpid()
-    child = subprocess.Popen(
-        [str(word) for word in command],
-        env=script_environment(),
-        stdout=subprocess.DEVNULL if quiet else None,
-        preexec_fn=lambda: die_with_parent(parent),
-    )
-    signals: list[int] = []
-
-    def forward(number: int, _frame: object) -> None:
-        signals.append(number)
-        child.terminate()
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, forward)
-    status = child.wait()
-    if status < 0 and not signals:
-        print(f"error: {command[1]} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
-    if status or signals:
-        sys.exit(status if status > 0 else 128 + (signals[0] if signals else -status))
-
-
-def _pairs(words: Sequence[str]) -> dict[str, str]:
-    """Each `--flag value` or `--flag=value`."""
-    split = [
-        part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
-    ]
-    pairs = zip(split, [*split[1:], ""], strict=False)
-    return {name.replace("_", "-"): value for name, value in pairs if name[:2] == "--"}
-
-
-def _check_prepared_with(flags: Sequence[str], work: WorkDir) -> None:
-    """When no preparation runs, a flag for it must only repeat what was done."""
-    remembered = work.remembered()
-    if flags and not flags[0].startswith("--"):
-        raise UserError(f"unknown argument {flags[0]}. See --help.")
-    for flag, value in _pairs(flags).items():
-        name = flag[2:].replace("-", "_")
-        if name not in (*remembered, "demo", "corpus_dir", "num_jobs"):
-            raise UserError(f"unknown flag {flag}. Flags for train.py go after `--`; see --help.")
-        before = remembered.get(name, value)
-        same_folder = name.endswith("_dir") and Path(before).resolve() == Path(value).resolve()
-        if before != value and not same_folder:
+    def __init__(self, argv: Sequence[str], *, in_checkout: bool) -> None:
+        split = argv.index("--") if "--" in argv else len(argv)
+        later_flags = group_flags(argv[split + 1 :])
+        # train.py has these flags too, and on either side of `--` they are for every stage.
+        own = words_of(take_flags(later_flags, ("work_dir", "config", "world_size")))
+        parser = Parser([RunConfig], __doc__, "./run.sh" if in_checkout else "nunatak run")
+        given, others = parser.read_known([*argv[:split], *own])
+        self._config = config = RunConfig(**given)
+        self._stages, self._prepare_flags = config.stages(), group_flags(others)
+        home = find_recipe(config.recipe or DEFAULT_RECIPE) if in_checkout else Path.cwd()
+        self._work = WorkDir(config.work_dir or home)
+        remembered = self._work.remembered()
+        self._recipe = find_recipe(config.recipe or remembered.get("recipe") or DEFAULT_RECIPE)
+        self._is_same_recipe = remembered.get("recipe") == recipe_name(self._recipe)
+        self._is_other_recipe = bool(remembered) and not self._is_same_recipe
+        self._choose_corpus()
+        self._choose_config(remembered.get("config") if self._is_same_recipe else None)
+        if is_tts(self._recipe) and EXPORT_STAGE in self._stages:
+            raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
+        if later_flags and self._stages[-1] < TRAIN_STAGE:
             raise UserError(
-                f"{work.data} was not prepared with {flag} {value}. Start from --stage 0, or leave "
-                "the flag out."
+                "the flags after `--` are for training, and --stop-stage ends before it."
             )
+        clears = list(argv[split:]) == ["--"]
+        self._training = TrainingFlags(self._work, self._recipe, later_flags, clears=clears)
+        self._has_new_flags = bool(later_flags or config.world_size)
 
+    def _choose_corpus(self) -> None:
+        config, demo = self._config, self._config.demo
+        if demo is None and not (config.recipe or config.corpus_dir or self._is_same_recipe):
+            demo = True
+        if demo is not None:
+            self._prepare_flags["demo"] = ["--demo", str(demo).lower()]
+        if config.corpus_dir:
+            self._prepare_flags["corpus_dir"] = ["--corpus-dir", str(config.corpus_dir)]
 
-def _input_states(work: WorkDir, exp_dir: Path, config: Path | None) -> dict[str, object]:
-    inputs = [*exp_dir.glob("*.pt"), *work.data.glob("*/*.gz"), *work.data.glob("lm/*"), config]
-    return {str(p): file_state(p) for p in inputs if p and "-avg-" not in p.name}
+    def _choose_config(self, remembered: str | None) -> None:
+        name, conf_dir = self._config.config or remembered, self._recipe / "conf"
+        path = find_config(name, conf_dir) if name else None
+        self._is_users_config = path is not None and path.stem != name
+        self._config_name = str(path) if self._is_users_config else name
+        self._config_flags = ["--config", self._config_name] if self._config_name else []
+        self._is_new_config = not is_same(self._config_name or "", remembered or "")
+        self._config_folders = {conf_dir, SHARED_CONFIGS, path.parent if path else conf_dir}
 
+    def _script(self, name: str, *flags: str) -> run_stages.Command:
+        return [sys.executable, self._recipe / name, "--work-dir", self._work.root, *flags]
 
-def _synthesize(
-    command: list[str | Path], work: WorkDir, exp_dir: Path, config: Path | None
-) -> None:
-    stamp = Stamp(exp_dir / ".synthesize.done", command, _input_states(work, exp_dir, config))
-    folder, report = exp_dir / synthesis.FOLDER, exp_dir / "report.html"
-    if stamp.is_current():
-        print(f"Synthesised already; see {report}", file=sys.stderr)
-        print(*map(synthesis.result_line, synthesis.read_results(exp_dir)), sep="\n")
-        return
-    _call(command)
-    if results := synthesis.read_results(exp_dir):
-        sounds = [path for result in results for path in folder.glob(result["set"] + "/*.wav")]
-        stamp.write([report, folder / "results.jsonl", *sounds])
+    def _train(self, *flags: str, captures: bool = False) -> str:
+        ranks = ["--world-size", str(self._config.world_size)] if self._config.world_size else []
+        command = self._script("train.py", *ranks, *self._training.words(self._config_flags))
+        folder = self._training.record.folder
+        return run_stages.call([*command, *flags], captures=captures, folder=folder)
 
+    def run(self) -> None:
+        stages, training = self._stages, self._training
+        if stages[0] >= TRAIN_STAGE:
+            check_prepared_with(self._prepare_flags, self._work)
+        if self._is_new_config or self._is_other_recipe:
+            training.record.kept = {}
+        elif TRAIN_STAGE in stages:
+            training.keep_other_run(lambda: self._train("--print-config", captures=True))
+        if training.one_off.keys() & {"print_config", "help", "h"}:
+            self._train()
+            return
+        if stages[-1] >= TRAIN_STAGE:
+            if self._has_new_flags or (self._is_users_config and stages[0] < TRAIN_STAGE):
+                self._train("--print-config", captures=True)  # A typo must not wait for stage 1.
+            training.announce()
+        # A trained model's flags are replaced only once training has started with the new ones.
+        if TRAIN_STAGE in stages and not training.has_model:
+            training.save()
+        self._prepare()
+        if self._is_new_config and training.has_model and not self._has_new_flags:
+            training.save()  # The model's own settings must not win over this config later.
+        if TRAIN_STAGE in stages:
+            print(f"== Stage {TRAIN_STAGE}: train", file=sys.stderr, flush=True)
+            with training.saved_if_used():
+                self._train()
+        if words := training.record.flags.get("model"):  # The user has named this code.
+            file = Path(training.record.folder, model := value_of(words))
+            is_file = model.rpartition(":")[0].endswith(".py") and model[0] != "~"
+            os.environ.setdefault("NUNATAK_TRUST_MODEL", str(file) if is_file else model)
+        if DECODE_STAGE in stages:
+            self._evaluate()
+        if EXPORT_STAGE in stages:
+            print(f"== Stage {EXPORT_STAGE}: export", file=sys.stderr, flush=True)
+            run_stages.export(training.exp_dir, ["--int8", str(self._config.int8)])
 
-def _decode(command: list[str | Path], work: WorkDir, exp_dir: Path, config: Path | None) -> None:
-    stamp = Stamp(exp_dir / ".decode.done", command, _input_states(work, exp_dir, config))
-    printed = exp_dir / ".decode.txt"
-    if stamp.is_current():
-        print(f"Decoded already; see {exp_dir / 'report.html'}", file=sys.stderr)
-        print(printed.read_text(encoding="utf-8"), end="")
-        return
-    before = len(read_records(exp_dir / "results.jsonl"))
-    _call(command)
-    results = read_records(exp_dir / "results.jsonl")[before:]
-    if results:
-        write_text(printed, "".join(result_line(result) + "\n" for result in results))
-        kept = [exp_dir / "report.html", exp_dir / "results.jsonl", printed]
-        stamp.write([*kept, *(exp_dir / result["recogs"] for result in results)])
+    def _prepare(self) -> None:
+        if self._stages[0] < TRAIN_STAGE:
+            limits = ["--stage", str(self._stages[0]), "--stop-stage", str(self._stages[-1])]
+            flags = [*self._config_flags, *limits, *words_of(self._prepare_flags)]
+            run_stages.call(["bash", *self._script("prepare.sh", *flags)[1:]])
+        elif self._config_name and self._is_new_config and self._is_same_recipe:
+            self._work.remember({"config": self._config_name})
 
-
-def _export(exp_dir: Path, int8: bool) -> None:
-    folder = exp_dir / "export"
-    states = {path.name: file_state(path) for path in exp_dir.glob("*.pt")}
-    stamp = Stamp(exp_dir / ".export.done", states, int8)
-    if stamp.is_current():
-        print(f"Exported already; see {folder}", file=sys.stderr)
-        return
-    flags = ["--exp-dir", str(exp_dir), "--int8", str(int8)]
-    _call([sys.executable, "-P", "-m", "nunatak", "export", *flags])
-    stamp.write([folder / "tokens.txt", *folder.glob("*.onnx")])
+    def _evaluate(self) -> None:
+        is_speech, data, training = is_tts(self._recipe), self._work.data, self._training
+        name = "synthesize" if is_speech else "decode"
+        print(f"== Stage {DECODE_STAGE}: {name}", file=sys.stderr, flush=True)
+        names = [*(_SHARED_WITH_SYNTHESIS if is_speech else _SHARED_WITH_DECODE)]
+        if training.record.flags:
+            names += options_of([load_datamodule(self._recipe).Options])
+        shared = words_of(take_flags(dict(training.record.flags), names))
+        command = self._script(f"{name}.py", *self._config_flags, *training.exp_flags, *shared)
+        inputs = [*data.glob("*/*.gz"), *data.glob("lm/*"), *self._recipe.glob("*.py")]
+        inputs += [path for folder in self._config_folders for path in folder.glob("*.yaml")]
+        named = [self._work.remembered().get("lm", "")]
+        if self._is_users_config:  # It may name files too, such as hotwords.
+            named += Path(self._config_flags[1]).read_text(errors="replace").split()
+        inputs += [Path(word) for word in named if os.path.isfile(word)]
+        run_stage = run_stages.synthesize if is_speech else run_stages.decode
+        run_stage(command, training.exp_dir, inputs)
 
 
 def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:
-    words = list(argv)
-    split = words.index("--") if "--" in words else len(words)
-    parser = Parser([RunConfig], __doc__, "./run.sh" if in_checkout else "nunatak run")
-    given, prepare_flags = parser.read_known(words[:split])
-    config, train_flags = RunConfig(**given), words[split + 1 :]
-    last = max(DECODE_STAGE, config.stage) if config.stop_stage is None else config.stop_stage
-    stages = range(max(config.stage, 0), min(last, EXPORT_STAGE) + 1)
-    if not stages:
-        raise UserError(f"--stage {config.stage} comes after --stop-stage {config.stop_stage}.")
-    if config.int8 and EXPORT_STAGE not in stages:
-        raise UserError(f"--int8 is for the export. Add --stop-stage {EXPORT_STAGE}.")
-    if train_flags and stages[-1] < TRAIN_STAGE:
-        raise UserError("the flags after `--` are for training, and --stop-stage ends before it.")
-
-    root = config.work_dir or (
-        find_recipe(config.recipe or DEFAULT_RECIPE) if in_checkout else Path.cwd()
-    )
-    work = WorkDir(root)
-    remembered = work.remembered()
-    recipe = find_recipe(config.recipe or remembered.get("recipe") or DEFAULT_RECIPE)
-    if is_tts(recipe) and EXPORT_STAGE in stages:
-        raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
-    if remembered.get("recipe") != recipe_name(recipe):
-        remembered = {}
-    demo = config.demo
-    if demo is None and not (config.recipe or config.corpus_dir or remembered):
-        demo = True
-    if demo is not None:
-        prepare_flags += ["--demo", str(demo).lower()]
-    if config.corpus_dir:
-        prepare_flags += ["--corpus-dir", str(config.corpus_dir)]
-    config_name = config.config or remembered.get("config")
-    config_path = find_config(config_name, recipe / "conf") if config_name else None
-    if config_path and config_path.parent not in (recipe / "conf", SHARED_CONFIGS):
-        config_name = str(config_path)
-    config_flags = ["--config", config_name] if config_name else []
-
-    place = ["--work-dir", str(root), *config_flags]
-    ranks = ["--world-size", str(config.world_size)] if config.world_size else []
-    train: list[str | Path] = [
-        sys.executable,
-        recipe / "train.py",
-        *place,
-        *ranks,
-        "--if-changed",
-        "restart",
-        *train_flags,
-    ]
-    is_checked = (
-        train_flags
-        or ranks
-        or (config_path and config_path.parent not in (recipe / "conf", SHARED_CONFIGS))
-    )
-    if is_checked and TRAIN_STAGE not in stages[:1] and stages[-1] >= TRAIN_STAGE:
-        _call([*train, "--print-config"], quiet=True)  # a typo should not wait for hours of stage 1
-    if stages[0] < TRAIN_STAGE:
-        limits = ["--stage", str(stages[0]), "--stop-stage", str(stages[-1])]
-        _call(["bash", recipe / "prepare.sh", *place, *limits, *prepare_flags])
-    else:
-        _check_prepared_with(prepare_flags, work)
-        if config.config and config_name and remembered:
-            work.remember({"config": config_name})
-    if TRAIN_STAGE in stages:
-        print(f"== Stage {TRAIN_STAGE}: train", file=sys.stderr, flush=True)
-        _call(train)
-    if model := _pairs(train_flags).get("--model"):  # the user has just named this code
-        os.environ.setdefault("NUNATAK_TRUST_MODEL", model)
-    wanted = _SHARED_WITH_SYNTHESIS if is_tts(recipe) else _SHARED_WITH_DECODE
-    shared = {flag: value for flag, value in _pairs(train_flags).items() if flag in wanted}
-    exp_dir = Path(shared.get("--exp-dir", root / "exp"))
-    if DECODE_STAGE in stages:
-        name, run_stage = ("synthesize", _synthesize) if is_tts(recipe) else ("decode", _decode)
-        print(f"== Stage {DECODE_STAGE}: {name}", file=sys.stderr, flush=True)
-        flags = [*place, *chain(*shared.items())]
-        run_stage([sys.executable, recipe / f"{name}.py", *flags], work, exp_dir, config_path)
-    if EXPORT_STAGE in stages:
-        print(f"== Stage {EXPORT_STAGE}: export", file=sys.stderr, flush=True)
-        _export(exp_dir, config.int8)
+    Pipeline(argv, in_checkout=in_checkout).run()
     return 0
 
 

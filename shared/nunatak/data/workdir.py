@@ -1,4 +1,4 @@
-"""The layout of a work folder, and what it remembers."""
+"""Says where things lie in a work folder, and reads what the folder remembers."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,8 @@ MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
 
 @dataclass(frozen=True)
 class WorkDir:
+    """The folder that holds one corpus's prepared `data/`, and usually a run's `exp/`."""
+
     root: Path
 
     @property
@@ -32,7 +34,7 @@ class WorkDir:
         return self.data / "prepare.conf"
 
     def remembered(self) -> dict[str, str]:
-        """The options that prepare.sh last ran with: `name=value` lines, shared with the shell."""
+        """Return the options that prepare.sh last ran with, which it keeps as `name=value` lines."""
         if not self._memory.is_file():
             return {}
         lines = self._memory.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
@@ -43,7 +45,7 @@ class WorkDir:
         write_text(self._memory, "".join(f"{name}={value}\n" for name, value in merged.items()))
 
     def lang_dir(self) -> Path:
-        """The tokenizer's folder: the one that stage 2 last made, or else the only one."""
+        """Return the tokenizer's folder that stage 2 last made, or else the only one there is."""
         for record in read_records(self.data / "lang.json"):
             return self.data / record["lang_dir"]
         found = sorted(path.parent for path in self.data.glob("lang_*/tokens.txt"))
@@ -80,7 +82,7 @@ class Manifests:
             write_text(self._listing, json.dumps({"parts": parts}) + "\n")
 
     def parts(self) -> list[str]:
-        """The prepared parts. In a folder that icefall wrote, all that are there."""
+        """Return the prepared parts. In a folder that icefall wrote, these are all that it has."""
         records = read_records(self._listing)
         if records:
             parts = records[0]["parts"]

@@ -67,5 +67,6 @@ def recipe_folder(module: type) -> Path:
 
 
 def script_environment() -> dict[str, str]:
-    """Tells a recipe's shell scripts where the helpers are, and which Python to use."""
-    return {**os.environ, "NUNATAK_ROOT": str(tree_root()), "NUNATAK_PYTHON": sys.executable}
+    """Return an environment in which a recipe's prepare.sh uses this library and this Python."""
+    roots = dict.fromkeys(("NUNATAK_ROOT", "NUNATAK_RUN_ROOT"), str(tree_root()))
+    return {**os.environ, **roots, "NUNATAK_PYTHON": sys.executable}

@@ -26,10 +26,10 @@ Module = TypeVar("Module", bound=DataModule)
 
 @dataclass(frozen=True)
 class StepPlace:
-    """Where."""
+    """The recipe and its work folder."""
 
-    recipe: str = option(".", "A recipe's name or folder")
-    work_dir: Path = option(Path(), "The folder that gets data/")
+    recipe: str = option(".", "Use this recipe, given by its name or its folder.")
+    work_dir: Path = option(Path(), "Write data/ into this folder.")
 
 
 def module_for_preparation(module: type[Module]) -> Module:

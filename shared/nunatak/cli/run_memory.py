@@ -1,0 +1,169 @@
+"""Remembers the training flags of `nunatak run`, so that a rerun without them keeps its model.
+
+`data/train.json` holds the flags of each run in the work folder, by the run's `exp/` folder.
+"""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nunatak.cli.run_flags import Flags, take_flags, training_options, value_of, words_of
+from nunatak.config import flag
+from nunatak.data.workdir import WorkDir
+from nunatak.errors import UserError
+from nunatak.files import digest, json_line, read_lines, read_records, try_writing, write_text
+from nunatak.recipe.find import recipe_name
+
+# These say what one call is to do, or where it runs, and would be wrong in the next call.
+ONE_OFF_FLAGS = (
+    "start_epoch",
+    "profile",
+    "print_config",
+    "if_changed",
+    "use_multi_node",
+    "master_port",
+    "local_rank",
+    "help",
+    "h",
+)
+_FOLDER_FLAGS = ("manifest_dir", "lang_dir", "compile_cache")
+
+
+@dataclass
+class RunRecord:
+    """What one `exp/` folder was last trained with, beyond its config."""
+
+    flags: Flags = field(default_factory=dict)
+    folder: str = ""  # Relative paths in the flags start from this folder.
+    seen: str = ""  # This is a digest of exp/config.yaml, as our own training left it.
+    kept: dict[str, Any] = field(default_factory=dict)  # These settings stand in for the config.
+
+
+class TrainingFlags:
+    """The flags for train.py in one call: the remembered ones, and those after `--`.
+
+    Flags that can change the model replace all remembered ones, as does a `--` with nothing after
+    it. Other flags, such as `--num-workers`, are added to the remembered ones.
+    """
+
+    def __init__(self, work: WorkDir, recipe: Path, given: Flags, *, clears: bool) -> None:
+        self._work, self._recipe, self._path = work, recipe, work.data / "train.json"
+        stored = self._read()
+        given = dict(given)
+        self.one_off = take_flags(given, ONE_OFF_FLAGS)
+        for name, words in take_flags(given, ("exp_dir", *_FOLDER_FLAGS)).items():
+            given[name] = [flag(name), str(Path(value_of(words)).expanduser().absolute())]
+        exp_flag = given.pop("exp_dir", None)
+        self._is_replaced = clears or not all(map(self._leaves_model_alone, given))
+        last_exp = "exp" if self._is_replaced else stored["exp_dir"]
+        self.exp_dir = Path(exp_flag[1]) if exp_flag else work.root / last_exp
+        self.record = RunRecord(**stored["runs"].get(self._exp_name, {}))
+        if self._is_replaced or not os.path.isdir(self.record.folder):
+            self.record.folder = str(Path.cwd())
+        if self._is_replaced:
+            self.record.flags, self.record.kept = {}, {}
+        self._recalled = {n: words for n, words in self.record.flags.items() if n not in given}
+        if not exp_flag and last_exp != "exp":
+            self._recalled["exp_dir"] = self.exp_flags
+        self.record.flags |= given
+
+    def _read(self) -> dict[str, Any]:
+        found = (
+            r for r in read_records(self._path) if r.get("recipe") == recipe_name(self._recipe)
+        )
+        return next(found, {"exp_dir": "exp", "runs": {}})
+
+    @property
+    def exp_flags(self) -> list[str]:
+        return [] if self._exp_name == "exp" else ["--exp-dir", str(self.exp_dir)]
+
+    @property
+    def _exp_name(self) -> str:
+        """Name the run from inside the work folder, so that a copy of the folder has its own."""
+        root = self._work.root
+        return str(self.exp_dir.relative_to(root) if root in self.exp_dir.parents else self.exp_dir)
+
+    @property
+    def has_model(self) -> bool:
+        return any(self.exp_dir.glob("*.pt"))
+
+    def _leaves_model_alone(self, name: str) -> bool:
+        entry = training_options(self._recipe).get(name)
+        return entry is not None and entry.metadata["scope"] != "result"
+
+    def _trained_settings(self) -> str:
+        path = self.exp_dir / "config.yaml"
+        return "\n".join(line for _, line in read_lines(path)) if path.is_file() else ""
+
+    def _has_new_settings(self) -> bool:
+        """Tell whether a train.py has started in `exp/` since the flags were saved."""
+        return digest(self._trained_settings()) != self.record.seen
+
+    def keep_other_run(self, print_config: Callable[[], str]) -> None:
+        """Go on with the settings of a model that was not trained with the remembered flags.
+
+        That is so if train.py was called by hand, or by a version that remembered nothing.
+        """
+        if self._is_replaced or not (self.has_model and self._has_new_settings()):
+            return
+        path = self.exp_dir / "config.yaml"
+        try:
+            trained = dict(yaml.safe_load(self._trained_settings()) or {})
+        except (yaml.YAMLError, TypeError, ValueError):
+            raise UserError(f"{path} is damaged. Give the training flags after `--`.") from None
+        wanted = yaml.safe_load(print_config()) if trained else {}
+        changed = [key for key in trained if trained[key] != wanted.get(key, trained[key])]
+        if all(self._leaves_model_alone(key.replace("-", "_")) for key in changed):
+            return
+        if "model" in changed and ":" in str(trained["model"]):  # Only the user may name code.
+            raise UserError(
+                f"{path} is of the model {trained['model']}, and going on would run that code. "
+                "Give the run's training flags after `--` once more, with --model."
+            )
+        self.record.kept = {key: value for key, value in trained.items() if key != "start-epoch"}
+        stale = [name for name in self._recalled if name.replace("_", "-") in trained]
+        take_flags(self.record.flags, stale)
+        take_flags(self._recalled, stale)
+
+    def words(self, config_flags: Sequence[str]) -> list[str]:
+        """Return the flags for train.py, with `config_flags` unless kept settings replace them."""
+        if self.record.kept:
+            write_text(path := self._work.data / "train.yaml", yaml.safe_dump(self.record.kept))
+            config_flags = ["--config", str(path)]
+        flags = {"if_changed": ["--if-changed", "restart"], **self.record.flags, **self.one_off}
+        return [*config_flags, *self.exp_flags, *words_of(flags)]
+
+    def announce(self) -> None:
+        used = [f"the settings in {self.exp_dir / 'config.yaml'}"] if self.record.kept else []
+        if self._recalled:
+            used.append(f"the remembered training flags {shlex.join(words_of(self._recalled))}")
+        if used:
+            advice = "Training flags after `--` replace them, and `--` alone clears them."
+            print(f"Using {' and '.join(used)}. {advice}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def saved_if_used(self) -> Iterator[None]:
+        """Save the flags after the training in this block, unless it failed before it began."""
+        before = self._trained_settings()
+        try:
+            yield
+        except BaseException:
+            if self._trained_settings() != before:
+                self.save()
+            raise
+        self.save()
+
+    def save(self) -> None:
+        self.record.seen = digest(self._trained_settings())
+        runs = self._read()["runs"] | {self._exp_name: asdict(self.record)}
+        stored = {"recipe": recipe_name(self._recipe), "exp_dir": self._exp_name, "runs": runs}
+        with try_writing(self._path):  # A run elsewhere may share a data/ that is read-only.
+            if read_records(self._path) != [stored]:
+                write_text(self._path, json_line(stored))
