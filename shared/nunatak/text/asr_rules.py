@@ -23,7 +23,7 @@ _MINUS = regex.compile(
 _SIGN = "\0"  # This stands for a minus sign while punctuation is removed. No text file holds it.
 # The WB classes are those of Unicode's word rules (UAX #29). Those rules would also join words at
 # a point, a colon or an underscore, and at the dot that separates the items of a Korean list.
-_LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}--\p{Hangul}]"
+_LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}--\p{Hangul}--\p{P}]"
 _AFTER_LETTER = rf"(?<={_LETTER}\p{{WB=Extend}}*)"
 _AFTER_HEBREW = r"(?<=\p{WB=Hebrew_Letter}\p{WB=Extend}*)"
 _DIGIT = r"[\d\p{Numeric_Type=Digit}]"
@@ -31,11 +31,11 @@ _PART_OF_A_WORD = "|".join(
     [
         "[%&#@§၌-၏⁇]",  # These signs are spoken, and the last is the unknown token.
         rf"(?<={_ALPHANUMERIC})'(?={_ALPHANUMERIC})",  # DON'T
-        rf"{_AFTER_LETTER}{_LETTER}",  # The Hebrew geresh and Armenian signs are letters.
-        rf"{_AFTER_LETTER}[\p{{WB=MidLetter}}--[:：︓﹕]](?=[{_LETTER}--\p{{P}}])",  # COL·LEGI
+        rf"{_AFTER_LETTER}\p{{WB=ALetter}}",  # The Hebrew geresh and Armenian signs are letters.
+        rf"{_AFTER_LETTER}[\p{{WB=MidLetter}}--[:：︓﹕]](?={_LETTER})",  # COL·LEGI
         rf"""{_AFTER_HEBREW}(?:'|"(?=\p{{WB=Hebrew_Letter}}))""",  # The geresh as people type it.
         rf"(?<={_DIGIT})[.,:/．٫٬](?={_DIGIT})",  # 3.5
-        rf"(?<=^|[\s\p{{Ps}}\p{{Sc}}{_SIGN}])\.(?=\d)",  # .5
+        rf"(?<=^|[\s\p{{Ps}}\p{{Sc}}{_SIGN}])(?<!{UNSPACED}\p{{P}}*)\.(?=\d)",  # .5
     ]
 )
 _PUNCTUATION = regex.compile(rf"(?:(?=\p{{P}})(?!{_PART_OF_A_WORD})\p{{P}})+", regex.V1)
