@@ -9,7 +9,7 @@ from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.download import download, from_mirror
 from nunatak.data.workdir import WorkDir
-from nunatak.decoding.graph.build import cached_graph
+from nunatak.decoding.graph.build import cached_graph, estimate_build_bytes
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.lm.arpa import MAX_ORDER, count_ngrams
@@ -22,7 +22,7 @@ from nunatak.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger("nunatak")
 
-AUTO_GRAPH_NGRAMS = 5_000_000  # building takes about 1 kB of memory for each
+AUTO_GRAPH_BYTES = 2.5e9  # With room for the estimate's error, stage 2 stays under 3 GB.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Options:
     )
     lm_text: Path | None = option(None, "Text to train on, instead of the transcripts")
     lm_order: int = option(3, "Order of a model that is trained", at_least=1, at_most=MAX_ORDER)
-    hlg: Literal["auto", "true", "false"] = option("auto", "Build the graph; auto: if it is small")
+    hlg: Literal["auto", "true", "false"] = option(
+        "auto", "Whether to build the graph now; auto does if that takes under 3 GB of memory"
+    )
     fetch: tuple[str, ...] = option((), "URL#MD5 of a published model, then of one for rescoring")
     mirror: str | None = option(None, "A server with the same paths as the models' home")
 
@@ -54,23 +56,25 @@ def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
 
 
 def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: Options) -> LmFiles:
-    source: object
-    texts = None
-    if options.lm_text:
-        source = options.lm_text, file_state(options.lm_text)
-        sentences = read_lm_text(options.lm_text, module.normalize, tokenizer)
-    else:
-        source = texts = training_texts(module, work)
-        sentences = (lm_units(text, tokenizer) for text in texts)
+    """Train a model on --lm-text or the transcripts, unless it is up to date."""
+    source = options.lm_text or training_texts(module, work)
     path = work.data / "lm" / f"{options.lm_order}-gram.arpa"
-    stamp_path = path.with_name(f".{path.name}.done")
-    stamp = Stamp(stamp_path, source, tokenizer.state())
-    if first_release_misread(texts, tokenizer):
+
+    def make_stamp(*revisions: str) -> Stamp:
+        text = (source, file_state(source)) if isinstance(source, Path) else iter(source)
+        return Stamp(path.with_name(f".{path.name}.done"), text, tokenizer.state(), *revisions)
+
+    stamp = make_stamp()
+    if first_release_misread(None if isinstance(source, Path) else source, tokenizer):
         if stamp.is_current():
             logger.warning("%s was made with wrong word boundaries, so it is made again.", path)
-        stamp = Stamp(stamp_path, source, tokenizer.state(), "words by script")
+        stamp = make_stamp("words by script")
     if not stamp.is_current():
         logger.info("Training %s on %s", path, options.lm_text or "the training transcripts")
+        if isinstance(source, Path):
+            sentences = read_lm_text(source, module.normalize, tokenizer)
+        else:
+            sentences = (lm_units(text, tokenizer) for text in source.sample)
         stamp.clear()
         train_ngram(sentences, options.lm_order, path)
         stamp.write([path])
@@ -89,7 +93,8 @@ def prepare_lm(module: AsrDataModule, work: WorkDir, options: Options) -> None:
     is_from_transcripts = not (files or options.lm_text)
     files = files or train(module, work, tokenizer, options)
     ngrams = count_ngrams(files.first)
-    if options.hlg == "true" or (options.hlg == "auto" and ngrams <= AUTO_GRAPH_NGRAMS):
+    memory = estimate_build_bytes(tokenizer, files.first)
+    if options.hlg == "true" or (options.hlg == "auto" and memory <= AUTO_GRAPH_BYTES):
         try:
             cached_graph(tokenizer, files.first, work.lang_dir())
         except UserError as error:
@@ -97,7 +102,10 @@ def prepare_lm(module: AsrDataModule, work: WorkDir, options: Options) -> None:
                 raise
             logger.warning("%s There is no graph; training needs none.", error)
     else:
-        logger.info("The HLG is left to the first decode that needs it.")
+        logger.info(
+            "The HLG is left to the first decode that needs it, and will take about "
+            f"{memory / 1e9:.1f} GB of memory to build. --method ctc-beam-search needs none."
+        )
     write_listing(lm_dir, files)
     logger.info("%s n-grams in %s", f"{ngrams:,}", files.first)
 

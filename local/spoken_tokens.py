@@ -23,7 +23,7 @@ class Options:
 
 
 def list_tokens(module: TtsDataModule, work: WorkDir, options: Options) -> None:
-    texts, lang_dir = training_texts(module, work), work.data / f"lang_{options.units}"
+    texts, lang_dir = list(training_texts(module, work)), work.data / f"lang_{options.units}"
     voice = module.espeak_voice if options.units == "phone" else ""
     stamp = Stamp(lang_dir / ".tokens.done", texts, voice)
     if not stamp.is_current():

@@ -59,12 +59,13 @@ def suits_characters(texts: list[str], vocab_size: int) -> bool:
 
 
 def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> None:
-    texts = training_texts(module, work)
+    transcripts = training_texts(module, work)
+    texts = transcripts.sample
     is_char = options.units == "char" or (
         options.units == "auto" and suits_characters(texts, options.vocab_size)
     )
     lang_dir = work.data / ("lang_char" if is_char else f"lang_bpe_{options.vocab_size}")
-    stamp = Stamp(lang_dir / ".tokens.done", texts)
+    stamp = Stamp(lang_dir / ".tokens.done", iter(transcripts))
     if options.tokenizer:
         lang_dir = work.data / "lang_given"
         adopt(options.tokenizer, texts, lang_dir)

@@ -43,7 +43,7 @@ if [[ -f $recipe_dir/decode.py ]]; then
   option lm "" "Use this ARPA file, plain or gzipped, and train no language model; none makes none"
   option lm_text "" "Train the language model on this text, not on the transcripts"
   option lm_order 3 "Order of the language model that is trained"
-  option hlg auto "Build the decoding graph now: true, false, or auto for up to 5 million n-grams"
+  option hlg auto "Build the decoding graph now: true, false, or auto if it takes under 3 GB"
 fi
 not_remembered=" stage stop_stage work_dir num_jobs features "
 
@@ -173,6 +173,9 @@ parse_options() {
     die "$work_dir has no manifests. Run prepare.sh --features none first."
   fi
   find_python
+  if was_given lm_text && [[ -f $lm$lm_text && $lm != none ]] && ((stop_stage >= 2)); then
+    "$NUNATAK_PYTHON" "$NUNATAK_ROOT/local/check_lm_input.py" ${lm:+--lm "$lm"} ${lm_text:+--lm-text "$lm_text"}
+  fi
   # Until a stage has passed, a mistyped flag must not replace what is remembered.
   [[ -f $memory ]] || remember
   trap 'if (($? == 0)); then remember; fi' EXIT

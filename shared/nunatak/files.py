@@ -22,6 +22,7 @@ from typing import IO, Any
 from nunatak.errors import UserError, describe
 
 MAX_LINE_CHARACTERS = 1_000_000
+_JSON_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -180,9 +181,23 @@ def locked(path: Path, *, wait_seconds: float, busy: str) -> Iterator[None]:
 
 
 def digest(*values: Any) -> str:
-    """A short hash of JSON-like values."""
-    text = json.dumps(values, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    """A short hash of JSON-like values. An iterator hashes as its list would, but is not kept."""
+    checksum = hashlib.sha256()
+    for piece in _json_pieces(values):
+        checksum.update(piece.encode())
+    return checksum.hexdigest()[:16]
+
+
+def _json_pieces(values: Iterable[Any]) -> Iterator[str]:
+    yield "["
+    for number, value in enumerate(values):
+        if number:
+            yield ", "
+        if isinstance(value, Iterator):
+            yield from _json_pieces(value)
+        else:
+            yield _JSON_ENCODER.encode(value)
+    yield "]"
 
 
 def content_hash(path: Path) -> str:

@@ -4,18 +4,22 @@ import functools
 import gzip
 import hashlib
 import http.server
+import runpy
 import sys
 import threading
 
 import pytest
 
-from helpers import RECIPE, ROOT, WORDS, refused, run
+from helpers import RECIPE, ROOT, WORDS, decode_here, librispeech, refused, run
+from nunatak.data.workdir import WorkDir
+from nunatak.decoding.graph.build import estimate_build_bytes
 from nunatak.errors import UserError
-from nunatak.lm.arpa import read_arpa
+from nunatak.files import read_records
+from nunatak.lm.arpa import count_ngrams, read_arpa
 from nunatak.lm.files import find_models
 from nunatak.lm.text import read_lm_text
 from nunatak.lm.train import train_ngram
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
 
 
 def stage_2(work, *flags):
@@ -91,3 +95,86 @@ def test_published_models_are_fetched_and_used(work, mirror):
     run(*step, "--mirror", url, "--fetch", *sources)
     assert find_models(work / "data/lm") == (work / "data/lm/3.arpa.gz", work / "data/lm/4.arpa.gz")
     assert lm_words(work) == {"APPLE", "PIE", "OPEN"}
+
+
+def run_here(name, function, work, constants=None, **flags):
+    """Run a step of local/ in this process, where its limits can be lowered."""
+    step = runpy.run_path(ROOT / f"local/{name}.py")
+    step[function].__globals__.update(constants or {})
+    step[function](librispeech()(), WorkDir(work), step["Options"](**flags))
+
+
+def test_none_drops_the_earlier_model_until_one_is_asked_for(work):
+    run_here("prepare_lm", "prepare_lm", work, lm="none")
+    assert (work / "data/lm/3-gram.arpa").is_file() and find_models(work / "data/lm") is None
+    run_here("prepare_lm", "prepare_lm", work)
+    assert lm_words(work) == set(WORDS)
+
+
+def test_decoding_without_a_model(trained_copy):
+    run_here("prepare_lm", "prepare_lm", trained_copy, lm="none")
+    flags = ["--test-sets", "test-clean", "--num-workers", 0, "--method"]
+    assert decode_here(trained_copy, *flags, "ctc-beam-search", "--length-bonus", 0) == 0
+    assert "lm" not in read_records(trained_copy / "exp/results.jsonl")[-1]
+    assert "needs a language model" in decode_here(trained_copy, *flags, "1best")
+
+
+def test_more_transcripts_than_the_limit_are_sampled_and_keep_their_stamps(
+    work, monkeypatch, caplog
+):
+    monkeypatch.setattr("nunatak.text.sample.MAX_WORDS", 40)
+    made = {path: path.stat().st_mtime_ns for path in work.glob("data/l*/*.*")}
+    run_here("train_tokenizer", "train_tokenizer", work, vocab_size=80)
+    run_here("prepare_lm", "prepare_lm", work)
+    assert made == {path: path.stat().st_mtime_ns for path in made}
+
+    whole = count_ngrams(work / "data/lm/3-gram.arpa")
+    (work / "data/lm/3-gram.arpa").unlink()
+    caplog.clear()
+    run_here("prepare_lm", "prepare_lm", work)
+    assert "evenly spread" in caplog.text
+    assert count_ngrams(work / "data/lm/3-gram.arpa") < whole / 2
+
+
+def test_a_graph_that_needs_too_much_memory_is_left_for_later(work, caplog):
+    caplog.set_level("INFO")
+    run_here("prepare_lm", "prepare_lm", work, {"AUTO_GRAPH_BYTES": 1000}, lm_order=2)
+    assert "GB of memory to build" in caplog.text and len(list(work.glob("data/*/HLG-*"))) == 1
+    run_here("prepare_lm", "prepare_lm", work, {"AUTO_GRAPH_BYTES": 1000}, lm_order=2, hlg="true")
+    assert len(list(work.glob("data/*/HLG-*"))) == 2
+
+
+def test_long_spellings_raise_the_estimate_of_a_graph_s_memory(tmp_path):
+    text = ["DONAUDAMPFSCHIFFFAHRT KAPITAENSMUETZE"]
+    train_ngram([text[0].lower().split()], 3, tmp_path / "lm.arpa")
+    letters, pieces = CharTokenizer.train(text), SentencePieceTokenizer.train(text, 100)
+    by_letters, by_pieces = (
+        estimate_build_bytes(t, tmp_path / "lm.arpa") for t in (letters, pieces)
+    )
+    assert by_letters > 1.5 * by_pieces
+
+
+@pytest.mark.parametrize(
+    ("flag", "content"),
+    [
+        ("--lm-text", ("a " * 1000 + "\n", 21_000)),
+        ("--lm-text", ("你好，" * 500 + "\n", 21_000)),
+        ("--lm", ("\\data\\\nngram 1=900000000\n", 1)),
+    ],
+    ids=["words", "characters", "arpa"],
+)
+def test_input_over_a_limit_is_refused_before_the_first_stage(tmp_path, flag, content):
+    (tmp_path / "input").write_bytes(gzip.compress((content[0] * content[1]).encode(), 1))
+    flags = ["--work-dir", tmp_path / "work", "--demo", "true", flag, tmp_path / "input"]
+    output = refused(RECIPE / "prepare.sh", *flags)
+    assert "over the limit" in output and "Stage" not in output
+
+
+def test_a_text_over_the_limit_yields_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("nunatak.lm.text.MAX_WORDS", 4)
+    tokenizer, text = CharTokenizer.train(["A B"]), tmp_path / "text"
+    text.write_text("<s> A , B </s>\nA B !\n")
+    assert list(read_lm_text(text, str, tokenizer)) == [["A", "B"], ["A", "B"]]
+    text.write_text("A B\nA B A\n")
+    with pytest.raises(UserError, match="over the limit of 4 words"):
+        next(read_lm_text(text, str, tokenizer))

@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,14 @@ def read_arpa(path: Path) -> Arpa:
 def count_ngrams(path: Path) -> int:
     """How many n-grams the header promises. The rest of the file is not read."""
     return sum(_read_header(path, read_lines(path))[0])
+
+
+def read_words(path: Path) -> list[str]:
+    """The words of the unigrams. The rest of the file is not read, and nothing is checked."""
+    lines = read_lines(path)
+    _read_header(path, lines)
+    rows = takewhile(lambda fields: fields[0][0] != "\\", (line.split() for _, line in lines))
+    return [fields[1] for fields in rows if len(fields) > 1]
 
 
 class _WordIds(dict[str, int]):

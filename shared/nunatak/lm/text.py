@@ -9,10 +9,10 @@ from pathlib import Path
 from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.lm.units import Alphabet
+from nunatak.text.sample import MAX_WORDS, count_words, in_blocks
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
 from nunatak.text.words import split_words
 
-MAX_TEXT_UNITS = 20_000_000  # kaldingram keeps every n-gram as Python objects
 _TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # in text that was prepared for another toolkit
 
 
@@ -34,10 +34,27 @@ def first_release_misread(texts: Iterable[str] | None, tokenizer: Tokenizer) -> 
     return any(len(word) > 1 for text in texts for word in split_words(text))
 
 
+def check_text_size(path: Path) -> None:
+    """Refuse a text that is over the limit. It takes seconds, as it only counts up to the limit."""
+    total = 0
+    for block in in_blocks(_TAG.sub(" ", line) for _, line in read_lines(path, normalize=False)):
+        total += count_words(block)
+        if total > MAX_WORDS:
+            raise _too_long(path)
+
+
+def _too_long(path: Path) -> UserError:
+    return UserError(
+        f"{path}: the text is over the limit of {MAX_WORDS:,} words. Use a part of it, or train a "
+        "model with KenLM and give its ARPA file with --lm."
+    )
+
+
 def read_lm_text(
     path: Path, normalize: Callable[[str], str], tokenizer: Tokenizer
 ) -> Iterator[list[str]]:
     """Each line's units in the tokens' letter case, less the punctuation that they lack."""
+    check_text_size(path)
     alphabet = Alphabet(tokenizer)
 
     @functools.cache
@@ -45,17 +62,14 @@ def read_lm_text(
         return unicodedata.category(character)[0] in "PSC" and alphabet.spell(character) is None
 
     total = written = 0
-    for number, line in read_lines(path):
+    for _, line in read_lines(path):
         text = "".join(" " if is_mark(c) else c for c in normalize(_TAG.sub(" ", line)))
         units = lm_units(text, tokenizer)
         spellings = [alphabet.spell(unit) for unit in units]
         total += len(units)
         written += sum(spelling is not None for spelling in spellings)
-        if total > MAX_TEXT_UNITS:
-            raise UserError(
-                f"{path}:{number}: the text is over the limit of {MAX_TEXT_UNITS:,} words. "
-                "Train a model with KenLM, and give its ARPA file with --lm."
-            )
+        if total > MAX_WORDS:  # The text rule can split words, as at a hyphen.
+            raise _too_long(path)
         yield [spelling or unit for spelling, unit in zip(spellings, units, strict=True)]
     if 2 * written <= total:
         raise UserError(

@@ -27,6 +27,7 @@ from nunatak.prepare.faults import (
 )
 from nunatak.prepare.piped_audio import run_commands
 from nunatak.prepare.records import all_channels, audio_path, recording_record, write_manifest
+from nunatak.text.sample import Transcripts
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ def prepare_manifests(
         logger.info("The manifests in %s are up to date.", out_dir)
 
 
-def training_texts(module: DataModule, work: WorkDir) -> list[str]:
+def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
     """The transcripts of the training parts, and none of dev or test."""
     cuts = Manifests(work.fbank, module.corpus)
     parts = module.train_parts(cuts.parts())
@@ -121,7 +122,9 @@ def training_texts(module: DataModule, work: WorkDir) -> list[str]:
             f"{work.fbank} has no training part to learn from, only {', '.join(cuts.parts())}. "
             "Add one to the corpus; to decode with a model that you have, use --stop-stage 1."
         )
-    return [cut_text(cut) for part in parts for cut in read_manifest(cuts.path(part))]
+    return Transcripts(
+        lambda: (cut_text(cut) for part in parts for cut in read_manifest(cuts.path(part)))
+    )
 
 
 def _misreading(

@@ -27,13 +27,17 @@ from nunatak.files import (
     remove_unfinished_writes,
     write_text,
 )
-from nunatak.lm.arpa import read_arpa
+from nunatak.lm.arpa import count_ngrams, read_arpa, read_words
+from nunatak.lm.units import Alphabet
 from nunatak.text.tokenizer import Tokenizer
 
 HLG_FILE, GRAMMAR_FILE = "HLG.fst", "G.fst"
 _WORDS_FILE, _UNITS_FILE = "words.txt", "units.json"
 _FORMAT_VERSION = 1  # raise it when the same inputs give another graph
 _BUILD_WAIT_SECONDS = 6 * 3600
+# The peak memory of a build for each n-gram, as tools/benchmark_lm.py measures it. It grows with
+# the number of tokens that spell a word of the vocabulary.
+_MIN_BYTES_PER_NGRAM, _BYTES_PER_TOKEN = 1150, 240
 _ANY_LABEL = range(2**31)
 
 logger = logging.getLogger(__name__)
@@ -67,6 +71,15 @@ def build_graph(tokenizer: Tokenizer, arpa_path: Path, out_dir: Path) -> list[Pa
     write_text(out_dir / "lexicon.txt", "".join(entries))
     logger.info("%s: %d words, %d arcs", out_dir / HLG_FILE, len(lexicon.words), len(hlg.arcs))
     return [out_dir / HLG_FILE, out_dir / "lexicon.txt", *_write_vocabulary(lexicon, out_dir)]
+
+
+def estimate_build_bytes(tokenizer: Tokenizer, arpa_path: Path) -> int:
+    """About how much memory `build_graph` will take. Only the file's unigrams are read."""
+    words, alphabet = read_words(arpa_path), Alphabet(tokenizer)
+    sample = words[:: len(words) // 1000 + 1]
+    tokens = tokenizer.encode(" ".join(alphabet.spell(word) or word for word in sample))
+    bytes_per_ngram = _BYTES_PER_TOKEN * len(tokens) // max(len(sample), 1)
+    return count_ngrams(arpa_path) * max(bytes_per_ngram, _MIN_BYTES_PER_NGRAM)
 
 
 def cached_graph(tokenizer: Tokenizer, arpa_path: Path, cache_dir: Path) -> Path:

@@ -1,0 +1,26 @@
+"""Before any stage: refuse an --lm or an --lm-text that stage 2 would refuse for its size."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nunatak.config import option, parse_flags
+from nunatak.errors import report_errors
+from nunatak.lm.arpa import count_ngrams
+from nunatak.lm.text import check_text_size
+
+
+@dataclass(frozen=True)
+class Options:
+    """Language model."""
+
+    lm: Path | None = option(None, "An ARPA file, of which only the header is read")
+    lm_text: Path | None = option(None, "Text to train on, whose words are counted")
+
+
+if __name__ == "__main__":
+    with report_errors():
+        options = parse_flags([Options], __doc__)[Options]
+        if options.lm:
+            count_ngrams(options.lm)
+        if options.lm_text:
+            check_text_size(options.lm_text)

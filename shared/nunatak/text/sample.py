@@ -1,0 +1,94 @@
+"""How much text stage 2 learns from: counting words quickly, and sampling a larger corpus."""
+
+import logging
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+
+import numpy as np
+
+from nunatak.text.words import has_unspaced
+
+MAX_WORDS = 20_000_000  # An n-gram model of this many words is trained in under 3 GB of memory.
+
+_SPACE, _LETTER, _WHOLE_WORD, _SIGN = range(4)  # What a character is to the count of words.
+_BLOCK_CHARACTERS = 1_000_000
+
+logger = logging.getLogger(__name__)
+
+
+class Transcripts:
+    """Training transcripts that may be too many for memory. Each call of `read` gives them all."""
+
+    def __init__(self, read: Callable[[], Iterable[str]]) -> None:
+        self._read = read
+        self._words = 0
+        self._kept: list[str] = []  # All of them, unless they are over the limit.
+        for block in in_blocks(read()):
+            self._words += count_words(block)
+            self._kept += block
+            if self._words > MAX_WORDS:
+                self._kept.clear()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kept if self._words <= MAX_WORDS else self._read())
+
+    @cached_property
+    def sample(self) -> list[str]:
+        """All transcripts, or about MAX_WORDS words of them, taken evenly from the whole corpus.
+
+        A transcript with a character that the sample lacks is always taken, so it gets a token.
+        """
+        if self._words <= MAX_WORDS:
+            return self._kept
+        share = MAX_WORDS / self._words
+        sample: list[str] = []
+        characters: set[str] = set()
+        allowance = 0.0  # How many more characters the sample may hold by now.
+        for text in self:
+            allowance += share * len(text)
+            if allowance > 0 or not characters.issuperset(text):
+                sample.append(text)
+                characters.update(text)
+                allowance -= len(text)
+        logger.warning(
+            f"The transcripts have {self._words:,} words, and stage 2 learns from at most "
+            f"{MAX_WORDS:,}, so it takes an evenly spread {share:.0%} of them. For a language "
+            "model of them all, train one with KenLM and give its ARPA file with --lm."
+        )
+        return sample
+
+
+def in_blocks(lines: Iterable[str]) -> Iterator[list[str]]:
+    """The lines in lists of a size that suits `count_words`."""
+    block: list[str] = []
+    size = 0
+    for line in lines:
+        block.append(line)
+        size += len(line) + 1
+        if size >= _BLOCK_CHARACTERS:
+            yield block
+            block, size = [], 0
+    yield block
+
+
+def count_words(lines: list[str]) -> int:
+    """Count what `split_words` finds, less punctuation that stands alone, but many times faster."""
+    text = " " + " ".join(lines)
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    present = np.flatnonzero(np.bincount(codes))
+    kind_of_code = np.zeros(present[-1] + 1, np.uint8)
+    kind_of_code[present] = [_kind(chr(code)) for code in present.tolist()]
+    kinds = kind_of_code[codes]
+    kinds = kinds[kinds != _SIGN]
+    begins_word = (kinds[1:] == _LETTER) & (kinds[:-1] != _LETTER)
+    return int(np.count_nonzero(begins_word) + np.count_nonzero(kinds == _WHOLE_WORD))
+
+
+@cache
+def _kind(character: str) -> int:
+    if character.isspace():
+        return _SPACE
+    if unicodedata.category(character)[0] in "PSC":
+        return _SPACE if has_unspaced(character) else _SIGN
+    return _WHOLE_WORD if has_unspaced(character) else _LETTER
