@@ -42,6 +42,7 @@ class Options:
 
 
 def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
+    """Download the published models. A failure is a warning, since stage 2 can do without them."""
     paths: list[Path] = []
     for url, _, md5 in (source.partition("#") for source in options.fetch):
         path = lm_dir / url.rsplit("/", 1)[1]

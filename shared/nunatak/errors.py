@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-EXIT_UNFINISHED = 75  # EX_TEMPFAIL: stopped on request; the same command goes on
+EXIT_UNFINISHED = 75  # EX_TEMPFAIL: the run stopped on request, and can be resumed.
 
 
 class UserError(Exception):
@@ -31,7 +31,7 @@ def user_message(error: BaseException) -> str | None:
 
 @contextmanager
 def report_errors() -> Iterator[None]:
-    """Around a command: bad input ends in one message and a non-zero status."""
+    """Wrap a command, so that bad input ends it with one message and a non-zero status."""
     try:
         yield
     except KeyboardInterrupt:

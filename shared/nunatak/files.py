@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that a crash cannot tear."""
+"""Reading text as people save it, and writing files that a crash cannot leave half written."""
 
 import bz2
 import codecs
@@ -45,9 +45,9 @@ def _open_text(path: Path) -> io.TextIOWrapper:
 def read_lines(
     path: Path, *, normalize: bool = True, spaces: str | None = None
 ) -> Iterator[tuple[int, str]]:
-    """(line number, NFC text without trailing space) for each line that is not blank.
+    """Yield the number and the text of each line that is not blank, in NFC, less trailing space.
 
-    Takes UTF-8 or UTF-16 with or without a byte-order mark, any line ending, and gzip, bzip2 or xz.
+    The file may be UTF-8 or UTF-16, with any line ending, and compressed by gzip, bzip2 or xz.
     Turn `normalize` off for lines that hold paths, which must keep their spelling.
     `spaces` lists the characters that count as space, where that is not all of Unicode's.
     """
@@ -79,7 +79,7 @@ def _is_unicode(line: str) -> bool:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The objects of a JSON-lines log, less any line that a crash tore; [] if it is missing."""
+    """Read a log of JSON lines, skipping any that a crash cut short. A missing log is empty."""
     records = []
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:
@@ -114,7 +114,7 @@ def writing_to(path: Path | str) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A binary file that appears at `path` whole and synced, or not at all."""
+    """Open a binary file that appears at `path` complete and synced to disk, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
@@ -147,7 +147,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def try_writing(path: Path) -> Iterator[None]:
-    """Around a write that a run can do without: a failure is only a warning."""
+    """Turn a failed write into a warning. Use it for files that a run can do without."""
     try:
         yield
     except OSError as error:
@@ -162,7 +162,7 @@ def remove_unfinished_writes(folder: Path) -> None:
 
 @contextmanager
 def locked(path: Path, *, wait_seconds: float, busy: str) -> Iterator[None]:
-    """Hold a lock that dies with this process. `busy` is the error if another holds it."""
+    """Hold a lock that ends with this process. After `wait_seconds`, raise `busy` as the error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + wait_seconds
     with path.open("a") as file:
@@ -242,5 +242,6 @@ class Stamp:
         self._path.unlink(missing_ok=True)
 
     def write(self, outputs: Iterable[Path]) -> None:
+        """Record that the step has finished, and the sizes of the files that it wrote."""
         sizes = {os.path.relpath(p, self._path.parent): p.stat().st_size for p in outputs}
         write_text(self._path, json_line({"inputs": self._key, "outputs": sizes}))

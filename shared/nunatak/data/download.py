@@ -28,6 +28,8 @@ _CORPUS_ADVICE = "If you have the corpus, give its folder with --corpus-dir."
 
 @dataclass(frozen=True)
 class Archive:
+    """A published tar archive, and where its contents belong under `download/`."""
+
     url: str
     md5: str | None  # None if the publisher gives none: gzip's own checksum is then the check
     member: str  # the folder inside the archive that is wanted
@@ -40,7 +42,7 @@ def from_mirror(url: str, mirror: str | None) -> str:
 
 
 def download(url: str, path: Path, md5: str | None, advice: str = _CORPUS_ADVICE) -> None:
-    """Fetch `url` to `path`, going on from any earlier attempt."""
+    """Fetch `url` to `path`, resuming any earlier attempt. `advice` ends each error message."""
     partial = path.with_name(path.name + ".part")
     if path.exists():
         if md5 is None or _md5(path) == md5:

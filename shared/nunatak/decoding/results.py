@@ -29,7 +29,10 @@ def result_label(
     scales: Mapping[str, float],
     others: Mapping[str, Any],
 ) -> str:
-    """Names a decode's files. What does not fit in a name, such as `others`, goes into a hash."""
+    """The part of a decode's file names that tells it from other decodes.
+
+    Settings that do not fit in a name, such as `others`, are represented by a hash.
+    """
     place = checkpoint.resolve()
     if place != exp_dir.resolve() / f"{checkpoint.stem}.pt":
         others = {**others, "checkpoint": place}
@@ -133,7 +136,7 @@ def read_recogs(path: Path) -> list[Scored]:
 
 
 def result_notes(result: Result) -> str:
-    """The scales, where they were tuned, and the fallbacks."""
+    """Describe the scales, the sets that they were tuned on, and any fallbacks to greedy search."""
     names = ("lm_scale", "length_bonus", "attention_scale")
     notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in names if name in result]
     if "tuned_on" in result:
@@ -145,10 +148,10 @@ def result_notes(result: Result) -> str:
 
 def result_line(result: Result) -> str:
     interval = ", 95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if "ci95" in result else ""
-    notes = result_notes(result)
+    notes = f" ({text})" if (text := result_notes(result)) else ""
     return (
         f"{result['set']}: {result['metric'].upper()} {result['error_rate']:.2f}% "
         f"({result['errors']} / {result['ref_length']}){interval}, by {result['method']}"
-        f"{notes and f' ({notes})'} from {result['checkpoint']}, "
+        f"{notes} from {result['checkpoint']}, "
         f"{result['rtfx']:.0f} times real time"
     )

@@ -1,4 +1,4 @@
-"""Lattice searches on k2. Tensors and plain data in, plain data out, so a pipe can carry both."""
+"""Lattice searches on k2. They take and return tensors and plain data, which a pipe can carry."""
 
 from __future__ import annotations
 
@@ -15,14 +15,18 @@ _BACK_OFF = 1 << 30  # a label that no word has
 
 
 class ScoredPath(NamedTuple):
+    """A path through a lattice, with its acoustic and language-model scores in natural logs."""
+
     labels: list[int]  # words of the graph, or tokens where there is no graph
     am_score: float
     lm_score: float  # before scaling
 
 
 class K2Decoder:
-    """Holds the graphs. A graph arrives as k2 lays it out: `arcs` is (arcs, 4) in int32, with
-    source, destination, label and the bits of a float32 score, ordered by source.
+    """Holds an HLG and an optional second language model, and searches batches with them.
+
+    A graph is given in k2's layout: `arcs` is (arcs, 4) in int32, ordered by source state. Its
+    columns are the source, the destination, the label and the bits of a float32 score.
     """
 
     def __init__(self) -> None:
@@ -32,7 +36,7 @@ class K2Decoder:
         self._second_lm_words = torch.empty(0)
 
     def set_graph(self, arcs: Tensor, words: Tensor) -> None:
-        """`words` is (arcs,): the word that each arc emits, or 0; -1 on a final arc."""
+        """Set the HLG. `words` holds the word that each arc emits, 0 for none, or -1 if final."""
         hlg = k2.create_fsa_vec([k2.Fsa(arcs)])
         hlg.words = words
         self._hlg = k2.arc_sort(hlg)
@@ -40,7 +44,7 @@ class K2Decoder:
         self._hlg_scale = 1.0
 
     def set_second_lm(self, arcs: Tensor, words: Tensor) -> None:
-        """Label 0 backs off. `words[i]` is this LM's label for word i of the HLG."""
+        """Set the LM that rescores. Label 0 backs off, and `words[i]` is its label for word i."""
         lm = k2.create_fsa_vec([k2.Fsa(arcs)])
         # Label 0 is needed for the loops in which the LM waits out frames with no word.
         lm = _relabelled(lm, lm.labels.masked_fill(lm.labels == 0, _BACK_OFF))
@@ -86,8 +90,9 @@ class K2Decoder:
         nbest_scale: float,
         rescore: str | None,
     ) -> list[list[ScoredPath]]:
-        """Each utterance's best path and those of `num_paths` samples; none for an empty lattice.
+        """Return each utterance's best path, then the distinct texts of `num_paths` samples.
 
+        An utterance whose lattice is empty gets an empty list.
         `rescore` says what the second LM scores: "lattice", "paths" or None.
         """
         log_probs = log_probs.to(_usable(device))
@@ -146,7 +151,8 @@ def _frames(log_probs: Tensor, lengths: list[int]) -> k2.DenseFsaVec:
 def _split(lattices: k2.Fsa) -> Iterator[k2.Fsa | None]:
     """Each lattice as a batch of one, or None if it has no path.
 
-    From here on no utterance can sway another, and an empty one can fail no other.
+    Working on them separately keeps a result independent of its batch, and keeps an empty lattice
+    from failing the others.
     """
     lattices = lattices.to("cpu")
     for i in range(lattices.shape[0]):
@@ -165,7 +171,7 @@ def _relabelled(fsas: k2.Fsa, labels: Tensor) -> k2.Fsa:
 
 
 def _intersect(one: k2.Fsa, many: k2.Fsa) -> k2.Fsa:
-    """Each of `many` with `one`, which is sorted by label. Label 0 matches only itself."""
+    """Intersect each of `many` with `one`, which is sorted by label. Label 0 is no epsilon here."""
     all_to_first = torch.zeros(many.shape[0], dtype=torch.int32)
     product = k2.intersect_device(one, many, all_to_first, sorted_match_a=True)
     return k2.top_sort(k2.connect(product))
@@ -191,7 +197,7 @@ def _sample_words(lattice: k2.Fsa, num_paths: int, nbest_scale: float) -> list[l
 
 
 def _align(lattice: k2.Fsa, sequences: list[list[int]]) -> list[ScoredPath]:
-    """The best path of each word sequence; a sampled path is seldom its words' best."""
+    """Find the best path of each word sequence, since a sampled path is seldom the best one."""
     lattice = k2.arc_sort(lattice)
     paths = []
     for start in range(0, len(sequences), _SEQUENCES_AT_ONCE):

@@ -23,6 +23,7 @@ _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.int32)}
 
 
 def send(pipe: Any, message: dict[str, Any]) -> None:
+    """Write a message whose values are JSON values, or tensors of float32 or int32."""
     tensors = {k: v.cpu().contiguous() for k, v in message.items() if isinstance(v, Tensor)}
     plain = {k: v for k, v in message.items() if k not in tensors}
     layouts = {k: [str(v.dtype), list(v.shape)] for k, v in tensors.items()}

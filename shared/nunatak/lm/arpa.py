@@ -46,6 +46,8 @@ class Ngrams:
 
 @dataclass(frozen=True)
 class Arpa:
+    """The contents of an ARPA file."""
+
     path: Path
     vocabulary: list[str]  # word i is row i of the unigrams
     ngrams: list[Ngrams]  # ngrams[0] holds the unigrams
@@ -120,7 +122,7 @@ def _expect(wanted: str, found: str, path: Path, number: int) -> None:
 
 
 def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[int], int, str]:
-    """The count of each order, then the number and text of the line after the counts."""
+    """Return the count of each order, and the number and text of the line that follows them."""
     _refuse_binary(path)
     for _, line in lines:
         if line.strip() == "iARPA" or line.startswith("qARPA"):
@@ -170,7 +172,10 @@ def _refuse_binary(path: Path) -> None:
 def _read_section(
     path: Path, lines: Iterator[tuple[int, str]], order: int, count: int, word_ids: _WordIds
 ) -> tuple[Ngrams, int, str]:
-    """One order's n-grams, then the number and text of the next heading. Fills `word_ids`."""
+    """Return one order's n-grams, and the line number and text of the heading that follows them.
+
+    Reading the unigrams fills `word_ids`.
+    """
     words, log_probs, backoffs = array("i"), array("f"), array("f")
     word_id, end = word_ids.__getitem__, order + 1
     seen, most = 0, _highest_plausible(count)

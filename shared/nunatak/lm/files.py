@@ -1,4 +1,4 @@
-"""`data/lm`: which ARPA files stage 2 chose."""
+"""The listing in `data/lm`, which records the ARPA files that stage 2 chose."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,8 @@ _LISTING = "lm.json"
 
 
 class LmFiles(NamedTuple):
+    """The model that a search uses, and a second one for the methods that rescore."""
+
     first: Path
     rescoring: Path | None = None
 

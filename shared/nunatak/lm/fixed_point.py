@@ -1,9 +1,9 @@
 """Integer scores, in numpy arrays on the CPU and in torch tensors on any other device.
 
-Integers, because a float `exp` or `log` can differ in its last bit with an element's place in a
-tensor, which is enough to turn a tie. Numpy, because a search is many operations on small arrays,
-and torch spends several times as long on starting each. The code that runs for every frame uses
-what the two libraries spell alike wherever it can, such as `array.take(flat_indexes)`.
+Scores are integers because the last bit of a float `exp` or `log` can depend on an element's place
+in a tensor, which is enough to break a tie differently. The CPU uses numpy because a search is many
+operations on small arrays, and torch takes several times as long to start each. Code that runs for
+every frame uses calls that both libraries have, such as `array.take(flat_indexes)`.
 """
 
 import copy
@@ -24,10 +24,12 @@ _T = TypeVar("_T", bound="Tables")
 
 
 def library(array: Array) -> Any:
+    """The module, numpy or torch, whose functions take this array."""
     return np if isinstance(array, np.ndarray) else torch
 
 
 def place(array: Array, device: Device) -> Array:
+    """The array as a tensor on `device`, or as a numpy array if `device` is None."""
     if device is not None:
         return torch.as_tensor(array, device=device)
     return array if isinstance(array, np.ndarray) else array.cpu().numpy()
@@ -38,7 +40,7 @@ def to_fixed(nats: torch.Tensor) -> torch.Tensor:
 
 
 def log_add(a: Array, b: Array) -> Array:
-    """log(exp(a) + exp(b))"""
+    """Compute log(exp(a) + exp(b)) in fixed point, from a table."""
     gaps = abs(a - b)
     if library(a) is np:
         return np.maximum(a, b) + _log_add_table(None).take(gaps, mode="clip")
@@ -59,7 +61,7 @@ def find(sorted_keys: Array, keys: Array) -> Array:
 
 
 class Tables:
-    """An object whose numpy attributes can be had on a device."""
+    """A base class for objects that hold numpy arrays, which `on` can copy to a device."""
 
     def on(self: _T, device: Device) -> _T:
         """This object, or a copy of it on `device` that is made once."""

@@ -20,7 +20,10 @@ UNSCORED = -1  # the word id of a space, in a character model that was trained w
 
 
 class LanguageModel(Tables):
-    """The tables, which hold no scale: load them once and share them between searches."""
+    """An n-gram model, with the tables that lead from a tokenizer's tokens to its words.
+
+    It holds no scale and no search state, so load it once and share it between searches.
+    """
 
     def __init__(self, arpa_path: Path, tokenizer: Tokenizer) -> None:
         vars(self).update(

@@ -16,8 +16,9 @@ logger = logging.getLogger(__name__)
 
 
 class NgramTable(Tables):
-    """Each n-gram is a node, at the place of its key in one sorted array. Scores are fixed-point.
+    """A back-off n-gram model as a trie in arrays, with fixed-point scores.
 
+    Each n-gram is a node, whose number is the place of its key in one sorted array.
     A key is `node of the first n - 1 words * word count + last word`. A history is an array
     (order - 1, ...): the nodes of its last word, of its last two words, and so on.
     """
@@ -25,7 +26,9 @@ class NgramTable(Tables):
     def __init__(self, arpa: Arpa) -> None:
         unigram_log_probs, start, self.end_id, self.unknown_id = _complete_unigrams(arpa)
         self._word_count = len(unigram_log_probs)
-        self.start_history = [start + _FIRST_UNIGRAM, *[ABSENT] * arpa.order][: arpa.order - 1]
+        self.start_history = [
+            ABSENT if i else start + _FIRST_UNIGRAM for i in range(arpa.order - 1)
+        ]
 
         size = _FIRST_UNIGRAM + self._word_count
         capacity = size + sum(len(ngrams.words) for ngrams in arpa.ngrams[1:])
@@ -38,8 +41,8 @@ class NgramTable(Tables):
             new_keys, rows = self._sorted_keys(ngrams.words, keys[: size + 1])
             if skipped := len(ngrams.words) - len(rows):
                 logger.warning(
-                    "%s: skipping %d %d-grams that are repeated or whose history is missing",
-                    *(arpa.path, skipped, ngrams.words.shape[1]),
+                    f"{arpa.path}: skipping {skipped} {ngrams.words.shape[1]}-grams that are "
+                    "repeated or whose history is missing"
                 )
             place = slice(size, size + len(rows))
             keys[place] = new_keys
@@ -69,7 +72,7 @@ class NgramTable(Tables):
         return self._log_probs.take(words + _FIRST_UNIGRAM)
 
     def step(self, histories: Array, words: Array) -> tuple[Array, list[Array]]:
-        """log P(word | history) as int32, and the rows of the history after the word."""
+        """Return log P(word | history) as int32, and the histories with their words appended."""
         where = library(words).where
         nodes = [words + _FIRST_UNIGRAM]
         scores = self._log_probs.take(nodes[0])
@@ -81,6 +84,7 @@ class NgramTable(Tables):
         return scores, nodes[:-1]
 
     def end_scores(self, histories: Array) -> Array:
+        """The score of ending the sentence after each history."""
         words = library(histories).full_like(histories.sum(0), self.end_id)
         return self.step(histories, words)[0]
 

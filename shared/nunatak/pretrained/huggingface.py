@@ -1,4 +1,4 @@
-"""Hugging Face CTC models, by name or folder, as checkpoints.
+"""Converting a Hugging Face CTC model, given by its name or its folder, into a checkpoint.
 
 Only JSON and safetensors files are read, so no code from the hub can run.
 """
@@ -47,7 +47,10 @@ def local_checkpoint(path: Path) -> Path:
 
 
 def _hub_name(path: Path) -> str | None:
-    """OWNER/NAME, unless it looks like a mistyped path. Flags arrive as absolute paths."""
+    """The OWNER/NAME that the user typed, or None if it looks like a path, even a mistyped one.
+
+    A flag's value has been made absolute by now, so it is first made relative again.
+    """
     name = os.path.relpath(path)
     is_file_name = path.suffix in (".pt", ".pth", ".safetensors", ".onnx", ".bin", ".ckpt")
     is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)

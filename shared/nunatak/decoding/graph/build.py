@@ -45,6 +45,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The words that a graph writes, and whether they are single tokens."""
+
     words: list[str]  # by label; label 0 is epsilon
     over_tokens: bool
 
@@ -91,7 +93,7 @@ def cached_graph(tokenizer: Tokenizer, arpa_path: Path, cache_dir: Path) -> Path
 
 
 def cached_grammar(tokenizer: Tokenizer, arpa_path: Path, cache_dir: Path) -> Path:
-    """As `cached_graph`, for G alone: an LM that rescores may be too big for an HLG."""
+    """Like `cached_graph`, but for G alone, as a rescoring model may be too large for an HLG."""
     return _cached(_build_grammar, "G", tokenizer, arpa_path, cache_dir)
 
 
@@ -101,7 +103,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         over_tokens = json.loads((folder / _UNITS_FILE).read_bytes())["over_tokens"]
     except (ValueError, KeyError):
         raise UserError(f"{folder}: a file is damaged. Delete the folder to rebuild it.") from None
-    return Vocabulary([line.rpartition(" ")[0] for line in lines], over_tokens)
+    return Vocabulary(words=[line.rpartition(" ")[0] for line in lines], over_tokens=over_tokens)
 
 
 def _write_vocabulary(lexicon: Lexicon, out_dir: Path) -> list[Path]:
@@ -119,7 +121,7 @@ def _build_grammar(tokenizer: Tokenizer, arpa_path: Path, out_dir: Path) -> list
 
 
 def _compose(lexicon: Fst, grammar: Fst, scratch: Path) -> Fst:
-    """LG, determinized: words share their first tokens, and LM costs come as early as they can."""
+    """Compose L and G and determinize, so that words share prefixes and LM costs come early."""
 
     def to_kaldifst(fst: Fst, name: str, sort_type: str) -> kaldifst.StdVectorFst:
         write_fst(fst, scratch / name)

@@ -28,6 +28,8 @@ _IS_EXPANDED = 1  # the one property that OpenFst cannot work out for itself
 
 @dataclass(frozen=True)
 class Fst:
+    """A weighted finite-state transducer, as a table of states and a table of arcs."""
+
     start: int
     finals: Array  # (states,), infinite where a state is not final
     degrees: Array  # (states,), how many arcs leave each
@@ -35,9 +37,9 @@ class Fst:
 
     @classmethod
     def from_arcs(cls, finals: Array, *groups: tuple[ArrayLike, ...]) -> "Fst":
-        """A group is (sources, inputs, outputs, costs, targets), where a scalar holds for all.
+        """Build a transducer from groups of arcs, each (sources, inputs, outputs, costs, targets).
 
-        State 0 is the start, as k2 requires.
+        A scalar in a group applies to all of its arcs. State 0 is the start, as k2 requires.
         """
         columns = list(zip(*(np.broadcast_arrays(*group) for group in groups), strict=True))
         sources = np.concatenate(columns[0], axis=None, dtype=np.int32, casting="unsafe")
@@ -67,7 +69,10 @@ def write_fst(fst: Fst, path: Path) -> None:
 
 
 def read_fst(path: Path, *, inputs: range, outputs: range) -> Fst:
-    """Map a file into memory, and check all that k2 and kaldi-decoder would crash on."""
+    """Map a file into memory, and refuse any damage that would crash k2 or kaldi-decoder.
+
+    `inputs` and `outputs` are the labels that its arcs may have.
+    """
     damaged = UserError(f"{path}: the graph is damaged. Delete its folder to have it built again.")
     offset = len(_SIGNATURE) + _SIZES.size
     with path.open("rb") as file:
@@ -90,7 +95,7 @@ def read_fst(path: Path, *, inputs: range, outputs: range) -> Fst:
         and all(int(f(arcs[name])) in limits[name] for name in limits for f in (np.min, np.max))
     ):
         raise damaged
-    return Fst(start, states["final"], degrees, arcs)
+    return Fst(start=start, finals=states["final"], degrees=degrees, arcs=arcs)
 
 
 def find(sorted_keys: Array, keys: Array) -> Array:

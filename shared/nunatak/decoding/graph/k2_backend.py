@@ -1,4 +1,4 @@
-"""Reaching k2ops, in this process or in k2's own environment, and handing it graphs."""
+"""Running k2's searches, in this process or in k2's own environment, and passing them graphs."""
 
 import contextlib
 import importlib
@@ -25,6 +25,8 @@ INSTALL_K2 = (
 
 
 class K2InProcess:
+    """Calls a `K2Decoder` directly, where k2 is installed beside nunatak."""
+
     name = "k2"
 
     def __init__(self) -> None:
@@ -38,6 +40,8 @@ class K2InProcess:
 
 
 class K2Subprocess:
+    """Calls a `K2Decoder` over pipes, in a worker that runs under another Python that has k2."""
+
     name = "k2 subprocess"
 
     def __init__(self, python: Path) -> None:
@@ -82,7 +86,7 @@ class K2Subprocess:
         self._stop()
 
     def _cause(self) -> str:
-        """Why the worker ended, in a line."""
+        """Stop the worker, and say in one line why it failed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
         self._log.seek(0)
@@ -109,7 +113,7 @@ def _stop(process: Any, log: Any, owner: int) -> None:
 
 
 def k2_environment(python: Path) -> dict[str, str]:
-    """k2's extension links to the libpython of its environment, which the loader does not find."""
+    """The worker's variables. k2 links to its environment's libpython, so the path must hold it."""
     folders = [str(python.resolve().parent.parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
@@ -123,14 +127,16 @@ def k2_imports() -> bool:
 
 
 def find_k2(python: Path | None) -> K2 | None:
+    """Start k2 under `python` if that is given, or else in this process if it can be imported."""
     if python is not None:
         return K2Subprocess(python)
     return K2InProcess() if k2_imports() else None
 
 
 def k2_arcs(fst: Fst, label_shift: int) -> tuple[Tensor, Tensor]:
-    """The arcs as `K2Decoder` takes them, and their outputs. k2 has one final state, the last,
-    and reaches it by arcs with label -1.
+    """Return the arcs as `K2Decoder` takes them, and their output labels.
+
+    k2 allows one final state, which must be the last, and the arcs into it have the label -1.
     """
     ending = np.flatnonzero(np.isfinite(fst.finals))
     places = np.cumsum(fst.degrees)[ending]

@@ -13,6 +13,8 @@ _BEAM_DELTA = 0.5  # Kaldi's default
 
 
 class KaldiBackend:
+    """Finds the best path of each utterance with Kaldi's FasterDecoder, which needs no k2."""
+
     def __init__(self, hlg_path: Path) -> None:
         self._hlg = kaldifst.StdConstFst.read(str(hlg_path))
 

@@ -25,7 +25,7 @@ _MAX_GUARD_ARCS = 1_000_000
 
 
 class _Moves(NamedTuple):
-    """Ordered by source."""
+    """Paths through LG that read no token, in parallel arrays that are ordered by source state."""
 
     sources: Array
     words: Array
@@ -34,7 +34,10 @@ class _Moves(NamedTuple):
 
 
 def add_ctc_topology(lg: Fst, vocab_size: int) -> Fst:
-    """Inputs of `lg` that are no tokens are epsilons. Inputs of the result are token + 1."""
+    """Turn LG into an HLG, whose input labels are token ids plus 1.
+
+    Any input label of `lg` that is not a token, such as #0, is treated as an epsilon.
+    """
     is_token = (lg.arcs["input"] > 0) & (lg.arcs["input"] < vocab_size)
     sources, arcs = lg.sources[is_token], lg.arcs[is_token]
     degrees = np.bincount(sources, minlength=len(lg.finals))
@@ -98,9 +101,9 @@ def add_ctc_topology(lg: Fst, vocab_size: int) -> Fst:
 
 
 def _epsilon_closure(lg: Fst, is_epsilon: Array, is_useful: Array) -> _Moves:
-    """Every way to a useful state that reads no token, staying put included.
+    """Find every path that reads no token and ends in a useful state, including empty paths.
 
-    A token and the epsilons after it write at most one word, so words can be added up.
+    A token and the epsilons after it write at most one word, so their labels can be added.
     """
     sources, arcs = lg.sources[is_epsilon], lg.arcs[is_epsilon]
     states = np.arange(len(lg.finals), dtype=np.int32)
