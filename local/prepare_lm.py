@@ -65,12 +65,14 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
         text = (source, file_state(source)) if isinstance(source, Path) else iter(source)
         return Stamp(path.with_name(f".{path.name}.done"), text, tokenizer.state(), *revisions)
 
-    stamp = make_stamp()
+    stamp, cause = make_stamp(), "its text, the way that is read, or the tokens have changed"
     if first_release_misread(None if isinstance(source, Path) else source, tokenizer):
         if stamp.is_current():
-            logger.warning("%s was made with wrong word boundaries, so it is made again.", path)
+            cause = "it was made with wrong word boundaries"
         stamp = make_stamp("words by script")
     if not stamp.is_current():
+        if path.exists():
+            logger.warning("%s is made again, since %s.", path, cause)
         logger.info("Training %s on %s", path, options.lm_text or "the training transcripts")
         if isinstance(source, Path):
             sentences = read_lm_text(source, module.normalize, tokenizer)
