@@ -31,9 +31,9 @@ logger = logging.getLogger("nunatak")
 
 @dataclass(frozen=True)
 class Options:
-    """Tokens."""
+    """Which tokens to make."""
 
-    units: Literal["char", "bpe", "auto"] = option("bpe", "Characters, BPE, or by the script")
+    units: Literal["char", "bpe", "auto"] = option("bpe", "Kind of token; auto goes by the script")
     vocab_size: int = option(500, "Most pieces that BPE may learn", at_least=4)
     tokenizer: Path | None = option(
         None, "Use this SentencePiece model, tokens.txt or Hugging Face tokenizer.json instead"
@@ -41,12 +41,13 @@ class Options:
 
 
 def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
+    """Fit a user's tokenizer to the text, and save it in `lang_dir` unless it is there."""
     tokenizer = read_tokenizer(path, TrainingText(lambda: texts, len(texts)))
     stamp = Stamp(lang_dir / ".tokens.done", tokenizer.state())
     if not stamp.is_current():
         if lang_dir.resolve() in path.resolve().parents:
             raise UserError(f"{path}: stage 2 rewrites its folder. Give a copy from elsewhere.")
-        shutil.rmtree(lang_dir, ignore_errors=True)  # the last one may have had other files
+        shutil.rmtree(lang_dir, ignore_errors=True)  # The last one may have had other files.
         stamp.write(tokenizer.save(lang_dir))
 
 

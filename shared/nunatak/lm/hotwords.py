@@ -17,10 +17,10 @@ from nunatak.lm.units import Alphabet
 from nunatak.text.tokenizer import WORD_START, Tokenizer
 from nunatak.text.words import has_unspaced, is_script_break, split_words
 
-DEFAULT_BOOST = 1.5  # nats per token
+DEFAULT_BOOST = 1.5  # In nats per token.
 MAX_BOOST = 100
 MAX_PHRASE_CHARACTERS = 200
-MAX_TABLE_SIZE = 1 << 26  # states times distinct tokens; 8 bytes each
+MAX_TABLE_SIZE = 1 << 26  # States times distinct tokens. An entry takes 8 bytes.
 
 _OTHER, _OTHER_UNSPACED = 0, 1  # The automaton's numbers for the letters that no phrase holds.
 _WITH_BOOST = re.compile(r"(.*)[:：\t]\s*([-+]?[\d.,]*\d\.?)")
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 def read_hotwords(
     path: Path, tokenizer: Tokenizer, default_boost: float = DEFAULT_BOOST
 ) -> dict[str, float]:
-    """Each phrase, as the tokenizer writes it, and its boost."""
+    """Read each phrase, as the tokenizer writes it, and its boost."""
     if not abs(default_boost) <= MAX_BOOST:
         raise UserError(
             f"--hotword-boost {default_boost} is out of range. "
@@ -94,7 +94,7 @@ def _split_boost(line: str, default_boost: float, place: str) -> tuple[str, floa
     if match is None:
         return line, default_boost
     try:
-        boost = float(match[2].replace(",", "."))  # no boost is large enough for 1,000
+        boost = float(match[2].replace(",", "."))  # No boost is so large that 1,000 is meant.
     except ValueError:
         raise UserError(f"{place}: the boost '{match[2]}' is not a number. {_FORMAT}") from None
     if abs(boost) > MAX_BOOST:
@@ -166,7 +166,7 @@ class Hotwords(Scorer):
         for spelling, column in columns.items():
             rows, gain = follow(spelling)
             targets[:, column], gains[:, column] = rows, gain + advances[rows]
-        self._columns = np.array([columns[s] for s in spellings])  # alike tokens share one
+        self._columns = np.array([columns[s] for s in spellings])  # Like tokens share a column.
         self._targets, self._gains = targets, gains
         self._end_gains = follow((letters[" "],))[1]
 
@@ -212,11 +212,11 @@ class _PhraseTree:
     def automaton(
         self, letter_count: int
     ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
-        """Aho-Corasick: moves (nodes, letters), then rewards and advances over all suffixes."""
+        """Return Aho-Corasick's (nodes, letters) moves, and each node's reward and advance."""
         moves = np.zeros((len(self.children), letter_count), np.int32)
         moves[0, self._unspaced] = self.children[0].get(self._space, 0)
         rewards, advances = np.array(self._rewards), np.array(self._advances)
-        queue = deque([(0, 0)])  # a node, and its longest proper suffix in the tree
+        queue = deque([(0, 0)])  # Each node comes with its longest proper suffix in the tree.
         while queue:
             node, suffix = queue.popleft()
             moves[node] = moves[suffix]

@@ -9,13 +9,13 @@ from nunatak.lm.word_trie import NO_PART, OUTSIDE, ROOT, WordTrie
 
 
 class Scorer(Tables, ABC):
-    """Keeps a few integers for each prefix: its state, (fields, beam, utterances).
+    """Adds a score to each prefix. It keeps a state, of shape (fields, beam, utterances).
 
     `breaks` is true where the search puts a word boundary before a token. It is None unless the
     model has words whose ends the text does not show.
     """
 
-    start: list[int]  # the state of the empty prefix
+    start: list[int]  # The state of the empty prefix.
 
     @abstractmethod
     def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
@@ -31,6 +31,8 @@ class Scorer(Tables, ABC):
 
 
 class _Weights:
+    """Combines LM scores and lengths by the LM scale and the length bonus, in fixed point."""
+
     def __init__(self, lm_scale: float, length_bonus: float) -> None:
         self._lm_scale, self._length_bonus = round(lm_scale * ONE), round(length_bonus * ONE)
 

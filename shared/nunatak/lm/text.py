@@ -13,7 +13,7 @@ from nunatak.text.sample import MAX_WORDS, count_words, in_blocks
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
 from nunatak.text.words import split_words
 
-_TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # in text that was prepared for another toolkit
+_TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # Text for other toolkits holds these.
 
 
 def lm_units(text: str, tokenizer: Tokenizer) -> list[str]:
@@ -53,7 +53,7 @@ def _too_long(path: Path) -> UserError:
 def read_lm_text(
     path: Path, normalize: Callable[[str], str], tokenizer: Tokenizer
 ) -> Iterator[list[str]]:
-    """Each line's units in the tokens' letter case, less the punctuation that they lack."""
+    """Yield each line's words in the tokens' letter case, without punctuation that they lack."""
     check_text_size(path)
     alphabet = Alphabet(tokenizer)
 

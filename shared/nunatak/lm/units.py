@@ -17,8 +17,8 @@ from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
 # hold numbers and foreign words; a model of the same tokens holds almost nothing else.
 MIN_WORD_COVERAGE, MIN_TOKEN_COVERAGE = 0.5, 0.95
 
-_MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|#\d+|!SIL")  # <s>, <UNK>, [noise], #0: never spoken
-_SPACE_NAMES = ("<space>", "<SPACE>", "|", "_")  # in other toolkits' character models
+_MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|#\d+|!SIL")  # Nobody says <s>, [noise] or #0.
+_SPACE_NAMES = ("<space>", "<SPACE>", "|", "_")  # Other toolkits' character models use these.
 _RETRAIN = "Use a model of this corpus's words, or train one in stage 2 (see --lm-text)."
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LmUnits:
-    over_tokens: bool  # else over words, each spelled by one token or more
-    # A word or token symbol, as the tokenizer writes it -> its index in `Arpa.vocabulary`.
+    """What a language model counts, and how its entries are written with a tokenizer's tokens."""
+
+    over_tokens: bool  # If false, the model is over words, each of one token or more.
+    # The index in `Arpa.vocabulary` of each word or token symbol, as the tokenizer writes it.
     # Marks such as <s> and <unk>, and words that the tokens cannot spell, are left out.
     word_ids: dict[str, int]
 
@@ -65,7 +67,7 @@ def match_units(arpa: Arpa, tokenizer: Tokenizer) -> LmUnits:
     symbols = set(tokenizer.symbols[len(SPECIAL_SYMBOLS) :])
     if not _is_over_tokens(arpa, list(words.values()), tokenizer):
         word_ids = _match(arpa, words, alphabet.spell, MIN_WORD_COVERAGE, "words")
-        return LmUnits(False, word_ids)
+        return LmUnits(over_tokens=False, word_ids=word_ids)
 
     def as_symbol(word: str) -> str | None:
         if word in _SPACE_NAMES and word not in symbols:
@@ -79,11 +81,10 @@ def match_units(arpa: Arpa, tokenizer: Tokenizer) -> LmUnits:
     word_ids = _match(arpa, words, as_symbol, coverage, "tokens")
     if 2 * len(word_ids) < len(symbols):
         logger.warning(
-            "%s knows only %d of the %d tokens and scores the rest as unknown. "
-            "Check that it was trained with this tokenizer.",
-            *(arpa.path, len(word_ids), len(symbols)),
+            f"{arpa.path} knows only {len(word_ids)} of the {len(symbols)} tokens and scores the "
+            "rest as unknown. Check that it was trained with this tokenizer."
         )
-    return LmUnits(True, word_ids)
+    return LmUnits(over_tokens=True, word_ids=word_ids)
 
 
 def _is_over_tokens(arpa: Arpa, words: Sequence[str], tokenizer: Tokenizer) -> bool:
@@ -128,7 +129,7 @@ def _match(
         logger.log(logging.WARNING if lost > 0.01 else logging.INFO, "%s Skipping them.", mismatch)
     if changed:
         logger.info(
-            "%s: adapted %d %s to the tokens' letter case or signs (%s)",
-            *(arpa.path, len(changed), unit, changed[0]),
+            f"{arpa.path}: adapted {len(changed)} {unit} to the tokens' letter case or signs "
+            f"({changed[0]})"
         )
     return word_ids

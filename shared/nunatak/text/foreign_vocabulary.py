@@ -13,14 +13,16 @@ WORD_START = "▁"
 
 
 class ForeignVocabulary(NamedTuple):
+    """The pieces of another library's tokenizer, and its way of splitting a word into them."""
+
     # By the library's own ids: the text of each piece, with WORD_START for the space before a
     # word. None for a piece that is no text, such as half a character.
     pieces: Sequence[str | None]
-    split: Callable[[str], list[int]] | None  # a word to ids; None if there is no rule for that
+    split: Callable[[str], list[int]] | None  # It gives a word's ids. A plain table has none.
 
 
 def open_vocabulary(source: dict[str, Any]) -> ForeignVocabulary:
-    """`source` is plain data: a `format`, and the file's `content`."""
+    """Open a vocabulary from `source`, which holds a file's `format` and its `content`."""
     content = source["content"]
     if source["format"] == "table":
         return ForeignVocabulary(content, None)
@@ -40,10 +42,10 @@ def _hugging_face(text: str) -> ForeignVocabulary:
         ) from None
     spec = json.loads(text) | {"padding": None, "truncation": None}
     model = spec["model"]
-    if model.get("dropout"):  # a transcript must have the same tokens every time
+    if model.get("dropout"):  # A transcript must have the same tokens every time.
         model["dropout"] = None
     loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # new in version 1
+    tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # Version 1 needs it.
     steps = json.dumps([spec.get(part) for part in ("normalizer", "pre_tokenizer", "decoder")])
     is_bytes = '"type": "ByteLevel"' in steps
     inner, end = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
@@ -51,19 +53,19 @@ def _hugging_face(text: str) -> ForeignVocabulary:
     def read(piece: str) -> str | None:
         piece = piece.removesuffix(end or "")
         text = _from_byte_letters(piece) if is_bytes else piece
-        if text and inner:  # WordPiece marks the pieces that do not begin a word
+        if text and inner:  # WordPiece marks the pieces that do not begin a word.
             text = text.removeprefix(inner) if text.startswith(inner) else " " + text
         return text and text.replace(" ", WORD_START)
 
     by_id = {i: piece for piece, i in tokenizer.get_vocab().items()}
     pieces = [read(by_id[i]) if i in by_id else None for i in range(len(by_id))]
     adds_space = re.search('"type": "Prepend"', steps)
-    space = "" if adds_space else " "  # a word is split as it would be inside a sentence
+    space = "" if adds_space else " "  # A word is split as it would be inside a sentence.
 
     def split(word: str) -> list[int]:
         try:
             return tokenizer.encode(space + word, add_special_tokens=False).ids
-        except Exception:  # its only type for a word that needs a missing unknown token
+        except Exception:  # The word needs an unknown token, and the vocabulary has none.
             return []
 
     return ForeignVocabulary(pieces, split)

@@ -26,22 +26,22 @@ from nunatak.text.tokenizer import (
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 64 * 2**20
-MAX_SAMPLE_TEXTS = 50_000  # keeps start-up short on a corpus of millions
-MIN_COVERAGE = 0.8  # of the text's characters; under this, a tokenizer is for another language
+MAX_SAMPLE_TEXTS = 50_000  # This keeps start-up short on a corpus of millions.
+MIN_COVERAGE = 0.8  # A tokenizer that writes less of the text than this is for another language.
 _NATIVE_COVERAGE = 0.99
 _SAMPLE_WORDS = 2000
 _FORMATS = "Give a SentencePiece model, a tokens.txt or a Hugging Face tokenizer.json."
 
 
 class TrainingText:
-    """What tokenizers are made from or fitted to. `read` gives the `count` transcripts anew."""
+    """The text that tokenizers are made from. Each call of `read` gives all `count` transcripts."""
 
     def __init__(self, read: Callable[[], Iterable[str]], count: int) -> None:
         self._read, self._count = read, count
 
     @cached_property
     def characters(self) -> Counter[str]:
-        """A space between words counts as WORD_START."""
+        """How often each character occurs. A space between words counts as WORD_START."""
         counts: Counter[str] = Counter()
         for text in self._read():
             counts.update(WORD_START.join(text.split()))
@@ -68,7 +68,7 @@ def is_file_name(name: str) -> bool:
 
 
 def named_tokenizer(name: str, text: TrainingText) -> Tokenizer:
-    """`name` is `char`, the most pieces for BPE to learn, or a file."""
+    """Make the tokenizer that `name` asks for: `char`, a number of BPE pieces, or a file."""
     if is_file_name(name):
         return read_tokenizer(Path(name).expanduser(), text)
     if name == "char":
@@ -83,9 +83,10 @@ def named_tokenizer(name: str, text: TrainingText) -> Tokenizer:
 
 
 def smaller_tokenizers(final: Tokenizer, levels: int, text: TrainingText) -> list[Tokenizer]:
-    """Characters, then BPE of sizes that rise by equal factors towards `final`'s.
+    """Make a tokenizer for each inner layer: characters, then ever larger BPE up to `final`.
 
-    Where `final` is characters already, UTF-8 bytes take their place, if those are fewer.
+    The sizes rise by equal factors. Where `final` is characters already, UTF-8 bytes take the
+    place of the characters, if they are fewer.
     """
     first: Tokenizer = text.char_tokenizer()
     texts = text.every_character_sample()
@@ -95,7 +96,7 @@ def smaller_tokenizers(final: Tokenizer, levels: int, text: TrainingText) -> lis
     tokenizers = [first]
     for level in range(1, levels):
         size = round(first.vocab_size * (final.vocab_size / first.vocab_size) ** (level / levels))
-        if size <= first.vocab_size + 1:  # no room for one piece beside SentencePiece's space
+        if size <= first.vocab_size + 1:  # There is no room for a piece beside BPE's own space.
             tokenizers.append(first)
         else:
             pieces = SentencePieceTokenizer.train(texts, size)
@@ -104,16 +105,16 @@ def smaller_tokenizers(final: Tokenizer, levels: int, text: TrainingText) -> lis
 
 
 def read_tokenizer(path: Path, text: TrainingText) -> Tokenizer:
-    """A user's file: as it is if it is numbered as ours and suits the text, and else mapped."""
+    """Read a user's file. Its ids are kept if they are like ours and it suits the text."""
     try:
         source = _read_source(path)
         vocabulary = open_vocabulary(source)
     except (UserError, OSError):
         raise
-    except Exception as error:  # the libraries raise a bare Exception
-        cause = describe(error).split(" at line ")[0]  # a place in our copy, not in the file
+    except Exception as error:  # The libraries raise a bare Exception.
+        cause = describe(error).split(" at line ")[0]  # That line is of our copy, not the file.
         raise UserError(f"{path}: not a usable tokenizer ({cause}). {_FORMATS}") from None
-    special, rest = (vocabulary.pieces[part] for part in (slice(3), slice(3, None)))
+    special, rest = vocabulary.pieces[:3], vocabulary.pieces[3:]
     if tuple(special) == SPECIAL_SYMBOLS and text.coverage(rest) >= _NATIVE_COVERAGE:
         if source["format"] == "sentencepiece":
             return SentencePieceTokenizer(bytes.fromhex(source["content"]))
@@ -132,7 +133,7 @@ def _read_source(path: Path) -> dict[str, Any]:
     # A SentencePiece model begins with a piece: field 1, its length, and field 1 again.
     if path.suffix == ".model" or (data[:1] == data[2:3] == b"\n" and b"\x15" in data[:64]):
         return {"format": "sentencepiece", "content": data.hex()}
-    # Not by lines: JSON is often one long line, and normalising would change its pieces.
+    # JSON is read whole, since it is often one long line and normalising would change its pieces.
     if path.suffix.lower() == ".json" or data.lstrip(b"\xef\xbb\xbf \t\r\n")[:2] in (b'{"', b"{\n"):
         try:
             spec = json.loads(data)
@@ -171,16 +172,14 @@ def _map(
             f"{path}: its tokens write only {coverage:.0%} of the training text's characters, and "
             f"not {' '.join(lacking[:8])}. Use a tokenizer made for this language."
         )
-    logger.info(
-        "%s: %d of its %d tokens suit the training text%s%s.",
-        *(path, sum(map(bool, symbols)), len(symbols)),
-        f", in {tokenizer.case} case" * (tokenizer.case != "same"),
-        f"; added {_some(added)}" * bool(added),
-    )
+    in_case = "" if tokenizer.case == "same" else f", in {tokenizer.case} case"
+    additions = f"; added {_some(added)}" if added else ""
+    usable = f"{sum(map(bool, symbols))} of its {len(symbols)} tokens"
+    logger.info(f"{path}: {usable} suit the training text{in_case}{additions}.")
     if vocabulary.split and kept < 0.9 * len(words):
         logger.warning(
-            "%s changes or cannot write %d of %d words tried. They are split by longest match.",
-            *(path, len(words) - kept, len(words)),
+            f"{path} changes or cannot write {len(words) - kept} of {len(words)} words tried. "
+            "They are split by longest match."
         )
     return tokenizer
 

@@ -21,13 +21,15 @@ def scoring_units(text: str, metric: Metric) -> list[str]:
     return split_words(text) if metric == "wer" else list("".join(text.split()))
 
 
-_GAP = "\0"  # icefall's `*` could be a word of the text
+_GAP = "\0"  # icefall uses `*`, which could be a word of the text.
 _RESAMPLES = 1000
-Pair = tuple[str | None, str | None]  # (reference, hypothesis); None is a gap
+Pair = tuple[str | None, str | None]  # A reference word and its hypothesis. None is a gap.
 
 
 @dataclass(frozen=True)
 class Scored:
+    """An utterance's reference and hypothesis, with the alignment that has the fewest errors."""
+
     id: str
     reference: list[str]
     hypothesis: list[str]
@@ -45,7 +47,7 @@ def align(name: str, reference: list[str], hypothesis: list[str]) -> Scored:
 
 
 def error_rate(scored: Sequence[Scored]) -> float:
-    """In percent."""
+    """Return the errors as a percentage of the references' length."""
     return 100 * sum(s.errors for s in scored) / max(1, sum(len(s.reference) for s in scored))
 
 
@@ -84,7 +86,7 @@ def _error_lines(scored: Sequence[Scored]) -> Iterator[str]:
     in_ref = Counter(word for utterance in scored for word in utterance.reference)
     in_hyp = Counter(word for utterance in scored for word in utterance.hypothesis)
 
-    yield f"%WER = {error_rate(scored):.2f}"  # icefall says WER here for characters too
+    yield f"%WER = {error_rate(scored):.2f}"  # icefall says WER here for characters too.
     yield (
         f"Errors: {sum(inserted.values())} insertions, {sum(deleted.values())} deletions, "
         f"{sum(substituted.values())} substitutions, over {in_ref.total()} reference words "

@@ -24,13 +24,13 @@ _MAX_CACHED_WORDS = 200_000
 
 
 class Tokenizer(ABC):
-    """`symbols[i]` spells token i. A symbol that begins with WORD_START begins a new word."""
+    """Turns text into token ids and back. `symbols[i]` spells token i, with WORD_START as space."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = list(symbols)
         self._spellings = [symbol.replace(WORD_START, " ") for symbol in symbols]
         self._spellings[BLANK_ID] = self._spellings[SOS_EOS_ID] = ""
-        self._spellings[UNKNOWN_ID] = "⁇"  # one character, so one error in a CER
+        self._spellings[UNKNOWN_ID] = "⁇"  # It is one character, so it is one error in a CER.
 
     @property
     def vocab_size(self) -> int:
@@ -76,7 +76,7 @@ class Tokenizer(ABC):
 
 
 class CharTokenizer(Tokenizer):
-    """A token per character. A space between words is the token WORD_START, if there is one."""
+    """Has a token for each character, and WORD_START for the space if the text had spaces."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
         super().__init__(symbols)
@@ -98,6 +98,8 @@ class CharTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """Word pieces, from the bytes of a SentencePiece model."""
+
     def __init__(self, model: bytes) -> None:
         self._model = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
@@ -154,9 +156,9 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class ByteTokenizer(Tokenizer):
-    """Another tokenizer over UTF-8 bytes. Only for inner layers: a symbol may be no whole text."""
+    """Tokenizes UTF-8 bytes. A token may be half a letter, so only inner layers use it."""
 
-    _FIRST_LETTER = 0x100  # a byte over 127 is written as this plus its value: a Latin letter
+    _FIRST_LETTER = 0x100  # Adding this to a byte over 127 makes it a Latin letter.
 
     def __init__(self, inner: Tokenizer) -> None:
         super().__init__(inner.symbols)
@@ -164,7 +166,7 @@ class ByteTokenizer(Tokenizer):
 
     @classmethod
     def spell(cls, text: str) -> str:
-        return "".join(chr(b + cls._FIRST_LETTER * (b > 127)) for b in text.encode())
+        return "".join(chr(b + cls._FIRST_LETTER if b > 127 else b) for b in text.encode())
 
     def encode_verbatim(self, text: str) -> list[int]:
         return self._inner.encode(self.spell(text))
@@ -204,7 +206,7 @@ class MappedTokenizer(Tokenizer):
         for i, piece in numbered:
             self._spellings[i] = self._spellings[i] if piece else ""
         self.case, self._pieces, self._source = case, list(pieces), source
-        self._vocabulary = vocabulary  # opened on first use: decoding seldom needs the library
+        self._vocabulary = vocabulary  # It is opened on first use, as decoding seldom needs it.
         self._ids = {piece: i for i, piece in numbered if piece}
         self._longest = max(map(len, self._ids), default=1)
         self._space = WORD_START if self.has_words else ""
@@ -237,7 +239,7 @@ class MappedTokenizer(Tokenizer):
             return None
         symbols = [self._as_symbol(pieces[i], self.case, bool(self._space)) for i in found]
         if symbols and not symbols[0].startswith(self._space):
-            symbols.insert(0, self._space)  # the library does not mark words
+            symbols.insert(0, self._space)  # The library does not mark where words begin.
         ids = [self._ids.get(symbol, UNKNOWN_ID) for symbol in symbols if symbol]
         return ids if UNKNOWN_ID not in ids and "".join(symbols) == self._space + word else None
 
@@ -312,7 +314,7 @@ def read_symbols(path: Path) -> list[str]:
         if len(fields) != 2 or not fields[1].isdecimal() or int(fields[1]) in symbols:
             raise UserError(f"{path}:{number}: expected a symbol and an id of its own.")
         is_disambiguation = fields[0][0] == "#" and fields[0][1:].isdecimal()
-        if not is_disambiguation:  # those belong to graphs and are no model outputs
+        if not is_disambiguation:  # Those belong to graphs, and the model has no such outputs.
             symbols[int(fields[1])] = fields[0]
     if sorted(symbols) != list(range(len(symbols))):
         raise UserError(f"{path}: the ids have a gap. Number them from 0, or run stage 2 again.")

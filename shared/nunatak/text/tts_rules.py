@@ -45,17 +45,17 @@ _CURRENCIES = {
 }
 _SIGNS = {"%": " percent", "&": " and ", "+": " plus ", "=": " equals ", "@": " at "}
 _WHOLE = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)"
-_MOST_DIGITS = 15  # a longer number is read digit by digit
+_MOST_DIGITS = 15  # A longer number is read digit by digit.
 
 
 def basic(text: str) -> str:
-    """Lower case, plain quotes and dashes, single spaces. It suits any language."""
+    """Make the text lower case, with plain quotes, dashes and spaces. It suits any language."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_PLAIN_MARKS).lower().split())
 
 
 @functools.cache
 def _inflect() -> Any:
-    import inflect  # takes seconds, and most text has no digit
+    import inflect  # This takes seconds, and most text has no digit.
 
     return inflect.engine()
 
@@ -72,8 +72,8 @@ def _whole(number: str) -> str:
 
 
 def _in_pairs(first: str, second: str, if_zero: str) -> str:
-    """As years and times are read."""
-    rest = if_zero if second == "00" else "oh " * (second[0] == "0") + _whole(second.lstrip("0"))
+    """Read a year or a time as two numbers, as in "nineteen oh five"."""
+    rest = if_zero if second == "00" else _whole(second).replace("zero", "oh")
     return f"{_whole(str(int(first)))} {rest}"
 
 
@@ -93,11 +93,11 @@ def _money(match: re.Match[str]) -> str:
     unit, units, cent, cents = _CURRENCIES[sign]
     if scale or len(decimals or "00") != 2:
         return f"{_number(whole, decimals)}{scale or ''} {units}"
-    small = (decimals or "").lstrip("0")
     large = f"{_whole(whole)} {unit if whole == '1' else units}"
-    if not small:
+    if not (small := (decimals or "").lstrip("0")):
         return large
-    return f"{large} " * (whole != "0") + f"{_whole(small)} {cent if small == '1' else cents}"
+    change = f"{_whole(small)} {cent if small == '1' else cents}"
+    return change if whole == "0" else f"{large} {change}"
 
 
 _NUMBER_RULES: tuple[tuple[str, Callable[[re.Match[str]], str]], ...] = (
@@ -114,11 +114,11 @@ def _apart(say: Callable[[re.Match[str]], str], match: re.Match[str]) -> str:
     """The words for a match, with a space where they would touch others, as in "mp3"."""
     before, after = match.string[: match.start()][-1:], match.string[match.end() :][:1]
     touches = after.isalnum() or (match[0] == "-" and bool(after))
-    return " " * before.isalnum() + say(match) + " " * touches
+    return (" " if before.isalnum() else "") + say(match) + (" " if touches else "")
 
 
 def english(text: str) -> str:
-    """`basic`, without accents, and with numbers, money, signs and titles spelled out."""
+    """Apply `basic`, drop accents, and spell out numbers, money, signs and titles."""
     decomposed = unicodedata.normalize("NFD", basic(text).translate(_PLAIN_LETTERS))
     text = unicodedata.normalize("NFC", re.sub("(?<=[a-z])[\u0300-\u036f]+", "", decomposed))
     if re.search("[0-9]", text):

@@ -14,14 +14,14 @@ from nunatak.files import json_line, write_text
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer, load_tokenizer
 
 PHONEMES_NAME = "phonemes.json"
-_PAUSES = re.compile(r"""((?:[,.;:!?"()¿¡]|\B-+\B|-{2,})+)""")  # eSpeak would drop them
+_PAUSES = re.compile(r"""((?:[,.;:!?"()¿¡]|\B-+\B|-{2,})+)""")  # eSpeak would drop these.
 
 _espeak = functools.cache(Synthesizer)
 
 
 @functools.lru_cache(maxsize=50_000)
 def phonemize(text: str, voice: str) -> str:
-    """IPA, with the text's punctuation in its places."""
+    """Write the text in IPA, and keep its punctuation in place."""
     pieces = _PAUSES.split(text)
     pieces[::2] = [
         piece.replace(words, _espeak().phonemes(words, voice))
@@ -33,7 +33,10 @@ def phonemize(text: str, voice: str) -> str:
 
 
 class SpokenTokenizer(CharTokenizer):
-    """With an eSpeak `voice` the symbols are phonemes, and `characters` is what text may hold."""
+    """Gives a synthesis model its input: characters, or phonemes if there is an eSpeak `voice`.
+
+    With a voice, `characters` are those that a text may hold.
+    """
 
     def __init__(self, symbols: Sequence[str], voice: str = "", characters: str = "") -> None:
         super().__init__(symbols)
@@ -49,7 +52,7 @@ class SpokenTokenizer(CharTokenizer):
         return cls([*SPECIAL_SYMBOLS, *sorted(symbols - {" "})], voice, known)
 
     def spell(self, text: str) -> str:
-        """A character for each token."""
+        """Return the text as the model reads it, with a character for each token."""
         return phonemize(text, self._voice) if self._voice else text
 
     def encode(self, text: str) -> list[int]:

@@ -10,7 +10,7 @@ from nunatak.text.words import continues_word, has_unspaced
 
 
 def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
-    """A frame of the overlap, of which both windows' (frames, vocabulary) outputs are given.
+    """Choose the frame at which to change windows, from their overlap's (frames, tokens) outputs.
 
     Two windows may place a token a frame apart, so a fixed seam would repeat some tokens and lose
     others. This one is in the longest pause between words that both hear, away from the edges.

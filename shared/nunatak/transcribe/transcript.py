@@ -8,7 +8,7 @@ from nunatak.text.words import count_unspaced_letters
 
 _CUE_WIDTH = 42  # The characters in a line of subtitles. An unspaced letter counts as two.
 _CUE_SECONDS, _CUE_PAUSE = 6.0, 0.8
-_CUE_HOLD = 0.5  # seconds past the last token, which CTC emits in a frame or two
+_CUE_HOLD = 0.5  # Seconds past the last token, which CTC emits in a frame or two.
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
@@ -19,18 +19,20 @@ class Word:
     text: str
     start: float
     end: float
-    confidence: float  # the least of its tokens' peak probabilities, 0 to 1
+    confidence: float  # The least of its tokens' peak probabilities, from 0 to 1.
 
 
 @dataclass(frozen=True)
 class Transcript:
-    path: str | None  # None for an array
+    """What was recognised in one recording, or the reason why nothing was."""
+
+    path: str | None  # It is None for an array.
     text: str = ""
-    duration: float = 0.0  # seconds
+    duration: float = 0.0  # In seconds.
     words: tuple[Word, ...] = ()
-    nbest: tuple[str, ...] = ()  # with the option `nbest`, best first
-    fallback: bool = False  # a graph had no path somewhere, and the greedy text stands there
-    error: str | None = None  # why there is no text
+    nbest: tuple[str, ...] = ()  # The option `nbest` fills it, best first.
+    fallback: bool = False  # True if a graph had no path somewhere, so greedy text stands there.
+    error: str | None = None  # Why there is no text.
 
     def to_text(self) -> str:
         return f"{(self.path or '').translate(_ESCAPES)}\t{self.text}\n"

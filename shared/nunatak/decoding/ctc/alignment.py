@@ -11,15 +11,17 @@ from torch import Tensor
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
 from nunatak.text.words import continues_word, split_words
 
-_FLOOR = -1e4  # nats; stands in for -inf and NaN, so that any tokens that fit have a path
+_FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that any tokens that fit have a path.
 
 
 @dataclass(frozen=True)
 class AlignedWord:
+    """A word of a hypothesis, with the frames in which the model heard it."""
+
     text: str
-    start: int  # the first frame of its first token
-    end: int  # one past the last frame of its last token
-    confidence: float  # the least of its tokens' peak probabilities, 0 to 1
+    start: int  # The first frame of its first token.
+    end: int  # One past the last frame of its last token.
+    confidence: float  # The least of its tokens' peak probabilities, from 0 to 1.
 
 
 def align_words(
@@ -56,7 +58,7 @@ def align_words(
 def _best_paths(
     log_probs: Tensor, lengths: Tensor, state_tokens: Tensor, last_states: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Viterbi: the state at each (utterance, frame), and whether the utterance has a path."""
+    """Find the best state at each (utterance, frame), and whether the utterance has a path."""
     batch, frames, _ = log_probs.shape
     skip_costs = torch.full_like(state_tokens, -torch.inf, dtype=torch.float32)
     skip_costs[:, 2:].masked_fill_(state_tokens[:, 2:] != state_tokens[:, :-2], 0)
@@ -84,7 +86,7 @@ def _best_paths(
     return paths, np.isfinite(np.maximum(in_token, in_blank))
 
 
-_Span = tuple[int, int, float]  # a token's start, end and peak probability
+_Span = tuple[int, int, float]  # A token's start, end and peak probability.
 
 
 def _spans(path: NDArray[np.int64], scores: NDArray[np.float32], count: int) -> list[_Span]:

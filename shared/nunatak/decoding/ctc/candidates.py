@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, place, to_fixed
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
-_FIRST_WRITTEN_ID = UNKNOWN_ID  # the blank and <sos/eos> come before it
-_FLOOR = -1e4  # nats; stands in for -inf and NaN, so that every utterance keeps a path
+_FIRST_WRITTEN_ID = UNKNOWN_ID  # The blank and <sos/eos> come before it.
+_FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that every utterance keeps a path.
 
 
 class FrameCandidates(NamedTuple):
@@ -21,12 +21,13 @@ class FrameCandidates(NamedTuple):
     scores: Array  # (candidates, 1, utterances), IMPOSSIBLE for the blank and for padding
     blank_scores: Array  # (utterances,)
     follows_blank: Array  # (utterances,): the frame before this one could only be a blank
-    has_breaks: bool  # each token comes twice, without and with a word boundary before it
+    has_breaks: bool  # If true, each token comes twice: without and with a word boundary before it.
 
 
 class Candidates:
-    """A frame on which only the blank survives pruning moves every prefix alike, so it is no step.
+    """The tokens that survive pruning on each frame of a batch, laid out as the search's steps.
 
+    A frame on which only the blank survives moves every prefix alike, so it is no step.
     Utterances are in order of falling step count, and a finished one drops off the end. All that
     the host needs is read back here, once for the batch.
     """
@@ -44,7 +45,7 @@ class Candidates:
         blank_scores = to_fixed(blank)
 
         step_counts, order = is_step.sum(dim=1).sort(descending=True, stable=True)
-        self.order: list[int] = order.tolist()  # the batch's row for each of our utterances
+        self.order: list[int] = order.tolist()  # The batch's row for each of our utterances.
         self.skipped_scores = (blank_scores * (is_real & ~is_step)).sum(dim=1)[order]
 
         # Lay the steps out as a packed sequence: every first step, then every second, and so on.
@@ -59,7 +60,7 @@ class Candidates:
         self._tokens = (tokens + _FIRST_WRITTEN_ID) * is_kept
         self._scores = to_fixed(scores.clamp_min(_FLOOR)).masked_fill_(~is_kept, IMPOSSIBLE)
         self._blank_scores = blank_scores[rows, frames]
-        self._follows_blank = ~is_step[rows, frames - 1]  # at frame 0 either value gives the same
+        self._follows_blank = ~is_step[rows, frames - 1]  # At frame 0 its value has no effect.
         sizes = steps.bincount()
         widths = torch.zeros_like(sizes).scatter_reduce_(0, steps, is_kept.sum(dim=1), "amax")
         self._sizes, self._widths = sizes.tolist(), widths.tolist()
@@ -72,9 +73,9 @@ class Candidates:
         labels = place(pad(labels, (0, 0, 1, 0), value=BLANK_ID).contiguous()[:, None], device)
         scores = place(pad(scores, (0, 0, 1, 0), value=IMPOSSIBLE).contiguous()[:, None], device)
         blanks, follows = place(self._blank_scores, device), place(self._follows_blank, device)
-        start = 0
+        start, copies = 0, 2 if try_breaks else 1
         for size, width in zip(self._sizes, self._widths, strict=True):
-            rows, frames = slice(1 + width * (1 + try_breaks)), slice(start, start + size)
+            rows, frames = slice(1 + width * copies), slice(start, start + size)
             choices = labels[rows, :, frames], scores[rows, :, frames]
             yield FrameCandidates(*choices, blanks[frames], follows[frames], try_breaks)
             start += size

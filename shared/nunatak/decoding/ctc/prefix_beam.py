@@ -19,8 +19,9 @@ MAX_BEAM_SIZE, MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 1024, 128, 100
 
 
 class BeamSearch:
-    """Ranks by `CTC score + lm_scale * LM score + length_bonus * length + hotword boosts`.
+    """A CTC prefix beam search over a batch, with an optional language model and hotwords.
 
+    It ranks by `CTC score + lm_scale * LM score + length_bonus * length + hotword boosts`.
     Length is in the LM's units, or in tokens if there is no LM. A frame offers its best
     `tokens_per_frame` tokens that lie within `token_beam` nats of its best output. A search is
     cheap to make, since `lm` and `hotwords` hold the tables; they follow the log-probs' device.
@@ -78,7 +79,7 @@ class BeamSearch:
     def _search(
         self, candidates: Candidates, device: Device
     ) -> tuple[list[list[list[int]]], NDArray[np.int64]]:
-        """(utterances, beam, 3) scores as in `Hypothesis`, and (utterances, beam, steps) tokens."""
+        """Return (utterances, beam, 3) total, CTC and LM scores, and the tokens of each step."""
         scorers = [scorer.on(device) for scorer in self._scorers]
         shape = self._beam_size, len(candidates.order)
         beam = Prefixes.start(*shape, scorers, device)
@@ -115,7 +116,7 @@ def _search_device(log_probs: Tensor) -> Device:
 
 
 def _trace_back(moves: list[tuple[Array, Array]], beam_size: int, utterances: int) -> Array:
-    """(steps, beam, utterances): the token that each final prefix gained at a step, or a blank."""
+    """Find the token or blank that each final prefix gained, as (steps, beam, utterances)."""
     paths = np.full((len(moves), beam_size, utterances), BLANK_ID)
     if not moves:
         return paths

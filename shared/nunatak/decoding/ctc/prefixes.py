@@ -12,25 +12,26 @@ from nunatak.decoding.ctc.candidates import FrameCandidates
 from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, library, log_add, place
 from nunatak.lm.scorers import Scorer
 
-_HASH_MULTIPLIER = 0x5851F42D4C957F2D  # odd, so no bit is lost when the product wraps
+_HASH_MULTIPLIER = 0x5851F42D4C957F2D  # It is odd, so no bit is lost when the product wraps.
 _NO_LABEL, _NO_HASH = -2, 0
 
 
 @dataclass(slots=True)
 class Prefixes:
-    """Each array is (beam, utterances), best first. An empty place scores IMPOSSIBLE.
+    """The beams of a batch, as arrays of (beam, utterances) with the best prefix first.
 
+    An empty place scores IMPOSSIBLE.
     A prefix is a sequence of labels. A label is a token times 2, plus 1 if the search has put a
-    word boundary before it, which it does only for a word model over unspaced text.
+    word boundary before it, which it does only where the text does not show the LM's words.
     """
 
-    am: Array  # the CTC score over all alignments,
-    am_blank: Array  # over those that end in a blank,
-    am_token: Array  # and over those that end in the last token
-    bonus: Array  # the sum of the scorers' scores
+    am: Array  # The CTC score over all alignments.
+    am_blank: Array  # The same over those that end in a blank.
+    am_token: Array  # The same over those that end in the last token.
+    bonus: Array  # The sum of the scorers' scores.
     last_label: Array
     hash: Array
-    parent_hash: Array  # of the prefix without its last label
+    parent_hash: Array  # The hash of the prefix without its last label.
     states: list[Array]  # (fields, beam, utterances) for each scorer
 
     @classmethod
@@ -133,7 +134,7 @@ def _ctc_scores(old: Prefixes, step: FrameCandidates, numbers: Array) -> tuple[A
     xp = library(old.am)
     beam_size, count = old.am.shape
     am_blank = xp.where(step.follows_blank, old.am, old.am_blank)
-    needs_blank = (old.last_label >> 1) == (step.labels >> 1)  # a token doubles only across one
+    needs_blank = (old.last_label >> 1) == (step.labels >> 1)  # A repeat needs a blank between.
     am = xp.where(needs_blank, am_blank, old.am) + step.scores
 
     # Where nothing matches, these are 0: the blank, whose row of `am` is still IMPOSSIBLE.

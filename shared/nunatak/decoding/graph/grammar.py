@@ -7,7 +7,7 @@ import numpy as np
 from nunatak.decoding.graph.fst import Array, Fst, find
 from nunatak.lm.arpa import LOG10_ZERO, SENTENCE_END, SENTENCE_START, UNKNOWN_WORD, Arpa
 
-_ROOT = 0  # the empty history
+_ROOT = 0  # The empty history.
 _IMPOSSIBLE = 0.99 * LOG10_ZERO * math.log(10)
 _Arcs = tuple[Array, Array, Array, Array]  # Sources, labels, costs and targets.
 
@@ -81,7 +81,7 @@ def make_grammar(arpa: Arpa, word_ids: list[tuple[int, ...]], backoff_label: int
         finals[_ROOT] = 0.0
     for _ in range(arpa.order - 1):
         finals = np.minimum(finals, lower_costs + finals[lower])
-        idle = ~predicts[targets]  # a history that predicts nothing can only back off
+        idle = ~predicts[targets]  # A history that predicts nothing can only back off.
         costs[idle] += lower_costs[targets[idle]]
         targets[idle] = lower[targets[idle]]
 
@@ -131,7 +131,7 @@ def _word_id(arpa: Arpa, mark: str) -> int:
 
 
 def _unknown_cost(arpa: Arpa, unknown_id: int) -> float:
-    """That of <unk>, or of the rarest word if the model rules <unk> out."""
+    """Return the cost of <unk>, or of the rarest word if the model rules <unk> out."""
     log_probs = arpa.ngrams[0].log_probs
     if unknown_id >= 0 and log_probs[unknown_id] > _IMPOSSIBLE:
         return -float(log_probs[unknown_id])

@@ -32,7 +32,7 @@ GRAPH_METHODS = (
     "nbest-oracle",
 )
 _RESCORED = {"nbest-rescoring": "paths", "whole-lattice-rescoring": "lattice"}
-_LOG_ZERO = -1e4  # k2 subtracts scores, which makes NaN of infinities
+_LOG_ZERO = -1e4  # k2 subtracts scores, which makes NaN of infinities.
 
 _FindPaths = Callable[[Tensor, list[int], GraphOptions], list[list[ScoredPath]]]
 
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GraphSearch:
-    """A `Search`, made by `open_graph_search`. The n-best methods return their whole list."""
+    """A search through a graph, from `open_graph_search`. N-best methods return a whole list."""
 
     method: str
     backend: str  # "k2", "k2 subprocess", "kaldi-decoder" or "greedy"
@@ -110,7 +110,7 @@ class GraphSearch:
         return self._tokenizer.encode_verbatim(text)
 
     def _hypotheses(self, paths: list[ScoredPath], greedy_text: str) -> list[Hypothesis]:
-        """Best first. Unspaced text can be cut into words in many ways; the best cut stays."""
+        """Rank the paths. Of those that split the same text into other words, the best is kept."""
         scale = self.options.lm_scale
         by_tokens: dict[tuple[int, ...], Hypothesis] = {}
         for labels, am, lm in sorted(paths, key=lambda path: -(path[1] + scale * path[2])):
@@ -214,8 +214,8 @@ def _set_second_lm(
     labels, unknown = {word: i for i, word in enumerate(second.words)}, len(second.words)
     if missing := [word for word in first.words if word not in labels]:
         logger.warning(
-            "%s lacks %d of the graph's %d words, such as %s, and scores them as unknown.",
-            *(arpa, len(missing), len(first.words) - 1, ", ".join(missing[:5])),
+            f"{arpa} lacks {len(missing)} of the graph's {len(first.words) - 1} words, such as "
+            f"{', '.join(missing[:5])}, and scores them as unknown."
         )
     known = range(unknown + 1)
     arcs, _ = k2_arcs(read_fst(folder / build.GRAMMAR_FILE, inputs=known, outputs=known), 0)
