@@ -1,10 +1,12 @@
 # shellcheck shell=bash
-# What every prepare.sh shares: its flags, the work folder's memory of them, and stages.
+# Every prepare.sh shares this file. It reads the flags, has the work folder remember them, and
+# runs the stages.
 #
-#   option NAME DEFAULT HELP   declares a flag; its value is then in $NAME
-#   parse_options "$@"         flags win over remembered values, and those over defaults
-#   if stage N TITLE; then     true if stage N is to run
-#   step NAME [FLAGS]          runs local/NAME.py for this recipe and work folder
+#   option NAME DEFAULT HELP   Declares a flag. Its value is then in $NAME.
+#   data_module_options        Declares a flag for each field of the data module's PrepareOptions.
+#   parse_options "$@"         Reads the flags. They win over remembered values and defaults.
+#   if stage N TITLE; then     Is true if stage N is to run.
+#   step NAME [FLAGS]          Runs local/NAME.py for this recipe and work folder.
 
 set -euo pipefail
 # shellcheck source=shared/common.sh
@@ -12,6 +14,7 @@ set -euo pipefail
 
 recipe_dir=$(cd "$(dirname "$0")" && pwd -P)
 command_line=("$@") option_names=() option_help=() given=" " child="" has_stepped=false is_tts=false
+module_options=() path_options=" tokenizer lm_text " list_options=" parts "
 if [[ -f $recipe_dir/tts_datamodule.py ]]; then is_tts=true; fi
 
 option() {
@@ -20,30 +23,42 @@ option() {
   option_help+=("$(printf '  --%-15s %s' "${1//_/-}" "$3${2:+ (default: $2)}")")
 }
 
+data_module_options() {
+  local described name kind default help
+  find_python
+  described=$("$NUNATAK_PYTHON" -P -m nunatak.recipe.prepare_step "$recipe_dir")
+  while IFS=$'\x1f' read -r name kind default help && [[ -n $name ]]; do
+    option "$name" "$default" "$help"
+    module_options+=("$name")
+    if [[ $kind == Path ]]; then path_options+="$name "; fi
+    if [[ $kind == list ]]; then list_options+="$name "; fi
+  done <<<"$described"
+}
+
 stage='' stop_stage='' work_dir='' corpus_dir='' demo='' musan_dir='' mirror='' parts=''
 download_musan=false num_jobs='' max_bad_share='' features=''
-option stage 0 "First stage: 0 download, 1 manifests and features, 2 tokens and language model"
-option stop_stage 2 "Last stage"
-option work_dir "" "The folder that gets data/ (default: this recipe's)"
-option corpus_dir "" "The unpacked corpus; skips the download"
-option demo false "Use a small synthetic corpus"
-option parts "" "Prepare only these parts, separated by commas"
-option config "" "The config that training will use"
+option stage 0 "Start at this stage: 0 download, 1 manifests and features, 2 tokens and language model."
+option stop_stage 2 "Stop after this stage."
+option work_dir "" "Write data/ into this folder, and not into the recipe's own."
+option corpus_dir "" "Use this unpacked corpus, and download nothing."
+option demo false "Use a small corpus of synthetic speech."
+option parts "" "Prepare only these parts of the corpus. Separate them with commas."
+option config "" "Have the work folder remember this config for training."
 if ! $is_tts; then
-  option musan_dir "" "MUSAN, for noise (default: musan/ beside the corpus or in download/, if there)"
-  option download_musan false "Fetch MUSAN (11 GB) in stage 0"
+  option musan_dir "" "Take noise from this folder, and not from musan/ beside the corpus or in download/."
+  option download_musan false "Download MUSAN, which is 11 GB of noise, in stage 0."
 fi
-option mirror "" "Download from this server, which has the same paths as the corpus's home"
-option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Processes for stage 1"
-option features all "Over machines: none stops after the manifests, and I/N then makes one share"
-option max_bad_share 0.02 "Largest share of a training part to leave out as unreadable"
+option mirror "" "Download from this server, which has the same paths as the corpus's home."
+option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Run stage 1 in this many processes."
+option features all "Compute all features, none, or share I of N as I/N, to split the work over machines."
+option max_bad_share 0.02 "Leave out at most this share of a training part as unusable."
 tokenizer='' lm='' lm_text='' lm_order='' hlg=''
 if [[ -f $recipe_dir/decode.py ]]; then
-  option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json, and learn none"
-  option lm "" "Use this ARPA file, plain or gzipped, and train no language model; none makes none"
-  option lm_text "" "Train the language model on this text, not on the transcripts"
-  option lm_order 3 "Order of the language model that is trained"
-  option hlg auto "Build the decoding graph now: true, false, or auto if it takes under 3 GB"
+  option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json, and learn no tokens."
+  option lm "" "Use this ARPA file and train no language model. With none, have no model at all."
+  option lm_text "" "Train the language model on this text, and not on the transcripts."
+  option lm_order 3 "Train a language model of this order."
+  option hlg auto "Build the decoding graph now: true, false, or auto for up to 5 million n-grams."
 fi
 not_remembered=" stage stop_stage work_dir num_jobs features "
 
@@ -87,12 +102,13 @@ read_flags() {
     [[ $value != *$'\n'* ]] || die "$flag cannot hold a line break."
     # A recipe may put flags of its own before the user's, which then win.
     if was_given "$name" && (($(times_given "$flag" "${command_line[@]}") > 1)); then
-      [[ $name == parts ]] || die "$flag is given twice, but it takes one value. Leave one out."
-      value=$parts,$value
+      [[ $list_options == *" $name "* ]] ||
+        die "$flag is given twice, but it takes one value. Leave one out."
+      value=${!name},$value
     fi
+    if [[ $name == *_dir || $path_options == *" $name "* ]]; then value=$(absolute "$value"); fi
     case $name in
       lm) if [[ $value != none ]]; then value=$(absolute "$value"); fi ;;
-      *_dir | tokenizer | lm_text) value=$(absolute "$value") ;;
       config) if [[ -f $value ]]; then value=$(absolute "$value"); fi ;;
     esac
     printf -v "$name" %s "$value"
@@ -119,7 +135,7 @@ recall() {
 
 remember() {
   local name
-  [[ $features != */* ]] || return 0 # many machines run these at once
+  [[ $features != */* ]] || return 0 # Many machines run these shares at once.
   mkdir -p "$work_dir/data"
   {
     echo "recipe=$recipe"
@@ -150,6 +166,7 @@ parse_options() {
   as_boolean demo
   as_boolean download_musan
   if $demo && [[ -n $corpus_dir ]]; then die "give --demo true or --corpus-dir, not both."; fi
+  prepared_in_stage_1 "${module_options[@]}"
   if was_given corpus_dir || $demo; then
     given+="demo corpus_dir "
     prepared_in_stage_1 corpus_dir demo parts
@@ -182,7 +199,7 @@ parse_options() {
   trap '[[ -z $child ]] || kill "$child" 2>/dev/null; wait; exit 130' INT TERM
 }
 
-# After parse_options. These flags shape stage 1, so a run that starts later cannot change them.
+# Refuses a change to the named flags in a run that starts after stage 1, which they shape.
 prepared_in_stage_1() {
   local name
   if ((stage < 2)) || [[ ! -f $memory ]]; then return; fi
@@ -198,9 +215,10 @@ stage() {
   log "== Stage $1: $2"
 }
 
-# A recipe may repeat a flag that a helper below also passes. The last one counts.
+# A recipe may repeat a flag that a helper below passes too, and then the last one counts.
 step() {
-  local script=$NUNATAK_ROOT/local/$1.py flags=() is_last
+  local script=$NUNATAK_ROOT/local/$1.py flags=() is_last name
+  for name in "${module_options[@]}"; do export "NUNATAK_OPTION_$name=${!name}"; done
   set -- --recipe "$recipe_dir" --work-dir "$work_dir" "${@:2}"
   while (($#)); do
     if [[ $1 == --* ]]; then is_last=$(($(times_given "${1%%=*}" "$@") == 1)); fi
@@ -213,7 +231,7 @@ step() {
   child="" has_stepped=true
 }
 
-# Stage 0: the user's folder, the demo or the download.
+# Stage 0 takes the user's folder, speaks the demo, or downloads the corpus.
 get_corpus() {
   if [[ -n $corpus_dir ]]; then
     log "Using $corpus_dir"
@@ -225,7 +243,7 @@ get_corpus() {
   if $download_musan; then step download --musan true ${mirror:+--mirror "$mirror"}; fi
 }
 
-# Stage 1, in two steps.
+# Stage 1 is this step and the next.
 make_manifests() {
   [[ $features != */* ]] || return 0
   step prepare_manifests --parts "$parts" --demo "$demo" ${corpus_dir:+--corpus-dir "$corpus_dir"} \
@@ -242,12 +260,12 @@ make_features() {
     ${noise:+--musan-dir "$noise"}
 }
 
-# Stage 2. The flags say which tokens to learn: --units and --vocab-size.
+# Stage 2 begins with the tokens. The flags --units and --vocab-size say which to learn.
 make_tokens() {
   step train_tokenizer "$@" ${tokenizer:+--tokenizer "$tokenizer"}
 }
 
-# Stage 2, after the tokens: the n-gram and its graph. Any flags go to local/prepare_lm.py.
+# Stage 2 then makes the n-gram model and its graph. Any flags go to local/prepare_lm.py.
 # shellcheck disable=SC2120
 make_language_model() {
   step prepare_lm --lm-order "$lm_order" --hlg "$hlg" ${lm:+--lm "$lm"} \

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from nunatak.config import flag, option, parse_flags
+from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
-from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.data.workdir import Manifests, WorkDir, read_options
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.read import read_user_corpus
 from nunatak.text.asr_rules import Case, Punctuation, is_unspaced, normalize_text
@@ -16,6 +16,8 @@ from nunatak.text.scoring import Metric
 
 
 class CustomAsrDataModule(AsrDataModule):
+    """Reads a corpus in any of the forms of docs/your-own-data.md."""
+
     corpus = "custom"
     default_config = "tiny"
     is_users_own = True
@@ -26,16 +28,21 @@ class CustomAsrDataModule(AsrDataModule):
         """Your corpus."""
 
         metric: Metric | None = option(
-            None, "Score words or characters (default: by the text's script)", scope="run"
+            None, "Score words or characters. The text's script decides by default.", scope="run"
         )
 
     @dataclass(frozen=True)
     class PrepareOptions(CorpusOptions):
-        """What prepare.sh prepares."""
+        """The flags that this recipe adds to prepare.sh."""
 
-        text_case: Case = option("upper", "The letter case of all text")
-        punctuation: Punctuation = option("remove", "What happens to punctuation")
-        sample_rate: int = option(16000, "Of the features", at_least=8000, at_most=48000)
+        text_case: Case = option("upper", "Put all text into this letter case.")
+        punctuation: Punctuation = option("remove", "Do this with the punctuation in all text.")
+        sample_rate: int = option(
+            16000,
+            "Compute the features at this sample rate. 8000 suits telephone speech.",
+            at_least=8000,
+            at_most=48000,
+        )
 
     prepare_options = PrepareOptions()
 
@@ -51,9 +58,7 @@ class CustomAsrDataModule(AsrDataModule):
         return normalize_text(text, rule.text_case, rule.punctuation)
 
     def recall(self, work: WorkDir, cuts: Manifests) -> None:
-        before = work.remembered()
-        flags = [f"{flag(n)}={before[n]}" for n in ("text_case", "punctuation") if n in before]
-        self.prepare_options = parse_flags([self.PrepareOptions], None, flags)[self.PrepareOptions]
+        self.prepare_options = read_options(self.PrepareOptions, work.remembered())
         sample = islice(read_manifest(cuts.path(cuts.parts()[-1])), 200)
         by_script: Metric = "cer" if is_unspaced("".join(map(cut_text, sample))) else "wer"
         self.metric = self.options.metric or by_script

@@ -8,7 +8,7 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 . "$root/shared/stages.sh"
 
 units=''
-option units bpe "Tokens: bpe or char"
+option units bpe "Use tokens of this kind: bpe or char."
 parse_options "$@"
 
 if stage 0 "corpus"; then
@@ -21,6 +21,6 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  make_tokens --units "$units" --vocab-size 64  # enough for each word to be one token
+  make_tokens --units "$units" --vocab-size 64 # This is enough for each word to be one token.
   make_language_model
 fi

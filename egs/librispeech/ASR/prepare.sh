@@ -8,10 +8,10 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 . "$root/shared/stages.sh"
 
 size='' units='' vocab_size='' official_lm=''
-option size "" "mini, 100 or 960 hours (default: mini, or all that --corpus-dir has)"
-option units bpe "Tokens: bpe or char"
-option vocab_size 500 "Most pieces that BPE may learn"
-option official_lm auto "Fetch OpenSLR's 3-gram, both (a 4-gram rescores) or none; auto: with the corpus"
+option size "" "Prepare mini, 100 or 960 hours. The default is mini, or all that --corpus-dir has."
+option units bpe "Use tokens of this kind: bpe or char."
+option vocab_size 500 "Let BPE learn at most this many tokens."
+option official_lm auto "Download OpenSLR's 3-gram, both it and the 4-gram, or none. With auto, a downloaded corpus brings the 3-gram."
 parse_options "$@"
 
 lm_home=https://www.openslr.org/resources/11

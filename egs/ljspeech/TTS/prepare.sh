@@ -7,16 +7,12 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 # shellcheck source=shared/stages.sh
 . "$root/shared/stages.sh"
 
-units='' split_seed='' valid_share=''
-option units char "Tokens: char, or phone for phonemes"
-option split_seed 42 "Seeds the split into train and valid"
-option valid_share 0.1 "Share of the clips that validates"
+units=''
+data_module_options
+option units char "Use tokens of this kind: char, or phone for phonemes."
 parse_options "$@"
 
 [[ $units == char || $units == phone ]] || die "--units is '$units'. Use char or phone."
-NUNATAK_RECIPE_FLAGS=$(printf '%q ' --split-seed "$split_seed" --valid-share "$valid_share")
-export NUNATAK_RECIPE_FLAGS
-prepared_in_stage_1 split_seed valid_share
 
 if stage 0 "corpus"; then
   get_corpus

@@ -17,16 +17,20 @@ LAYOUT = "metadata.csv and wavs/"
 
 
 class LJSpeechTtsDataModule(TtsDataModule):
+    """Reads LJSpeech, or any corpus of one voice in its layout."""
+
     corpus, folder, language = "ljspeech", "LJSpeech-1.1", "English"
     text_rule, espeak_voice = "english", "en-us"
-    has_untranscribed_audio = True  # a shorter metadata.csv is a common way to take a subset
+    has_untranscribed_audio = True  # People take a subset by shortening metadata.csv.
 
     @dataclass(frozen=True)
     class PrepareOptions:
-        """What prepare.sh prepares."""
+        """The flags that this recipe adds to prepare.sh."""
 
-        split_seed: int = option(42, "Seeds the split", at_least=0)
-        valid_share: float = option(0.1, "Share that validates", at_least=0.0001, at_most=0.5)
+        split_seed: int = option(42, "This seed decides which clips are held out.", at_least=0)
+        valid_share: float = option(
+            0.1, "Hold out this share of the clips for validation.", at_least=0.0001, at_most=0.5
+        )
 
     prepare_options = PrepareOptions()
 

@@ -19,23 +19,29 @@ DEMO_VOICES = {"german": "de", "polish": "pl"}
 
 
 class MlsAsrDataModule(AsrDataModule):
+    """Reads one language of Multilingual LibriSpeech, whole or with limited supervision."""
+
     corpus = "mls"
 
     @dataclass(frozen=True)
     class Options:
         """MLS."""
 
-        metric: Metric = option("wer", "Score words or characters", scope="run")
+        metric: Metric = option("wer", "Score words or characters.", scope="run")
 
     @dataclass(frozen=True)
     class PrepareOptions:
-        """What prepare.sh prepares."""
+        """The flags that this recipe adds to prepare.sh."""
 
         language: Literal[
             "german", "polish", "dutch", "english", "french", "italian", "portuguese", "spanish"
-        ] = option("german", "The language")
-        subset: Literal["full", "10h", "9h", "1h", "10min"] = option("full", "Of the training part")
-        audio_format: Literal["opus", "flac"] = option("opus", "The edition")
+        ] = option("german", "Prepare this language.")
+        subset: Literal["full", "10h", "9h", "1h", "10min"] = option(
+            "full", "Train on all the audio, or on one of the limited sets."
+        )
+        audio_format: Literal["opus", "flac"] = option(
+            "opus", "Download this edition, and prefer it if both are there."
+        )
 
     prepare_options = PrepareOptions()
 
@@ -52,12 +58,12 @@ class MlsAsrDataModule(AsrDataModule):
         return f"mls-{self.language}"
 
     def _editions(self) -> list[str]:
-        """The names that the language's folder may have, the chosen one first."""
+        """Return the names that the language's folder may have, with the chosen one first."""
         names = [f"mls_{self.language}_opus", f"mls_{self.language}"]
         return names if self.prepare_options.audio_format == "opus" else names[::-1]
 
     def archives(self, parts: Sequence[str]) -> Iterator[Archive]:
-        name = self._editions()[0]  # one archive holds all parts
+        name = self._editions()[0]  # One archive holds all parts.
         yield Archive(f"{HOME}/{name}.tar.gz", None, name, f"{self.folder}/{name}")
 
     def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterator[Utterance]:
@@ -67,7 +73,7 @@ class MlsAsrDataModule(AsrDataModule):
             yield from mls_layout.scan_part(root / part, subset)
 
     def normalize(self, text: str) -> str:
-        """Lower case, as MLS is. A letter and its accent are one character, however saved."""
+        """Use lower case, as MLS does, and make a letter and its accent one character."""
         return " ".join(unicodedata.normalize("NFC", text.lower()).replace("’", "'").split())
 
     def write_demo(self, corpus_dir: Path) -> None:

@@ -7,17 +7,11 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 # shellcheck source=shared/stages.sh
 . "$root/shared/stages.sh"
 
-language='' subset='' audio_format='' units='' vocab_size=''
-option language german "german, polish, dutch, english, french, italian, portuguese or spanish"
-option subset full "Train on all, or on limited supervision: full, 10h, 9h, 1h or 10min"
-option audio_format opus "opus or flac: what to download, and what to take if both are there"
-option units bpe "Tokens: bpe or char"
-option vocab_size 500 "Most pieces that BPE may learn"
+units='' vocab_size=''
+data_module_options
+option units bpe "Use tokens of this kind: bpe or char."
+option vocab_size 500 "Let BPE learn at most this many tokens."
 parse_options "$@"
-
-NUNATAK_RECIPE_FLAGS=$(printf '%q ' --language "$language" --subset "$subset" --audio-format "$audio_format")
-export NUNATAK_RECIPE_FLAGS
-prepared_in_stage_1 language subset
 
 if stage 0 "corpus"; then
   get_corpus

@@ -5,10 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nunatak.config import Group, flag, options_of
 from nunatak.errors import UserError
 from nunatak.files import read_records, write_text
 
 MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
+
+
+def read_options(group: type[Group], texts: Mapping[str, str]) -> Group:
+    """Build an option group from prepare.sh's values, in which "" stands for the default."""
+    given = {name: entry for name, entry in options_of([group]).items() if texts.get(name)}
+    return group(**{name: entry.convert(texts[name], flag(name)) for name, entry in given.items()})
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class WorkDir:
         return self.data / "prepare.conf"
 
     def remembered(self) -> dict[str, str]:
-        """Return the options that prepare.sh last ran with, which it keeps as `name=value` lines."""
+        """Return the options that prepare.sh last ran with. It keeps them as `name=value`."""
         if not self._memory.is_file():
             return {}
         lines = self._memory.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
