@@ -14,55 +14,45 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.logs import progress_bar
 from nunatak.prepare.demo import NOISE_LEVEL, append_line, new_sentence
+from nunatak.prepare.importers.table import split_cells
 from nunatak.reporting.media import Sound
 
 DEMO_RATE = 22050
-DEMO_SIZES = {"metadata.csv": 2000, "test.csv": 200}  # sentences
+DEMO_SIZES = {"metadata.csv": 2000, "test.csv": 200}  # Each table gets so many sentences.
 _HEADERS = ("id", "file", "filename", "file_name", "name", "path", "audio", "audio_file", "wav")
-# Quotes as unbalanced as those of LJSpeech. None of these marks is heard.
+# These quotes are as unbalanced as those of LJSpeech. None of these marks is heard.
 _DEMO_FORMS = ("{}", "{}.", "{}.", '"{}.', '{}."')
 
 
-def _unquoted(field: str, is_all_quoted: bool) -> str:
-    """Only a spreadsheet doubles quotes, or quotes an id. Any other quote is text."""
-    inner = field[1:-1]
-    is_csv = re.fullmatch('"(?:[^"]|"")*"', field) and (is_all_quoted or '""' in inner)
-    return inner.replace('""', '"') if is_csv else field
-
-
 def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """(file:line, fields). A quote never joins lines, and joins fields only between , or ;."""
+    """Yield each line's file:line and its fields."""
     separator, width = "", 0
     for number, line in read_lines(path):
-        if not separator and re.fullmatch("sep=.?", line):  # a hint for Excel
+        if not separator and re.fullmatch("sep=.?", line):  # This is a hint for Excel.
             continue
         if not separator:
             found = re.search(r"\|", line) or re.search("[\t;,]", line)
             separator = found[0] if found else "|"
-        if separator in ",;":
-            try:
-                fields = [
-                    f.strip() for f in next(csv.reader([line], delimiter=separator, strict=True))
-                ]
-            except csv.Error as error:
-                raise UserError(
-                    f"{path}:{number}: not CSV ({error}). Separate fields with |."
-                ) from None
-            width = width or len(fields)
-            if len(fields) != width:  # or half of a text would pass for the normalised one
-                raise UserError(
-                    f"{path}:{number}: the line has {len(fields)} fields, and the first has "
-                    f"{width}. Separate them with |, which no text holds."
-                )
-        else:
-            fields = [field.strip() for field in line.split(separator)]
-            fields = [_unquoted(field, fields[0].startswith('"')) for field in fields]
-        if any(fields):
+        # Only a spreadsheet doubles quotes or quotes an id. In LJSpeech itself, a quote is text.
+        is_csv = separator in ",;" or line.startswith('"') or '""' in line
+        try:
+            fields = split_cells(line, separator) if is_csv else line.split(separator)
+        except csv.Error as error:
+            raise UserError(
+                f"{path}:{number}: not CSV ({error}). Separate fields with |."
+            ) from None
+        width = width or len(fields)
+        if separator in ",;" and len(fields) != width:  # Half a text must not pass for a field.
+            raise UserError(
+                f"{path}:{number}: the line has {len(fields)} fields, and the first has {width}. "
+                "Separate them with |, which no text holds."
+            )
+        if any(fields := [field.strip() for field in fields]):
             yield f"{path}:{number}", fields
 
 
 def read_metadata(path: Path) -> list[TranscriptLine]:
-    """Each line's id and its last text."""
+    """Return each line's id and its last text, which is the normalised one if there are two."""
     lines, written = [], 0
     for row, (source, (name, *texts)) in enumerate(_rows(path)):
         while len(texts) > 1 and not texts[-1]:
@@ -79,7 +69,7 @@ def read_metadata(path: Path) -> list[TranscriptLine]:
         name = name[:-4] if name.lower().endswith(".wav") else name
         lines.append(TranscriptLine(name, texts[-1], source))
         written += len(texts[0])
-    if sum(len(line.text) for line in lines) < written / 2:  # spelling out only lengthens a text
+    if sum(len(line.text) for line in lines) < written / 2:  # Spelling out only lengthens a text.
         raise UserError(
             f"{path}: the third fields, such as {lines[0].text!r}, are too short to be the "
             "normalised text. If they are something else, such as speakers, remove them."

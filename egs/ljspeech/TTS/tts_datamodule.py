@@ -51,7 +51,9 @@ class LJSpeechTtsDataModule(TtsDataModule):
         for line in (*lines, *test):
             wav = audio.get(line.id, wavs / f"{line.id}.wav")
             part = part_of.get(line.id, "train")
-            yield Utterance(part, line.id, wav, line.text, "LJ", line.source)
+            yield Utterance(
+                part=part, id=line.id, audio=wav, text=line.text, speaker="LJ", source=line.source
+            )
         yield from without_transcript("train", audio, [*lines, *test])
 
     def write_demo(self, corpus_dir: Path) -> None:

@@ -1,4 +1,4 @@
-"""The folders of Multilingual LibriSpeech: reading a part or a subset of it, and writing a demo."""
+"""Reads a part of Multilingual LibriSpeech or a subset of it, and writes a demo in its layout."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +10,12 @@ from nunatak.errors import UserError
 from nunatak.prepare.demo import PART_SIZES, VOICES, append_line, demo_utterances
 
 _LAYOUT = "mls_LANGUAGE/ or mls_LANGUAGE_opus/"
-_ONE_HOUR = [f"1hr/{number}" for number in range(6)]  # ten minutes each
+_ONE_HOUR = [f"1hr/{number}" for number in range(6)]  # Each of these has ten minutes.
 _HANDLES = {"10min": _ONE_HOUR[:1], "1h": _ONE_HOUR, "9h": ["9hr"], "10h": [*_ONE_HOUR, "9hr"]}
 
 
 def find_edition(corpus_dir: Path, names: Sequence[str]) -> Path:
-    """The first of `names` in `corpus_dir`, or `corpus_dir` itself if it has such a name."""
+    """Return the first of `names` in `corpus_dir`, or `corpus_dir` itself if it has such a name."""
     if corpus_dir.name in names:
         return corpus_dir
     for name in names:
@@ -34,12 +34,19 @@ def scan_part(folder: Path, subset: str) -> Iterator[Utterance]:
     if subset == "full":
         files = find_files(audio, suffix)
         yield from without_transcript(folder.name, files, lines)
-    else:  # no walk through millions of files for a few thousand
+    else:  # A few thousand files are not worth a walk through millions.
         lines = _limited(folder, subset, lines)
     for line in lines:
-        speaker, book, *_ = *line.id.split("_"), ""
+        speaker, book = f"{line.id}_".split("_")[:2]
         path = files.get(line.id) or audio / speaker / book / f"{line.id}{suffix}"
-        yield Utterance(folder.name, line.id, path, line.text, speaker, line.source)
+        yield Utterance(
+            part=folder.name,
+            id=line.id,
+            audio=path,
+            text=line.text,
+            speaker=speaker,
+            source=line.source,
+        )
 
 
 def _limited(folder: Path, subset: str, lines: Sequence[TranscriptLine]) -> list[TranscriptLine]:
@@ -51,7 +58,7 @@ def _limited(folder: Path, subset: str, lines: Sequence[TranscriptLine]) -> list
             raise UserError(f"{path} is empty. Unpack the corpus again.")
         handles |= listed
     chosen = [line for line in lines if line.id in handles]
-    for name in sorted(handles.keys() - {line.id for line in chosen}):
+    if name := min(handles.keys() - {line.id for line in chosen}, default=""):
         raise UserError(
             f"{handles[name]}: {name} is not in {folder / 'transcripts.txt'}. Remove the line, or "
             "unpack the corpus again."
@@ -62,14 +69,14 @@ def _limited(folder: Path, subset: str, lines: Sequence[TranscriptLine]) -> list
 def write_demo(
     root: Path, voice: str, words: Sequence[str], sizes: Mapping[str, int] = PART_SIZES
 ) -> None:
-    """Synthetic speech in Opus. Its subsets have the real ones' names, and a sixtieth per 10min."""
+    """Write synthetic speech in Opus. Each ten-minute subset gets a sixtieth of the training part."""
     book, minutes = 1, defaultdict[tuple[int, str], float](float)
     for utterance in demo_utterances(voice, words, sizes=sizes):
         folder, speaker = root / utterance.part, utterance.speaker
         name = f"{speaker}_{book}_{utterance.number:06}"
         seconds = len(utterance.samples) / utterance.sample_rate
         path = folder / "audio" / str(speaker) / str(book) / f"{name}.opus"
-        # About 60 kbit/s, where Opus encodes twice as fast as at the real corpus's 35.
+        # This is about 60 kbit/s, where Opus encodes twice as fast as at the real 35.
         utterance.save(path, format="OGG", subtype="OPUS", compression_level=0.8)
         append_line(folder / "transcripts.txt", f"{name}\t{' '.join(utterance.words)}")
         append_line(folder / "segments.txt", f"{name}\tsynthetic\t0.00\t{seconds:.2f}")

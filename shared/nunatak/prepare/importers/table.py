@@ -31,8 +31,8 @@ class Header(NamedTuple):
     is_row: bool = False  # True if the table has no header, and this is its first row.
 
 
-def _split(text: str, delimiter: str) -> list[str]:
-    """Raises csv.Error if a quote is left open or stands inside a quoted cell."""
+def split_cells(text: str, delimiter: str) -> list[str]:
+    """Split one row. Raise csv.Error if a quote is left open or stands inside a quoted cell."""
     if delimiter in ",;":
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
         text = re.sub(rf'(?<!["{delimiter} ])" +(?={delimiter})', '"', text)
@@ -51,7 +51,7 @@ def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
     for number, text in lines[:HEADER_LINES]:
         for delimiter in _DELIMITERS:
             try:
-                names = [name.strip() for name in _split(text, delimiter)]
+                names = [name.strip() for name in split_cells(text, delimiter)]
             except csv.Error:
                 continue
             roles, is_row = roles_named(names, options), bool(FILE_NAME.search(text))
@@ -82,7 +82,7 @@ def _row_at(lines: Sequence[Line], first: int, header: Header) -> tuple[list[str
             if header.delimiter not in ",;" and text.count(header.delimiter) >= len(header.names):
                 break
         try:
-            cells = _split(text, header.delimiter)
+            cells = split_cells(text, header.delimiter)
         except csv.Error:
             continue
         if header.delimiter in ",;" or not (cells[-1][:1] == '"' and cells[-1].count('"') % 2):
