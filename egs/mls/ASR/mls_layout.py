@@ -69,7 +69,7 @@ def _limited(folder: Path, subset: str, lines: Sequence[TranscriptLine]) -> list
 def write_demo(
     root: Path, voice: str, words: Sequence[str], sizes: Mapping[str, int] = PART_SIZES
 ) -> None:
-    """Write synthetic speech in Opus. Each ten-minute subset gets a sixtieth of the training part."""
+    """Write synthetic speech in Opus. Each ten-minute subset gets a sixtieth of train."""
     book, minutes = 1, defaultdict[tuple[int, str], float](float)
     for utterance in demo_utterances(voice, words, sizes=sizes):
         folder, speaker = root / utterance.part, utterance.speaker

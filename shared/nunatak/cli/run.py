@@ -1,7 +1,8 @@
 """Runs a recipe's stages, from the download to an error rate or to speech.
 
 The stages are 0 download, 1 manifests and features, 2 tokens and language model, 3 train, 4 decode
-or synthesise, and on request 5 export. Flags for train.py go after `--`.
+or synthesise, and on request 5 export. The flags of decode.py and synthesize.py work here too. The
+flags of train.py go after `--`. For all of those, see the --help of the scripts.
 """
 
 import os
@@ -9,29 +10,37 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import yaml
+
 from nunatak.cli import run_stages
 from nunatak.cli.run_flags import (
     DECODE_STAGE,
     EXPORT_STAGE,
     TRAIN_STAGE,
+    Flags,
     RunConfig,
     check_prepared_with,
     group_flags,
     is_same,
+    print_help,
+    route_flags,
     take_flags,
     value_of,
     words_of,
 )
 from nunatak.cli.run_memory import TrainingFlags
-from nunatak.config import Parser, options_of
+from nunatak.config import Parser, Settings, flag, options_of
 from nunatak.config_files import SHARED_CONFIGS, find_config
 from nunatak.data.workdir import WorkDir
+from nunatak.decoding.config import SearchConfig
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamodule, recipe_name
 
 # Stage 4 must know these flags of train.py too, as it must those of the recipe's data module.
 _SHARED_WITH_SYNTHESIS = ("manifest_dir", "device")
 _SHARED_WITH_DECODE = (*_SHARED_WITH_SYNTHESIS, "lang_dir", "num_workers")
+# These flags of stage 4 choose the weights, so stage 5 exports the same ones.
+_SHARED_WITH_EXPORT = ("checkpoint", "epoch", "avg")
 
 
 class Pipeline:
@@ -42,27 +51,44 @@ class Pipeline:
         later_flags = group_flags(argv[split + 1 :])
         # train.py has these flags too, and on either side of `--` they are for every stage.
         own = words_of(take_flags(later_flags, ("work_dir", "config", "world_size")))
-        parser = Parser([RunConfig], __doc__, "./run.sh" if in_checkout else "nunatak run")
-        given, others = parser.read_known([*argv[:split], *own])
+        helps = [word for word in argv[:split] if word in ("-h", "--help")]
+        words = [word for word in argv[:split] if word not in helps]
+        given, others = Parser([RunConfig], None).read_known([*words, *own])
         self._config = config = RunConfig(**given)
+        others += [f"--{name}={given[name]}" for name in ("method", "avg") if given.get(name)]
         self._stages, self._prepare_flags = config.stages(), group_flags(others)
         home = find_recipe(config.recipe or DEFAULT_RECIPE) if in_checkout else Path.cwd()
         self._work = WorkDir(config.work_dir or home)
         remembered = self._work.remembered()
         self._recipe = find_recipe(config.recipe or remembered.get("recipe") or DEFAULT_RECIPE)
+        if helps:
+            print_help(self._recipe, __doc__, "./run.sh" if in_checkout else "nunatak run")
+            sys.exit(0)
+        self._decode_flags = route_flags(
+            self._recipe, self._prepare_flags, later_flags, self._work, self._stages
+        )
         self._is_same_recipe = remembered.get("recipe") == recipe_name(self._recipe)
         self._is_other_recipe = bool(remembered) and not self._is_same_recipe
         self._choose_corpus()
         self._choose_config(remembered.get("config") if self._is_same_recipe else None)
-        if is_tts(self._recipe) and EXPORT_STAGE in self._stages:
-            raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
-        if later_flags and self._stages[-1] < TRAIN_STAGE:
-            raise UserError(
-                "the flags after `--` are for training, and --stop-stage ends before it."
-            )
+        self._refuse_idle_flags(later_flags)
         clears = list(argv[split:]) == ["--"]
         self._training = TrainingFlags(self._work, self._recipe, later_flags, clears=clears)
         self._has_new_flags = bool(later_flags or config.world_size)
+
+    def _refuse_idle_flags(self, training_flags: Flags) -> None:
+        if is_tts(self._recipe) and EXPORT_STAGE in self._stages:
+            raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
+        if training_flags and self._stages[-1] < TRAIN_STAGE:
+            name = words_of(training_flags)[0]
+            raise UserError(f"{name} is for training, and --stop-stage ends before it.")
+        exported = _SHARED_WITH_EXPORT if EXPORT_STAGE in self._stages else ()
+        idle = [name for name in self._decode_flags if name not in exported]
+        if idle and DECODE_STAGE not in self._stages:
+            raise UserError(
+                f"{flag(idle[0])} is for stage {DECODE_STAGE}, which does not run. Leave the flag "
+                "out, or change --stage or --stop-stage."
+            )
 
     def _choose_corpus(self) -> None:
         config, demo = self._config, self._config.demo
@@ -105,6 +131,8 @@ class Pipeline:
         if stages[-1] >= TRAIN_STAGE:
             if self._has_new_flags or (self._is_users_config and stages[0] < TRAIN_STAGE):
                 self._train("--print-config", captures=True)  # A typo must not wait for stage 1.
+            if self._decode_flags and DECODE_STAGE in stages[1:]:
+                self._check_decode_flags()
             training.announce()
         # A trained model's flags are replaced only once training has started with the new ones.
         if TRAIN_STAGE in stages and not training.has_model:
@@ -124,7 +152,8 @@ class Pipeline:
             self._evaluate()
         if EXPORT_STAGE in stages:
             print(f"== Stage {EXPORT_STAGE}: export", file=sys.stderr, flush=True)
-            run_stages.export(training.exp_dir, ["--int8", str(self._config.int8)])
+            weights = words_of(take_flags(self._decode_flags, _SHARED_WITH_EXPORT))
+            run_stages.export(training.exp_dir, ["--int8", str(self._config.int8), *weights])
 
     def _prepare(self) -> None:
         if self._stages[0] < TRAIN_STAGE:
@@ -134,15 +163,31 @@ class Pipeline:
         elif self._config_name and self._is_new_config and self._is_same_recipe:
             self._work.remember({"config": self._config_name})
 
-    def _evaluate(self) -> None:
-        is_speech, data, training = is_tts(self._recipe), self._work.data, self._training
-        name = "synthesize" if is_speech else "decode"
-        print(f"== Stage {DECODE_STAGE}: {name}", file=sys.stderr, flush=True)
+    def _decode_command(self) -> run_stages.Command:
+        is_speech, training = is_tts(self._recipe), self._training
         names = [*(_SHARED_WITH_SYNTHESIS if is_speech else _SHARED_WITH_DECODE)]
         if training.record.flags:
             names += options_of([load_datamodule(self._recipe).Options])
-        shared = words_of(take_flags(dict(training.record.flags), names))
-        command = self._script(f"{name}.py", *self._config_flags, *training.exp_flags, *shared)
+        flags = words_of(take_flags(dict(training.record.flags), names) | self._decode_flags)
+        script = "synthesize.py" if is_speech else "decode.py"
+        return self._script(script, *self._config_flags, *training.exp_flags, *flags)
+
+    def _check_decode_flags(self) -> None:
+        """Find a mistake now, and not after hours of training."""
+        printed = run_stages.call([*self._decode_command(), "--print-config"], captures=True)
+        if not is_tts(self._recipe):  # The script compares the flags with the method only later.
+            settings = {key.replace("-", "_"): v for key, v in yaml.safe_load(printed).items()}
+            Settings([SearchConfig], settings)[SearchConfig].for_method(self._decode_flags)
+        for name in self._decode_flags.keys() & {"hotwords", "lm", "rescoring_lm", "text_file"}:
+            path = Path(value_of(self._decode_flags[name])).expanduser().absolute()
+            # Stage 2 may be about to write a language model into data/.
+            if not (path.exists() or path.name == "none" or self._work.data in path.parents):
+                raise UserError(f"{path}: there is no such file. Check {flag(name)}.")
+
+    def _evaluate(self) -> None:
+        is_speech, data = is_tts(self._recipe), self._work.data
+        name = "synthesize" if is_speech else "decode"
+        print(f"== Stage {DECODE_STAGE}: {name}", file=sys.stderr, flush=True)
         inputs = [*data.glob("*/*.gz"), *data.glob("lm/*"), *self._recipe.glob("*.py")]
         inputs += [path for folder in self._config_folders for path in folder.glob("*.yaml")]
         named = [self._work.remembered().get("lm", "")]
@@ -150,7 +195,7 @@ class Pipeline:
             named += Path(self._config_flags[1]).read_text(errors="replace").split()
         inputs += [Path(word) for word in named if os.path.isfile(word)]
         run_stage = run_stages.synthesize if is_speech else run_stages.decode
-        run_stage(command, training.exp_dir, inputs)
+        run_stage(self._decode_command(), self._training.exp_dir, inputs)
 
 
 def main(argv: Sequence[str], *, in_checkout: bool = False) -> int:

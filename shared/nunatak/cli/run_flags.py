@@ -2,14 +2,17 @@
 
 import functools
 import os
-from collections.abc import Sequence
+import re
+import subprocess
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.config import Option, flag, option, options_of
+from nunatak.config import Option, Parser, flag, option, options_of
+from nunatak.data.corpus import NoOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.recipe.find import is_tts, load_datamodule
+from nunatak.recipe.find import is_tts, load_datamodule, script_environment
 
 TRAIN_STAGE, DECODE_STAGE, EXPORT_STAGE = 3, 4, 5
 # Each flag's words as they were typed, by its name: {"max_steps": ["--max-steps", "2"]}.
@@ -18,7 +21,7 @@ Flags = dict[str, list[str]]
 
 @dataclass(frozen=True)
 class RunConfig:
-    """Stages."""
+    """Other flags of the run."""
 
     recipe: str | None = option(
         None, "Run this recipe, by its name or its folder. The default is the librispeech demo."
@@ -34,6 +37,10 @@ class RunConfig:
     stop_stage: int | None = option(
         None, "Stop after this stage. The default is 4, and 5 also exports.", at_least=0
     )
+    method: str | None = option(
+        None, "Decode with this search, such as ctc-beam-search. See docs/decoding.md."
+    )
+    avg: int | None = option(None, "Use the average of the last so many epochs.", at_least=1)
     int8: bool = option(False, "In stage 5, also write a model with 8-bit weights.")
 
     def stages(self) -> range:
@@ -72,18 +79,74 @@ def value_of(words: Sequence[str]) -> str:
     return values[0]
 
 
-def take_flags(flags: Flags, names: Sequence[str]) -> Flags:
+def take_flags(flags: Flags, names: Collection[str]) -> Flags:
     """Remove the named flags from `flags`, and return them."""
     return {name: flags.pop(name) for name in list(flags) if name in names}
 
 
-@functools.cache
-def training_options(recipe: Path) -> dict[str, Option]:
-    """Return the options of train.py that the library and the recipe's data module declare."""
-    from nunatak.recipe import asr_flags, tts_flags  # Most runs need neither.
+def _recipe_groups(recipe: Path) -> list[type]:
+    module = load_datamodule(recipe)
+    return [getattr(module, "PrepareOptions", NoOptions), module.Options]
 
-    groups = tts_flags.TRAIN_GROUPS if is_tts(recipe) else asr_flags.TRAIN_GROUPS
-    return options_of([load_datamodule(recipe).Options, *groups])
+
+def _script_flags(recipe: Path) -> dict[str, str]:
+    """Return the line of help of each flag that prepare.sh declares by itself."""
+    script = recipe / "prepare.sh"
+    if not script.is_file() or b"stages.sh" not in script.read_bytes():
+        return {}  # Any other script might take --help as the signal to start.
+    # We have the data module's options already, so the script need not start Python for them.
+    environment = {**script_environment(), "NUNATAK_PYTHON": "true"}
+    text = subprocess.run(["bash", script, "--help"], env=environment, capture_output=True).stdout
+    lines = re.finditer(r"^  --(\S+) .*", os.fsdecode(text), re.MULTILINE)
+    return {line[1].replace("-", "_"): line[0] for line in lines}
+
+
+def print_help(recipe: Path, description: str | None, program: str) -> None:
+    groups = [RunConfig, *_recipe_groups(recipe)]
+    common = [name for name in options_of([RunConfig]) if name != "int8"]
+    print(Parser(groups, description, program, common=common).format_help())
+    listed = options_of(groups)
+    lines = [line for name, line in _script_flags(recipe).items() if name not in listed]
+    print(f"Preparing {recipe.parent.name}:", *lines, sep="\n")
+
+
+@functools.cache
+def script_options(recipe: Path) -> tuple[dict[str, Option], dict[str, Option]]:
+    """Return the options of train.py, and those of decode.py or synthesize.py."""
+    from nunatak.recipe import asr_flags, decode_flags, tts_flags  # Most runs need none of these.
+
+    own = load_datamodule(recipe).Options
+    if is_tts(recipe):
+        return options_of([own, *tts_flags.TRAIN_GROUPS]), options_of(tts_flags.SYNTHESIS_GROUPS)
+    return options_of([own, *asr_flags.TRAIN_GROUPS]), options_of(decode_flags.DECODE_GROUPS)
+
+
+def route_flags(recipe: Path, before: Flags, after: Flags, work: WorkDir, stages: range) -> Flags:
+    """Take the flags for stage 4 out of those `before` and `after` the `--`, and return them.
+
+    What is left before it is for prepare.sh, and what is left after it is for train.py.
+    """
+    if not (before or after):
+        return {}
+    preparing, shared = (options_of([group]) for group in _recipe_groups(recipe))
+    known = {*preparing, *_script_flags(recipe)} if before else set()
+    # Stages 2 and 4 both have --lm. If stage 2 does not run, another model is meant for stage 4.
+    lm = work.remembered().get("lm", "")
+    if stages[0] >= TRAIN_STAGE and "lm" in before and not is_same(value_of(before["lm"]), lm):
+        known.discard("lm")
+    others = before.keys() - known
+    _move_flags(before, after, others & shared.keys())
+    found: Flags = {}
+    if others or after:
+        training, decoding = script_options(recipe)
+        _move_flags(before, found, others & (decoding.keys() - training.keys()))
+        _move_flags(after, found, decoding.keys() - training.keys())
+    return found
+
+
+def _move_flags(source: Flags, target: Flags, names: Collection[str]) -> None:
+    for name, words in take_flags(source, names).items():
+        target[name] = [*target.get(name, ()), *words]
 
 
 def check_prepared_with(flags: Flags, work: WorkDir) -> None:

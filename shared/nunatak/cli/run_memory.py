@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from nunatak.cli.run_flags import Flags, take_flags, training_options, value_of, words_of
+from nunatak.cli.run_flags import Flags, script_options, take_flags, value_of, words_of
 from nunatak.config import flag
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
@@ -95,7 +95,7 @@ class TrainingFlags:
         return any(self.exp_dir.glob("*.pt"))
 
     def _leaves_model_alone(self, name: str) -> bool:
-        entry = training_options(self._recipe).get(name)
+        entry = script_options(self._recipe)[0].get(name)
         return entry is not None and entry.metadata["scope"] != "result"
 
     def _trained_settings(self) -> str:

@@ -1,4 +1,4 @@
-"""Finding recipes, in a checkout or inside the installed package."""
+"""Finds recipes, in a checkout or inside the installed package."""
 
 import inspect
 import os
@@ -16,13 +16,13 @@ DEFAULT_RECIPE = "librispeech"
 
 
 def tree_root() -> Path:
-    """The folder that holds `egs/`, `local/` and the shell helpers."""
+    """Return the folder that holds `egs/`, `local/` and the shell helpers."""
     package = Path(nunatak.__file__).parent
     return package / "_tree" if (package / "_tree").is_dir() else package.parents[1]
 
 
 def find_recipe(name: str) -> Path:
-    """A recipe's folder, from its name or its path."""
+    """Return a recipe's folder, given its name or its path."""
     shipped = {
         path.parent.parent.name: path.parent for path in tree_root().glob("egs/*/*/train.py")
     }
@@ -39,7 +39,7 @@ def find_recipe(name: str) -> Path:
 
 
 def recipe_name(folder: Path) -> str:
-    """What `find_recipe` takes: a name for a shipped recipe, and else the path."""
+    """Return the name of a shipped recipe, or the path of any other. `find_recipe` takes both."""
     return (
         folder.parent.name if folder.parents[1] == (tree_root() / "egs").resolve() else str(folder)
     )
@@ -50,7 +50,7 @@ def is_tts(recipe: Path) -> bool:
 
 
 def load_datamodule(recipe: Path) -> type[Any]:
-    """The recipe's subclass of AsrDataModule, or of TtsDataModule."""
+    """Import and return the recipe's subclass of AsrDataModule, or of TtsDataModule."""
     base: type[DataModule] = TtsDataModule if is_tts(recipe) else AsrDataModule
     path = recipe / ("tts_datamodule.py" if is_tts(recipe) else "asr_datamodule.py")
     if not path.is_file():
