@@ -58,7 +58,7 @@ if [[ -f $recipe_dir/decode.py ]]; then
   option lm "" "Use this ARPA file and train no language model. With none, have no model at all."
   option lm_text "" "Train the language model on this text, and not on the transcripts."
   option lm_order 3 "Train a language model of this order."
-  option hlg auto "Build the decoding graph now: true, false, or auto to build it if it is small."
+  option hlg auto "Build the decoding graph now: true, false, or auto to build it if that takes under 3 GB."
 fi
 not_remembered=" stage stop_stage work_dir num_jobs features "
 
