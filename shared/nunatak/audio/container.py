@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 CUT_SHORT = "the audio file is cut short"
-SLOPPY_HEADER = 1.01  # a header that is off by under a hundredth has not lost a tail
+_SLOPPY_HEADER = 1.01  # a header that is off by under a hundredth has not lost a tail
 _UNKNOWN_WAV_SIZE = 0x7F000000  # programs that write to a pipe leave a size above this
 _LARGEST_OGG_PAGE = 65_307  # bytes
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
@@ -34,49 +34,47 @@ def open_container(file: FileIO) -> tuple["InputContainer", "AudioStream"]:
     """The file's container and its main audio stream: the default one, else the widest."""
     import av
 
-    path = Path(file.name)
+    path, size = Path(file.name), os.fstat(file.fileno()).st_size
+    wav_end = _stated_wav_end(file)
     options = {
         # FFmpeg gets the open file and no protocol, so a playlist can open no file and no URL.
         "protocol_whitelist": "none",
-        "ignore_length": str(int(_wav_runs_past_its_header(file))),
+        "ignore_length": str(int(wav_end > 0 and _samples_follow(file, wav_end, size))),
     }
-    if os.pread(file.fileno(), 4, 0) == b"RIFF":
-        options["max_probe_packets"] = "1"  # searching PCM for other codecs doubles a clip's cost
+    if wav_end:  # searching for other formats and codecs would triple the cost of a short clip
+        options["max_probe_packets"] = "1"
     file.seek(0)
-    container = av.open(file, "r", container_options=options, metadata_errors="ignore")
+    kind = "wav" if wav_end else None
+    container = av.open(file, "r", kind, container_options=options, metadata_errors="ignore")
     streams = [stream for stream in container.streams.audio if stream.codec_context]
     if not streams:
         raise AudioError(path, "unreadable, or not audio")
     default = av.stream.Disposition.default
     stream = max(streams, key=lambda one: (default in one.disposition, one.channels))
-    if _promised_bytes(file, container, stream) > SLOPPY_HEADER * path.stat().st_size:
+    if (wav_end or _promised_bytes(file, container, stream)) > _SLOPPY_HEADER * size:
         raise AudioError(path, CUT_SHORT)
     if container.format.name == "ogg" and _ends_within_ogg_page(file):
         raise AudioError(path, CUT_SHORT)
     return container, stream
 
 
-def _wav_data(file: FileIO) -> tuple[int, int] | None:
-    """The offset and the stated size of a WAV file's samples, or None if it states none."""
+def _stated_wav_end(file: FileIO) -> int:
+    """The offset at which a WAV header says that the samples end, or 0 if it does not say."""
     head = os.pread(file.fileno(), 12, 0)
     if head[:4] != b"RIFF" or head[8:] != b"WAVE":
-        return None
+        return 0
     offset = len(head)
     while len(header := os.pread(file.fileno(), 8, offset)) == 8 and header[0]:
         name, size = struct.unpack("<4sI", header)
         if name == b"data":
-            return (offset + 8, size) if 0 < size < _UNKNOWN_WAV_SIZE else None
+            return offset + 8 + size if 0 < size < _UNKNOWN_WAV_SIZE else 0
         offset += 8 + size + size % 2
-    return None
+    return 0
 
 
-def _wav_runs_past_its_header(file: FileIO) -> bool:
+def _samples_follow(file: FileIO, end: int, file_size: int) -> bool:
     """A recorder that dies leaves an early size in the header, with more samples behind it."""
-    data = _wav_data(file)
-    if data is None:
-        return False
-    end = sum(data)
-    rest = os.fstat(file.fileno()).st_size - end
+    rest = file_size - end
     following = os.pread(file.fileno(), 9, end).removeprefix(b"\0")  # chunks may be padded
     if rest < 1024 or following.startswith((b"ID3", b"TAG", b"APETAGEX")):
         return False
@@ -88,8 +86,6 @@ def _wav_runs_past_its_header(file: FileIO) -> bool:
 def _promised_bytes(file: FileIO, container: "InputContainer", stream: "AudioStream") -> float:
     """The least size that the headers imply. FFmpeg itself ends in silence where the file does."""
     kind = container.format.name.split(",")[0]
-    if data := _wav_data(file):
-        return sum(data)
     if kind == "mov" and len(stream.index_entries):
         return stream.index_entries[len(stream.index_entries) - 1].pos
     if kind == "matroska":

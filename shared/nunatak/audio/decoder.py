@@ -65,12 +65,12 @@ class AudioDecoder:
     _end: int
 
     def __init__(self, path: Path, seconds: float | None = None) -> None:
-        if not path.is_file():
+        state = file_state(path)
+        if state is None or not path.is_file():
             raise AudioError(path, "the audio file is missing")
-        if path.stat().st_size == 0:
+        if state[0] == 0:
             raise AudioError(path, "the audio file is empty")
-        self.path, self._seconds = path, seconds
-        self._known = _landmarks(path, file_state(path))
+        self.path, self._seconds, self._known = path, seconds, _landmarks(path, state)
         with self._errors("unreadable, or not audio"):
             self._file = FileIO(path)
             try:
@@ -80,6 +80,7 @@ class AudioDecoder:
                 raise
 
     def close(self) -> None:
+        self._blocks = iter(())  # its generators refer to this object, and hold FFmpeg's buffers
         self._container.close()
         self._file.close()
 

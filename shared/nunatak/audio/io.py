@@ -3,6 +3,7 @@
 PyAV is imported only when a file is decoded, so that stored features train without it.
 """
 
+import functools
 import logging
 import math
 import os
@@ -139,4 +140,14 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     from scipy.signal import resample_poly  # slow to import, and seldom needed
 
     shared = math.gcd(rate, new_rate)
-    return resample_poly(samples, new_rate // shared, rate // shared).astype(np.float32)
+    up, down = new_rate // shared, rate // shared
+    taps = _low_pass(max(up, down)).astype(samples.dtype)
+    return resample_poly(samples, up, down, window=taps).astype(np.float32)
+
+
+@functools.lru_cache(16)
+def _low_pass(factor: int) -> np.ndarray:
+    """scipy's default filter, which takes longer to design than to apply to a short clip."""
+    from scipy.signal import firwin
+
+    return firwin(20 * factor + 1, 1 / factor, window=("kaiser", 5.0))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioInfo
 from nunatak.files import atomic_write, json_line
 
@@ -42,6 +43,20 @@ def cut_record(segment: Record, recording: Record, supervisions: list[Record]) -
         "supervisions": supervisions,
         "recording": recording,
         "type": "MonoCut" if isinstance(segment["channel"], int) else "MultiCut",
+    }
+
+
+def features_record(cut: Record, frames: int, config: FeatureConfig) -> Record:
+    """All of a cut's features but their place in storage."""
+    return {
+        "type": config.kind,
+        "num_frames": frames,
+        "num_features": config.num_mel_bins,
+        "frame_shift": 1 / config.frames_per_second,
+        "sampling_rate": config.sample_rate,
+        "start": cut["start"],
+        "duration": cut["duration"],
+        "channels": cut["channel"],
     }
 
 

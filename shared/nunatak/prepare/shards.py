@@ -22,7 +22,7 @@ from nunatak.files import Stamp, digest, file_state, json_line, locked, read_rec
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
-from nunatak.prepare.records import audio_path, write_manifest
+from nunatak.prepare.records import audio_path, features_record, write_manifest
 from nunatak.ranks.process import die_with_parent, stop_signals_held
 
 # The mean difference between log-mel values of the same audio. Storing alone gives 0.008.
@@ -105,25 +105,18 @@ class Shard:
 
     def _store(self, cuts: list[Cut], matrices: dict[str, np.ndarray]) -> list[Cut]:
         """Write the archive, and return the cuts with the place of their features."""
-        from lhotse import Features, LilcomChunkyWriter  # brings torch, which takes seconds
+        from lhotse import LilcomChunkyWriter  # brings torch, which takes seconds
 
         stored = []
         with LilcomChunkyWriter(self.archive) as writer:
             for cut in cuts:
-                features = Features(
-                    type=self.config.kind,
-                    num_frames=len(matrices[cut["id"]]),
-                    num_features=self.config.num_mel_bins,
-                    frame_shift=1 / self.config.frames_per_second,
-                    sampling_rate=self.config.sample_rate,
-                    start=cut["start"],
-                    duration=cut["duration"],
-                    storage_type=writer.name,
-                    storage_path=writer.storage_path,
-                    storage_key=writer.write(cut["id"], matrices[cut["id"]]),
-                    channels=cut["channel"],
-                )
-                stored.append({**cut, "features": features.to_dict()})
+                matrix = matrices[cut["id"]]
+                features = features_record(cut, len(matrix), self.config) | {
+                    "storage_type": writer.name,
+                    "storage_path": writer.storage_path,
+                    "storage_key": writer.write(cut["id"], matrix),
+                }
+                stored.append({**cut, "features": features})
             writer.file.flush()
             os.fsync(writer.file.fileno())
         return stored
