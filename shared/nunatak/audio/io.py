@@ -8,7 +8,8 @@ import logging
 import math
 import os
 import re
-from contextlib import closing
+import wave
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -70,6 +71,15 @@ def holds_audio(path: Path) -> bool:
 
 
 def audio_info(path: Path) -> AudioInfo:
+    # Starting FFmpeg costs more than all else for a short clip. A 16-bit WAV file whose samples
+    # fill it to the last byte has proved its header right, and does not need it.
+    with suppress(wave.Error, EOFError, OSError, RuntimeError):
+        if path.is_file():
+            with path.open("rb") as file, wave.open(file) as wav:
+                channels, width, rate, samples = wav.getparams()[:4]
+                size = file.tell() + samples * channels * width
+                if width == 2 and rate and samples and size == path.stat().st_size:
+                    return AudioInfo(sample_rate=rate, samples=samples, channels=channels)
     with closing(open_audio(path)) as audio:
         warn_of_other_tracks(audio)
         return AudioInfo(

@@ -27,6 +27,7 @@ from nunatak.ranks.process import die_with_parent, stop_signals_held
 
 # The mean difference between log-mel values of the same audio. Storing alone gives 0.008.
 _SAME_FEATURES = 0.05
+_CUTS_AT_ONCE = 32  # FFmpeg and torch push each other out of the CPU's cache if they take turns
 
 
 class Shard:
@@ -68,14 +69,7 @@ class Shard:
 
     def _write(self) -> None:
         self.stamp.clear()
-        matrices, faults = {}, []
-        for cut in _in_reading_order(self.cuts):
-            try:
-                samples = load_samples(cut, self._fbank, self.config.sample_rate)
-                matrices[cut["id"]] = self.config.extract(samples)
-            except AudioError as error:
-                path = str(error.path)
-                faults.append(Fault(part=self.part, id=cut["id"], place=path, cause=error.cause))
+        matrices, faults = self._compute()
         cuts = [cut for cut in self.cuts if cut["id"] in matrices]
         checksums = {"now": _audio_checksum(cuts)}
         if earlier := read_records(self.checksums):
@@ -90,6 +84,20 @@ class Shard:
             raise
         write_faults(self.faults, faults)
         self._finish()
+
+    def _compute(self) -> tuple[dict[str, np.ndarray], list[Fault]]:
+        """The features by cut id, and the cuts whose audio cannot be read."""
+        matrices, faults, cuts = {}, [], _in_reading_order(self.cuts)
+        for first in range(0, len(cuts), _CUTS_AT_ONCE):
+            audio = {}
+            for cut in cuts[first : first + _CUTS_AT_ONCE]:
+                try:
+                    audio[cut["id"]] = load_samples(cut, self._fbank, self.config.sample_rate)
+                except AudioError as error:
+                    place, cause = str(error.path), error.cause
+                    faults.append(Fault(part=self.part, id=cut["id"], place=place, cause=cause))
+            matrices |= {name: self.config.extract(samples) for name, samples in audio.items()}
+        return matrices, faults
 
     def _finish(self) -> None:
         self.stamp.write([self.archive, self.manifest, self.faults, self.checksums])
@@ -129,8 +137,11 @@ def _in_reading_order(cuts: list[Cut]) -> list[Cut]:
 
 @functools.lru_cache(1024)  # segments share their recording
 def _file_checksum(path: Path, state: object) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    checksum = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 16):
+            checksum.update(block)
+    return checksum.hexdigest()
 
 
 def _audio_checksum(cuts: list[Cut]) -> int:
