@@ -1,7 +1,7 @@
 """Measures the CPU time of stage 1: on one long recording in several formats, or on a corpus.
 
 python tools/benchmark_prepare.py --speech clip.wav
-python tools/benchmark_prepare.py --corpus-dir LibriSpeech --recipe librispeech --peer ../nunatak-old
+python tools/benchmark_prepare.py --corpus-dir LibriSpeech --recipe librispeech --peer ../old
 """
 
 import os
