@@ -47,7 +47,13 @@ def real_data(build_once):
     unpack = ROOT.parent / "shared/data/unpack.py"
     if not unpack.is_file():
         unavailable("real speech is not there: it is looked for in ../shared/data")
-    return build_once("real", lambda folder: run(sys.executable, unpack, folder, "small"))
+    return build_once("real", lambda folder: run(sys.executable, unpack, folder, "small", "inputs"))
+
+
+@pytest.fixture(scope="session")
+def real_inputs(real_data):
+    """Small files that imitate what users have reported: odd audio, tables, ARPA and hotwords."""
+    return real_data / "inputs"
 
 
 @pytest.fixture(scope="session")
