@@ -24,17 +24,17 @@ ENCODERS = {"wav": [], "m4a": ["-aac_coder", "fast"], "mp3": ["-compression_leve
 class Options:
     """What to measure."""
 
-    speech: Path | None = option(None, "A clip to repeat into one long recording (needs ffmpeg)")
-    minutes: tuple[int, ...] = option((8, 80), "The lengths of that recording")
-    sample_rate: int = option(44100, "The sample rate of that recording")
-    channels: int = option(2, "The channels of that recording")
-    corpus_dir: Path | None = option(None, "A corpus to prepare with this checkout and with --peer")
-    recipe: str = option("librispeech", "The recipe of that corpus")
-    peer: Path | None = option(None, "Another checkout of nunatak")
+    speech: Path | None = option(None, "Repeat this clip into one long recording, with ffmpeg.")
+    minutes: tuple[int, ...] = option((8, 80), "Give that recording each of these lengths.")
+    sample_rate: int = option(44100, "Give that recording this sample rate.")
+    channels: int = option(2, "Give that recording this many channels.")
+    corpus_dir: Path | None = option(None, "Prepare this corpus here and with --peer.")
+    recipe: str = option("librispeech", "Read that corpus with this recipe.")
+    peer: Path | None = option(None, "Compare with this other checkout of nunatak.")
 
 
 def stage_1_seconds(checkout: Path, recipe: str, corpus: Path, work: Path, *flags: str) -> float:
-    """User and system time of stage 1 in one process, with its start-up."""
+    """Run stage 1 in one process, and return its user and system time, start-up included."""
     command = [str(checkout / "egs" / recipe / "ASR/prepare.sh"), *flags]
     command += ["--corpus-dir", str(corpus), "--work-dir", str(work)]
     command += ["--stage", "1", "--stop-stage", "1", "--num-jobs", "1"]
@@ -57,18 +57,9 @@ def compare_formats(options: Options, folder: Path) -> None:
         seconds = {}
         for kind, encoder in ENCODERS.items():
             audio, table = folder / f"long.{kind}", folder / "train.csv"
-            command = [
-                "ffmpeg",
-                "-v",
-                "error",
-                "-y",
-                "-stream_loop",
-                "-1",
-                "-i",
-                str(options.speech),
-            ]
-            command += ["-t", str(60 * minutes), "-ar", str(options.sample_rate)]
-            subprocess.run([*command, "-ac", str(options.channels), *encoder, audio], check=True)
+            source = ["-stream_loop", "-1", "-i", str(options.speech), "-t", str(60 * minutes)]
+            form = ["-ar", str(options.sample_rate), "-ac", str(options.channels), *encoder]
+            subprocess.run(["ffmpeg", "-v", "error", "-y", *source, *form, audio], check=True)
             starts = range(0, 60 * minutes, SEGMENT_SECONDS)
             rows = [f"{audio},WORDS,{start},{start + SEGMENT_SECONDS}\n" for start in starts]
             table.write_text("".join(["path,text,start,end\n", *rows]))

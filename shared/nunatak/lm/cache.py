@@ -106,7 +106,7 @@ def _pack(attributes: Attributes, arrays: dict[str, Any]) -> dict[str, tuple[str
             packed[name] = "array", str(len(arrays))
             arrays[str(len(arrays))] = value
         elif type(value) in _CLASSES.values():
-            packed[name] = type(value).__name__, _pack(vars(value), arrays)
+            packed[name] = type(value).__name__, _pack(dict(vars(value)), arrays)
         else:
             packed[name] = "json", value
     return packed

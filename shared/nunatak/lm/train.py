@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain, count, pairwise
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -137,8 +137,12 @@ def _first_places(numbers: Integers) -> Integers:
 
 def _estimate(text: _Text, top_order: int) -> Iterator[tuple[_Counts, Floats]]:
     """Each order's n-grams, and the discounted probability of each given its history."""
-    for ngrams, longer in pairwise(chain(_count(text, top_order), [None])):
+    orders = _count(text, top_order)
+    ngrams = next(orders)
+    for longer in orders:
         yield ngrams, _probabilities(ngrams, longer)
+        ngrams = longer
+    yield ngrams, _probabilities(ngrams, None)
 
 
 def _probabilities(ngrams: _Counts, longer: _Counts | None) -> Floats:

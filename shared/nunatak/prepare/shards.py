@@ -87,7 +87,8 @@ class Shard:
 
     def _compute(self) -> tuple[dict[str, np.ndarray], list[Fault]]:
         """The features by cut id, and the cuts whose audio cannot be read."""
-        matrices, faults, cuts = {}, [], _in_reading_order(self.cuts)
+        matrices: dict[str, np.ndarray] = {}
+        faults, cuts = [], _in_reading_order(self.cuts)
         for first in range(0, len(cuts), _CUTS_AT_ONCE):
             audio = {}
             for cut in cuts[first : first + _CUTS_AT_ONCE]:

@@ -66,7 +66,7 @@ def _describe_options(recipe: Path) -> None:
     """Print a line for each of the recipe's options, for `data_module_options` in stages.sh."""
     group = getattr(load_datamodule(recipe), "PrepareOptions", NoOptions)
     for name, entry in options_of([group]).items():
-        values = entry.default if entry.is_list else [entry.default]
+        values = entry.default if isinstance(entry.default, tuple) else [entry.default]
         default = "" if entry.default is None else ",".join(map(str, values))
         kind = "list" if entry.is_list else entry.kind.__name__
         choices = f" Use one of: {', '.join(entry.choices)}." if entry.choices else ""
