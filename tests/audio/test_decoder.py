@@ -93,6 +93,42 @@ def test_a_wav_header_with_a_wrong_length(tmp_path, stated):
     assert seconds_of(path) == 5 and error_from_sweep(read_audio(path, RATE), 5) < 1e-4
 
 
+def test_an_rf64_file_written_to_a_pipe(make):
+    assert seconds_of(make("a.wav", "-rf64", "always", "-f", "wav", piped=True)) == 2
+
+
+def test_an_aiff_header_with_too_short_a_length_is_reported(make):
+    data = (path := make("a.aiff")).read_bytes()
+    size_at = data.index(b"SSND") + 4
+    path.write_bytes(data[:size_at] + struct.pack(">I", 2008) + data[size_at + 4 :])
+    with pytest.raises(AudioError, match="too short a length"):
+        audio_info(path)
+
+
+def tag_with_picture(size=300_000):
+    length = bytes(size >> shift & 127 for shift in (21, 14, 7, 0))
+    frame = b"APIC" + struct.pack(">IH", size - 10, 0) + np.random.default_rng(0).bytes(size - 10)
+    return b"ID3\3\0\0" + length + frame
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "aac"])
+def test_a_tag_before_the_audio_is_passed_over(make, kind):
+    wanted = read_audio(path := make(f"a.{kind}"), RATE)
+    path.write_bytes(tag_with_picture() + path.read_bytes())
+    assert np.array_equal(read_audio(path, RATE), wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "trailer"),
+    [("mp3", b""), ("mp3", b"TAG" + bytes(125)), ("aac", b"")],
+    ids=["mp3", "mp3 with ID3v1", "aac"],
+)
+def test_pictures_between_joined_files_are_passed_over(make, kind, trailer):
+    path = make(f"a.{kind}", *(["-id3v2_version", "0"] if kind == "mp3" else []))
+    path.write_bytes((tag_with_picture() + path.read_bytes() + trailer) * 3)
+    assert seconds_of(path) == pytest.approx(6.1, abs=0.25)
+
+
 def test_tags_behind_the_samples_are_not_audio(make):
     wav, mp3, aac, flac = (make(f"a.{kind}") for kind in ("wav", "mp3", "aac", "flac"))
     lengths = [seconds_of(path) for path in (wav, mp3, aac, flac)]

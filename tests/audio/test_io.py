@@ -1,6 +1,3 @@
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
 import soundfile
@@ -33,17 +30,6 @@ def pitch_and_level(samples):
 def test_any_format_rate_and_channel_count(tmp_path, name, rate, options):
     soundfile.write(tmp_path / name, np.stack([0 * tone(rate), 2 * tone(rate)], 1), rate, **options)
     assert pitch_and_level(read_audio(tmp_path / name, 16000)) == pytest.approx(
-        (440, 0.28), abs=0.02
-    )
-
-
-def test_m4a_through_ffmpeg(tmp_path, need):
-    need(shutil.which("ffmpeg"), "ffmpeg is not installed")
-    soundfile.write(tmp_path / "a.wav", tone(44100), 44100)
-    subprocess.run(
-        ["ffmpeg", "-v", "error", "-i", tmp_path / "a.wav", tmp_path / "a.m4a"], check=True
-    )
-    assert pitch_and_level(read_audio(tmp_path / "a.m4a", 16000)) == pytest.approx(
         (440, 0.28), abs=0.02
     )
 

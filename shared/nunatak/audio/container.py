@@ -1,10 +1,14 @@
-"""Opening a media file with FFmpeg, and telling from its headers whether it is cut short."""
+"""Opens a media file with FFmpeg, and compares its headers with its size.
+
+FFmpeg stops without an error where a file is cut short, and where a WAV or AIFF header says that
+the samples end. So those two cases have to be found here.
+"""
 
 import os
 import struct
 from io import FileIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nunatak.errors import UserError
 
@@ -13,9 +17,9 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 CUT_SHORT = "the audio file is cut short"
-_SLOPPY_HEADER = 1.01  # a header that is off by under a hundredth has not lost a tail
-_UNKNOWN_WAV_SIZE = 0x7F000000  # programs that write to a pipe leave a size above this
-_LARGEST_OGG_PAGE = 65_307  # bytes
+_SLOPPY_HEADER = 1.01  # A file that is a hundredth short of its header has not lost its tail.
+_UNKNOWN_WAV_SIZE = 0x7F000000  # Programs that write to a pipe leave a size above this.
+_LARGEST_OGG_PAGE = 65_307  # This is in bytes.
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -30,61 +34,92 @@ class AudioError(UserError):
         return f"{self.path}: {self.cause}. Restore the file, or convert it to WAV or FLAC."
 
 
+class _SampleChunk(NamedTuple):
+    """What the header of a WAV or AIFF file says of its samples."""
+
+    format: str  # This is FFmpeg's name for the format.
+    end: int  # The samples are said to end at this offset in the file.
+    is_too_short: bool  # A recorder that dies leaves an early size, with more samples behind it.
+
+
 def open_container(file: FileIO) -> tuple["InputContainer", "AudioStream"]:
-    """The file's container and its main audio stream: the default one, else the widest."""
+    """Open a file and choose its audio stream: the default, or else that with most channels."""
     import av
 
     path, size = Path(file.name), os.fstat(file.fileno()).st_size
-    wav_end = _stated_wav_end(file)
-    options = {
-        # FFmpeg gets the open file and no protocol, so a playlist can open no file and no URL.
-        "protocol_whitelist": "none",
-        "ignore_length": str(int(wav_end > 0 and _samples_follow(file, wav_end, size))),
-    }
-    if wav_end:  # searching for other formats and codecs would triple the cost of a short clip
-        options["max_probe_packets"] = "1"
+    start = id3_tag_size(os.pread(file.fileno(), 10, 0))
+    chunk = _sample_chunk(file, start, size)
+    # FFmpeg gets the open file and no protocol, so a playlist can open no file and no URL.
+    options = {"protocol_whitelist": "none"}
+    if chunk:
+        if chunk.is_too_short and chunk.format == "aiff":  # FFmpeg would stop at that length.
+            raise AudioError(path, "the header gives too short a length")
+        options["ignore_length"] = str(int(chunk.is_too_short))
+        options["skip_initial_bytes"] = str(start)
+        options["max_probe_packets"] = "1"  # More would triple the cost of a short clip.
     file.seek(0)
-    kind = "wav" if wav_end else None
-    container = av.open(file, "r", kind, container_options=options, metadata_errors="ignore")
+    known_format = chunk.format if chunk else None
+    container = av.open(
+        file, "r", known_format, container_options=options, metadata_errors="ignore"
+    )
     streams = [stream for stream in container.streams.audio if stream.codec_context]
     if not streams:
         raise AudioError(path, "unreadable, or not audio")
     default = av.stream.Disposition.default
     stream = max(streams, key=lambda one: (default in one.disposition, one.channels))
-    if (wav_end or _promised_bytes(file, container, stream)) > _SLOPPY_HEADER * size:
-        raise AudioError(path, CUT_SHORT)
-    if container.format.name == "ogg" and _ends_within_ogg_page(file):
+    promised = chunk.end if chunk else _promised_bytes(file, container, stream)
+    is_cut_ogg = container.format.name == "ogg" and _ends_within_ogg_page(file)
+    if promised > _SLOPPY_HEADER * size or is_cut_ogg:
         raise AudioError(path, CUT_SHORT)
     return container, stream
 
 
-def _stated_wav_end(file: FileIO) -> int:
-    """The offset at which a WAV header says that the samples end, or 0 if it does not say."""
-    head = os.pread(file.fileno(), 12, 0)
-    if head[:4] != b"RIFF" or head[8:] != b"WAVE":
+def id3_tag_size(data: bytes) -> int:
+    """Return the length in bytes of the ID3v2 tag that `data` begins with, or else 0."""
+    if not data.startswith(b"ID3"):
         return 0
-    offset = len(head)
+    # The header has ten bytes. Its last four hold the size of the rest, seven bits in each.
+    return 10 + sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False))
+
+
+def _sample_chunk(file: FileIO, start: int, file_size: int) -> _SampleChunk | None:
+    """Find the samples of a WAV or AIFF file that begins at `start`, if it states their size."""
+    head = os.pread(file.fileno(), 36, start)
+    if head[:4] in (b"RIFF", b"RF64") and head[8:12] == b"WAVE":
+        format, wanted, chunk_header = "wav", b"data", struct.Struct("<4sI")
+    elif head[:4] == b"FORM" and head[8:12] in (b"AIFF", b"AIFC"):
+        format, wanted, chunk_header = "aiff", b"SSND", struct.Struct(">4sI")
+    else:
+        return None
+    offset = start + 12
     while len(header := os.pread(file.fileno(), 8, offset)) == 8 and header[0]:
-        name, size = struct.unpack("<4sI", header)
-        if name == b"data":
-            return offset + 8 + size if 0 < size < _UNKNOWN_WAV_SIZE else 0
+        name, size = chunk_header.unpack(header)
+        if name == wanted:
+            if head[:4] == b"RF64":  # This form of WAV has a size of 64 bits in its first chunk.
+                size = int.from_bytes(head[28:], "little")
+            elif size >= _UNKNOWN_WAV_SIZE:
+                return None
+            end = offset + 8 + size
+            is_too_short = _samples_follow(file, end, file_size, chunk_header)
+            return _SampleChunk(format=format, end=end, is_too_short=is_too_short)
         offset += 8 + size + size % 2
-    return 0
+    return None
 
 
-def _samples_follow(file: FileIO, end: int, file_size: int) -> bool:
-    """A recorder that dies leaves an early size in the header, with more samples behind it."""
+def _samples_follow(file: FileIO, end: int, file_size: int, chunk_header: struct.Struct) -> bool:
+    """Tell whether the bytes after `end` are samples, and not a tag or another chunk."""
     rest = file_size - end
-    following = os.pread(file.fileno(), 9, end).removeprefix(b"\0")  # chunks may be padded
+    following = os.pread(file.fileno(), 9, min(end, file_size))
+    following = following.removeprefix(b"\0")  # A chunk may be padded to an even size.
     if rest < 1024 or following.startswith((b"ID3", b"TAG", b"APETAGEX")):
         return False
-    name, size = struct.unpack("<4sI", following[:8])
+    name, size = chunk_header.unpack(following[:8])
     is_chunk = name.isascii() and name.decode().isprintable() and size <= rest
-    return not is_chunk or name == b"RIFF"  # a second file, as when a command writes two
+    return not is_chunk or name in (b"RIFF", b"FORM")  # These begin a second file, joined on.
 
 
 def _promised_bytes(file: FileIO, container: "InputContainer", stream: "AudioStream") -> float:
-    """The least size that the headers imply. FFmpeg itself ends in silence where the file does."""
+    """Return the least file size that the headers imply, or 0 if they imply none."""
     kind = container.format.name.split(",")[0]
     if kind == "mov" and len(stream.index_entries):
         return stream.index_entries[len(stream.index_entries) - 1].pos
@@ -93,7 +128,7 @@ def _promised_bytes(file: FileIO, container: "InputContainer", stream: "AudioStr
         # Muxers that know the size write it in eight bytes. Live recordings fill them with ones.
         is_known = size.startswith(b"\x01\x00")
         return int.from_bytes(size[1:]) if is_known else 0
-    if kind in ("avi", "w64"):  # the file's size follows its first mark
+    if kind in ("avi", "w64"):  # The file's size follows its signature.
         size = os.pread(file.fileno(), 4, 4 if kind == "avi" else 16)
         stated = int.from_bytes(size, "little")
         return stated if stated < _UNKNOWN_WAV_SIZE else 0
@@ -105,9 +140,10 @@ def _promised_bytes(file: FileIO, container: "InputContainer", stream: "AudioStr
 
 
 def _ends_within_ogg_page(file: FileIO) -> bool:
+    """Tell whether the file's last page is incomplete."""
     start = max(0, os.fstat(file.fileno()).st_size - _LARGEST_OGG_PAGE)
     _, found, page = os.pread(file.fileno(), _LARGEST_OGG_PAGE, start).rpartition(b"OggS\0")
-    # After the mark come 21 bytes of header, the number of segments, their sizes, and their data.
+    # The signature is followed by 21 bytes, the number of segments, their sizes, and their data.
     if not found or len(page) < 22:
         return bool(found)
     segments = page[21]

@@ -1,4 +1,4 @@
-"""Decoding any stretch of a recording with PyAV, to the sample.
+"""Decodes any stretch of a recording with PyAV, to the sample.
 
 A position is a count of samples from the start of the container. Where the audio begins late or
 has a gap, silence fills it. No length is taken from a header.
@@ -19,17 +19,17 @@ import av
 import numpy as np
 from av.format import Flags
 
-from nunatak.audio.container import CUT_SHORT, AudioError, open_container
+from nunatak.audio.container import CUT_SHORT, AudioError, id3_tag_size, open_container
 from nunatak.files import file_state
 
-_BLOCK = 1 << 16  # samples that are converted at once
-_JITTER_SECONDS = 0.1  # timestamps that are off by less are taken as rounded, and not as a gap
-_LONGEST_GAP_SECONDS = 3600  # a longer jump is a clock that was reset
-_LONGEST_BROADCAST_GAP_SECONDS = 10  # the same, in formats whose clock often is
-_WARM_UP_SECONDS = 0.5  # a lossy decoder needs some audio before its output is right
-_SEEK_SECONDS = 3  # over a shorter distance it is cheaper to decode on
-_MOST_BAD_PACKETS = 8  # in a row; tags between joined files make one or two
-_WITHOUT_CLOCK = ("mp3", "aac")  # FFmpeg makes up their timestamps by counting packets
+_BLOCK = 1 << 16  # So many samples are converted at once.
+_JITTER_SECONDS = 0.1  # Timestamps that are off by less are taken as rounded, and not as a gap.
+_LONGEST_GAP_SECONDS = 3600  # A longer jump in the timestamps means that the clock was reset.
+_LONGEST_BROADCAST_GAP_SECONDS = 10  # Formats such as MPEG-TS often reset their clock.
+_WARM_UP_SECONDS = 0.5  # A lossy decoder needs some audio before its output is right.
+_SEEK_SECONDS = 3  # Over a shorter distance it is cheaper to go on decoding than to seek.
+_MOST_BAD_PACKETS = 8  # More in a row are damage. The seam of two joined files makes one or two.
+_WITHOUT_CLOCK = ("mp3", "aac")  # FFmpeg makes up their timestamps by counting packets.
 
 
 class _Mark(NamedTuple):
@@ -37,20 +37,27 @@ class _Mark(NamedTuple):
 
     position: int
     timestamp: int
-    origin: int  # the timestamp of position 0 at that point, in samples
+    origin: int  # This is the timestamp of position 0, in samples, by the clock at that frame.
 
 
 @dataclass
 class _Landmarks:
     """What this process has learned of one file's timestamps."""
 
-    is_steady: bool | None = None  # whether they run on without a break
+    is_steady: bool | None = None  # This is true if they run on without a break.
     marks: list[_Mark] = field(default_factory=list)
 
 
 @functools.lru_cache(512)
 def _landmarks(path: Path, state: object) -> _Landmarks:
     return _Landmarks()
+
+
+def _id3_tag_end(packet: bytes) -> int:
+    """Return how many bytes after a packet's start its ID3v2 tag ends, or 0 if it has none."""
+    start = 128 if packet.startswith(b"TAG") else 0  # The file before may end in an ID3v1 tag.
+    size = id3_tag_size(packet[start:])
+    return start + size if size else 0
 
 
 class AudioDecoder:
@@ -60,9 +67,9 @@ class AudioDecoder:
     `seconds` is its length, if stage 1 has measured it, which can spare a pass over the file.
     """
 
-    _blocks: Iterator[np.ndarray]  # what is still to be decoded, from position `_end` on
-    _held: np.ndarray  # the samples that end at `_end`, kept for a read that overlaps the last one
-    _end: int
+    _end: int  # Decoding has reached this position.
+    _blocks: Iterator[np.ndarray]  # This yields the samples from `_end` on.
+    _held: np.ndarray  # The samples just before `_end` are kept, as the next read may overlap them.
 
     def __init__(self, path: Path, seconds: float | None = None) -> None:
         state = file_state(path)
@@ -80,12 +87,12 @@ class AudioDecoder:
                 raise
 
     def close(self) -> None:
-        self._blocks = iter(())  # its generators refer to this object, and hold FFmpeg's buffers
+        self._blocks = iter(())  # Its generators refer to this object, and hold FFmpeg's buffers.
         self._container.close()
         self._file.close()
 
     def read(self, first: int, count: int | None = None) -> np.ndarray:
-        """(channels, samples) in float32, from position `first`. Fewer if the audio ends before."""
+        """Return (channels, count) in float32 from position `first`, or fewer at the end."""
         last = math.inf if count is None else first + count
         with self._errors("unreadable audio"):
             is_far = first > self._end + _SEEK_SECONDS * self.sample_rate
@@ -102,7 +109,7 @@ class AudioDecoder:
         return self._held[:, :count]
 
     def measure(self) -> int:
-        """The length in samples. The header's length only says where to look for the end."""
+        """Return the length in samples. The header's length only says where to look for the end."""
         with self._errors("unreadable audio"):
             stated = (self._container.duration or 0) / av.time_base
             # Rounded timestamps are a millisecond off, which only a long file can bear.
@@ -121,6 +128,7 @@ class AudioDecoder:
             raise AudioError(self.path, f"{cause} ({error.strerror})") from None
 
     def _rewind(self) -> None:
+        """Open the container afresh, learn the format from its first frame, and stand at 0."""
         container, stream = self._container, self._stream = open_container(self._file)
         self.tracks = len(container.streams.audio)
         self._kind = container.format.name.split(",")[0]
@@ -132,10 +140,12 @@ class AudioDecoder:
         self.sample_rate, self.channels = first.sample_rate, first.layout.nb_channels
         self._layout = first.layout
         assert stream.time_base
-        self._tick = float(stream.time_base * self.sample_rate)  # samples in a timestamp's unit
+        self._tick = float(
+            stream.time_base * self.sample_rate
+        )  # A timestamp counts so many samples.
         self._has_exact_clock = self._tick <= 1 and self._kind != "aac"
         is_broadcast = Flags.ts_discont in Flags(container.format.flags)
-        self._may_restart = is_broadcast or self._kind == "flac"  # files of these can be joined
+        self._may_restart = is_broadcast or self._kind == "flac"  # Such files may be joined ones.
         longest_gap = _LONGEST_BROADCAST_GAP_SECONDS if is_broadcast else _LONGEST_GAP_SECONDS
         self._longest_gap = 0 if self._kind in _WITHOUT_CLOCK else longest_gap * self.sample_rate
 
@@ -151,26 +161,36 @@ class AudioDecoder:
     def _start(
         self, position: int, origin: int, frames: Iterator[av.AudioFrame], silence: int = 0
     ) -> None:
+        """Go on from `position`, with so many samples of `silence` and then with `frames`."""
         self._end = position
         self._held = np.zeros((self.channels, 0), np.float32)
         self._blocks = chain(self._silence(silence), self._join(position + silence, origin, frames))
 
     def _frames(self) -> Iterator[av.AudioFrame]:
-        bad = 0
+        """Decode the packets from where the container stands, and pass over tags among them."""
+        bad, tag_bytes_left = 0, 0
         for packet in self._container.demux(self._stream):
+            if self._kind == "mp3" and packet.size:
+                # A joined file's tag may hold a picture, which FFmpeg cuts up as if it were audio.
+                if tag_bytes_left <= 0:
+                    tag_bytes_left = _id3_tag_end(bytes(packet))
+                tag_bytes_left -= packet.size
+                if tag_bytes_left > 0:
+                    continue
             try:
                 yield from packet.decode()
                 bad = 0
             except av.FFmpegError:
                 bad += 1
-                is_last_byte = self._stream.codec.name.startswith("pcm")  # half of a sample
-                if bad > _MOST_BAD_PACKETS or (self.is_lossless and not is_last_byte):
+                # A bad packet of PCM can only be the part of a sample at the file's end.
+                is_pcm = self._stream.codec.name.startswith("pcm")
+                if bad > _MOST_BAD_PACKETS or (self.is_lossless and not is_pcm):
                     raise AudioError(self.path, f"{CUT_SHORT} or damaged") from None
 
     def _join(
         self, position: int, origin: int, frames: Iterator[av.AudioFrame]
     ) -> Iterator[np.ndarray]:
-        """Blocks of samples without a gap, the first of which lies at `position`."""
+        """Yield the frames as blocks of samples from `position` on, with silence in their gaps."""
         rate, tick, marks = self.sample_rate, self._tick, self._known.marks
         queue, form = av.AudioFifo(), None
         resampler: av.AudioResampler | None = None
@@ -188,7 +208,7 @@ class AudioDecoder:
                 break
             if frame.pts is not None:
                 gap = round(frame.pts * tick) - origin - position
-                if gap > 0 and self._kind == "flac":  # its parser drops a frame that is damaged
+                if gap > 0 and self._kind == "flac":  # Its parser drops a frame that is damaged.
                     raise AudioError(self.path, f"{CUT_SHORT} or damaged")
                 if _JITTER_SECONDS * rate < gap < self._longest_gap:
                     yield from chain(self._drain(queue), self._silence(gap))
@@ -198,7 +218,7 @@ class AudioDecoder:
                 last_mark = marks[-1].position if marks else 0
                 if position > last_mark + _SEEK_SECONDS * rate and not resampler:
                     marks.append(_Mark(position=position, timestamp=frame.pts, origin=origin))
-                frame.pts = None  # or the queue would insist on exact timestamps
+                frame.pts = None  # The queue would otherwise insist on exact timestamps.
             for piece in resampler.resample(frame) if resampler else [frame]:
                 queue.write(piece)
                 position += piece.samples
@@ -208,6 +228,7 @@ class AudioDecoder:
             raise AudioError(self.path, CUT_SHORT)
 
     def _drain(self, queue: av.AudioFifo) -> Iterator[np.ndarray]:
+        """Yield what the queue holds as one block of (channels, samples) in [-1, 1]."""
         frame = queue.read()
         if frame is None:
             return
@@ -253,7 +274,7 @@ class AudioDecoder:
         self._rewind()
 
     def _frames_from(self, timestamp: int) -> Iterator[av.AudioFrame]:
-        """The frames from a little before `timestamp` on, or none if the file cannot seek."""
+        """Return the frames from a little before `timestamp` on, or none if the seek fails."""
         warm_up = 0 if self.is_lossless else _WARM_UP_SECONDS * self.sample_rate / self._tick
         with suppress(av.FFmpegError):
             self._container.seek(timestamp - round(warm_up), stream=self._stream)
@@ -261,7 +282,7 @@ class AudioDecoder:
         return iter(())
 
     def _is_steady(self) -> bool:
-        """Whether timestamps tell the time, which they do not in files that were joined."""
+        """Tell whether timestamps give positions, which they do not in files that were joined."""
         if not self._may_restart and self._kind not in _WITHOUT_CLOCK:
             return True
         stated = (self._container.duration or 0) / av.time_base
@@ -272,6 +293,7 @@ class AudioDecoder:
         return self._known.is_steady
 
     def _packets_are_steady(self) -> bool:
+        """Look for a break in the timestamps of all packets, without decoding any."""
         with FileIO(self.path) as file:
             container, stream = open_container(file)
             previous, length = None, None
@@ -280,7 +302,7 @@ class AudioDecoder:
                     continue
                 step = 0 if previous is None else (packet.pts - previous) * self._tick
                 previous, length = packet.pts, length or packet.duration
-                if self._kind == "mp3":  # a packet that begins with a tag counts, but has no audio
+                if self._kind == "mp3":  # A packet that is a tag has a duration, but no audio.
                     if memoryview(packet)[0] != 0xFF or packet.duration != length:
                         return False
                 elif not -_JITTER_SECONDS * self.sample_rate < step < self._longest_gap:

@@ -1,4 +1,4 @@
-"""eSpeak NG, for synthetic speech and for phonemes."""
+"""Calls eSpeak NG, for synthetic speech and for phonemes."""
 
 import ctypes
 from typing import Any
@@ -8,13 +8,20 @@ import numpy as np
 from nunatak.audio.io import resample
 from nunatak.errors import UserError
 
-_SYNCHRONOUS, _DO_NOT_EXIT, _UTF8, _RATE, _PITCH, _WORD_GAP, _IPA = 2, 0x8000, 1, 1, 3, 7, 2
+# These are the values of constants in eSpeak NG's speak_lib.h.
+_SYNCHRONOUS = 2
+_DO_NOT_EXIT = 0x8000
+_UTF8 = 1
+_IPA = 2
+_RATE, _PITCH, _WORD_GAP = 1, 3, 7
 _Callback = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p
 )
 
 
 class Synthesizer:
+    """The eSpeak NG library, which turns text into samples or into phonemes."""
+
     def __init__(self) -> None:
         import espeakng_loader
 
@@ -22,7 +29,7 @@ class Synthesizer:
         data = espeakng_loader.get_data_path()
         self._rate = self._library.espeak_Initialize(_SYNCHRONOUS, 0, data.encode(), _DO_NOT_EXIT)
         self._chunks: list[np.ndarray] = []
-        self._callback = _Callback(self._collect)  # must outlive the library's use of it
+        self._callback = _Callback(self._collect)  # It must outlive the library's use of it.
         self._library.espeak_SetSynthCallback(self._callback)
         self._library.espeak_ng_SetRandSeed(ctypes.c_long(1))
         self._library.espeak_TextToPhonemes.restype = ctypes.c_char_p
@@ -49,9 +56,10 @@ class Synthesizer:
         sample_rate: int,
         word_gap: int = 0,
     ) -> np.ndarray:
-        """`voice` is a language with an optional variant, as `en-us+f2`. `pitch` is 0 to 100.
+        """Return the spoken text as mono samples at `sample_rate`.
 
-        `word_gap` is in units of about 10 ms.
+        `voice` is a language with an optional variant, such as `en-us+f2`. `pitch` is from 0 to
+        100, and `word_gap` is in units of about 10 ms.
         """
         self._set_voice(voice)
         self._library.espeak_SetParameter(_RATE, words_per_minute, 0)
@@ -65,10 +73,10 @@ class Synthesizer:
         return resample(samples, self._rate, sample_rate)
 
     def phonemes(self, text: str, voice: str) -> str:
-        """IPA with stress marks, and spaces between words. Punctuation is lost."""
+        """Write the text in IPA, with stress marks and spaces between words, but no punctuation."""
         self._set_voice(voice)
         data, clauses = text.encode(), []
-        rest = ctypes.c_char_p(data)  # each call moves it past one clause
+        rest = ctypes.c_char_p(data)  # Each call moves it past one clause.
         while rest.value:
             clauses.append(self._library.espeak_TextToPhonemes(ctypes.byref(rest), _UTF8, _IPA))
         return " ".join(b" ".join(filter(None, clauses)).decode().split())

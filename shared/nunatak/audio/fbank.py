@@ -16,10 +16,10 @@ FRAMES_PER_SECOND = 100
 class FeatureConfig:
     """Features for recognition. A subclass may have another frame rate and other filters."""
 
-    kind: ClassVar[str] = "kaldi-fbank"  # their name in manifests
+    kind: ClassVar[str] = "kaldi-fbank"  # Manifests know the features by this name.
 
     sample_rate: int = 16000
-    num_mel_bins: int = 80  # 0 for a model that takes the samples themselves
+    num_mel_bins: int = 80  # This is 0 for a model that takes the samples themselves.
 
     @property
     def takes_samples(self) -> bool:
@@ -27,7 +27,7 @@ class FeatureConfig:
 
     @property
     def width(self) -> int:
-        """Values in a frame."""
+        """The number of values in a frame."""
         return self.num_mel_bins or 2 * self.sample_rate // FRAMES_PER_SECOND
 
     @property
@@ -35,7 +35,7 @@ class FeatureConfig:
         return FRAMES_PER_SECOND
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
-        """(frames, bins) of one utterance."""
+        """Compute the features (frames, bins) of one utterance."""
         return compute_fbank(samples, self)
 
     def num_frames(self, samples: int) -> int:
@@ -43,7 +43,7 @@ class FeatureConfig:
         return max(1, (samples + shift // 2) // shift)
 
     def bin_frequencies(self) -> np.ndarray:
-        """The centre of each bin, in Hz."""
+        """Return the centre of each bin, in Hz."""
         config = _extractor(self).config
         low, high = np.log1p(
             [config.low_freq / 700, (self.sample_rate / 2 + config.high_freq) / 700]
@@ -54,15 +54,15 @@ class FeatureConfig:
 
 @functools.cache
 def _extractor(config: FeatureConfig) -> "Fbank":
-    from lhotse import Fbank, FbankConfig  # brings torch, which takes seconds
+    from lhotse import Fbank, FbankConfig  # This imports torch, which takes seconds.
 
     return Fbank(FbankConfig(sampling_rate=config.sample_rate, num_filters=config.num_mel_bins))
 
 
 def compute_fbank(samples: np.ndarray, config: FeatureConfig) -> np.ndarray:
-    """(frames, bins) of one utterance, and at least one frame however short it is."""
+    """Compute the filterbanks (frames, bins) of one utterance. Even the shortest gets a frame."""
     frames = config.num_frames(len(samples))
-    missing = config.sample_rate // 40 - len(samples)  # lhotse needs one whole 25 ms window
+    missing = config.sample_rate // 40 - len(samples)  # lhotse needs one whole 25 ms window.
     if missing > 0:
         samples = np.pad(samples, (0, missing))
     return _extractor(config).extract(samples, config.sample_rate)[:frames]
@@ -71,7 +71,7 @@ def compute_fbank(samples: np.ndarray, config: FeatureConfig) -> np.ndarray:
 def compute_features(
     samples: np.ndarray, config: FeatureConfig, frames: int | None = None
 ) -> np.ndarray:
-    """(frames, width): filterbanks, or the samples in a form that batches as filterbanks do.
+    """Return (frames, width): filterbanks, or the samples in a form that batches as they do.
 
     In that form the samples fill the first half of each row, the last row holds all that are left,
     and the last column has each row's count. `frames` trims or pads them to that many rows.

@@ -1,4 +1,4 @@
-"""Audio files of any format, rate and channel count, as mono samples.
+"""Reads audio files of any format, rate and channel count as mono samples.
 
 PyAV is imported only when a file is decoded, so that stored features train without it.
 """
@@ -29,9 +29,10 @@ _NAMED_LIKE_AUDIO = re.compile(
     re.IGNORECASE,
 )
 _KEPT_OPEN = 16
-# Long recordings stay open between their segments. The last one read is the last in here.
+# Long recordings stay open between their segments. They are in the order of their last reads.
 _open_recordings: dict[tuple[Path, object], "AudioDecoder"] = {}
-os.register_at_fork(after_in_child=_open_recordings.clear)  # it would share their file offsets
+# A forked process would share their file offsets with its parent.
+os.register_at_fork(after_in_child=_open_recordings.clear)
 
 
 class AudioInfo(NamedTuple):
@@ -56,7 +57,7 @@ def warn_of_other_tracks(audio: "AudioDecoder") -> None:
 
 
 def holds_audio(path: Path) -> bool:
-    """Whether a file in a folder is a recording, and not a transcript, a picture or the like.
+    """Tell whether a file in a folder is a recording, and not a transcript, a picture or the like.
 
     Any file with decodable audio is one, whatever its name. So is a file that is cut short or is
     named like a recording, so that it is reported when it is read and is not passed over.
@@ -71,6 +72,7 @@ def holds_audio(path: Path) -> bool:
 
 
 def audio_info(path: Path) -> AudioInfo:
+    """Measure a recording, or raise an AudioError that says why it cannot be read."""
     # Starting FFmpeg costs more than all else for a short clip. A 16-bit WAV file whose samples
     # fill it to the last byte has proved its header right, and does not need it.
     with suppress(wave.Error, EOFError, OSError, RuntimeError):
@@ -88,14 +90,17 @@ def audio_info(path: Path) -> AudioInfo:
 
 
 def length_tolerance(rate: int) -> float:
-    """Seconds by which two decoders may differ on a length: some keep the last frame's padding."""
+    """Return by how many seconds decoders may differ, as some keep the last frame's padding."""
     return max(0.1, 2048 / rate)
 
 
 def read_channels(
     path: Path, start: float = 0.0, duration: float | None = None, *, length: float | None = None
 ) -> tuple[np.ndarray, int]:
-    """(channels, samples) in float32, and their rate. `length` is the whole file's, if known."""
+    """Return (channels, samples) in float32, and their rate.
+
+    The three times are in seconds. `length` is that of the whole file, if it is known.
+    """
     key = (path, file_state(path))
     audio = _open_recordings.pop(key, None) or open_audio(path, length)
     rate = audio.sample_rate
@@ -121,13 +126,13 @@ def read_channels(
 def read_audio(
     path: Path, sample_rate: int, start: float = 0.0, duration: float | None = None
 ) -> np.ndarray:
-    """Mono float32 samples in [-1, 1] at `sample_rate`. `start` and `duration` are seconds."""
+    """Return mono float32 samples in [-1, 1] at `sample_rate`. The times are in seconds."""
     samples, rate = read_channels(path, start, duration)
     return resample(to_mono(samples), rate, sample_rate)
 
 
 def channels_cancel(samples: np.ndarray) -> bool:
-    """Whether the average of (channels, samples) loses sound, as with a microphone wired backwards.
+    """Tell whether averaging (channels, samples) loses sound, as with a miswired microphone.
 
     The average of unrelated channels keeps 1/channels of their power. Under half of that is a loss.
     """
@@ -138,7 +143,7 @@ def channels_cancel(samples: np.ndarray) -> bool:
 
 
 def to_mono(samples: np.ndarray) -> np.ndarray:
-    """The average of (channels, samples), or the loudest channel if they would cancel."""
+    """Average (channels, samples), or take the loudest channel if they would cancel."""
     if channels_cancel(samples):
         return samples[samples.var(axis=1).argmax()].copy()
     return samples.mean(axis=0)
@@ -147,7 +152,7 @@ def to_mono(samples: np.ndarray) -> np.ndarray:
 def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     if rate == new_rate:
         return samples
-    from scipy.signal import resample_poly  # slow to import, and seldom needed
+    from scipy.signal import resample_poly  # It is slow to import, and seldom needed.
 
     shared = math.gcd(rate, new_rate)
     up, down = new_rate // shared, rate // shared
@@ -157,7 +162,7 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
 
 @functools.lru_cache(16)
 def _low_pass(factor: int) -> np.ndarray:
-    """scipy's default filter, which takes longer to design than to apply to a short clip."""
+    """Design scipy's default filter once, as that takes longer than filtering a short clip."""
     from scipy.signal import firwin
 
     return firwin(20 * factor + 1, 1 / factor, window=("kaiser", 5.0))

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
 
-WINDOW_SECONDS = 1024 / 22050  # the usual window at LJSpeech's rate
-HIGHEST_FREQUENCY = 8000  # Hz
-FLOOR = 1e-3  # of a bin, near 16-bit audio's own noise; the loss need not learn what lies below
-_MOMENTUM = 0.99  # fast Griffin-Lim (Perraudin et al., 2013)
+WINDOW_SECONDS = 1024 / 22050  # This is the usual window at LJSpeech's rate.
+HIGHEST_FREQUENCY = 8000  # This is in Hz.
+# The least magnitude of a bin lies near 16-bit audio's own noise, which the loss need not learn.
+FLOOR = 1e-3
+_MOMENTUM = 0.99  # This makes it the fast Griffin-Lim of Perraudin et al., 2013.
 _UNMIXING_ROUNDS = 20
 
 
@@ -25,7 +26,7 @@ class MelConfig(FeatureConfig):
     kind: ClassVar[str] = "log-mel-magnitude"
 
     sample_rate: int = 22050
-    window: int = 1024  # samples
+    window: int = 1024  # This and the hop are in samples.
     hop: int = 256
 
     @classmethod
@@ -50,12 +51,12 @@ class MelConfig(FeatureConfig):
 
 @functools.cache
 def _filters(config: MelConfig) -> tuple[Tensor, Tensor]:
-    """Triangles (bins, frequencies) on HTK's mel scale, and their centres in Hz."""
+    """Return triangular filters (bins, frequencies) on HTK's mel scale, and their centres in Hz."""
     from lhotse.features.kaldi.layers import get_mel_banks
 
     top = min(HIGHEST_FREQUENCY, config.sample_rate / 2)
     filters, centres = get_mel_banks(config.num_mel_bins, config.window, config.sample_rate, 0, top)
-    return torch.nn.functional.pad(filters, (0, 1)), centres  # lhotse leaves out the Nyquist bin
+    return torch.nn.functional.pad(filters, (0, 1)), centres  # lhotse lacks the Nyquist bin.
 
 
 def _stft(samples: Tensor, config: MelConfig) -> Tensor:
@@ -66,7 +67,7 @@ def _stft(samples: Tensor, config: MelConfig) -> Tensor:
 
 
 def _magnitudes(mel: Tensor, config: MelConfig) -> Tensor:
-    """(frequencies, frames) that the filters map to `mel`, by non-negative updates."""
+    """Find non-negative magnitudes (frequencies, frames) that the filters map to `mel`."""
     filters = _filters(config)[0].to(mel.device)
     # No sample exceeds 1, so more than this can only come from a model that has gone astray.
     target = mel.T.float().nan_to_num(math.log(FLOOR)).clamp(math.log(FLOOR), 8).exp()
@@ -78,10 +79,10 @@ def _magnitudes(mel: Tensor, config: MelConfig) -> Tensor:
 
 
 def griffin_lim(mel: Tensor, config: MelConfig, iterations: int = 32) -> np.ndarray:
-    """Samples in [-1, 1] for a spectrogram (frames, bins). The same frames give the same sound."""
+    """Turn a spectrogram (frames, bins) into samples in [-1, 1], the same ones on every call."""
     magnitudes = _magnitudes(mel, config)
     window = torch.hann_window(config.window, device=mel.device)
-    length = len(mel) * config.hop - 1  # the most samples that give as many frames
+    length = len(mel) * config.hop - 1  # One more sample would give one more frame.
 
     def invert(phases: Tensor) -> Tensor:
         spectrum = magnitudes * phases.sgn()

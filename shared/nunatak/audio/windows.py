@@ -1,4 +1,4 @@
-"""Files, folders and arrays as overlapping windows of mono samples, read a window at a time."""
+"""Reads files and arrays as overlapping windows of mono samples, a window at a time."""
 
 import itertools
 import logging
@@ -31,8 +31,8 @@ _NAMES_SHOWN = 5
 class Window(NamedTuple):
     """A stretch of a recording that the model takes at once."""
 
-    samples: np.ndarray  # mono, at the model's rate
-    start: float  # seconds into the recording
+    samples: np.ndarray  # They are mono, and at the model's rate.
+    start: float  # The window begins so many seconds into the recording.
     is_last: bool
 
 
@@ -41,21 +41,21 @@ class Windowing(NamedTuple):
 
     sample_rate: int
     seconds: float
-    step: float  # seconds from one start to the next
-    whole_seconds: float = 0  # a recording no longer than this is one window
+    step: float  # So many seconds lie between one window's start and the next one's.
+    whole_seconds: float = 0  # A recording no longer than this is one window.
 
 
 def audio_files(folder: str) -> list[str]:
-    """The recordings below a folder, in order, without hidden files. Other files are logged."""
+    """List the recordings below a folder, in order and less hidden ones. Log its other files."""
 
     def fail(error: OSError) -> None:
-        found.append(error.filename)  # reading it will say what is wrong
+        found.append(error.filename)  # Reading it will say what is wrong.
 
     found: list[str] = []
     others: list[str] = []
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        if os.path.realpath(parent) in seen:  # links can form a loop
+        if os.path.realpath(parent) in seen:  # Links can form a loop.
             folders.clear()
             continue
         seen.add(os.path.realpath(parent))
@@ -89,7 +89,7 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
 
 
 def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterator[Window]:
-    """`array` is (samples,), (samples, channels) or (channels, samples), in floats or PCM."""
+    """Cut up floats or PCM of shape (samples,), (samples, channels) or (channels, samples)."""
     if rate is None or rate not in SAMPLE_RATES:
         raise UserError(f"an array needs its rate in Hz, such as sample_rate=16000, not {rate}.")
     samples = np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
@@ -116,14 +116,14 @@ def _windows(
     windowing: Windowing,
     fault: Callable[[str], UserError],
 ) -> Iterator[Window]:
-    """`read(first, count)` gives (channels, samples), and fewer samples at the end."""
+    """Cut up what `read(first, count)` gives: (channels, count), or fewer samples at the end."""
     size = round(windowing.seconds * rate)
     whole = max(size, round(windowing.whole_seconds * rate))
     if read(0, whole + 1).shape[1] <= whole:
         size = whole
     for number in itertools.count():
         start = number * windowing.step
-        samples = read(round(start * rate), size + 1)  # the extra sample shows that more follows
+        samples = read(round(start * rate), size + 1)  # One more shows whether more follow.
         if not samples.size:
             raise fault("the audio is empty")
         if not np.isfinite(samples).all():
