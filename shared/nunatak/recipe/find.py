@@ -17,7 +17,7 @@ DEFAULT_RECIPE = "librispeech"
 
 def tree_root() -> Path:
     """Return the folder that holds `egs/`, `local/` and the shell helpers."""
-    package = Path(nunatak.__file__).parent
+    package = Path(nunatak.__file__).parent.resolve()  # A recipe is known by its real path.
     return package / "_tree" if (package / "_tree").is_dir() else package.parents[1]
 
 
@@ -40,9 +40,8 @@ def find_recipe(name: str) -> Path:
 
 def recipe_name(folder: Path) -> str:
     """Return the name of a shipped recipe, or the path of any other. `find_recipe` takes both."""
-    return (
-        folder.parent.name if folder.parents[1] == (tree_root() / "egs").resolve() else str(folder)
-    )
+    folder = folder.resolve()
+    return folder.parent.name if folder.parents[1] == tree_root() / "egs" else str(folder)
 
 
 def is_tts(recipe: Path) -> bool:
