@@ -13,8 +13,8 @@ from nunatak.lm.text import check_text_size
 class Options:
     """Language model."""
 
-    lm: Path | None = option(None, "An ARPA file, of which only the header is read")
-    lm_text: Path | None = option(None, "Text to train on, whose words are counted")
+    lm: Path | None = option(None, "Check the header of this ARPA file.")
+    lm_text: Path | None = option(None, "Count the words of this text.")
 
 
 if __name__ == "__main__":

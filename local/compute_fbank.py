@@ -19,8 +19,8 @@ from nunatak.recipe.prepare_step import StepPlace, module_for_preparation, run_s
 class Options(StageOneOptions):
     """Features."""
 
-    musan_dir: Path | None = option(None, "MUSAN, or any folder of recordings of noise")
-    features: str = option("all", "all, or I/N: the share of task I, from 1, of N")
+    musan_dir: Path | None = option(None, "Take noise from MUSAN or any folder of recordings.")
+    features: str = option("all", "Compute all features, or share I of N as I/N.")
 
 
 def compute(module: DataModule, work: WorkDir, options: Options) -> None:

@@ -14,11 +14,12 @@ from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.lm.arpa import MAX_ORDER, count_ngrams
 from nunatak.lm.files import LmFiles, write_listing
-from nunatak.lm.text import first_release_misread, lm_units, read_lm_text
+from nunatak.lm.text import first_release_misread, read_lm_text
 from nunatak.lm.train import train_ngram
 from nunatak.prepare.manifests import training_texts
 from nunatak.recipe.prepare_step import run_step
 from nunatak.text.tokenizer import Tokenizer, load_tokenizer
+from nunatak.text.words import split_words
 
 logger = logging.getLogger("nunatak")
 
@@ -30,15 +31,15 @@ class Options:
     """Language model."""
 
     lm: str | None = option(
-        None, "An ARPA file to use as it is, or none to have no model", verbatim=True
+        None, "Use this ARPA file as it is. With none, have no model.", verbatim=True
     )
-    lm_text: Path | None = option(None, "Text to train on, instead of the transcripts")
-    lm_order: int = option(3, "Order of a model that is trained", at_least=1, at_most=MAX_ORDER)
+    lm_text: Path | None = option(None, "Train on this text, and not on the transcripts.")
+    lm_order: int = option(3, "Train a model of this order.", at_least=1, at_most=MAX_ORDER)
     hlg: Literal["auto", "true", "false"] = option(
-        "auto", "Whether to build the graph now; auto does if that takes under 3 GB of memory"
+        "auto", "Build the graph now. With auto, do so if that takes under 3 GB of memory."
     )
-    fetch: tuple[str, ...] = option((), "URL#MD5 of a published model, then of one for rescoring")
-    mirror: str | None = option(None, "A server with the same paths as the models' home")
+    fetch: tuple[str, ...] = option((), "Download this model, as URL#MD5, and a second to rescore.")
+    mirror: str | None = option(None, "Download from this server, and not from the models' home.")
 
 
 def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
@@ -65,7 +66,7 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
         text = (source, file_state(source)) if isinstance(source, Path) else iter(source)
         return Stamp(path.with_name(f".{path.name}.done"), text, tokenizer.state(), *revisions)
 
-    stamp, cause = make_stamp(), "its text, the way that is read, or the tokens have changed"
+    stamp, cause = make_stamp(), "its text or the tokens have changed"
     if first_release_misread(None if isinstance(source, Path) else source, tokenizer):
         if stamp.is_current():
             cause = "it was made with wrong word boundaries"
@@ -77,7 +78,7 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
         if isinstance(source, Path):
             sentences = read_lm_text(source, module.normalize, tokenizer)
         else:
-            sentences = (lm_units(text, tokenizer) for text in source.sample)
+            sentences = (split_words(text) for text in source.sample)
         stamp.clear()
         train_ngram(sentences, options.lm_order, path)
         stamp.write([path])

@@ -14,9 +14,9 @@ from nunatak.recipe.prepare_step import run_step
 class Options(StageOneOptions):
     """Manifests."""
 
-    corpus_dir: Path | None = option(None, "The corpus (default: what stage 0 made)")
-    demo: bool = option(False, "Stage 0 made a demo")
-    parts: tuple[str, ...] = option((), "Parts to prepare (default: all that are there)")
+    corpus_dir: Path | None = option(None, "Read this corpus, and not the one that stage 0 made.")
+    demo: bool = option(False, "Read the demo that stage 0 made, and not its download.")
+    parts: tuple[str, ...] = option((), "Prepare only these parts, and not all that are there.")
 
 
 def prepare(module: DataModule, work: WorkDir, options: Options) -> None:

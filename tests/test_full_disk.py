@@ -115,6 +115,24 @@ def test_a_full_disk_is_named(on_disk, server, tmp_path, write):
     assert result.returncode == 1 and "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("size", ["8k", "400k"])
+def test_a_full_disk_in_stage_1_is_named(on_disk, corpus, tmp_path, size):
+    """The smaller disk is full among the manifests, and the larger among the features."""
+    code = f"""
+        from nunatak.data.workdir import WorkDir
+        from nunatak.prepare.features import extract_corpus
+        from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
+        from nunatak.recipe.find import find_recipe, load_datamodule
+        module, work = load_datamodule(find_recipe("librispeech"))(), WorkDir(disk)
+        prepare_manifests(module, Path({str(corpus)!r}), (), work.manifests, StageOneOptions())
+        extract_corpus(module, work, StageOneOptions())
+    """
+    result = on_disk(SMALL_DISK.replace("16k", size), code)
+    message = result.stderr.splitlines()[-1]
+    assert message.startswith(f"error: {tmp_path / 'disk/data'}") and "free space" in message
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+
+
 def test_full_standard_output_is_named(on_disk):
     result = on_disk("exec >/dev/full", "print('A', flush=True)", PYTHONUNBUFFERED="")
     assert result.stderr.startswith("error: standard output: No space left") and result.returncode

@@ -11,7 +11,7 @@ from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
 from nunatak.lm.hotwords import Hotwords
 from nunatak.lm.model import LanguageModel
-from nunatak.lm.text import lm_units, read_lm_text
+from nunatak.lm.text import read_lm_text
 from nunatak.lm.train import train_ngram
 from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer
@@ -44,7 +44,7 @@ def tokenizer(request, tmp_path_factory):
 @pytest.fixture(params=["by the rule", "segmented"])
 def arpa(request, tokenizer, tmp_path):
     """Stage 2's model, or one from elsewhere that has words of several characters."""
-    sentences = [lm_units(text, tokenizer) for text in TEXTS]
+    sentences = [split_words(text) for text in TEXTS]
     if request.param == "segmented":
         sentences = [text.split() for text in SEGMENTED * 9] + sentences
     train_ngram(sentences, 3, tmp_path / "lm.arpa")

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from helpers import MICRO, NUNATAK, RECIPE, ROOT, refused, run, train_here
 from nunatak.cli.run_flags import group_flags
@@ -71,6 +72,18 @@ def test_another_language_model_keeps_the_model_and_its_flags(work):
     assert "remembered training flags --max-steps 2" in output and "nothing to do" in output
     assert find_models(work / "data/lm").first.name == "2-gram.arpa"
     assert [path.name for path in work.glob("exp*")] == ["exp"]
+
+
+def test_recordings_rewritten_at_the_same_length_make_a_new_run(corpus, work, tmp_path):
+    copy = shutil.copytree(corpus, tmp_path / "copy")
+    flags = ["--work-dir", work, "--stop-stage", 3]
+    run(RUN, *flags, "--stage", 3, "--", "--max-steps", 2, "--config", MICRO)
+    for path in copy.glob("train*/**/*.flac"):
+        samples, rate = soundfile.read(path)
+        soundfile.write(path, samples[::-1], rate)
+    output = run(RUN, *flags, "--corpus-dir", copy)
+    assert "the training audio" in output and "nothing to do" not in output
+    assert sorted(path.name for path in work.glob("exp*")) == ["exp", "exp.old-1"]
 
 
 def test_a_model_whose_flags_were_never_remembered_is_kept(work):
@@ -143,3 +156,9 @@ def test_a_script_works_on_the_checkout_that_it_lies_in(script, tmp_path):
     first = {"PYTHONPATH": ROOT / "shared", "NUNATAK_ROOT": ROOT}
     assert "the library of the clone" in refused(clone / script, *flags, "--stage", 1, env=first)
     assert WorkDir(clone / "egs/fsdd/ASR").remembered()["recipe"] == "fsdd"
+
+
+def test_a_checkout_behind_a_link_keeps_the_work_folders_corpus(work, corpus, tmp_path):
+    (tmp_path / "link").symlink_to(ROOT)
+    output = run(tmp_path / "link/run.sh", "--work-dir", work, "--stop-stage", 0)
+    assert f"Using {corpus}" in output and not (work / "demo").exists()

@@ -123,13 +123,38 @@ def test_any_rate_channels_and_type(recognizer, clips, tmp_path):
         recognizer.transcribe(samples)
 
 
-def test_m4a_is_read_through_ffmpeg(recognizer, clips, tmp_path, need):
+def test_a_folder_of_films_and_odd_audio(recognizer, clips, tmp_path, need):
     need(shutil.which("ffmpeg"), "ffmpeg is not installed")
     clip, text = next(iter(clips.items()))
-    subprocess.run(["ffmpeg", "-nostdin", "-i", clip, "-ac", "2", tmp_path / "a.m4a"], check=True)
-    (tmp_path / "b.m4a").write_text("not audio")
-    good, bad = recognizer.transcribe_all(tmp_path)
-    assert good.text == text and "b.m4a: unreadable" in bad.error
+    video = ["-f", "lavfi", "-i", "color=size=16x16:rate=2:duration=6"]
+    for name, flags in {
+        "a.m4a": ["-i", clip, "-ac", "2"],
+        "film.avi": [*video, "-i", clip, "-c:a", "pcm_s16le"],
+        "late.mkv": [*video, "-itsoffset", "5", "-i", clip, "-c:a", "flac"],
+        "opposite-phase.wav": ["-i", clip, "-af", "pan=stereo|c0=c0|c1=-1*c0"],
+        "webm-named.wav": ["-i", clip, "-f", "webm"],
+    }.items():
+        subprocess.run(["ffmpeg", "-nostdin", "-v", "error", *flags, tmp_path / name], check=True)
+    (tmp_path / "x.m4a").write_text("not audio")
+    m4a, film, late, opposite, webm, bad = recognizer.transcribe_all(tmp_path)
+    assert [t.text for t in (m4a, film, opposite, webm)] == [text] * 4
+    assert "x.m4a: unreadable" in bad.error
+    assert late.duration == pytest.approx(5 + film.duration)
+    assert late.words[-1].end == pytest.approx(5 + film.words[-1].end, abs=0.2)
+
+
+def test_only_its_own_unedited_files_are_replaced(checkpoint, clips, tmp_path):
+    clip, text = next(iter(clips.items()))
+    shutil.copy(clip, tmp_path / "a.flac")
+    output = tmp_path / "a.txt"
+    command = ["--checkpoint", str(checkpoint), "--output-dir", str(tmp_path), str(tmp_path)]
+    for theirs in ("the user's transcript", "the user's correction"):
+        output.write_text(theirs)
+        with pytest.raises(nunatak.UserError, match=f"{output} would be replaced"):
+            main(command)
+        assert output.read_text() == theirs
+        assert main([*command, "--overwrite", "true"]) == 0 and text in output.read_text()
+        assert main(command) == 0
 
 
 def test_bad_options_are_refused(checkpoint):

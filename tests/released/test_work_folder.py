@@ -11,6 +11,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from helpers import ROOT, run
 
@@ -70,6 +71,13 @@ def test_run_sh_neither_prepares_nor_trains_again(release):
     assert "nothing to do" in output
     assert [path.name for path in Path("new").glob("exp*")] == ["exp"]
 
+    # The release's checkpoints hold no checksum of the audio, and a change is found all the same.
+    path = next(Path("LibriSpeech").glob("train*/**/*.flac"))
+    samples, rate = soundfile.read(path)
+    soundfile.write(path, samples[::-1], rate)
+    assert "the training audio" in run_in(ROOT, "run.sh", "--stop-stage", 3)
+    assert Path("new/exp.old-1").is_dir()
+
 
 def test_prepare_sh_leaves_mel_spectrograms_and_tokens_alone(release):
     script, flags = "egs/ljspeech/TTS/prepare.sh", ["--corpus-dir", "LJSpeech"]
@@ -77,3 +85,19 @@ def test_prepare_sh_leaves_mel_spectrograms_and_tokens_alone(release):
     before = modification_times(Path("new/data"))
     assert {".lca", ".txt"} <= {path.suffix for path in before}
     assert_up_to_date(run_in(ROOT, script, *flags), before)
+
+
+def test_only_what_the_release_misread_is_prepared_again(release, real_inputs):
+    script, audio = "egs/custom/ASR/prepare.sh", real_inputs / "audio"
+    names = {"train": "joined.mp3", "dev": "opposite-phase.wav", "test": "plain.wav"}
+    rows = [f"{audio / name},in being,{part}\n" for part, name in names.items()]
+    Path("table.csv").write_text("".join(["path,text,split\n", *rows]))
+    run_in(release, script, "--corpus-dir", "table.csv", "--stop-stage", 1)
+    before = modification_times(Path("new/data"))
+    output = run_in(ROOT, script, "--stop-stage", 1)
+    assert f"train is prepared again, since it was misread: {audio}/joined.mp3 lasts 5.9" in output
+    assert f"misread: the channels of {audio}/opposite-phase.wav cancel out" in output
+    after = modification_times(Path("new/data"))
+    archives = {path.parent.name: path for path in before if path.suffix == ".lca"}
+    kept = [name for name, path in archives.items() if after[path] == before[path]]
+    assert len(archives) == 3 and kept == ["custom_feats_test"]

@@ -18,10 +18,10 @@ from nunatak.files import read_lines
 SENTENCE_START, SENTENCE_END, UNKNOWN_WORD = "<s>", "</s>", "<unk>"
 MAX_NGRAMS = 200_000_000
 MAX_ORDER = 16
-LOG10_ZERO = -99.0  # how ARPA files write a probability of zero
+LOG10_ZERO = -99.0  # ARPA files write a probability of zero like this.
 
 _COUNT = re.compile(r"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})", re.IGNORECASE)
-_FIELD = re.compile(r"[^ \t]+")  # other white space, such as U+00A0, can be part of a word
+_FIELD = re.compile(r"[^ \t]+")  # Other white space, such as U+00A0, can be part of a word.
 _SPACES = " \t\n"
 _MARKS = {SENTENCE_START, SENTENCE_END, UNKNOWN_WORD}
 _BINARY_FORMATS = {
@@ -39,9 +39,9 @@ logger = logging.getLogger(__name__)
 class Ngrams:
     """The n-grams of one order, in the file's order. Scores are finite natural logs."""
 
-    words: NDArray[np.int32]  # (count, order), indexes of `Arpa.vocabulary`
+    words: NDArray[np.int32]  # These (count, order) numbers index `Arpa.vocabulary`.
     log_probs: NDArray[np.float32]  # (count,)
-    backoffs: NDArray[np.float32]  # (count,), 0 where the file gives none
+    backoffs: NDArray[np.float32]  # (count,). A weight that the file does not give is 0.
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Arpa:
     """The contents of an ARPA file."""
 
     path: Path
-    vocabulary: list[str]  # word i is row i of the unigrams
-    ngrams: list[Ngrams]  # ngrams[0] holds the unigrams
+    vocabulary: list[str]  # Word i is row i of the unigrams.
+    ngrams: list[Ngrams]  # The first entry holds the unigrams.
 
     @property
     def order(self) -> int:
@@ -65,12 +65,12 @@ def read_arpa(path: Path) -> Arpa:
     ngrams = []
     for order, count in enumerate(counts, 1):
         if heading == "\\end\\" and not any(counts[order - 1 :]):
-            break  # some tools write no heading for an empty order
+            break  # Some tools write no heading for an empty order.
         _expect(f"\\{order}-grams:", heading, path, number)
         section, number, heading = _read_section(path, lines, order, count, word_ids)
         ngrams.append(section)
     _expect("\\end\\", heading, path, number)
-    for number, line in lines:  # reading to the end also checks a compressed file's checksum
+    for number, line in lines:  # Reading to the end also checks a compressed file's checksum.
         if line.lstrip().startswith("\\"):
             raise UserError(
                 f"{path}:{number}: there is text after \\end\\ that is part of a model. "
@@ -85,12 +85,12 @@ def read_arpa(path: Path) -> Arpa:
 
 
 def count_ngrams(path: Path) -> int:
-    """How many n-grams the header promises. The rest of the file is not read."""
+    """Return how many n-grams the header promises. The rest of the file is not read."""
     return sum(_read_header(path, read_lines(path))[0])
 
 
 def read_words(path: Path) -> list[str]:
-    """The words of the unigrams. The rest of the file is not read, and nothing is checked."""
+    """List the words of the unigrams. The rest of the file is not read, and nothing is checked."""
     lines = read_lines(path)
     _read_header(path, lines)
     rows = takewhile(lambda fields: fields[0][0] != "\\", (line.split() for _, line in lines))
@@ -161,7 +161,7 @@ def _refuse_binary(path: Path) -> None:
         with path.open("rb") as file:
             start = file.read(16) if path.is_file() else b""
     except OSError:
-        return  # `read_lines` reports it
+        return  # `read_lines` reports it.
     for signature, tool in _BINARY_FORMATS.items():
         if start.startswith(signature):
             raise UserError(

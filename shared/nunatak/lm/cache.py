@@ -22,13 +22,13 @@ from nunatak.lm.ngram import NgramTable
 from nunatak.lm.word_trie import Spelling, WordTrie
 from nunatak.text.tokenizer import Tokenizer
 
-MIN_CACHED_BYTES = 1_000_000  # a smaller file is parsed in a fraction of a second
+MIN_CACHED_BYTES = 1_000_000  # A smaller file is parsed in a fraction of a second.
 
 _CLASSES = {kind.__name__: kind for kind in (NgramTable, WordTrie, Spelling)}
-# What zipfile and numpy raise, depending on which bytes of an entry are damaged.
+# zipfile and numpy raise any of these, depending on which bytes of an entry are damaged.
 _DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, RuntimeError)
 
-Attributes = dict[str, Any]  # arrays, JSON values and objects of `_CLASSES`
+Attributes = dict[str, Any]  # The values are arrays, JSON values and objects of `_CLASSES`.
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 def cached_tables(
     arpa_path: Path, tokenizer: Tokenizer, build: Callable[[], Attributes]
 ) -> Attributes:
-    """What `build` returns, from the cache if the file and the tokenizer are unchanged."""
+    """Return what `build` does, from the cache if the file and the tokenizer are unchanged."""
     size, _ = file_state(arpa_path) or (0, 0)
     if size < MIN_CACHED_BYTES:
         return build()
@@ -99,7 +99,7 @@ def _recorded_warnings() -> Iterator[list[logging.LogRecord]]:
 
 
 def _pack(attributes: Attributes, arrays: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """Each attribute as its kind and a JSON value. Arrays go into `arrays`, and leave a name."""
+    """Turn each attribute into its kind and a JSON value. An array is moved into `arrays`."""
     packed: dict[str, tuple[str, Any]] = {}
     for name, value in attributes.items():
         if isinstance(value, np.ndarray):

@@ -14,22 +14,22 @@ import numpy as np
 import torch
 
 FRACTION_BITS = 14
-ONE = 1 << FRACTION_BITS  # one nat
-IMPOSSIBLE = -(1 << 44)  # far below any real score, with room in int64 to add and to scale it
+ONE = 1 << FRACTION_BITS  # This is a score of one nat.
+IMPOSSIBLE = -(1 << 44)  # It is far below any real score, and int64 can still add and scale it.
 
-Array = Any  # np.ndarray or torch.Tensor
-Device = torch.device | None  # None stands for numpy
+Array = Any  # It is an np.ndarray or a torch.Tensor.
+Device = torch.device | None  # None stands for numpy.
 LAST_KEY = np.iinfo(np.int64).max
 _T = TypeVar("_T", bound="Tables")
 
 
 def library(array: Array) -> Any:
-    """The module, numpy or torch, whose functions take this array."""
+    """Return the module, numpy or torch, whose functions take this array."""
     return np if isinstance(array, np.ndarray) else torch
 
 
 def place(array: Array, device: Device) -> Array:
-    """The array as a tensor on `device`, or as a numpy array if `device` is None."""
+    """Return the array as a tensor on `device`, or as a numpy array if `device` is None."""
     if device is not None:
         return torch.as_tensor(array, device=device)
     return array if isinstance(array, np.ndarray) else array.cpu().numpy()
@@ -50,12 +50,12 @@ def log_add(a: Array, b: Array) -> Array:
 
 @cache
 def _log_add_table(device: Device) -> Array:
-    gaps = torch.arange(11 * ONE, dtype=torch.float64) / ONE  # past 11 nats it rounds to 0
+    gaps = torch.arange(11 * ONE, dtype=torch.float64) / ONE  # Past 11 nats it rounds to 0.
     return place(to_fixed(gaps.neg().exp().log1p()), device)
 
 
 def find(sorted_keys: Array, keys: Array) -> Array:
-    """The index of each key, or 0 if it is missing. `sorted_keys` ends in LAST_KEY."""
+    """Return the index of each key, or 0 if it is missing. `sorted_keys` ends in LAST_KEY."""
     indexes = library(keys).searchsorted(sorted_keys, keys)
     return indexes * (sorted_keys.take(indexes) == keys)
 
@@ -64,7 +64,7 @@ class Tables:
     """A base class for objects that hold numpy arrays, which `on` can copy to a device."""
 
     def on(self: _T, device: Device) -> _T:
-        """This object, or a copy of it on `device` that is made once."""
+        """Return this object, or a copy of it on `device` that is made once."""
         if device is None:
             return self
         copies = vars(self).setdefault("_copies", {})

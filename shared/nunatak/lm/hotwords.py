@@ -17,10 +17,10 @@ from nunatak.lm.units import Alphabet
 from nunatak.text.tokenizer import WORD_START, Tokenizer
 from nunatak.text.words import has_unspaced, is_script_break, split_words
 
-DEFAULT_BOOST = 1.5  # In nats per token.
+DEFAULT_BOOST = 1.5  # This is in nats per token.
 MAX_BOOST = 100
 MAX_PHRASE_CHARACTERS = 200
-MAX_TABLE_SIZE = 1 << 26  # States times distinct tokens. An entry takes 8 bytes.
+MAX_TABLE_SIZE = 1 << 26  # This bounds states times distinct tokens, at 8 bytes an entry.
 
 _OTHER, _OTHER_UNSPACED = 0, 1  # The automaton's numbers for the letters that no phrase holds.
 _WITH_BOOST = re.compile(r"(.*)[:：\t]\s*([-+]?[\d.,]*\d\.?)")
@@ -76,7 +76,7 @@ def read_hotwords(
 
 
 def _read_line(line: str, default_boost: float, place: str) -> tuple[str, float]:
-    """The phrase and boost of a line of words, or of tokens as sherpa-onnx writes them."""
+    """Return the phrase and boost of a line of words, or of tokens as sherpa-onnx writes them."""
     original = _ORIGINAL.search(line)
     text, boost = _split_boost(_ORIGINAL.sub("", line).strip(), default_boost, place)
     letters = "".join(text.split())
@@ -191,8 +191,8 @@ class _PhraseTree:
         self._space, self._unspaced = space, unspaced
         self.children: list[dict[int, int]] = [{}]
         self._last_letters = [0]
-        self._rewards = [0]  # That of the phrase that ends at a node.
-        self._advances = [0]  # Paid on account for the best phrase that goes on from a node.
+        self._rewards = [0]  # A node has the reward of the phrase that ends there.
+        self._advances = [0]  # A node is paid this in advance, for the best phrase that goes on.
 
     def add(self, letters: list[int], reward: int) -> None:
         node, size = 0, len(letters) - (letters[-1] == self._space)

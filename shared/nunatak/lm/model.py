@@ -16,7 +16,7 @@ from nunatak.lm.word_trie import WordTrie
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
 from nunatak.text.words import close_up, split_words
 
-UNSCORED = -1  # the word id of a space, in a character model that was trained without spaces
+UNSCORED = -1  # A space has this word id, in a character model that was trained without spaces.
 
 
 class LanguageModel(Tables):
@@ -37,19 +37,19 @@ class LanguageModel(Tables):
         units = match_units(arpa, tokenizer)
         self.ngrams = NgramTable(arpa)
         self._word_ids = units.word_ids
-        self.lexicon: WordTrie | None = None  # for a model over words
+        self.lexicon: WordTrie | None = None  # Only a model over words has one.
         if not units.over_tokens:
             self.lexicon = WordTrie(units.word_ids, self.ngrams, tokenizer)
             return vars(self)
         self._word_ids = {WORD_START: UNSCORED, **units.word_ids}
         unknown = sum(s not in self._word_ids for s in tokenizer.symbols[len(SPECIAL_SYMBOLS) :])
-        self._unknown_token_penalty = round(-math.log(max(unknown, 1)) * ONE)  # they share <unk>
+        self._unknown_token_penalty = round(-math.log(max(unknown, 1)) * ONE)  # They share <unk>.
         word_ids, penalties = zip(*map(self._entry, tokenizer.symbols), strict=True)
         self.token_word_ids, self.token_penalties = np.array(word_ids), np.array(penalties)
         return vars(self)
 
     def score_words(self, sentences: Sequence[Sequence[str]]) -> list[float]:
-        """The natural log of each sentence's probability, from <s> to </s>.
+        """Return the natural log of each sentence's probability, from <s> to </s>.
 
         A sentence is a list of the model's units, words or token symbols, in the tokens' case.
         """
@@ -70,7 +70,7 @@ class LanguageModel(Tables):
         return [total / ONE for total in totals.tolist()]
 
     def split(self, tokens: Sequence[int]) -> list[str]:
-        """The model's units that these tokens spell, for `score_words`."""
+        """Return the model's units that these tokens spell, for `score_words`."""
         if self.lexicon is None:
             return [self.tokenizer.symbols[token] for token in tokens]
         text = self.tokenizer.decode(tokens)
@@ -79,7 +79,7 @@ class LanguageModel(Tables):
         return [word for run in close_up(text).split() for word in self._segment(run)]
 
     def _entry(self, unit: str) -> tuple[int, int]:
-        """A unit's word id, and the fixed-point penalty if it is unknown."""
+        """Return a unit's word id, and the fixed-point penalty if it is unknown."""
         if unit in self._word_ids:
             return self._word_ids[unit], 0
         if self.lexicon is None:
@@ -87,7 +87,7 @@ class LanguageModel(Tables):
         return self.ngrams.unknown_id, self.lexicon.spelling.score(unit)
 
     def _segment(self, text: str, longest_word: int = 32) -> list[str]:
-        """The split of unspaced text into words that has the best unigram score."""
+        """Split unspaced text into the words that have the best unigram score."""
         edges = [0, *accumulate(map(len, split_words(text)))]
         by_rule = set(pairwise(edges))
         places = edges if self.tokenizer.has_words else range(len(text) + 1)
@@ -100,7 +100,7 @@ class LanguageModel(Tables):
         ]
         word_ids = np.array([span[2] for span in spans], np.int64)
         scores = self.ngrams.unigram_scores(word_ids).tolist()
-        best = {0: (0, 0)}  # end of a word -> the score up to there, and the word's start
+        best = {0: (0, 0)}  # For each end of a word, this has the score so far and its start.
         for (start, end, _, penalty), score in zip(spans, scores, strict=True):
             if start in best:
                 option = (best[start][0] + score + penalty, start)

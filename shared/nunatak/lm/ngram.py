@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nunatak.lm.arpa import LOG10_ZERO, SENTENCE_END, SENTENCE_START, UNKNOWN_WORD, Arpa
 from nunatak.lm.fixed_point import LAST_KEY, ONE, Array, Tables, find, library
 
-ABSENT = 0  # the node of every n-gram that the model lacks; it has no children and no back-off
+ABSENT = 0  # This node stands for every n-gram that the model lacks. It has no back-off weight.
 _FIRST_UNIGRAM = 1
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class NgramTable(Tables):
         log_probs, backoffs = np.zeros(capacity, np.int32), np.zeros(capacity, np.int32)
         log_probs[_FIRST_UNIGRAM:size] = np.rint(unigram_log_probs * ONE)
         backoffs[_FIRST_UNIGRAM:][: len(arpa.vocabulary)] = np.rint(arpa.ngrams[0].backoffs * ONE)
-        for ngrams in arpa.ngrams[1:]:  # longer n-grams have larger keys, so this keeps the order
+        for ngrams in arpa.ngrams[1:]:  # Longer n-grams have larger keys, so the keys stay sorted.
             keys[size] = LAST_KEY
             new_keys, rows = self._sorted_keys(ngrams.words, keys[: size + 1])
             if skipped := len(ngrams.words) - len(rows):
@@ -55,7 +55,7 @@ class NgramTable(Tables):
     def _sorted_keys(
         self, words: NDArray[np.int32], shorter_keys: NDArray[np.int64]
     ) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-        """The distinct keys of these n-grams in order, and the row that each came from."""
+        """Return the distinct keys of these n-grams in order, and the row that each came from."""
         keys = words[:, 0].astype(np.int64) + _FIRST_UNIGRAM
         for column in range(1, words.shape[1]):
             if column > 1:
@@ -64,7 +64,7 @@ class NgramTable(Tables):
             keys += words[:, column]
         rows = np.argsort(keys, kind="stable")
         keys = keys[rows]
-        keep = keys >= self._word_count  # smaller keys are children of ABSENT
+        keep = keys >= self._word_count  # Smaller keys are children of ABSENT.
         keep[1:] &= keys[1:] != keys[:-1]
         return keys[keep], rows[keep]
 
@@ -84,13 +84,13 @@ class NgramTable(Tables):
         return scores, nodes[:-1]
 
     def end_scores(self, histories: Array) -> Array:
-        """The score of ending the sentence after each history."""
+        """Return the score of ending the sentence after each history."""
         words = library(histories).full_like(histories.sum(0), self.end_id)
         return self.step(histories, words)[0]
 
 
 def _complete_unigrams(arpa: Arpa) -> tuple[NDArray[np.float64], int, int, int]:
-    """Unigram scores and the ids of <s>, </s> and <unk>, which are added if the file lacks them."""
+    """Return the unigram scores and the ids of <s>, </s> and <unk>, adding any that are missing."""
     log_probs = arpa.ngrams[0].log_probs.tolist()
     zero = (LOG10_ZERO + 1) * math.log(10)
     rarest = min((p for p in log_probs if p > zero), default=zero)
@@ -100,5 +100,5 @@ def _complete_unigrams(arpa: Arpa) -> tuple[NDArray[np.float64], int, int, int]:
             mark_ids[mark] = len(log_probs)
             log_probs.append(log_prob)
     unknown = mark_ids[UNKNOWN_WORD]
-    log_probs[unknown] = max(log_probs[unknown], rarest)  # a closed vocabulary gives it zero
+    log_probs[unknown] = max(log_probs[unknown], rarest)  # A closed vocabulary gives it zero.
     return np.array(log_probs), mark_ids[SENTENCE_START], mark_ids[SENTENCE_END], unknown

@@ -19,15 +19,15 @@ class Scorer(Tables, ABC):
 
     @abstractmethod
     def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
-        """The score of each prefix followed by each token of (candidates, 1, utterances)."""
+        """Score each prefix followed by each of `tokens`, of shape (candidates, 1, utterances)."""
 
     @abstractmethod
     def advance(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
-        """The state of each prefix followed by its own token, of (beam, utterances)."""
+        """Return the state of each prefix after its token. `tokens` is (beam, utterances)."""
 
     @abstractmethod
     def finish(self, state: Array) -> tuple[Array, Array]:
-        """The score of each prefix as a whole utterance, and the unscaled LM score in it."""
+        """Return each prefix's score as a whole utterance, and the unscaled LM score in it."""
 
 
 class _Weights:
@@ -105,7 +105,7 @@ class WordScorer(Scorer):
         self._unknown_score = int(ngrams.unigram_scores(ngrams.unknown_id))
 
     def _boundary(self, state: Array, parts: Array) -> tuple[Array, Array]:
-        """Whether the script ends a word before each part, and whether the search may choose."""
+        """Tell where the script ends a word before a part, and where the search may choose."""
         by_script = (state[2] > 0) | self._lexicon.is_unspaced.take(parts)
         is_open = by_script | (not self._lexicon.has_spaces)
         return by_script, is_open & self._lexicon.has_letters.take(parts)
@@ -121,7 +121,7 @@ class WordScorer(Scorer):
         return library(state).where(is_choice, breaks, follows_space & ~by_script)
 
     def _spell(self, state: Array, parts: Array, starts: Array) -> tuple[Array, Array]:
-        """The last word's node and spelling score after each part."""
+        """Return the last word's node and spelling score after each part."""
         nodes = self._lexicon.walk(library(state).where(starts, ROOT, state[0]), parts)
         return nodes, state[1] * ~starts + self._lexicon.spelling_scores.take(parts)
 

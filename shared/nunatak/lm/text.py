@@ -1,4 +1,4 @@
-"""From lines of text to the units that a language model counts."""
+"""Turns lines of text into the words that a language model counts."""
 
 import functools
 import re
@@ -16,13 +16,8 @@ from nunatak.text.words import split_words
 _TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # Text for other toolkits holds these.
 
 
-def lm_units(text: str, tokenizer: Tokenizer) -> list[str]:
-    """The words of a text. They depend on its scripts alone, and are the same for any tokens."""
-    return split_words(text)
-
-
 def first_release_misread(texts: Iterable[str] | None, tokenizer: Tokenizer) -> bool:
-    """True if a model that the first release trained has other units than `lm_units` gives.
+    """True if a model that the first release trained has other words than `split_words` finds.
 
     It split at spaces if the tokens had one, and else into characters. `texts` are the training
     transcripts, or None for a text that is too long to read only to find this out.
@@ -64,7 +59,7 @@ def read_lm_text(
     total = written = 0
     for _, line in read_lines(path):
         text = "".join(" " if is_mark(c) else c for c in normalize(_TAG.sub(" ", line)))
-        units = lm_units(text, tokenizer)
+        units = split_words(text)
         spellings = [alphabet.spell(unit) for unit in units]
         total += len(units)
         written += sum(spelling is not None for spelling in spellings)

@@ -36,8 +36,8 @@ Floats = NDArray[np.float64]
 class _Text:
     """All sentences end to end, each between <s> and </s>, and one <unk> after the last."""
 
-    vocabulary: list[str]  # in order of first occurrence
-    words: Integers  # indexes of `vocabulary`
+    vocabulary: list[str]  # The words are in order of first occurrence.
+    words: Integers  # These index `vocabulary`.
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class _Counts:
     """The distinct n-grams of one order, numbered in order of first occurrence."""
 
     order: int
-    places: Integers  # where each first occurs in the text
-    counts: Integers  # how often it occurs
-    prefixes: Integers  # the number of the n-gram that is left without its last word
-    suffixes: Integers  # the number of the n-gram that is left without its first word
+    places: Integers  # Each n-gram first occurs at this place in the text.
+    counts: Integers  # It occurs so many times.
+    prefixes: Integers  # Without its last word, it is the shorter n-gram of this number.
+    suffixes: Integers  # Without its first word, it is the shorter n-gram of this number.
 
 
 def train_ngram(sentences: Iterable[list[str]], order: int, arpa_path: Path) -> None:
@@ -89,7 +89,7 @@ def _count(text: _Text, top_order: int) -> Iterator[_Counts]:
     # A history that every word has followed then still has a word to back off to.
     singletons = sum(text.vocabulary[i] not in _NOT_WORDS for i in np.flatnonzero(counts == 1))
     counts[-1] = max(singletons, 1)
-    counts[_START_ID] = 0  # <s> is never predicted
+    counts[_START_ID] = 0  # <s> is never predicted.
     yield _Counts(order=1, places=places, counts=counts, prefixes=no_history, suffixes=no_history)
 
     end_id = text.vocabulary.index(SENTENCE_END)
@@ -130,13 +130,13 @@ def _number_by_first_occurrence(keys: NDArray[np.int64]) -> Integers:
 
 
 def _first_places(numbers: Integers) -> Integers:
-    """Where 0, 1, 2 and so on first occur, given that they first occur in this order."""
+    """Find where 0, 1, 2 and so on first occur, given that they first occur in this order."""
     highest = np.maximum.accumulate(numbers)
     return np.flatnonzero(np.diff(highest, prepend=np.int32(-1))).astype(np.int32)
 
 
 def _estimate(text: _Text, top_order: int) -> Iterator[tuple[_Counts, Floats]]:
-    """Each order's n-grams, and the discounted probability of each given its history."""
+    """Yield each order's n-grams, and the discounted probability of each given its history."""
     orders = _count(text, top_order)
     ngrams = next(orders)
     for longer in orders:
@@ -161,7 +161,7 @@ def _probabilities(ngrams: _Counts, longer: _Counts | None) -> Floats:
 
 
 def _backoffs(probs: Floats, longer: _Counts, longer_probs: Floats) -> Floats:
-    """The weight that makes each history's probabilities sum to 1, or NaN if it is no history."""
+    """Return the weights that make each history's probabilities sum to 1, or NaN for no history."""
     seen = np.bincount(longer.prefixes, longer_probs, minlength=len(probs))
     seen_below = np.bincount(longer.prefixes, probs[longer.suffixes], minlength=len(probs))
     is_history = (seen > 0) & (seen_below < 1)
@@ -170,7 +170,7 @@ def _backoffs(probs: Floats, longer: _Counts, longer_probs: Floats) -> Floats:
 
 def _arpa_text(text: _Text, top_order: int) -> Iterator[str]:
     yield "\\data\\\n"
-    for ngrams in _count(text, top_order):  # counting twice costs less than keeping every order
+    for ngrams in _count(text, top_order):  # Counting twice costs less than keeping every order.
         yield f"ngram {ngrams.order}={len(ngrams.places)}\n"
     orders = _estimate(text, top_order)
     ngrams, probs = next(orders)
@@ -182,7 +182,7 @@ def _arpa_text(text: _Text, top_order: int) -> Iterator[str]:
 
 
 def _section(text: _Text, ngrams: _Counts, probs: Floats, backoffs: Floats) -> Iterator[str]:
-    """The lines of one order, with the n-grams of a history together."""
+    """Yield the lines of one order, with the n-grams of a history together."""
     yield f"\n\\{ngrams.order}-grams:\n"
     vocabulary = np.array(text.vocabulary, object)
     by_history = np.argsort(ngrams.prefixes, kind="stable")
@@ -200,7 +200,7 @@ def _section(text: _Text, ngrams: _Counts, probs: Floats, backoffs: Floats) -> I
 
 
 def _format_logs(values: Floats, pattern: str) -> list[str]:
-    """Each value's log10 as text, or "" for NaN. Most values repeat, and are formatted once."""
+    """Format each value's log10, with "" for NaN. Most values repeat, and are formatted once."""
     distinct, indexes = np.unique(values, return_inverse=True)
     texts = np.array([pattern.format(log) for log in np.log10(distinct).tolist()], object)
     texts[np.isnan(distinct)] = ""

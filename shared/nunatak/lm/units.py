@@ -44,11 +44,11 @@ class Alphabet:
         self._cases: tuple[Case, Case] = ("upper", "lower") if upper > lower else ("lower", "upper")
 
     def spell(self, word: str) -> str | None:
-        """`word` in a letter case that the tokens have, or None if there is no such case."""
+        """Return `word` in a letter case that the tokens have, or None if there is none."""
         return next(filter(self.characters.issuperset, self._spellings(word)), None)
 
     def _spellings(self, word: str) -> Iterator[str]:
-        """The ways to write a word, from the nearest to the word itself."""
+        """Yield the ways to write a word, from the nearest to the word itself."""
         yield word
         # NFKC makes full-width letters plain.
         for written in (word, unicodedata.normalize("NFKC", word.replace("’", "'"))):

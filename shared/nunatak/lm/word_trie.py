@@ -18,9 +18,9 @@ MAX_DENSE_EDGES = 1 << 24  # A larger table of (node, part) is searched instead 
 
 
 class Spelling:
-    """The probability of a word that the model lacks, given <unk>: that of its letters.
+    """Scores a word that the model lacks by the probability of its letters, given <unk>.
 
-    It falls with length, so that running words together into one unknown word does not pay.
+    The score falls with length, so that running words together into one unknown word does not pay.
     """
 
     def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
@@ -67,8 +67,8 @@ class WordTrie(Tables):
                 nodes[word[:end]] = len(lookahead)
                 lookahead.append(score)
         words = [ngrams.unknown_id, *(word_ids.get(p, ngrams.unknown_id) for p in nodes)]
-        self.word_ids = np.array(words)  # (nodes,) the word that ends there, or <unk>.
-        self.lookahead = np.array(lookahead)  # (nodes,) the best unigram score of a word below.
+        self.word_ids = np.array(words)  # Each node has the word that ends there, or <unk>.
+        self.lookahead = np.array(lookahead)  # Each node has the best unigram score below it.
         keys, targets = _edges(nodes, parts, follows_space)
         self._store_edges(keys, targets, node_count=len(lookahead))
 
@@ -84,14 +84,14 @@ class WordTrie(Tables):
             self._edge_targets = np.array([OUTSIDE, *targets, OUTSIDE])[order]
 
     def walk(self, nodes: Array, parts: Array) -> Array:
-        """The node after each part's letters. A part that starts a word walks from ROOT."""
+        """Return the node after each part's letters. A part that starts a word walks from ROOT."""
         keys = nodes * self._part_count + parts
         edges = keys if self._edge_keys is None else find(self._edge_keys, keys)
         return self._edge_targets.take(edges)
 
 
 def _parts(tokenizer: Tokenizer) -> tuple[list[str], list[tuple[int, ...]]]:
-    """The text of each part, and a row each for the tokens' second parts, third parts and so on."""
+    """Return each part's text, and a row each for the tokens' second parts, third and so on."""
     split = [split_words(tokenizer.decode([token])) for token in range(tokenizer.vocab_size)]
     later = dict.fromkeys(word for words in split for word in words[1:])
     numbers = {word: i for i, word in enumerate(later, len(split))}
@@ -103,7 +103,7 @@ def _parts(tokenizer: Tokenizer) -> tuple[list[str], list[tuple[int, ...]]]:
 def _edges(
     nodes: dict[str, int], parts: list[str], follows_space: list[bool]
 ) -> tuple[list[int], list[int]]:
-    """The key `node * parts + part` of each edge, and the node that it leads to."""
+    """Return the key `node * parts + part` of each edge, and the node that it leads to."""
     keys, targets = [], []
     numbers: dict[str, list[int]] = {}
     for number, part in enumerate(parts):

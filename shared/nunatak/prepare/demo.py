@@ -1,4 +1,4 @@
-"""Synthetic speech from eSpeak NG, for corpora that need no download."""
+"""Makes synthetic speech with eSpeak NG, for corpora that need no download."""
 
 import io
 import random
@@ -14,22 +14,24 @@ from nunatak.files import writing_to
 from nunatak.logs import progress_bar
 
 VOICES = ("m1", "m3", "m7", "f1", "f2", "f4")
-PART_SIZES = {"train": 1500, "dev": 100, "test": 150}  # sentences
+PART_SIZES = {"train": 1500, "dev": 100, "test": 150}  # These count sentences.
 SENTENCE_WORDS = (3, 6)
-NOISE_LEVEL = 1e-3  # no microphone gives digital silence
+NOISE_LEVEL = 1e-3  # No microphone gives digital silence.
 
 
 class DemoUtterance(NamedTuple):
-    part: str  # train, dev or test
-    speaker: int  # from 1; each part has numbers of its own, though the voices are shared
-    number: int  # within the part
+    """One spoken sentence of a demo corpus."""
+
+    part: str  # This is train, dev or test.
+    speaker: int  # Each part has speaker numbers of its own, though the voices are shared.
+    number: int  # The sentences of each part are numbered from 0.
     words: tuple[str, ...]
     samples: np.ndarray
     sample_rate: int
 
     def save(self, path: Path, **format: Any) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        encoded = io.BytesIO()  # libsndfile would swallow the error of a full disk
+        encoded = io.BytesIO()  # Writing to a file, soundfile would hide the error of a full disk.
         soundfile.write(
             encoded, self.samples, self.sample_rate, **{"format": path.suffix[1:], **format}
         )
@@ -40,7 +42,7 @@ class DemoUtterance(NamedTuple):
 def new_sentence(
     vocabulary: Sequence[str], seen: set[tuple[str, ...]], choose: random.Random
 ) -> tuple[str, ...]:
-    """Words in free order that `seen` does not hold. They are added to it."""
+    """Draw a sentence of random words that `seen` does not hold, and add it there."""
     words: tuple[str, ...] = ()
     while not words or words in seen:
         words = tuple(choose.choices(vocabulary, k=choose.randint(*SENTENCE_WORDS)))
@@ -56,7 +58,7 @@ def demo_utterances(
     sample_rate: int = 16000,
     sizes: Mapping[str, int] = PART_SIZES,
 ) -> Iterator[DemoUtterance]:
-    """Spoken sentences of words in free order. No sentence occurs twice, in any part."""
+    """Yield spoken sentences of random words. No sentence occurs twice, in any part."""
     choose, noise = random.Random(0), np.random.default_rng(0)
     synthesizer = Synthesizer()
     seen: set[tuple[str, ...]] = set()
@@ -66,7 +68,7 @@ def demo_utterances(
                 words = new_sentence(vocabulary, seen, choose)
                 voice = number % len(VOICES)
                 speech = synthesizer.speak(
-                    separator.join(words).lower(),  # it would spell out words in capitals
+                    separator.join(words).lower(),  # It would spell out words in capitals.
                     f"{language}+{VOICES[voice]}",
                     choose.randint(150, 190),
                     choose.randint(40, 60),
@@ -76,7 +78,14 @@ def demo_utterances(
                 samples = np.pad(speech * choose.uniform(0.4, 0.9), pauses)
                 samples += NOISE_LEVEL * noise.standard_normal(len(samples), dtype=np.float32)
                 speaker = part_number * len(VOICES) + voice + 1
-                yield DemoUtterance(part, speaker, number, words, samples, sample_rate)
+                yield DemoUtterance(
+                    part=part,
+                    speaker=speaker,
+                    number=number,
+                    words=words,
+                    samples=samples,
+                    sample_rate=sample_rate,
+                )
                 bar.update()
 
 

@@ -1,4 +1,4 @@
-"""Utterances that cannot be used, and whether a corpus can do without them."""
+"""Lists the utterances that cannot be used, and decides whether a corpus can do without them."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ class Fault(NamedTuple):
 
     part: str
     id: str
-    place: str  # a file, or file:line
+    place: str  # This is a file, or file:line.
     cause: str
 
 
@@ -44,6 +44,7 @@ def check_faults(
     """List all faults in a file, and stop unless they can be left out.
 
     A few training utterances can. One of dev or test cannot, since that would change the score.
+    `good` has the number of usable utterances in each part.
     """
     write_text(listing, "".join(f"{f.part}\t{f.id}\t{f.place}\t{f.cause}\n" for f in faults))
     expected = NO_TRANSCRIPT if module.has_untranscribed_audio else None

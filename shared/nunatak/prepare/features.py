@@ -1,4 +1,4 @@
-"""Stage 1, second half: features, in shards that run in parallel and survive an interruption."""
+"""The second half of stage 1 computes features, in shards that survive an interruption."""
 
 import logging
 from collections import Counter
@@ -23,11 +23,12 @@ from nunatak.prepare.shards import Shard, extract_shards
 
 logger = logging.getLogger(__name__)
 
-SHARD_SECONDS = 1800  # of audio: a few seconds of work, and about 17 MB
+SHARD_SECONDS = 1800  # So much audio takes a few seconds of work, and about 17 MB on disk.
 NOISE_WINDOW_SECONDS = 10
 
 
 def _group(cuts: Iterable[Cut]) -> Iterator[list[Cut]]:
+    """Yield the cuts of one shard after another."""
     members: list[Cut] = []
     seconds = 0.0
     for cut in cuts:
@@ -41,11 +42,14 @@ def _group(cuts: Iterable[Cut]) -> Iterator[list[Cut]]:
 
 
 def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) -> list[Shard]:
-    return [Shard(part, n, members, folder, config) for n, members in enumerate(_group(cuts))]
+    return [
+        Shard(part=part, number=number, cuts=members, folder=folder, config=config)
+        for number, members in enumerate(_group(cuts))
+    ]
 
 
 def _pending(shards: Iterable[Shard]) -> list[Shard]:
-    """The shards to compute. Those of the first release are kept, unless it misread their audio."""
+    """Choose the shards to compute. The first release's are kept, unless it misread their audio."""
     stale = [shard for shard in shards if not shard.stamp.is_current()]
     released = [shard for shard in stale if shard.first_release_stamp.is_current()]
     with progress_bar("checking features", len(released), " shards", shown=bool(released)) as bar:
@@ -87,7 +91,10 @@ def _feature_folder(work: WorkDir, corpus: str, part: str) -> Path:
 
 
 def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_jobs: int) -> None:
-    """The shards of task `task`, from 1, of `tasks`. `extract_corpus` later joins them."""
+    """Compute one machine's share of the shards, which `extract_corpus` later joins.
+
+    The shards are dealt out to `tasks` tasks. This one is number `task`, counted from 1.
+    """
     corpus, config = module.corpus, module.feature_config(work)
     groups = (
         (part, number, cuts)
@@ -95,7 +102,13 @@ def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_
         for number, cuts in enumerate(_group(_speech_cuts(work.manifests, corpus, part)))
     )
     shards = [
-        Shard(part, number, cuts, _feature_folder(work, corpus, part), config)
+        Shard(
+            part=part,
+            number=number,
+            cuts=cuts,
+            folder=_feature_folder(work, corpus, part),
+            config=config,
+        )
         for part, number, cuts in islice(groups, task - 1, None, tasks)
     ]
     if pending := _pending(shards):

@@ -1,4 +1,4 @@
-"""Stage 1, first half: from a recipe's utterances to checked lhotse manifests."""
+"""The first half of stage 1 checks a recipe's utterances, and writes lhotse manifests."""
 
 import logging
 from collections import defaultdict
@@ -31,8 +31,8 @@ from nunatak.text.sample import Transcripts
 
 logger = logging.getLogger(__name__)
 
-READER_VERSION = 2  # of the way audio is read; the stamps of the first release have none
-END_TOLERANCE = 0.1  # seconds by which a rounded time may pass the audio's end
+READER_VERSION = 2  # Raise this if audio is read in a new way. The first release's stamps lack it.
+END_TOLERANCE = 0.1  # A rounded time may pass the audio's end by so many seconds.
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class StageOneOptions:
     """Checking a corpus and computing its features."""
 
     max_bad_share: float = option(
-        0.02, "Largest share of a training part to leave out as unreadable", at_least=0, at_most=1
+        0.02, "Leave out at most this share of a training part as unusable.", at_least=0, at_most=1
     )
-    num_jobs: int = option(1, "How many processes work in parallel", at_least=1)
+    num_jobs: int = option(1, "Run stage 1 in this many processes.", at_least=1)
 
 
 def prepare_manifests(
@@ -86,13 +86,19 @@ def prepare_manifests(
             part_faults = read_faults(faults_path)
         else:
             usable, part_faults = _inspect(part, utterances, module.max_seconds, options.num_jobs)
-            if not Stamp(stamp_path, states, module.language).is_current():
+            if stamp_path.exists():
+                cause = _first_difference(usable, recordings.path(part), supervisions.path(part))
+                if Stamp(stamp_path, states, module.language).is_current():
+                    # The first release prepared these very files, so any difference is its fault.
+                    cause = cause and f"it was misread: {cause}"
+                else:
+                    cause = cause or "its files or their dates have changed"
+                if cause:
+                    logger.warning("%s is prepared again, since %s.", part, cause)
+                else:
+                    stamp.write(outputs)
+            if not stamp.is_current():
                 pending.append((part, usable, part_faults, stamp, outputs))
-            elif cause := _misreading(usable, part_faults, recordings.path(part), faults_path):
-                logger.warning("%s is prepared again, since it was misread: %s.", part, cause)
-                pending.append((part, usable, part_faults, stamp, outputs))
-            else:
-                stamp.write(outputs)
         faults += part_faults
         good[part] = len(utterances) - len(part_faults)
     # Nothing is replaced until the whole corpus has passed.
@@ -104,8 +110,13 @@ def prepare_manifests(
         recordings.set_parts(None)
         stamp.clear()
         audio = {u.recording or u.id: (u.audio, info) for u, info in usable}
-        write_manifest(recordings.path(part), (recording_record(k, *v) for k, v in audio.items()))
-        write_manifest(supervisions.path(part), (_supervision(*pair, module) for pair in usable))
+        write_manifest(
+            recordings.path(part),
+            (recording_record(name, path, info) for name, (path, info) in audio.items()),
+        )
+        write_manifest(
+            supervisions.path(part), (_supervision(u, info, module) for u, info in usable)
+        )
         write_faults(faults_file(out_dir, module.corpus, part), part_faults)
         stamp.write(outputs)
     recordings.set_parts(sorted(by_part))
@@ -114,7 +125,7 @@ def prepare_manifests(
 
 
 def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
-    """The transcripts of the training parts, and none of dev or test."""
+    """Return the transcripts of the training parts, and none of dev or test."""
     cuts = Manifests(work.fbank, module.corpus)
     parts = module.train_parts(cuts.parts())
     if not parts:
@@ -127,27 +138,29 @@ def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
     )
 
 
-def _misreading(
-    usable: Sequence[tuple[Utterance, AudioInfo]],
-    faults: Sequence[Fault],
-    old_recordings: Path,
-    old_faults: Path,
+def _first_difference(
+    usable: Sequence[tuple[Utterance, AudioInfo]], recordings: Path, supervisions: Path
 ) -> str | None:
-    """What the first release got wrong in a part's manifests, if anything."""
-    lengths = {audio_path(record): record["duration"] for record in read_manifest(old_recordings)}
-    left_out = {fault.id for fault in read_faults(old_faults)}
+    """Describe one way in which a part now reads otherwise than its manifests say, if any."""
+    try:
+        lengths = {audio_path(record): record["duration"] for record in read_manifest(recordings)}
+        texts = {record["id"]: record["text"] for record in read_manifest(supervisions)}
+    except UserError:
+        return "its manifests are missing or damaged"
     for utterance, info in usable:
-        if utterance.id in left_out:
-            return f"{utterance.audio} was left out, but can be used"
-        before, now = lengths[utterance.audio], info.samples / info.sample_rate
+        if utterance.id not in texts:
+            return f"{utterance.id} was not in it"
+        if (text := texts.pop(utterance.id)) != utterance.text:
+            return f"the transcript of {utterance.id} reads {utterance.text!r}, not {text!r}"
+        now = info.samples / info.sample_rate
+        before = lengths.get(utterance.audio, now)
         if abs(now - before) > length_tolerance(info.sample_rate):
             return f"{utterance.audio} lasts {now:.1f} s from the file's start, not {before:.1f} s"
-    new_faults = (f"{fault.place}: {fault.cause}" for fault in faults if fault.id not in left_out)
-    return next(new_faults, None)
+    return f"{next(iter(texts))} is no longer in it" if texts else None
 
 
 def _measure(path: Path) -> AudioInfo | str:
-    """The size of a recording, or why it cannot be read."""
+    """Return the size of a recording, or why it cannot be read."""
     try:
         return audio_info(path)
     except AudioError as error:
@@ -157,7 +170,7 @@ def _measure(path: Path) -> AudioInfo | str:
 def _inspect(
     part: str, utterances: Sequence[Utterance], max_seconds: float, num_jobs: int
 ) -> tuple[list[tuple[Utterance, AudioInfo]], list[Fault]]:
-    """The utterances that can be used, each with the size of its recording, and the others."""
+    """Return the usable utterances, each with its recording's size, and the faults of the rest."""
     for first, second in pairwise(u for u in utterances if not u.fault):
         if first.id == second.id:
             raise UserError(
@@ -182,7 +195,7 @@ def _inspect(
             place, cause = str(utterance.audio), NO_TRANSCRIPT
         elif isinstance(size, str) and not utterance.audio.exists():
             cause = f"the transcript has no audio, {utterance.audio}"
-        elif not utterance.text and part.startswith("train"):  # in a score it counts insertions
+        elif not utterance.text and part.startswith("train"):  # A score can use it.
             cause = "the transcript is empty"
         elif isinstance(size, str):
             place, cause = str(utterance.audio), size
@@ -194,7 +207,7 @@ def _inspect(
 
 
 def _span(utterance: Utterance, info: AudioInfo) -> tuple[float, float]:
-    """Start and duration in seconds, on whole samples and within the audio."""
+    """Return the start and the duration in seconds, on whole samples and within the audio."""
     first, last = round(utterance.start * info.sample_rate), info.samples
     if utterance.end is not None:
         last = min(last, round(utterance.end * info.sample_rate))
@@ -202,7 +215,7 @@ def _span(utterance: Utterance, info: AudioInfo) -> tuple[float, float]:
 
 
 def _span_fault(utterance: Utterance, info: AudioInfo, max_seconds: float) -> str:
-    """Why the segment does not fit its recording, or an empty string if it does."""
+    """Say why the segment does not fit its recording, or return "" if it does."""
     start, end, length = utterance.start, utterance.end, info.samples / info.sample_rate
     duration = _span(utterance, info)[1]
     if start >= length or (end or 0) > length + END_TOLERANCE:
@@ -218,13 +231,16 @@ def _span_fault(utterance: Utterance, info: AudioInfo, max_seconds: float) -> st
 
 def _supervision(utterance: Utterance, info: AudioInfo, module: DataModule) -> dict[str, Any]:
     start, duration = _span(utterance, info)
-    return {
+    record = {
         "id": utterance.id,
         "recording_id": utterance.recording or utterance.id,
         "start": start,
         "duration": duration,
         "channel": all_channels(info.channels) if utterance.channel is None else utterance.channel,
         "text": utterance.text,
-        **({"language": module.language} if module.language else {}),
-        **({"speaker": utterance.speaker} if utterance.speaker else {}),
     }
+    if module.language:
+        record["language"] = module.language
+    if utterance.speaker:
+        record["speaker"] = utterance.speaker
+    return record

@@ -1,4 +1,4 @@
-"""Audio that a shell command writes, as in Kaldi's wav.scp. Each runs once, into a file."""
+"""Runs the shell commands that write audio, as in Kaldi's wav.scp, once each and into a file."""
 
 import subprocess
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from nunatak.files import atomic_write, digest, file_state
 
 
 def _run(command: str, folder: Path) -> Path | str:
-    """The file with its output, or what went wrong."""
+    """Return the file that holds the command's output, or else what went wrong."""
     inputs = [file_state(Path(word.strip("'\""))) for word in command.split()]
     path = folder / f"{digest(command, inputs)}.wav"
     if not path.is_file():
@@ -21,9 +21,8 @@ def _run(command: str, folder: Path) -> Path | str:
                     shell, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE
                 )
                 if result.returncode:
-                    file.write(
-                        bytes(1 << 16)
-                    )  # if the disk is full, this raises an error that says so
+                    # If a full disk made the command fail, this raises an error that says so.
+                    file.write(bytes(1 << 16))
                 result.check_returncode()
         except subprocess.CalledProcessError as error:
             said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
@@ -32,6 +31,7 @@ def _run(command: str, folder: Path) -> Path | str:
 
 
 def run_commands(utterances: Sequence[Utterance], folder: Path, num_jobs: int) -> list[Utterance]:
+    """Give each utterance that has a command the file that it wrote, or else its fault."""
     commands = list({u.command: None for u in utterances if u.command and not u.fault})
     with ThreadPoolExecutor(num_jobs) as pool:
         results = dict(zip(commands, pool.map(lambda c: _run(c, folder), commands), strict=True))

@@ -1,4 +1,4 @@
-"""lhotse's records, built by hand: importing lhotse would triple the time of a rerun."""
+"""Builds lhotse's records by hand, since importing lhotse would triple the time of a rerun."""
 
 import gzip
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ def recording_record(name: str, path: Path, info: AudioInfo) -> Record:
 
 
 def cut_record(segment: Record, recording: Record, supervisions: list[Record]) -> Record:
-    """The cut at the id, start, duration and channel of `segment`."""
+    """Make the cut that has the id, start, duration and channel of `segment`."""
     return {
         **{key: segment[key] for key in ("id", "start", "duration", "channel")},
         "supervisions": supervisions,
@@ -47,7 +47,7 @@ def cut_record(segment: Record, recording: Record, supervisions: list[Record]) -
 
 
 def features_record(cut: Record, frames: int, config: FeatureConfig) -> Record:
-    """All of a cut's features but their place in storage."""
+    """Describe a cut's features. The caller adds their place in storage."""
     return {
         "type": config.kind,
         "num_frames": frames,

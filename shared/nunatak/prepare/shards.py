@@ -1,7 +1,6 @@
-"""Computing the features of one shard of cuts, and of many shards in parallel."""
+"""Computes the features of one shard of cuts, and of many shards in parallel."""
 
 import functools
-import hashlib
 import math
 import multiprocessing
 import os
@@ -18,23 +17,34 @@ from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, channels_cancel
 from nunatak.data.cuts import Cut, load_channels, load_features, load_samples, read_manifest
 from nunatak.errors import UserError
-from nunatak.files import Stamp, digest, file_state, json_line, locked, read_records, write_text
+from nunatak.files import (
+    Stamp,
+    content_hash,
+    digest,
+    file_state,
+    json_line,
+    locked,
+    read_records,
+    write_text,
+    writing_to,
+)
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
 from nunatak.prepare.records import audio_path, features_record, write_manifest
 from nunatak.ranks.process import die_with_parent, stop_signals_held
 
-# The mean difference between log-mel values of the same audio. Storing alone gives 0.008.
+# Features of the same audio differ by less than this on average. Storing them adds 0.008.
 _SAME_FEATURES = 0.05
-_CUTS_AT_ONCE = 32  # FFmpeg and torch push each other out of the CPU's cache if they take turns
+# So many cuts are decoded in a row. Taking turns, FFmpeg and torch would spoil the CPU's cache.
+_CUTS_AT_ONCE = 32
 
 
 class Shard:
     """Cuts whose features share one archive, and the hidden files that describe that archive."""
 
     def __init__(
-        self, part: str, number: int, cuts: list[Cut], folder: Path, config: FeatureConfig
+        self, *, part: str, number: int, cuts: list[Cut], folder: Path, config: FeatureConfig
     ) -> None:
         self.part, self.cuts, self.config = part, cuts, config
         self.archive = folder / f"feats-{number}.lca"
@@ -48,7 +58,7 @@ class Shard:
         self.first_release_stamp = Stamp(folder / f".feats-{number}.done", *inputs)
 
     def extract(self) -> int:
-        """Returns the number of cuts."""
+        """Compute the features unless they are current, and return the number of cuts."""
         # Another machine may be at the same shard, as when Slurm starts a task again.
         with locked(self._lock, wait_seconds=math.inf, busy=""):
             if not self.stamp.is_current():
@@ -58,7 +68,7 @@ class Shard:
     def adopt(self) -> Path | None:
         """Mark the first release's features as current, or return a file that it misread."""
         for cut in _in_reading_order(self.cuts):
-            with suppress(AudioError):  # it is among the faults already
+            with suppress(AudioError):  # It is among the faults already.
                 is_mixed = not isinstance(cut["channel"], int)
                 if is_mixed and channels_cancel(load_channels(cut, self._fbank)[0]):
                     return audio_path(cut["recording"])
@@ -71,22 +81,21 @@ class Shard:
         self.stamp.clear()
         matrices, faults = self._compute()
         cuts = [cut for cut in self.cuts if cut["id"] in matrices]
+        # The first release's checkpoints hold no checksum, so the one that they would have held is
+        # kept for them. If their audio has already been replaced, 0 stands for it.
         checksums = {"now": _audio_checksum(cuts)}
         if earlier := read_records(self.checksums):
             checksums = earlier[0] | checksums
         elif self.manifest.exists():
             checksums["first_release"] = checksums["now"] if self._holds(matrices) else 0
         write_text(self.checksums, json_line(checksums))
-        try:
+        with writing_to(self.archive):
             write_manifest(self.manifest, self._store(cuts, matrices))
-        except OSError as error:
-            error.filename = error.filename or str(self.archive)
-            raise
         write_faults(self.faults, faults)
         self._finish()
 
     def _compute(self) -> tuple[dict[str, np.ndarray], list[Fault]]:
-        """The features by cut id, and the cuts whose audio cannot be read."""
+        """Return the features by cut id, and the cuts whose audio cannot be read."""
         matrices: dict[str, np.ndarray] = {}
         faults, cuts = [], _in_reading_order(self.cuts)
         for first in range(0, len(cuts), _CUTS_AT_ONCE):
@@ -104,8 +113,8 @@ class Shard:
         self.stamp.write([self.archive, self.manifest, self.faults, self.checksums])
 
     def _holds(self, matrices: dict[str, np.ndarray]) -> bool:
-        """Whether the archive has these features already, as it does if files were only copied."""
-        with suppress(UserError):  # a damaged archive does not show that the audio has changed
+        """Tell whether the archive has these features, as it does if files were only copied."""
+        with suppress(UserError):  # A damaged archive does not show that the audio has changed.
             for cut in read_manifest(self.manifest):
                 old, new = load_features(cut, self._fbank), matrices.get(cut["id"])
                 if new is None or old.shape != new.shape or abs(old - new).mean() > _SAME_FEATURES:
@@ -114,7 +123,7 @@ class Shard:
 
     def _store(self, cuts: list[Cut], matrices: dict[str, np.ndarray]) -> list[Cut]:
         """Write the archive, and return the cuts with the place of their features."""
-        from lhotse import LilcomChunkyWriter  # brings torch, which takes seconds
+        from lhotse import LilcomChunkyWriter  # This imports torch, which takes seconds.
 
         stored = []
         with LilcomChunkyWriter(self.archive) as writer:
@@ -132,21 +141,21 @@ class Shard:
 
 
 def _in_reading_order(cuts: list[Cut]) -> list[Cut]:
-    """Each recording from front to back, so that it is decoded once for all its segments."""
+    """Sort each recording's cuts from front to back, so that it is decoded once for them all."""
     return sorted(cuts, key=lambda cut: (cut["recording"]["id"], cut["start"]))
 
 
-@functools.lru_cache(1024)  # segments share their recording
+@functools.lru_cache(1024)  # Many segments may share one recording.
 def _file_checksum(path: Path, state: object) -> str:
-    checksum = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 16):
-            checksum.update(block)
-    return checksum.hexdigest()
+    """Hash a file. `state` is only part of the cache's key, so that a changed file is read anew."""
+    return content_hash(path)
 
 
 def _audio_checksum(cuts: list[Cut]) -> int:
-    """Of the files' bytes and the cuts' places in them. A sum, so shards add up in any grouping."""
+    """Hash the bytes of the cuts' files, and the cuts' places in them.
+
+    The result is a sum over cuts, so the total of a part does not depend on how shards divide it.
+    """
     total = 0
     for cut in cuts:
         path = audio_path(cut["recording"])

@@ -60,7 +60,7 @@ class Transcripts:
 
 
 def in_blocks(lines: Iterable[str]) -> Iterator[list[str]]:
-    """The lines in lists of a size that suits `count_words`."""
+    """Yield the lines in lists of a size that suits `count_words`."""
     block: list[str] = []
     size = 0
     for line in lines:

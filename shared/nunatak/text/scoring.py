@@ -43,7 +43,7 @@ class Scored:
 def align(name: str, reference: list[str], hypothesis: list[str]) -> Scored:
     aligned = kaldialign.align(reference, hypothesis, _GAP)
     pairs = [(None if r == _GAP else r, None if h == _GAP else h) for r, h in aligned]
-    return Scored(name, reference, hypothesis, pairs)
+    return Scored(id=name, reference=reference, hypothesis=hypothesis, pairs=pairs)
 
 
 def error_rate(scored: Sequence[Scored]) -> float:
@@ -52,7 +52,7 @@ def error_rate(scored: Sequence[Scored]) -> float:
 
 
 def confidence_interval(scored: Sequence[Scored]) -> tuple[float, float]:
-    """The central 95 % of the error rate, over sets of utterances drawn with replacement."""
+    """Return the central 95 % of the error rate, over sets of utterances drawn with replacement."""
     counts = np.array([(s.errors, len(s.reference)) for s in scored]).T.copy()
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(scored), size=len(scored)) for _ in range(_RESAMPLES))
@@ -71,7 +71,7 @@ def write_errors(path: Path, scored: Sequence[Scored]) -> None:
 
 
 def _marked(pairs: Sequence[Pair]) -> Iterator[str]:
-    """Correct words as they are, and each run of errors as `(ref->hyp)`."""
+    """Yield correct words as they are, and each run of errors as `(ref->hyp)`."""
     for is_correct, run in itertools.groupby(pairs, key=lambda pair: pair[0] == pair[1]):
         ref, hyp = (" ".join(filter(None, side)) or "*" for side in zip(*run, strict=True))
         yield ref if is_correct else f"({ref}->{hyp})"

@@ -54,19 +54,19 @@ class Tokenizer(ABC):
         return " ".join("".join(self._spellings[i] for i in ids).split())
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of a text. A space between two unspaced characters gets no token."""
+        """Return the tokens of a text. A space between two unspaced characters gets no token."""
         return self.encode_verbatim(close_up(text))
 
     @abstractmethod
     def encode_verbatim(self, text: str) -> list[int]:
-        """The tokens of a text, with every space that it has."""
+        """Return the tokens of a text, with every space that it has."""
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         return [self.encode(text) for text in texts]
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """Plain data from which `tokenizer_from_state` rebuilds this tokenizer."""
+        """Return plain data from which `tokenizer_from_state` rebuilds this tokenizer."""
 
     def save(self, lang_dir: Path) -> list[Path]:
         """Write the tokenizer into `lang_dir` and return the files."""
@@ -129,7 +129,7 @@ class SentencePieceTokenizer(Tokenizer):
             vocab_size=vocab_size,
             hard_vocab_limit=False,
             character_coverage=1.0,
-            normalization_rule_name="identity",  # the recipe has normalised the text
+            normalization_rule_name="identity",  # The recipe has normalised the text.
             max_sentence_length=1 << 20,
             control_symbols=list(SPECIAL_SYMBOLS[:UNKNOWN_ID]),
             user_defined_symbols=singles,
@@ -144,7 +144,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self._processor.encode(text)
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
-        return self._processor.encode([close_up(text) for text in texts])  # On all cores.
+        return self._processor.encode([close_up(text) for text in texts])  # This uses all cores.
 
     def state(self) -> dict[str, Any]:
         return {"type": "sentencepiece", "model": self._model.hex()}
@@ -216,7 +216,7 @@ class MappedTokenizer(Tokenizer):
     def usable_symbols(
         cls, pieces: Sequence[str | None], case: str, characters: Collection[str]
     ) -> list[str | None]:
-        """Each piece as a symbol, or None if it is a repeat or not made of `characters`."""
+        """Return each piece as a symbol, or None if it is a repeat or not made of `characters`."""
         alphabet, seen = set(characters), {"", *SPECIAL_SYMBOLS}
         symbols: list[str | None] = []
         for piece in pieces:
@@ -232,7 +232,7 @@ class MappedTokenizer(Tokenizer):
         return symbol if has_words else symbol.removeprefix(WORD_START)
 
     def split_as_source(self, word: str) -> list[int] | None:
-        """The library's tokens for a word, or None if they do not spell it."""
+        """Return the library's tokens for a word, or None if they do not spell it."""
         pieces, split = self._vocabulary = self._vocabulary or open_vocabulary(self._source)
         found = split(self.CASES[self.case][1](word)) if split else []
         if not all(i < len(pieces) and pieces[i] for i in found):
@@ -281,7 +281,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
 
 
 def load_tokenizer(lang_dir: Path) -> Tokenizer:
-    """The tokenizer of a `lang_*` folder: its `mapped.json`, `bpe.model`, or else `tokens.txt`."""
+    """Load a `lang_*` folder's `mapped.json`, or else its `bpe.model`, or else its `tokens.txt`."""
     path = lang_dir / MAPPED_NAME
     if path.is_file():
         try:
@@ -307,7 +307,7 @@ def load_tokenizer(lang_dir: Path) -> Tokenizer:
 
 
 def read_symbols(path: Path) -> list[str]:
-    """The symbols of a `tokens.txt`, by id."""
+    """Read the symbols of a `tokens.txt`, by id."""
     symbols: dict[int, str] = {}
     for number, line in read_lines(path):
         fields = line.split()

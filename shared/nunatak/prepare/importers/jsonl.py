@@ -58,18 +58,19 @@ def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
 
     def row(line: int, record: dict[str, Any] | None) -> Row:
         if record is None:
-            return Row(line, {}, NOT_JSON)
+            return Row(line=line, cells={}, fault=NOT_JSON)
         if columns["text"] not in record:  # This is not the same as a transcript of no words.
-            return Row(line, {}, f"the object has no {columns['text']}")
+            return Row(line=line, cells={}, fault=f"the object has no {columns['text']}")
         cells = {name: record[name] for name in columns.values() if record.get(name) is not None}
         if isinstance(audio := cells.get(columns["audio"]), dict):  # Hugging Face writes this.
             cells[columns["audio"]] = audio.get("path")
         for name, value in cells.items():
             if not isinstance(value, str) or "\0" in value or not _is_text(value):
-                return Row(line, {}, f"{name} is neither text nor a number")
-        return Row(line, cells)
+                return Row(line=line, cells={}, fault=f"{name} is neither text nor a number")
+        return Row(line=line, cells=cells)
 
-    return to_utterances(path, [row(*pair) for pair in objects], columns, comma_is_decimal=False)
+    rows = [row(line, record) for line, record in objects]
+    return to_utterances(path, rows, columns, comma_is_decimal=False)
 
 
 def _is_text(value: str) -> bool:

@@ -43,7 +43,12 @@ def _of_cuts(path: Path) -> Iterator[_Segment | Utterance]:
             yield faulty(source, "the cut has no supervision", str(cut.get("id", "")))
         else:
             for supervision in cut["supervisions"]:
-                yield _Segment(source, supervision, cut["recording"], cut.get("start", "0"))
+                yield _Segment(
+                    source=source,
+                    supervision=supervision,
+                    recording=cut["recording"],
+                    offset=cut.get("start", "0"),
+                )
 
 
 def recordings_beside(supervisions: Path) -> Path:
@@ -73,7 +78,9 @@ def _of_supervisions(path: Path) -> Iterator[_Segment | Utterance]:
             yield faulty(f"{path}:{line}", f"the recording {name} is not in {beside.name}")
         else:
             unused.pop(name, None)
-            yield _Segment(f"{path}:{line}", record, recordings[name][1])
+            yield _Segment(
+                source=f"{path}:{line}", supervision=record, recording=recordings[name][1]
+            )
     for name, (source, _) in unused.items():
         yield faulty(source, "the recording has no supervision", name)
 

@@ -55,15 +55,16 @@ def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
             except csv.Error:
                 continue
             roles, is_row = roles_named(names, options), bool(FILE_NAME.search(text))
-            if is_numbered and {"audio", "text"} <= roles:
-                if is_row or not roles_named(names, CorpusOptions()):
-                    return Header(number, delimiter, [str(n + 1) for n in range(len(names))], True)
-                return Header(number, delimiter, names)
             if {"audio", "text"} <= roles:
-                return Header(number, delimiter, names)
+                if is_numbered and (is_row or not roles_named(names, CorpusOptions())):
+                    numbers = [str(n + 1) for n in range(len(names))]
+                    return Header(line=number, delimiter=delimiter, names=numbers, is_row=True)
+                return Header(line=number, delimiter=delimiter, names=names)
+            # The closest line is only for the error, which lists the columns that there are.
             score = (len(names) > 1, not is_row, bool(roles), sum(map(bool, names)))
             if score[0] and score > best_score and (best is None or score[:3] > best_score[:3]):
-                best, best_score = Header(number, delimiter, names, is_row), score
+                best = Header(line=number, delimiter=delimiter, names=names, is_row=is_row)
+                best_score = score
     return best
 
 
@@ -98,12 +99,20 @@ def _rows(lines: Sequence[Line], header: Header) -> Iterator[Row]:
         cells, position = _row_at(lines, position, header)
         position += 1
         if cells is None:
-            yield Row(number, {}, 'the quotes do not pair up; write a " inside a quoted cell as ""')
+            yield Row(
+                line=number,
+                cells={},
+                fault='the quotes do not pair up; write a " inside a quoted cell as ""',
+            )
         elif any(cell.strip() for cell in cells[len(header.names) :]):
             cause = f"{len(cells)} cells under {len(header.names)} column names"
-            yield Row(number, {}, f"{cause}; put text that holds {header.delimiter!r} in quotes")
+            yield Row(
+                line=number,
+                cells={},
+                fault=f"{cause}; put text that holds {header.delimiter!r} in quotes",
+            )
         elif any(filled := [cell.strip() for cell in cells]) and filled != header.names:
-            yield Row(number, dict(zip(header.names, cells, strict=False)))
+            yield Row(line=number, cells=dict(zip(header.names, cells, strict=False)))
 
 
 def read_table(path: Path, options: CorpusOptions) -> list[Utterance]:
@@ -117,6 +126,7 @@ def read_table(path: Path, options: CorpusOptions) -> list[Utterance]:
     while not header.names[-1]:  # Spreadsheets save empty columns too.
         header.names.pop()
     columns = choose_columns(header.names, f"{path}:{header.line}", options)
-    body = [line for line in lines if line[0] > header.line - header.is_row]
+    first_row = header.line if header.is_row else header.line + 1
+    body = [(number, text) for number, text in lines if number >= first_row]
     rows = list(_rows(body, header))
     return to_utterances(path, rows, columns, comma_is_decimal=header.delimiter == ";")
