@@ -266,6 +266,14 @@ def test_a_segment_whose_times_are_unclear_is_a_listed_fault(row, cause, corpus,
         prepare(table)
 
 
+@pytest.mark.parametrize("start", [{}, {"offset": None}])
+def test_a_json_segment_with_no_start_is_not_the_whole_file(start, corpus, prepare):
+    rows = [{"offset": 1, "duration": 1}, {"duration": 1, **start}]
+    objects = ({"wav": "a.wav", "text": "x", **row} for row in rows)
+    with pytest.raises(UserError, match=r"nemo\.json:2: the segment has no start"):
+        prepare(write(corpus / "nemo.json", *map(json.dumps, objects)))
+
+
 def test_whole_files_may_stand_among_segments(corpus, prepare):
     table = write(corpus / "t.csv", "path,text,start,end", "a.wav,x,1,", "b.wav,y,,")
     assert spans(prepare(table)) == [(1, 1), (0, 2)]

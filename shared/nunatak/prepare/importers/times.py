@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from nunatak.audio.io import AudioError, audio_info
+from nunatak.audio.io import AudioError, AudioInfo, audio_info
 from nunatak.prepare.importers.paths import parse_seconds
 
 Cells = Mapping[str, str]  # A row's cells, by the role of their column.
@@ -49,9 +49,7 @@ class SpanReader:
         """Return seconds, with None for the audio's end. A ValueError says what is wrong."""
         start, end = self._seconds(row, "start", audio), self._seconds(row, "end", audio)
         if start is None:
-            has_length = end is not None or ("start" in row and row.get("duration"))
-            has_segments = "start" in row and row["audio"] in self._last_starts
-            if "start" in self._columns and (has_length or has_segments):
+            if "start" in self._columns and (end is not None or self._is_segment(row, audio)):
                 raise ValueError("the segment has no start; write 0 for the beginning of the audio")
             return 0.0, end  # A duration alone only describes the file, and is often rounded.
         if end is not None:
@@ -63,6 +61,16 @@ class SpanReader:
             raise ValueError("the segment has no end, and a later one of the same audio follows")
         return start, None
 
+    def _is_segment(self, row: Cells, audio: Path) -> bool:
+        """Tell whether a row with no start and no end is meant for only a part of its audio."""
+        if "start" in row:  # The cell is there, but empty.
+            return bool(row.get("duration")) or row["audio"] in self._last_starts
+        # A JSON object may leave out the start of a whole file, and still state its duration.
+        if not (duration := self._seconds(row, "duration", audio)):
+            return False
+        info = self._info(audio)
+        return duration < info.samples / info.sample_rate - _ROUNDING_SECONDS
+
     def _number(self, row: Cells, role: str) -> float | None:
         text = row.get(role)
         return parse_seconds(text, comma_is_decimal=self._comma_is_decimal) if text else None
@@ -72,7 +80,7 @@ class SpanReader:
         if (number := self._number(row, role)) is None:
             return None
         if self._columns[role].endswith(_SAMPLES):
-            return number / self._sample_rate(audio)
+            return number / self._info(audio).sample_rate
         return number / 1000 if self._columns[role].endswith(_MILLISECONDS) else number
 
     def _unit(self, length: float, row: Cells, audio: Path) -> int:
@@ -85,7 +93,7 @@ class SpanReader:
             duration = self._seconds(row, "duration", audio) or 0.0
         if not duration or length < 100 * duration:
             return 1
-        unit = 1000 if length < 3000 * duration else self._sample_rate(audio)
+        unit = 1000 if length < 3000 * duration else self._info(audio).sample_rate
         if abs(length / unit - duration) > min(_ROUNDING_SECONDS, duration / 3):
             raise ValueError(
                 f"from start to end is {length:g}, which is not the duration of {duration:g} s in "
@@ -93,8 +101,8 @@ class SpanReader:
             )
         return unit
 
-    def _sample_rate(self, audio: Path) -> int:
+    def _info(self, audio: Path) -> AudioInfo:
         try:
-            return self._info_of(audio).sample_rate
+            return self._info_of(audio)
         except AudioError as error:
             raise ValueError(f"{error.cause}, {audio}") from None
