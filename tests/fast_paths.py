@@ -2,7 +2,7 @@
 
 import functools
 import time
-from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,21 +10,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import faults
-from nunatak.audio.fbank import FeatureConfig
 from nunatak.batching.batch import Example, collate
 from nunatak.batching.plan import Shape
 from nunatak.dist import Placement
-from nunatak.models.config import ModelConfig
-from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.optim.config import OptimizerConfig
+from nunatak.optim.optimizers import make_optimizer
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
-from nunatak.tasks.ctc import CtcTask
-from nunatak.tasks.ctc_losses import LossConfig
+from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
 from nunatak.training import cuda_graphs as graphs
 from nunatak.training import memory
 from nunatak.training.config import SpeedConfig
 from nunatak.training.stepper import Stepper
+from small_models import make_asr_task
 
 SHAPES = [Shape(6, 52), Shape(3, 100)]
 SMALL = {"attention_dim": 32, "nhead": 2, "feedforward_dim": 48, "num_encoder_layers": 2}
@@ -35,26 +34,36 @@ SMALL |= {"rnn_dim": 8, "num_rnn_layers": 1, "num_cnn_blocks": 1, "cnn_channels"
 def make_task(cr_ctc=False, **model):
     torch.manual_seed(0)
     tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *"ABCDEFG"])
-    config = ModelConfig(**SMALL | model)
-    return CtcTask(config, tokenizer, FeatureConfig(), loss=LossConfig(cr_ctc=cr_ctc))
+    tokenizers = [tokenizer] * (2 if model.get("model") == "hc_ctc" else 1)
+    return make_asr_task(tokenizers, loss=LossConfig(cr_ctc=cr_ctc), **SMALL | model)
 
 
-def make_batch(shape, seed, cuts=None, tokens=None):
+def make_batch(shape, seed, cuts=None, tokens=None, inner_levels=0):
     """By default one row is a filler, and the transcripts are shorter than a graph's."""
     rng, shape = np.random.default_rng(seed), Shape(*shape)
     examples = []
     for row in range(max(1, shape.rows - 1) if cuts is None else cuts):
-        size = (2, rng.integers(shape.frames - 10, shape.frames + 1), 80)
-        first, second = rng.normal(size=size).astype(np.float32)
+        size = (rng.integers(shape.frames - 10, shape.frames + 1), 80)
+        features = rng.normal(size=size).astype(np.float32)
         ids = rng.integers(3, 10, tokens or rng.integers(1, 4)).tolist()
-        examples.append(Example(str(row), "A", 1.0, first, ids, second))
-    return collate(examples, shape, 80)
+        examples.append(Example(features, str(row), "A", 1.0, ids, inter_tokens=[ids]))
+    batch = collate(examples, shape, 80, inner_levels=inner_levels)
+    return replace(batch, second_view=batch.features.flip(2))
 
 
 def make_stepper(task, device="cpu", precision="fp32", **speed):
     group = Group(Placement(), torch.device(device))
-    optimizer = OptimizerConfig(optimizer="sgd")  # Adam would blow rounding errors up
-    stepper = Stepper(task, optimizer, PrecisionConfig(precision), group, SpeedConfig(**speed))
+    optimizer = make_optimizer(
+        task, OptimizerConfig(optimizer="sgd", lr=1)
+    )  # Adam magnifies rounding.
+    stepper = Stepper(
+        task,
+        optimizer,
+        group,
+        precision=PrecisionConfig(precision),
+        speed=SpeedConfig(**speed),
+        grad_clip=5,
+    )
     stepper.speed_up(make_batch(shape, 0, tokens=9) for shape in SHAPES)
     return stepper
 
@@ -66,7 +75,7 @@ def take_steps(task, steps, lr=0.05, **options):
     def keep(*_):
         results.append({name: p.grad.to("cpu", copy=True) for name, p in task.named_parameters()})
 
-    stepper.optimizer.register_step_pre_hook(keep)
+    stepper.updater.optimizer.register_step_pre_hook(keep)
     for number, batches in enumerate(steps):
         counts = {k: sum(task.counts(batch)[k] for batch in batches) for k in task.loss_weights}
         figures = stepper.step(batches, [(number, n) for n in range(len(batches))], counts, lr)
@@ -100,17 +109,13 @@ class _Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    session = nullcontext
-
     def __init__(self, log=None):
         self.replays, self._log = 0, log
 
-    def record(self, *passes):
-        tapes = [_Tape() for _ in passes]
-        for tape, work in zip(tapes, passes, strict=True):
-            with tape:
-                work()
-        return [functools.partial(self._replay, tape) for tape in tapes]
+    def __call__(self, work):
+        with _Tape() as tape:
+            work()
+        return functools.partial(self._replay, tape)
 
     def _replay(self, tape):
         tape.replay()

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from nunatak.batching.dataset import SpeechDataset
-from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.asr import AsrTask
 from nunatak.training.stepper import Stepper
 
 
@@ -71,7 +71,7 @@ def slow_reader(seconds, from_batch=1):
 @fault
 def bad_loss(steps, kind="loss"):
     """`loss`: infinite, with finite gradients. `gradient`: NaN, with a finite loss."""
-    now, forward = [0], CtcTask.forward
+    now, forward = [0], AsrTask.forward
     _before(Stepper, "step", lambda n, *_: now.__setitem__(0, n))
 
     def spoiled(task, batch):
@@ -82,7 +82,7 @@ def bad_loss(steps, kind="loss"):
             losses["ctc"].register_hook(lambda gradient: gradient * torch.nan)
         return losses
 
-    CtcTask.forward = spoiled
+    AsrTask.forward = spoiled
 
 
 @fault
@@ -94,7 +94,7 @@ def small_memory(frames, from_step=0):
         if now[0] >= from_step and batch.features.size(0) * batch.features.size(1) > frames:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    _before(CtcTask, "forward", allocate)
+    _before(AsrTask, "forward", allocate)
 
 
 @fault

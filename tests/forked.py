@@ -13,13 +13,12 @@ from contextlib import suppress
 from helpers import RECIPE, STARTED, free_port, train_flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.asr", "nunatak.recipe.tts"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.train", "nunatak.recipe.scripts"])
 
 
 def _rank(argv, environment, log, fault, recipe):
-    from nunatak.recipe import asr as train
-    from nunatak.recipe import find as recipes
-    from nunatak.recipe import tts as train_tts
+    from nunatak.recipe.find import load_datamodule
+    from nunatak.user_code import import_file
 
     os.setsid()
     os.environ.update(environment)
@@ -27,8 +26,8 @@ def _rank(argv, environment, log, fault, recipe):
     os.dup2(descriptor, 1), os.dup2(descriptor, 2)
     if fault:
         fault()
-    script = train_tts if recipes.is_tts(recipe) else train
-    script.train_main(recipes.load_datamodule(recipe), None, argv)
+    script = import_file(recipe / "train.py")
+    script.nunatak.train_main(load_datamodule(recipe), None, argv, build=script.build)
 
 
 class Ranks:

@@ -97,13 +97,13 @@ def _call(main, argv):
 
 def train_here(work, *flags):
     """train.py in this process, which saves its start-up. Returns 0 or the error message."""
-    from nunatak.recipe.asr import train_main
+    from nunatak.recipe.scripts import train_main
 
     return _call(train_main, train_flags(work, *flags))
 
 
 def decode_here(work, *flags):
-    from nunatak.recipe.decode import decode_main
+    from nunatak.recipe.scripts import decode_main
 
     return _call(decode_main, ["--work-dir", work, *flags])
 

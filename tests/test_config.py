@@ -9,7 +9,7 @@ import pytest
 from nunatak.config import Parser, Settings, option
 from nunatak.config_files import read_config
 from nunatak.errors import UserError
-from nunatak.ranks.launch import LaunchConfig
+from nunatak.ranks.config import LaunchConfig
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import torch
 from nunatak import dist
 from nunatak.errors import UserError
 from nunatak.precision import PrecisionConfig
-from nunatak.ranks.launch import LaunchConfig, launch
+from nunatak.ranks.config import LaunchConfig
+from nunatak.ranks.launch import launch
 from nunatak.ranks.process import raise_open_file_limit
 
 SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1", "SLURM_STEP_ID": "0"}

@@ -9,8 +9,9 @@ from helpers import ROOT
 from nunatak.audio.mel import MelConfig
 from nunatak.batching.batch import Example
 from nunatak.checkpoints.file import save_checkpoint
-from nunatak.models.tts.transformer import TtsModelConfig
-from nunatak.tasks.tts import TextFacts, TtsLossConfig, TtsTask
+from nunatak.models.tts.config import TtsModelConfig
+from nunatak.tasks.config import TtsLossConfig
+from nunatak.tasks.tts import TextFacts, TtsTask
 from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 TTS_RECIPE = ROOT / "egs/ljspeech/TTS"
@@ -37,11 +38,11 @@ def random_examples(seed, count, most_frames=40):
     rng = np.random.default_rng(seed)
     return [
         Example(
-            str(row),
-            "a fox",
-            1.0,
-            rng.normal(size=(rng.integers(1, most_frames + 1), 80)).astype(np.float32),
-            rng.integers(3, 20, rng.integers(1, 18)).tolist(),
+            id=str(row),
+            text="a fox",
+            seconds=1.0,
+            features=rng.normal(size=(rng.integers(1, most_frames + 1), 80)).astype(np.float32),
+            tokens=rng.integers(3, 20, rng.integers(1, 18)).tolist(),
         )
         for row in range(count)
     ]

@@ -25,7 +25,6 @@ from tqdm import tqdm
 
 from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
-from nunatak.decoding.hypothesis import Search
 from nunatak.errors import UserError, report_errors
 from nunatak.files import atomic_write, read_lines
 from nunatak.lm.model import LanguageModel
@@ -83,6 +82,9 @@ def cached_log_probs(recordings: list[Path], cache_dir: Path) -> list[Tensor]:
             with torch.no_grad(), atomic_write(paths[recording]) as file:
                 torch.save(model(inputs.input_values).logits[0][:, columns].log_softmax(-1), file)
     return [torch.load(path, weights_only=True) for path in paths.values()]
+
+
+Search = GreedySearch | BeamSearch
 
 
 def in_batches(search: Search, batch_size: int, log_probs: list[Tensor]) -> list[str]:

@@ -6,9 +6,7 @@ speed: greedy and beam search from stored features to text, after a warm-up.
 lm: errors with an n-gram against greedy search. Half of the speakers tune, the others are scored.
 """
 
-import gzip
 import sys
-import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -18,32 +16,29 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from nunatak.batching.train_data import LoaderConfig
+from nunatak.batching.config import LoaderConfig
 from nunatak.checkpoints.file import load_checkpoint
-from nunatak.config import Settings, option, parse_flags
-from nunatak.config_files import find_config, read_config
+from nunatak.config import option, parse_flags
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.evaluate import SetDecoder, duration
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.graph.search import GRAPH_METHODS
-from nunatak.decoding.lockstep import Lockstep
-from nunatak.decoding.methods import Decoder
+from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel
+from nunatak.decoding.search import SearchFolders
+from nunatak.decoding.sets import SetDecoder, duration
 from nunatak.decoding.tuning import as_flags, tune
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
-from nunatak.files import json_line
-from nunatak.models.config import ModelConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
-from nunatak.recipe.asr_flags import DECODE_GROUPS, TRAIN_GROUPS
 from nunatak.recipe.find import find_recipe, load_datamodule
-from nunatak.recipe.flags import Folders
-from nunatak.tasks.ctc import CtcTask
+from nunatak.recipe.scripts import make_run, parse_train_flags
+from nunatak.recipe.train import build_trainer
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.loading import load_task
 from nunatak.text.scoring import align, confidence_interval, error_rate, scoring_units
-from nunatak.text.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -69,8 +64,8 @@ class Options:
 
 
 class Benchmark:
-    def __init__(self, options: Options, loader: LoaderConfig, scratch: Path) -> None:
-        self.options, self.loader, self.scratch = options, loader, scratch
+    def __init__(self, options: Options, loader: LoaderConfig) -> None:
+        self.options, self.loader = options, loader
         self.work = WorkDir(options.work_dir)
         self.recipe = find_recipe(self.work.remembered().get("recipe", "librispeech"))
         self.module = load_datamodule(self.recipe)()
@@ -82,56 +77,48 @@ class Benchmark:
         self.dev = CutIndex([manifests.path(part) for part in parts])
         self.device = pick_device(Placement(), options.device)
         self.path = options.checkpoint or self.work.root / "exp/best-valid-loss.pt"
-        name = options.untrained
-        self.state = self._untrained(name) if name else load_checkpoint(self.path)
+        self.group = Group(Placement(), self.device)
+        if options.untrained:
+            self.task = self._untrained(options.untrained)
+        else:
+            self.task = load_task(load_checkpoint(self.path), self.path, AsrTask, self.recipe)
 
-    def _untrained(self, name: str) -> dict[str, Any]:
-        conf, groups = self.recipe / "conf", [Folders, *TRAIN_GROUPS, *DECODE_GROUPS]
-        settings = Settings(groups)
-        for layer in read_config(find_config(name, conf), groups, conf).values():
-            settings.override(layer)
-        tokenizer, features = load_tokenizer(self.work.lang_dir()), self.dev.feature_config()
-        if features is None:
-            raise UserError(f"{self.work.fbank} holds no features. Run stage 1.")
-        task = CtcTask(settings[ModelConfig], tokenizer, features)
-        return {**task.description(), "model": task.model.state_dict()}
-
-    def cuts(self, rows: np.ndarray) -> CutIndex:
-        """These rows of dev, which may repeat."""
-        path = Path(tempfile.mkdtemp(dir=self.scratch)) / "cuts.jsonl.gz"
-        with gzip.open(path, "wt", encoding="utf-8") as file:
-            file.writelines(json_line(self.dev[row]) for row in rows.tolist())
-        index = CutIndex([path])
-        index.folder = self.dev.folder  # where its features are
-        return index
+    def _untrained(self, name: str) -> AsrTask:
+        module = type(self.module)
+        flags = ["--work-dir", str(self.work.root), "--config", name]
+        run = make_run(module, *parse_train_flags(module, None, flags), self.group)
+        task = build_trainer(run).task
+        assert isinstance(task, AsrTask)
+        return task.eval()
 
     def sample(self) -> CutIndex:
         rows = np.linspace(0, len(self.dev) - 1, self.options.utterances)
-        return self.cuts(np.unique(rows.astype(int)))
+        return self.dev.select(np.unique(rows.astype(int)))
 
     def open(self, method: Any, precision: Any = "auto") -> SetDecoder:
-        model = AcousticModel(self.state, self.path, self.device, PrecisionConfig(precision))
+        model = AcousticModel(self.task, self.path, self.device, PrecisionConfig(precision))
         search = SearchConfig(method, self.options.lm, k2_python=self.options.k2_python)
         if method == "ctc-beam-search":
             search = replace(search, beam_size=self.options.beam_size)
-        folders = self.work.data / "lm", self.work.lang_dir()
-        decoder = Decoder(model, search.for_method(()), *folders)
-        return SetDecoder(decoder, self.loader, None, Lockstep(Group(Placement(), self.device)))
+        folders = SearchFolders(lm=self.work.data / "lm", graphs=self.work.lang_dir())
+        return SetDecoder(
+            open_search(model, search.for_method(()), folders), self.group, self.loader
+        )
 
     def batches(self) -> bool:
         cuts, is_same = self.sample(), True
         has_k2 = self.options.k2_python or k2_imports()
         methods = [*GRAPH_METHODS[: None if has_k2 else 2], "ctc-beam-search"]
-        if any(name.startswith("decoder.") for name in self.state["model"]):
+        if "attention" in self.task.model.heads:
             methods.append("attention-decoder")
         print(f"Texts that differ between batches of 1 and of {len(cuts)}, in fp32")
         for method in methods:
             sets = self.open(method, "fp32")
-            with closing(sets.decoder):
+            with closing(sets.search):
                 runs = [replace(sets, batch_size=n).decode(method, cuts) for n in (1, len(cuts))]
             texts = ([row.hypotheses[0].text for row in rows] for rows in runs)
             differing = sum(a != b for a, b in zip(*texts, strict=True))
-            print(f"  {method:24} {sets.decoder.backend:14} {differing}", flush=True)
+            print(f"  {method:24} {sets.search.backend:14} {differing}", flush=True)
             is_same &= not differing
         return is_same
 
@@ -139,7 +126,7 @@ class Benchmark:
         hours = self.options.hours
         hours = 20 * (self.device.type == "cuda") if hours is None else hours
         repeats = max(1, int(np.ceil(hours * 3600 / duration(self.dev))))
-        cuts, sample = self.cuts(np.tile(np.arange(len(self.dev)), repeats)), self.sample()
+        cuts, sample = self.dev.select(np.tile(np.arange(len(self.dev)), repeats)), self.sample()
         runs = [("ctc-decoding", None, cuts), ("ctc-decoding", 1, sample)]
         if not self.options.untrained:  # random weights give the beam search nothing to prune
             runs.append(("ctc-beam-search", None, cuts))
@@ -147,7 +134,7 @@ class Benchmark:
         speeds = []
         for method, size, timed in runs:
             sets = replace(self.open(method), batch_size=size)
-            if sets.decoder.uses_beam and not sets.decoder.lm_files:
+            if method == "ctc-beam-search" and not sets.search.lm_files:
                 raise UserError("the beam search is timed with an n-gram. Give --lm.")
             sets.decode("warm-up", sample if size or self.device.type == "cpu" else self.dev)
             wall, cpu = time.perf_counter(), time.process_time()
@@ -168,14 +155,14 @@ class Benchmark:
             raise UserError(
                 "dev has one speaker, so none is left to score. Leave out the lm check."
             )
-        tuning, scoring = (self.cuts(np.flatnonzero(numbers % 2 == half)) for half in (0, 1))
+        tuning, scoring = (self.dev.select(np.flatnonzero(numbers % 2 == half)) for half in (0, 1))
         metric, counts = self.module.metric, []
         print(f"Scored on {len(scoring)} utterances of {len(names) // 2} speakers; the others tune")
         for method in ("ctc-decoding", *self.options.lm_methods):
             sets = self.open(method)
-            with closing(sets.decoder) as decoder:
-                if decoder.open_scales:
-                    decoder.scales = tune(sets, {"dev": tuning}, metric, self.options.tune_duration)
+            with closing(sets.search) as search:
+                if search.open_scales:
+                    search.scales |= tune(sets, {"dev": tuning}, metric, self.options.tune_duration)
                 scored = [
                     align(name, *(scoring_units(text, metric) for text in (reference, best.text)))
                     for name, reference, (best,) in sets.decode(method, scoring)
@@ -185,7 +172,7 @@ class Benchmark:
             print(
                 f"  {method:16} {metric.upper()} {error_rate(scored):.2f}% ({interval})"
                 f"  {counts[-1]} errors, {1 - counts[-1] / max(counts[0], 1):.1%} fewer than greedy"
-                f"  {as_flags(decoder.scales)}",
+                f"  {as_flags(search.scales)}",
                 flush=True,
             )
 
@@ -193,17 +180,16 @@ class Benchmark:
 def main() -> None:
     settings = parse_flags([Options, LoaderConfig], __doc__)
     options = settings[Options]
-    with tempfile.TemporaryDirectory() as scratch:
-        benchmark = Benchmark(options, settings[LoaderConfig], Path(scratch))
-        device, threads = benchmark.device, torch.get_num_threads()
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-        precision = "bf16" if PrecisionConfig().uses_bf16(device) else "fp32"
-        print(f"{name}, {precision}, {threads} threads, torch {torch.__version__}")
-        is_same = "batches" not in options.checks or benchmark.batches()
-        if "speed" in options.checks:
-            benchmark.speed()
-        if "lm" in options.checks:
-            benchmark.lm()
+    benchmark = Benchmark(options, settings[LoaderConfig])
+    device, threads = benchmark.device, torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    precision = "bf16" if PrecisionConfig().uses_bf16(device) else "fp32"
+    print(f"{name}, {precision}, {threads} threads, torch {torch.__version__}")
+    is_same = "batches" not in options.checks or benchmark.batches()
+    if "speed" in options.checks:
+        benchmark.speed()
+    if "lm" in options.checks:
+        benchmark.lm()
     if not is_same:
         sys.exit("The text depends on the batch size.")
 

@@ -22,6 +22,7 @@ import torch
 from generated_corpus import write_generated
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.batching.augment import SpeedPerturb
 from nunatak.batching.plan import Planner, PlanSettings, frames_at_speed
 from nunatak.config import option, parse_flags
 from nunatak.data.index import CutIndex
@@ -29,8 +30,9 @@ from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.dist import Placement
 from nunatak.errors import UserError, report_errors
 from nunatak.ranks.group import Group
-from nunatak.recipe.asr import SPEEDS, build_task_and_data, parse_train_flags
 from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.scripts import make_run, parse_train_flags
+from nunatak.recipe.train import build_trainer
 
 RECIPE = find_recipe("librispeech")
 TRAIN_FLAGS = ["--config", "tiny", "--device", "cpu", "--num-workers", "2", "--memory-gb", "0"]
@@ -78,9 +80,9 @@ def measure_start(work: Path, cuts: int) -> None:
 def worker_megabytes(work: Path, batches: int) -> list[float]:
     """The larger worker's private memory after each quarter of the batches."""
     module = load_datamodule(RECIPE)
-    settings = parse_train_flags(module, None, [*TRAIN_FLAGS, "--work-dir", str(work)])
+    settings, flags = parse_train_flags(module, None, [*TRAIN_FLAGS, "--work-dir", str(work)])
     group, others = Group(Placement(), torch.device("cpu")), multiprocessing.active_children()
-    steps = build_task_and_data(module(), settings, group)[1].steps(1)
+    steps = build_trainer(make_run(module, settings, flags, group)).data.steps(1)
     sizes = []
     for _ in range(4):
         for _ in islice(steps, batches // 4):
@@ -105,7 +107,7 @@ def measure_padding(work: WorkDir) -> None:
     print("padding at --max-duration, with speed perturbation")
     for copies in (1, 20):
         for buckets in (16, 32):
-            lengths, plain = np.tile(frames, copies), PlanSettings(0, buckets, SPEEDS)
+            lengths, plain = np.tile(frames, copies), PlanSettings(0, buckets, SpeedPerturb.speeds)
             shares = {
                 s: padding_share(lengths, replace(plain, max_frames=s * FRAMES_PER_SECOND))
                 for s in (200, 500, 1000)

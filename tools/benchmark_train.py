@@ -29,7 +29,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from nunatak.batching.batch import Batch
-from nunatak.batching.train_data import LoaderConfig, PlannedData, StepBatches
+from nunatak.batching.config import LoaderConfig
+from nunatak.batching.train_data import StepBatches
 from nunatak.config import Parser, Settings, option
 from nunatak.data.workdir import WorkDir
 from nunatak.dist import Placement, pick_device
@@ -37,15 +38,17 @@ from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, write_text
 from nunatak.logs import log_to_terminal
 from nunatak.models.config import ModelConfig
-from nunatak.optim.optimizers import OptimizerConfig
 from nunatak.precision import PrecisionConfig
+from nunatak.ranks.config import LaunchConfig
 from nunatak.ranks.group import Group
-from nunatak.ranks.launch import LaunchConfig
-from nunatak.recipe.asr import build_task_and_data, parse_train_flags
 from nunatak.recipe.find import find_recipe, load_datamodule
-from nunatak.tasks.ctc import CtcTask
+from nunatak.recipe.scripts import make_run, parse_train_flags
+from nunatak.recipe.train import build_trainer
+from nunatak.run import Run
+from nunatak.tasks.base import Task
 from nunatak.text.tokenizer import SOS_EOS_ID
-from nunatak.training.config import SpeedConfig
+from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.loop import Trainer
 from nunatak.training.stepper import Stepper
 
 ICEFALL_RECIPE = "egs/aishell/ASR/conformer_ctc"
@@ -85,21 +88,28 @@ class Contender(Protocol):
 
 
 class Ours:
-    def __init__(self, task: CtcTask, data: PlannedData, settings: Settings, group: Group) -> None:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
+        task, data = trainer.task, trainer.data
         self.model: torch.nn.Module = task
-        self._device = group.device
-        precision = settings[PrecisionConfig]
-        self.uses_bf16 = precision.uses_bf16(group.device)
-        stepper = Stepper(task, settings[OptimizerConfig], precision, group, settings[SpeedConfig])
-        stepper.speed_up(map(data.dummy_batch, data.planner.shapes))
-        if group.device.type == "cuda":  # cuDNN times its kernels once for each shape
-            for shape in data.planner.shapes:
+        self._device, precision = run.group.device, run[PrecisionConfig]
+        self.uses_bf16 = precision.uses_bf16(self._device)
+        stepper = Stepper(
+            task,
+            trainer.optimizer,
+            run.group,
+            precision=precision,
+            speed=run[SpeedConfig],
+            grad_clip=run[TrainConfig].grad_clip,
+        )
+        stepper.speed_up(map(data.dummy_batch, data.shapes))
+        if self._device.type == "cuda":  # cuDNN times its kernels once for each shape.
+            for shape in data.shapes:
                 stepper.warm_up(data.dummy_batch(shape))
         self._stepper = stepper
 
     def step(self, step: StepBatches) -> Tensor:
         counts = self._stepper.task.counts(step.batches[0])
-        return self._stepper.step(step.batches, step.seeds, counts, lr=1e-5)
+        return self._stepper.step(step.batches, step.seeds, counts, rate_factor=0.01)
 
     def forward(self, batch: Batch) -> object:
         return self.model.eval()(batch.to(self._device))
@@ -121,11 +131,11 @@ def _import_icefall(checkout: Path) -> dict[str, ModuleType]:
 class Icefall:
     """Its model and optimiser, with the settings and the read-backs of its train.py."""
 
-    def __init__(self, checkout: Path, task: CtcTask, device: torch.device, bf16: bool) -> None:
-        modules, config = _import_icefall(checkout), task.model.config
+    def __init__(self, checkout: Path, task: Task, run: Run, bf16: bool) -> None:
+        modules, config, device = _import_icefall(checkout), run[ModelConfig], run.group.device
         self.model = modules["conformer"].Conformer(
             num_features=task.features.num_mel_bins,
-            num_classes=task.tokenizer.vocab_size,
+            num_classes=task.tokenizers[0].vocab_size,
             subsampling_factor=config.subsampling_factor,
             d_model=config.attention_dim,
             nhead=config.nhead,
@@ -208,30 +218,29 @@ def _flops_per_audio_second(forward: Callable[[Batch], object], batch: Batch) ->
     return 3 * counter.get_total_flops() / batch.seconds
 
 
-def _settings(options: Options, flags: Sequence[str]) -> tuple[Any, Settings]:
+def _run(options: Options, flags: Sequence[str]) -> Run:
     assert options.work_dir
     recipe = WorkDir(options.work_dir).remembered().get("recipe", "aishell")
     module = load_datamodule(find_recipe(recipe))
     place = ["--work-dir", str(options.work_dir), "--config", options.config]
-    settings = parse_train_flags(module, None, [*place, *flags])
-    return module(settings[module.Options]), settings
+    settings, given = parse_train_flags(module, None, [*place, *flags])
+    device = pick_device(Placement(), settings[LaunchConfig].device)
+    return make_run(module, settings, given, Group(Placement(), device))
 
 
 def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any]:
     log_to_terminal()
-    module, settings = _settings(options, [*flags, *FAST_FLAGS.get(name, ())])
-    device = pick_device(Placement(), settings[LaunchConfig].device)
-    group, is_gpu = Group(Placement(), device), device.type == "cuda"
-    task, data, *_ = build_task_and_data(module, settings, group)
-    steps = data.steps(1)
+    run = _run(options, [*flags, *FAST_FLAGS.get(name, ())])
+    device, trainer = run.group.device, build_trainer(run)
+    is_gpu, steps = device.type == "cuda", trainer.data.steps(1)
 
     started = _clock(device)
     contender: Contender
     if options.icefall_dir and name.startswith("icefall"):
-        contender = Icefall(options.icefall_dir, task, device, name.endswith("bf16"))
+        contender = Icefall(options.icefall_dir, trainer.task, run, name.endswith("bf16"))
     else:
-        contender = Ours(task, data, settings, group)
-    del task
+        contender = Ours(trainer, run)
+    del trainer
     for step in islice(steps, options.untimed_steps or (20 if is_gpu else 1)):
         contender.step(step)
     warm, cpu_started = _clock(device), time.process_time()
@@ -266,7 +275,8 @@ def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any
 
 def _contenders(options: Options, settings: Settings, device: torch.device) -> Sequence[Name]:
     theirs: list[Name] = ["icefall", "icefall-bf16"] if device.type == "cuda" else ["icefall"]
-    names = options.contenders or [*theirs * bool(options.icefall_dir), "ours"]
+    usual: list[Name] = [*theirs, "ours"] if options.icefall_dir else ["ours"]
+    names = options.contenders or usual
     if any(name.startswith("icefall") for name in names):
         if not options.icefall_dir:
             raise UserError("to measure icefall, give its checkout with --icefall-dir.")
@@ -304,8 +314,8 @@ def main() -> None:
         source = options.work_dir or f"{options.generated_cuts:,} generated cuts"
         is_generated = options.work_dir is None
         options = replace(options, work_dir=options.work_dir or Path(scratch))
-        settings = _settings(options, flags)[1]
-        device = pick_device(Placement(), settings[LaunchConfig].device)
+        run = _run(options, flags)
+        settings, device = run.settings, run.group.device
         names = _contenders(options, settings, device)
         if is_generated:
             recordings = min(300, options.generated_cuts)

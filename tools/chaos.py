@@ -25,8 +25,8 @@ import torch
 from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import option, parse_flags
 from nunatak.errors import UserError, report_errors
-from nunatak.recipe.asr import train_main
 from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.scripts import train_main
 
 # Ranks are forked from a process that has imported torch, so kills land in the run, not in imports.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -105,7 +105,7 @@ def kill_once(
 
 def main() -> int:
     options = parse_flags([Options], __doc__)[Options]
-    CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.asr"])
+    CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.train"])
     choose, moments, identical = random.Random(options.seed), Counter[str](), 0
     with tempfile.TemporaryDirectory() as folder:
         reference = Path(folder) / "unbroken"

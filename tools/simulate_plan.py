@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.batching.augment import SpeedPerturb
 from nunatak.batching.plan import Plan, Planner, PlanSettings, frames_at_speed
 from nunatak.config import option, parse_flags
 from nunatak.data.cuts import cut_frames, read_manifest
 from nunatak.errors import UserError, report_errors
-from nunatak.recipe.asr import SPEEDS
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def main() -> None:
     frames = np.random.default_rng(0).choice(lengths, count)
     limit = round(options.max_duration * FRAMES_PER_SECOND)
     planner = Planner(
-        frames, np.ones_like(frames), PlanSettings(limit, options.num_buckets, SPEEDS)
+        frames, np.ones_like(frames), PlanSettings(limit, options.num_buckets, SpeedPerturb.speeds)
     )
     plan = planner.plan(epoch=1)
     print(f"{count} cuts in {len(plan)} batches of {len(planner.shapes)} shapes\n")

@@ -3,35 +3,20 @@
     recognizer = nunatak.Recognizer("exp/best-valid-loss.pt")
     recognizer.transcribe("talk.mp3").text
 
-See docs/transcribing.md.
+`__init__.pyi` lists the stable names, and docs/python-api.md describes them. Each is imported when
+it is first used, since torch takes seconds to import.
 """
 
-import importlib
 import os
-from typing import Any
+
+import lazy_loader
 
 from nunatak import moved
 
 __version__ = "0.1.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # By default torch's threads spin for milliseconds between operations. On cores that another
-# process also wants, that makes a small model twenty times slower. Read when torch is imported.
+# process also wants, that makes a small model twenty times slower. torch reads this on import.
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 moved.keep_old_paths()
-
-_HOMES = {  # imported on first use, since torch takes seconds
-    "Recognizer": "nunatak.transcribe.recognizer",
-    "Transcript": "nunatak.transcribe.transcript",
-    "UserError": "nunatak.errors",
-    "Word": "nunatak.transcribe.transcript",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'nunatak' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return [*globals(), *_HOMES]

@@ -155,6 +155,21 @@ def suggestion(name: str, known: Iterable[str], prefix: str) -> str:
     return f"Did you mean {prefix}{close[0].replace('_', '-')}?" if close else "See --help."
 
 
+def from_values(group: type[Group], values: Mapping[str, Any]) -> Group:
+    """A dataclass from those of `values` that are its fields. JSON's lists become tuples again."""
+    names = {field.name for field in dataclasses.fields(group)}  # type: ignore[arg-type]
+    own = {name: value for name, value in values.items() if name in names}
+    return group(**{name: tuple(v) if isinstance(v, list) else v for name, v in own.items()})
+
+
+def from_keywords(groups: Sequence[type], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a Python caller's options as their flags would be checked. None means not given."""
+    options, given = options_of(groups), {k: v for k, v in keywords.items() if v is not None}
+    for name in given.keys() - options.keys():
+        raise UserError(f"unknown flag {flag(name)}. {suggestion(name, options, '--')}")
+    return {name: options[name].convert(str(value), flag(name)) for name, value in given.items()}
+
+
 class Settings:
     """The frozen values of several option groups. `settings[Group]` gives one group's dataclass.
 
@@ -176,12 +191,8 @@ class Settings:
         """A copy in which `values` win."""
         return Settings(self._groups, *self._layers, values)
 
-    def override(self, values: Mapping[str, Any]) -> None:
-        vars(self).update(vars(self.updated(values)))
-
     def __getitem__(self, group: type[Group]) -> Group:
-        names = [name for name in options_of([group]) if not self.is_auto(name)]
-        return group(**{name: self._values[name] for name in names})
+        return from_values(group, {k: v for k, v in self._values.items() if not self.is_auto(k)})
 
     def is_auto(self, name: str) -> bool:
         return self._options[name].metadata["takes_auto"] and self._values[name] == "auto"

@@ -76,12 +76,14 @@ def config_layers(
     """
     files = read_config(path, groups, conf_dir)
     chosen = ChainMap(dict(flags), *reversed(files.values()))
-    models = (chosen.get("encoder", "conformer"), chosen.get("model", "ctc"))
+    models = (chosen.get("encoder"), chosen.get("model", "ctc"))
     layers: list[dict[str, Any]] = []
     waiting: list[Path] = []
     for file, values in files.items():
         layers.append(values)
-        waiting += (file.with_stem(f"{file.stem}-{model}") for model in models)
+        waiting += (
+            file.with_stem(f"{file.stem}-{model}") for model in models if model and "/" not in model
+        )
         # A shared config's variants wait for the recipe's changes to that config, and so win.
         if file.parent != SHARED_CONFIGS or conf_dir / file.name not in files:
             for variant in filter(Path.is_file, waiting):

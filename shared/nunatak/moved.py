@@ -8,11 +8,11 @@ from types import ModuleType
 
 NEW_PATHS = {
     "nunatak.checkpoint": "nunatak.checkpoints.file",
-    "nunatak.cli.decode": "nunatak.recipe.decode",
+    "nunatak.cli.decode": "nunatak.recipe.scripts",
     "nunatak.cli.recipes": "nunatak.recipe.find",
     "nunatak.cli.step": "nunatak.recipe.prepare_step",
-    "nunatak.cli.train": "nunatak.recipe.asr",
-    "nunatak.cli.train_tts": "nunatak.recipe.tts",
+    "nunatak.cli.train": "nunatak.recipe.scripts",
+    "nunatak.cli.train_tts": "nunatak.recipe.scripts",
     "nunatak.data.audio": "nunatak.audio.io",
     "nunatak.data.demo": "nunatak.prepare.demo",
     "nunatak.data.features": "nunatak.audio.fbank",

@@ -4,8 +4,7 @@ import soundfile
 from lhotse import Fbank, FbankConfig
 
 from nunatak.audio.fbank import FeatureConfig, compute_fbank
-from nunatak.audio.io import AudioError, read_audio, resample
-from nunatak.batching import augment
+from nunatak.audio.io import AudioError, read_audio
 
 
 def tone(rate, seconds=1.0):
@@ -56,34 +55,3 @@ def test_features_of_any_length(samples):
     assert features.shape == (max(1, (samples + 80) // 160), 80) and np.isfinite(features).all()
     if samples >= 400:
         assert np.array_equal(features, Fbank(FbankConfig(num_mel_bins=80)).extract(audio, 16000))
-
-
-@pytest.mark.parametrize("speed", [0.9, 1.1])
-def test_speed_on_stored_features_is_close_to_resampling(real_data, speed):
-    config, samples = FeatureConfig(), read_audio(real_data / "aishell/BAC009S0724W0121.wav", 16000)
-    true = compute_fbank(resample(samples, round(100 * speed), 100), config)
-    stretched = augment.stretch(compute_fbank(samples, config), len(true))
-    ours = augment.shift_pitch(stretched, speed, config.bin_frequencies())
-    assert np.abs(ours - true).mean() < 0.55 * np.abs(stretched - true).mean()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_spec_augment_keeps_to_its_limits(seed):
-    rng = np.random.default_rng(seed)
-    features = rng.normal(size=(int(rng.choice([1, 7, 300, 3000])), 80)).astype("float32")
-    before = features.copy()
-    changed = augment.spec_augment(
-        features, augment.AugmentConfig(spec_aug_time_warp_factor=0), rng
-    )
-    masked = changed != features
-    assert np.array_equal(features, before) and changed.dtype == np.float32
-    assert masked.all(axis=1).mean() <= 0.15 and masked.all(axis=0).sum() <= 2 * 27
-    assert augment.spec_augment(features, augment.AugmentConfig(), rng).shape == features.shape
-
-
-def test_noise_is_mixed_at_10_to_20_db():
-    rng = np.random.default_rng(0)
-    speech, noise = rng.normal(size=(200, 80)), rng.normal(-9, 1, size=(30, 80))
-    for _ in range(20):
-        added = np.exp(augment.mix_noise(speech, noise, rng)).sum() - np.exp(speech).sum()
-        assert 10 <= 10 * np.log10(np.exp(speech).sum() / added) <= 20

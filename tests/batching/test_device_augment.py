@@ -1,6 +1,7 @@
 """Batched features against lhotse's and the plain loader's, and the corpus in memory."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,12 +9,12 @@ import torch
 from lhotse import Fbank, FbankConfig
 
 from helpers import last_checkpoint, same_weights, train_here
+from nunatak.audio.batched_fbank import change_speed, fbank
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import read_audio, resample
-from nunatak.batching.augment import AugmentConfig
+from nunatak.batching.augment import MixNoise, SpecAugment
+from nunatak.batching.config import AugmentConfig
 from nunatak.batching.dataset import SpeechDataset
-from nunatak.batching.device_augment import change_speed, fbank
-from nunatak.batching.device_dataset import RawDataset
 from nunatak.batching.loader import BatchLoader
 from nunatak.batching.plan import FILLER_BATCH, BatchRequest, Shape
 from nunatak.batching.reader import CutReader
@@ -56,20 +57,19 @@ def test_real_speech_of_mixed_lengths_and_speeds_matches_lhotse(real_data, rate)
 @pytest.mark.parametrize("on_the_fly", [False, True])
 @pytest.mark.parametrize("kind", ["masks", "noise", "two views", "no masks", "validation"])
 def test_batches_equal_the_plain_ones_whatever_else_is_in_them(cuts, on_the_fly, kind):
-    options = {
-        "on_the_fly": on_the_fly,
-        "augmentation": AugmentConfig(
-            enable_spec_aug=kind != "no masks", spec_aug_time_warp_factor=10
-        ),
-        "noise": cuts if kind == "noise" else None,
-        "two_view_mask_ratio": 2.5 if kind == "two views" else None,
+    masks = SpecAugment(AugmentConfig(spec_aug_time_warp_factor=10))
+    transforms = {
+        "masks": [masks],
+        "noise": [MixNoise(cuts), masks],
+        "two views": masks.in_two_views(2.5),
     }
+    dataset = SpeechDataset(
+        cuts, CONFIG, transforms=transforms.get(kind, ()), on_the_fly=on_the_fly
+    )
     how = {"speeds": (1.0,), "epoch": 0} if kind == "validation" else {}
     requests = [request(cuts, range(7), **how), request(cuts, [5], **how), FILLER_BATCH]
-    fast = load(RawDataset(cuts, CONFIG, **options), *requests)
-    for got, plain in zip(
-        fast, load(SpeechDataset(cuts, CONFIG, **options), *requests), strict=True
-    ):
+    fast = load(replace(dataset, on_device=True), *requests)
+    for got, plain in zip(fast, load(dataset, *requests), strict=True):
         assert (got.ids, got.seconds) == (plain.ids, plain.seconds)
         for name in ("features", "second_view", "feature_lengths", "weights"):
             torch.testing.assert_close(
@@ -89,9 +89,9 @@ def test_training_on_device_features_follows_the_plain_run(work):
 
 
 def test_unreadable_cuts_are_named_and_the_others_kept(cuts, tmp_path):
-    for archive in cuts.folder.glob("*train*/*.lca"):
+    for archive in cuts.folder_of(0).glob("*train*/*.lca"):
         archive.write_bytes(archive.read_bytes()[:-500])
-    [batch] = load(RawDataset(cuts, CONFIG), request(cuts, [len(cuts) - 1, 0]))
+    [batch] = load(SpeechDataset(cuts, CONFIG, on_device=True), request(cuts, [len(cuts) - 1, 0]))
     assert batch.ids == [cuts[0]["id"]] and batch.weights.tolist() == [1, 0, 0]
     assert cuts[len(cuts) - 1]["id"] in batch.unreadable[0]
 
@@ -100,7 +100,7 @@ def test_the_short_way_reads_what_lhotse_reads(cuts):
     reader = CutReader(cuts, CONFIG, audio=False, room=1e9)
     for row in [*range(len(cuts))] * 2:
         features = reader.read(row, cuts[row])
-        assert np.array_equal(features, load_features(cuts[row], cuts.folder))
+        assert np.array_equal(features, load_features(cuts[row], cuts.folder_of(0)))
         features += 1  # must not reach what is kept
 
 
@@ -109,14 +109,14 @@ def test_what_workers_have_read_stays_in_memory_if_all_fits(cuts, room, is_kept)
     dataset = SpeechDataset(cuts, CONFIG, memory_bytes=room)
     requests = [request(cuts, [0, 1]), request(cuts, [2])]
     before = load(dataset, *requests, workers=2)
-    for archive in cuts.folder.glob("*/*.lca"):
+    for archive in cuts.folder_of(0).glob("*/*.lca"):
         status = archive.stat()  # wiped, with no sign of it in size or time
         archive.write_bytes(bytes(status.st_size))
         os.utime(archive, ns=(status.st_atime_ns, status.st_mtime_ns))
     for first, again in zip(before, load(dataset, *requests), strict=True):
         assert torch.equal(first.features, again.features) == is_kept
         assert bool(again.unreadable) != is_kept
-    for archive in cuts.folder.glob("*/*.lca"):
+    for archive in cuts.folder_of(0).glob("*/*.lca"):
         archive.write_bytes(b"junk")
     assert all(batch.unreadable for batch in load(dataset, *requests))
 

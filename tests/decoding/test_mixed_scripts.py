@@ -7,6 +7,7 @@ import torch
 
 from nunatak.decoding.ctc.alignment import align_words
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
+from nunatak.decoding.ctc.seams import find_seam, join_at_seams
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
 from nunatak.lm.hotwords import Hotwords
@@ -16,7 +17,6 @@ from nunatak.lm.train import train_ngram
 from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer
 from nunatak.text.words import split_words
-from nunatak.transcribe.stitch import find_seam, join_at_seams
 from nunatak.transcribe.transcript import Transcript, Word
 
 SEGMENTED = ["今天 天气 很 好", "播放 GOOD NIGHT 这 首 歌", "GOOD 天气", "今天 播放 GO", "NIGHT GO"]

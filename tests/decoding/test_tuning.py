@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from nunatak.decoding.methods import DEFAULT_SCALES
+from nunatak.decoding.search import DEFAULT_SCALES
 from nunatak.decoding.tuning import GRIDS, search_grid
 
 NAMES = ["lm_scale", "length_bonus"]

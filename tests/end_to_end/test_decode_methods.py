@@ -110,9 +110,9 @@ def test_attention_scores_are_those_of_one_sequence_alone(trained, monkeypatch):
     ]
     expected = []
     for samples, found in zip(noise, lists, strict=True):
-        alone = model.encode(model.batch([samples]), keep_hidden=True)
+        alone = model.encode(model.batch([samples]), ("log_probs", "hidden"))
         expected += [model.attention_scores(alone, [h.tokens])[0] for h in found]
-    outputs = model.encode(model.batch(noise), keep_hidden=True)
+    outputs = model.encode(model.batch(noise), ("log_probs", "hidden"))
     for budget in (1, 2500, 1 << 25):
         monkeypatch.setattr(attention, "_VALUES_AT_ONCE", budget)
         scored = attention.add_attention_scores(model, outputs, lists)

@@ -11,19 +11,17 @@ import transformers
 
 from helpers import decode_here, last_checkpoint, same_weights, train_here
 from nunatak import Recognizer
-from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import read_audio
 from nunatak.checkpoints.file import load_checkpoint
 from nunatak.decoding.model import AcousticModel
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.files import read_records
-from nunatak.models.config import ModelConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.pretrained.transfer import transfer_weights
-from nunatak.tasks.ctc import CtcTask
 from nunatak.text.tokenizer import CharTokenizer, tokenizer_from_state
+from small_models import load_asr_task, make_asr_task
 
 VOCABULARY = ["|", *"abcdeghiklmnoprstuvw", "[UNK]", "[PAD]"]  # the corpus also has a y
 
@@ -60,7 +58,12 @@ def test_a_new_vocabulary_keeps_shared_rows_and_frozen_layers_stay(work, start):
     before, after = load_checkpoint(start), last_checkpoint(work / "exp")
     assert after["step"] == 2 and after["model_config"] == before["model_config"]
     same = {k for k, tensor in after["model"].items() if torch.equal(tensor, before["model"][k])}
-    frozen = ("feature_norm.", "subsampling.", "layers.0.", "decoder.layers.")
+    frozen = (
+        "encoder.feature_norm.",
+        "encoder.subsampling.",
+        "encoder.layers.0.",
+        "decoder.layers.",
+    )
     assert same == {name for name in after["model"] if name.startswith(frozen)}
     old, new = (tokenizer_from_state(state["tokenizer"]).symbols for state in (before, after))
     for name in ("output.weight", "decoder.embedding.weight", "decoder.output.bias"):
@@ -70,12 +73,13 @@ def test_a_new_vocabulary_keeps_shared_rows_and_frozen_layers_stay(work, start):
 
 @pytest.mark.parametrize("model", ["sc_ctc", "hc_ctc"])
 def test_tokens_in_another_order_and_case_give_the_same_model(model):
-    config = ModelConfig(model, 8, 2, 8, 2, subsampling_channels=2, inter_layers=(1,))
+    sizes = {"attention_dim": 8, "nhead": 2, "feedforward_dim": 8, "num_encoder_layers": 2}
+    sizes |= {"subsampling_channels": 2, "inter_layers": (1,)}
     tasks = []
     for letters in ("abcde", "EDCBA"):  # as many tokens as the model is wide
         tokenizer = CharTokenizer(["<blk>", "<sos/eos>", "<unk>", *letters])
         inner = [tokenizer] * (model == "hc_ctc")
-        tasks.append(CtcTask(config, tokenizer, FeatureConfig(), inter_tokenizers=inner).eval())
+        tasks.append(make_asr_task([tokenizer, *inner], model=model, **sizes).eval())
     transfer_weights(*tasks)
     batch = torch.randn(1, 30, 80), torch.tensor([30])
     old, new = (task.model(*batch).log_probs for task in tasks)
@@ -106,7 +110,7 @@ def test_refusals(work, start, tmp_path):
         ([start, "--init-step", "true", "--max-steps", 3], "Raise --max-steps"),
         ([start, "--init-optimizer", "true", "--tokenizer", "char"], "only the same tokens"),
         ([start, "--attention-dim", 64], "--attention-dim cannot change"),
-        ([start, "--freeze", "encoder"], "matches nothing. The model has: subsampling layers.0"),
+        ([start, "--freeze", "joiner"], "matches nothing. The model has: subsampling layers.0"),
         ([start, "--freeze-layers", 3], "has 2 encoder layers"),
         ([start, "--freeze", "*"], "nothing to train"),
         ([work / "exp/epoch-1.pt"], "another --exp-dir"),
@@ -129,16 +133,18 @@ def test_refusals(work, start, tmp_path):
 def test_a_batch_gives_what_transformers_gives_for_each_alone(kind, settings, tmp_path):
     theirs, rng = tiny_model(tmp_path / "model", kind, **settings), np.random.default_rng(0)
     path = local_checkpoint(tmp_path / "model")
-    ours = AcousticModel(load_checkpoint(path), path, torch.device("cpu"), PrecisionConfig())
+    ours = AcousticModel(
+        load_asr_task(load_checkpoint(path), path), path, torch.device("cpu"), PrecisionConfig()
+    )
     sizes = [9000, 400, 719, 720, 879, 880, 1039, 1040, *rng.integers(400, 9000, 8)]
     recordings = [rng.normal(0.1, 0.1, size).astype(np.float32) for size in sizes]
     outputs = ours.encode(ours.batch([*recordings, recordings[0][:3]]))
-    assert outputs.cut(len(sizes)).log_probs.isfinite().all()
+    assert outputs.slice(len(sizes))["log_probs"].isfinite().all()
     extract = transformers.Wav2Vec2FeatureExtractor()
     for row, samples in enumerate(recordings):
         logits = theirs(**extract(samples, sampling_rate=16000, return_tensors="pt")).logits
         wanted = logits.log_softmax(dim=-1)[..., [22, 21, *range(21)]]
-        found = outputs.cut(row).log_probs[..., [0, *range(2, 24)]]
+        found = outputs.slice(row)["log_probs"][..., [0, *range(2, 24)]]
         torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
     export_model(path, tmp_path / "exported", ["onnx"])
 
@@ -160,7 +166,11 @@ def test_a_hugging_face_folder_decodes_fine_tunes_and_exports(work, corpus, tmp_
     moved = {
         k for k, tensor in after["model"].items() if not torch.equal(tensor, before["model"][k])
     }
-    assert {name[:16] for name in moved} == {"encoder.layers.1", "output.weight", "output.bias"}
+    assert {name.removeprefix("encoder.")[:16] for name in moved} == {
+        "encoder.layers.1",
+        "output.weight",
+        "output.bias",
+    }
 
     shutil.rmtree(folder)
     shutil.rmtree(tmp_path / "cache")

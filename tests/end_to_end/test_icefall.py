@@ -17,11 +17,10 @@ from nunatak.export.folder import export_model
 from nunatak.files import read_records
 from nunatak.prepare.records import write_manifest
 from nunatak.pretrained import icefall as icefall_weights
-from nunatak.recipe.asr import train_main
-from nunatak.recipe.decode import decode_main
 from nunatak.recipe.find import load_datamodule
-from nunatak.tasks.ctc import CtcTask
-from nunatak.tasks.ctc_losses import attention_losses
+from nunatak.recipe.scripts import decode_main, train_main
+from nunatak.tasks.asr_losses import attention_losses
+from small_models import load_asr_task
 
 CUTS = "data/fbank/aishell_cuts_test.jsonl.gz"
 
@@ -35,7 +34,7 @@ def call(main, *flags):
 def convert(checkpoint, lang_dir, output, *flags):
     words = [checkpoint, "--lang-dir", lang_dir, "--output", output, *flags]
     import_icefall.main([str(word) for word in words])
-    return CtcTask.from_checkpoint(load_checkpoint(output), output)
+    return load_asr_task(load_checkpoint(output), output)
 
 
 @pytest.fixture
@@ -65,8 +64,10 @@ def test_log_probabilities_are_icefalls_in_a_padded_batch(icefall, task):
     ids = [torch.tensor([*task.tokenizer.encode(cut_text(cut)), 0]) for cut in cuts]
     tokens = torch.nn.utils.rnn.pad_sequence(ids, True)
     counts = torch.tensor([len(row) - 1 for row in ids])
-    right = attention_losses(task.model, encoded, tokens, counts)
-    wrong = attention_losses(task.model, encoded, tokens.roll(1, 0), counts.roll(1))
+    right = attention_losses(task.model, encoded.hidden, encoded.mask, tokens, counts)
+    wrong = attention_losses(
+        task.model, encoded.hidden, encoded.mask, tokens.roll(1, 0), counts.roll(1)
+    )
     assert (right < wrong).all() and right.sum() / (counts + 1).sum() < 0.5
 
 

@@ -16,10 +16,9 @@ from nunatak.audio.io import resample
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.errors import UserError
 from nunatak.files import read_records
-from nunatak.recipe.asr import train_main
-from nunatak.recipe.decode import decode_main
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.prepare_step import module_for_preparation
+from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.text.tokenizer import load_tokenizer
 
 MLS = ROOT / "egs/mls/ASR"

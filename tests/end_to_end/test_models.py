@@ -22,18 +22,19 @@ from helpers import (
     train_flags,
     train_here,
 )
-from nunatak.audio.fbank import FeatureConfig
 from nunatak.batching.batch import Example, collate
 from nunatak.batching.plan import Shape
 from nunatak.errors import UserError
 from nunatak.files import read_records
-from nunatak.models.config import ModelConfig
-from nunatak.models.registry import TRAINABLE, model_class
-from nunatak.ranks.launch import LaunchConfig, launch
-from nunatak.recipe.asr import build_trainer, parse_train_flags
+from nunatak.models.config import MODELS, ModelConfig
+from nunatak.ranks.config import LaunchConfig
+from nunatak.ranks.launch import launch
 from nunatak.recipe.find import load_datamodule
-from nunatak.tasks.ctc import CtcTask, LossConfig
+from nunatak.recipe.scripts import make_run, parse_train_flags
+from nunatak.recipe.train import build_trainer
+from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import CharTokenizer
+from small_models import load_asr_task, make_asr_task
 
 # The example in the manual, so that it is known to work.
 USER_MODEL = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]
@@ -63,8 +64,8 @@ def train_all_twice(root, group):
         for exp in (whole, resumed):
             flags = ["--model", model_flag(root, name), *FLAGS[name], "--exp-dir", exp]
             flags += ["--num-epochs", 1, "--save-every-n", RESUMED_AT, "--max-duration", 14]
-            settings = parse_train_flags(module, None, train_flags(root / "work", *flags))
-            assert build_trainer(module(), settings, group).run() == 0
+            parsed = parse_train_flags(module, None, train_flags(root / "work", *flags))
+            assert build_trainer(make_run(module, *parsed, group)).run() == 0
             if group.is_leader and exp == whole:
                 resumed.mkdir()
                 shutil.copy(whole / f"checkpoint-{RESUMED_AT}.pt", resumed)
@@ -85,7 +86,7 @@ def runs(build_once, prepared):
 
 
 def test_no_model_is_left_out():
-    assert {*FLAGS} == {*TRAINABLE, "user"}
+    assert {*FLAGS} == {*MODELS, "user"}
 
 
 @pytest.mark.parametrize("name", FLAGS)
@@ -98,7 +99,7 @@ def test_two_ranks_exact_resume_and_decoding_in_any_batch(runs, name, work, monk
     assert same_weights(whole, resumed)
     state, earlier = last_checkpoint(whole), torch.load(whole / f"checkpoint-{RESUMED_AT}.pt")
     monkeypatch.setenv("NUNATAK_TRUST_MODEL", model_flag(runs, "user"))
-    task = CtcTask.from_checkpoint(state, whole)
+    task = load_asr_task(state, whole)
     for key, parameter in task.model.named_parameters():
         assert not torch.equal(parameter, earlier["model"][key]), key
     assert task.tokenizer.is_characters == (name == "deepspeech")
@@ -119,11 +120,11 @@ def test_a_checkpoint_never_chooses_the_code_that_runs(runs, tmp_path, monkeypat
     for value in ("", "1", f"{named}:Other"):
         monkeypatch.setenv("NUNATAK_TRUST_MODEL", value)
         with pytest.raises(UserError, match=f"set NUNATAK_TRUST_MODEL={named}:Convolutional"):
-            CtcTask.from_checkpoint(state, tmp_path)
+            load_asr_task(state, tmp_path)
     (tmp_path / "moved_model.py").write_text(USER_MODEL)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("NUNATAK_TRUST_MODEL", "moved_model:Convolutional")
-    assert type(CtcTask.from_checkpoint(state, tmp_path).model).__module__ == "moved_model"
+    assert type(load_asr_task(state, tmp_path).model).__module__ == "moved_model"
     assert not mark.exists()
 
 
@@ -176,11 +177,12 @@ def test_named_tokenizers_travel_in_the_checkpoint(work, monkeypatch):
     flags = ["--model", "hc_ctc", "--num-encoder-layers", 4, "--max-steps", 1, "--tokenizer", 50]
     assert train_here(work, *flags, "--inter-tokenizers", "own.txt") == 0
     written = yaml.safe_load((work / "exp/config.yaml").read_text())
-    assert (written["inter-layers"], written["inter-tokenizers"]) == ([2], [str(work / "own.txt")])
+    assert written["inter-tokenizers"] == [str(work / "own.txt")]
+    assert last_checkpoint(work / "exp")["identity"]["inter_layers"] == (2,)
     assert "the inner tokenizers (changed)" in train_here(work, *flags, "--inter-tokenizers", 30)
     Path("own.txt").unlink()
-    task = CtcTask.from_checkpoint(last_checkpoint(work / "exp"), work)
-    assert [t.vocab_size for t in (*task.inter_tokenizers, task.tokenizer)] == [3 + 26 + 1, 50]
+    task = load_asr_task(last_checkpoint(work / "exp"), work)
+    assert [t.vocab_size for t in task.tokenizers] == [50, 3 + 26 + 1]
 
 
 def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_path, capsys):
@@ -207,23 +209,23 @@ CONFIGS = [
 
 @functools.cache
 def check_builds(config, loss):
-    tokenizer = CharTokenizer.train(["A B"])
-    inner = [tokenizer] * model_class(config.model).inter_vocabularies(config)
+    levels = len(config.inter_layers) or 2 if config.model == "hc_ctc" else 0
+    tokenizers = [CharTokenizer.train(["A B"])] * (1 + levels)
     with torch.device("meta"):  # large models at no cost
-        task = CtcTask(config, tokenizer, FeatureConfig(), loss=loss, inter_tokenizers=inner)
+        task = make_asr_task(tokenizers, loss=loss, **vars(config))
     if sum(parameter.numel() for parameter in task.parameters()) < 2e6:
-        task = CtcTask(config, tokenizer, FeatureConfig(), loss=loss, inter_tokenizers=inner)
-        example = Example("a", "A", 0.3, torch.randn(30, 80).numpy(), [3], None, [[3]] * len(inner))
-        assert sum(task(collate([example], Shape(1, 30), 80)).values()).isfinite()
+        task = make_asr_task(tokenizers, loss=loss, **vars(config)).eval()
+        example = Example(torch.randn(30, 80).numpy(), tokens=[3], inter_tokens=[[3]] * levels)
+        assert sum(task(collate([example], Shape(1, 30), 80, levels)).values()).isfinite()
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parts[-4]}-{path.stem}")
 def test_every_config_builds(path, tmp_path):
     module = load_datamodule(path.parents[1])
-    choices = [[]] + [["--model", name] for name in TRAINABLE if path.stem == "tiny"]
+    choices = [[]] + [["--model", name] for name in MODELS if path.stem == "tiny"]
     for choice in choices:
         flags = ["--work-dir", str(tmp_path), "--config", path.stem, *choice]
-        settings = parse_train_flags(module, None, flags)
+        settings, _ = parse_train_flags(module, None, flags)
         check_builds(settings[ModelConfig], settings[LossConfig])
         if choice[1:] in (["deepspeech"], ["deepspeech2"]):  # the default is sized for a GPU
             assert settings[ModelConfig].rnn_dim < ModelConfig().rnn_dim

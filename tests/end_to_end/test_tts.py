@@ -22,7 +22,7 @@ from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import read_records
 from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
 from nunatak.recipe.find import load_datamodule
-from nunatak.recipe.synthesize import synthesize_main
+from nunatak.recipe.scripts import synthesize_main
 from tts_helpers import MICRO_TTS, TTS_RECIPE
 
 STEPS = 120

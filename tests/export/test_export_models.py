@@ -5,16 +5,14 @@ import onnxruntime
 import pytest
 import torch
 
-from nunatak.audio.fbank import FeatureConfig
 from nunatak.checkpoints.file import DamagedCheckpoint, load_checkpoint, save_checkpoint
 from nunatak.cli import export
 from nunatak.errors import UserError
 from nunatak.export.folder import export_model
-from nunatak.models.asr.ctc import ConformerCtc
-from nunatak.models.config import ModelConfig
-from nunatak.models.registry import TRAINABLE
-from nunatak.tasks.ctc import CtcTask
+from nunatak.models.config import MODELS
+from nunatak.models.encoders.conformer import Conformer
 from nunatak.text.tokenizer import CharTokenizer
+from small_models import load_asr_task, make_asr_task
 
 SMALL = {
     "attention_dim": 16,
@@ -33,15 +31,14 @@ SMALL = {
 def saved(path, **config):
     torch.manual_seed(0)
     inner = [CharTokenizer.train(["a b"])] * (config.get("model") == "hc_ctc")
-    tokenizer, config = CharTokenizer.train(["ab cd"]), ModelConfig(**SMALL, **config)
-    task = CtcTask(config, tokenizer, FeatureConfig(), inter_tokenizers=inner).eval()
+    task = make_asr_task([CharTokenizer.train(["ab cd"]), *inner], **SMALL, **config).eval()
     save_checkpoint(path, {**task.description(), "model": task.model.state_dict(), "optimizer": {}})
     return task
 
 
 @pytest.mark.parametrize(
     "config",
-    [{"model": name} for name in TRAINABLE]
+    [{"model": name} for name in MODELS]
     + [{"model": "deepspeech2", "rnn_cell": "lstm"}, {"subsampling_factor": 6, "att_rate": 0.3}],
     ids=str,
 )
@@ -49,7 +46,7 @@ def saved(path, **config):
 def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
     task = saved(tmp_path / "in.pt", **config)
     export_model(tmp_path / "in.pt", tmp_path, ["onnx", "safetensors"])
-    reloaded = CtcTask.from_checkpoint(load_checkpoint(tmp_path / "model.safetensors"), tmp_path)
+    reloaded = load_asr_task(load_checkpoint(tmp_path / "model.safetensors"), tmp_path)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for lengths in ([1], [40, 1, 17, 2, 33]):
         x = torch.randn(len(lengths), max(lengths), 80)
@@ -62,13 +59,13 @@ def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
 
 
 def test_a_model_that_tracing_gets_wrong_is_refused(tmp_path, monkeypatch):
-    forward = ConformerCtc.forward
+    forward = Conformer.forward
 
     def branching(self, features, lengths):
         return forward(self, features * (2 if features.size(1) > 100 else 1), lengths)
 
     saved(tmp_path / "in.pt")
-    monkeypatch.setattr(ConformerCtc, "forward", branching)
+    monkeypatch.setattr(Conformer, "forward", branching)
     with pytest.raises(UserError, match="differ from torch's"):
         export_model(tmp_path / "in.pt", tmp_path / "out", ["onnx"])
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,7 @@ from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from helpers import last_checkpoint, train_here
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
-from nunatak.tasks import ctc
+from nunatak.tasks import asr as ctc
 from nunatak.training.cuda_graphs import CudaRecorder
 
 DEVICE = "cuda"
@@ -77,7 +77,7 @@ def test_dropout_follows_the_seed_of_the_batch(speed):
 
 def test_model_that_reads_on_the_host_falls_back_and_trains(caplog):
     task = make_task(dropout=0.1)
-    task.model.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
+    task.model.encoder.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
     steps = take_steps(task, some_steps(), device=DEVICE, cuda_graphs=True)
     assert "Training without --cuda-graphs" in caplog.text
     assert all(step["figures"].isfinite().all() for step in steps)
@@ -86,10 +86,9 @@ def test_model_that_reads_on_the_host_falls_back_and_trains(caplog):
 def test_shapes_share_one_pool():
     recorder, x = CudaRecorder(), torch.ones(2**26, device=DEVICE)  # 268 MB
     graphs, reserved = [], []
-    with recorder.session():
-        for _ in range(4):
-            graphs.append(recorder.record(lambda: x.copy_(x + 1), lambda: x.copy_(x - 1)))
-            reserved.append(torch.cuda.memory_reserved())
+    for _ in range(4):
+        graphs.append(recorder(lambda: x.copy_(x + 1)))
+        reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] - reserved[0] < x.nbytes
 
 

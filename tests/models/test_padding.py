@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from nunatak.models.config import ModelConfig
-from nunatak.models.registry import TRAINABLE, model_class
+from nunatak.models.config import MODELS
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from small_models import make_asr_task
 
-BINS, VOCABULARY = 20, 9
+BINS = 20
 SIZES = {"attention_dim": 16, "nhead": 2, "feedforward_dim": 16, "num_encoder_layers": 3}
 SIZES |= {"subsampling_channels": 3, "rnn_dim": 12, "num_rnn_layers": 2, "cnn_channels": 3}
-CASES = [{"model": name} for name in TRAINABLE] + [
+CASES = [{"model": name} for name in MODELS] + [
     {"model": "ctc", "subsampling_factor": 2},
     {"model": "ctc", "subsampling_factor": 6},
     {"model": "deepspeech", "rnn_cell": "lstm", "rnn_stride": 3},
@@ -19,12 +20,10 @@ CASES = [{"model": name} for name in TRAINABLE] + [
 
 
 def build(**changes):
-    config = ModelConfig(**SIZES | {"dropout": 0.0} | changes)
     torch.manual_seed(0)
-    kind = model_class(config.model)
-    levels = kind.inter_vocabularies(config)
-    settings = {"inter_vocab_sizes": [5, 7][:levels]} if levels else {}
-    model = kind(config, BINS, VOCABULARY, **settings)
+    letters = ["ABCDEF", "AB", "ABCD"] if changes["model"] == "hc_ctc" else ["ABCDEF"]
+    tokenizers = [CharTokenizer([*SPECIAL_SYMBOLS, *each]) for each in letters]
+    model = make_asr_task(tokenizers, BINS, **SIZES | {"dropout": 0.0} | changes).model
     model.fit_features(3 * torch.randn(50, BINS) - 8)
     with torch.no_grad():  # a bias of zero would hide a missing mask
         for parameter in model.parameters():
@@ -45,14 +44,16 @@ def test_an_utterance_is_the_same_alone_and_in_a_batch_padded_with_garbage(model
     features = 3 * torch.randn(len(lengths), 100, BINS) - 8
     for row, length in enumerate(lengths):
         features[row, length:] = (1e4, float("nan"), -float("inf"))[row % 3]
-    together, inner = model.forward_with_inner(features, lengths)
+    together = model.predict(features, lengths)
     assert together.log_probs.isfinite().all()
     for row, length in enumerate(lengths.tolist()):
-        alone, own = model.forward_with_inner(features[None, row, :length], lengths[None, row])
+        alone = model.predict(features[None, row, :length], lengths[None, row])
         frames = alone.log_probs.size(1)
         assert frames == model.output_lengths(length) == together.mask[row].sum()
         for batched, single in zip(
-            [together.log_probs, *inner], [alone.log_probs, *own], strict=True
+            [together.log_probs, *together.inner_logits],
+            [alone.log_probs, *alone.inner_logits],
+            strict=True,
         ):
             assert (batched[row, :frames] - single[0]).abs().max() < 1e-4
 
@@ -60,7 +61,7 @@ def test_an_utterance_is_the_same_alone_and_in_a_batch_padded_with_garbage(model
 @torch.no_grad()
 def test_decoding_sees_the_output_that_was_trained(model):
     arguments = torch.randn(2, 30, BINS), torch.tensor([30, 11])
-    trained = model.forward_with_inner(*arguments)[0]
+    trained = model.predict(*arguments)
     assert torch.equal(model(*arguments).log_probs, trained.log_probs)
     with torch.autocast("cpu", torch.bfloat16):
         rounded = model(*arguments).log_probs
@@ -90,15 +91,14 @@ def test_the_recurrence_runs_both_ways(name):
 )
 def test_default_inner_layers_and_weights(name, layers, weight):
     model = build(model=name, num_encoder_layers=18)
-    assert (model.inter_layers, model.inter_weight) == (layers, weight)
+    assert (model.inner.layers, model.inter_weight) == (layers, weight)
 
 
 @pytest.mark.parametrize(
     ("name", "feeds_back"), [("inter_ctc", False), ("sc_ctc", True), ("hc_ctc", True)]
 )
 def test_inner_predictions_reach_the_output_only_where_they_are_fed_back(name, feeds_back):
-    encoded, inner = build(model=name).forward_with_inner(
-        torch.randn(1, 30, BINS), torch.tensor([30])
-    )
+    encoded = build(model=name).predict(torch.randn(1, 30, BINS), torch.tensor([30]))
+    inner = encoded.inner_logits
     gradients = torch.autograd.grad(encoded.log_probs[0, :, 3].sum(), inner, allow_unused=True)
     assert [gradient is not None for gradient in gradients] == [feeds_back] * len(inner) != []

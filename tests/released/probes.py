@@ -7,8 +7,9 @@ file: it has the release's versions of them in `record.py`.
 import torch
 
 from nunatak.checkpoints.file import load_checkpoint
-from nunatak.tasks.ctc import CtcTask
-from nunatak.tasks.ctc_losses import attention_losses
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.asr_losses import attention_losses
+from nunatak.tasks.loading import load_task
 
 
 def read_weights(path):
@@ -22,8 +23,9 @@ def model_outputs(path, features, lengths, tokens, token_counts):
 
     They have the shapes (frames of all rows, vocabulary) and (rows,).
     """
-    model = CtcTask.from_checkpoint(load_checkpoint(path), path).model.eval()
+    model = load_task(load_checkpoint(path), path, AsrTask).model
     encoded = model(features, lengths)
     if model.decoder is None:
         return encoded.log_probs[encoded.mask], None
-    return encoded.log_probs[encoded.mask], attention_losses(model, encoded, tokens, token_counts)
+    losses = attention_losses(model, encoded.hidden, encoded.mask, tokens, token_counts)
+    return encoded.log_probs[encoded.mask], losses

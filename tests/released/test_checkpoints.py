@@ -96,10 +96,7 @@ def test_an_old_epoch_is_averaged_with_a_new_one(expected_outputs):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_runs_config_loads_with_its_values(name, request):
-    if name == "own_model":
-        reason = "config_layers makes a file name of a --model value that holds a path"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=ValueError, strict=True))
+def test_a_runs_config_loads_with_its_values(name):
     config = exp_of(name) / "config.yaml"
     flags = ["--work-dir", measures.work_of(name), "--config", config, "--print-config"]
     if name == "fine_tuned":

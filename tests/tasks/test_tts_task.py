@@ -9,11 +9,11 @@ import fast_paths
 from nunatak.batching.batch import collate
 from nunatak.batching.plan import FILLER_BATCH, Shape
 from nunatak.models.layers import length_mask
-from nunatak.models.tts.transformer import TransformerTts, TtsModelConfig
-from nunatak.optim.optimizers import OptimizerConfig
+from nunatak.models.tts.config import TtsModelConfig
+from nunatak.models.tts.transformer import TransformerTts
+from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.find import load_datamodule
-from nunatak.recipe.flags import parse_recipe_flags
-from nunatak.recipe.tts_flags import SYNTHESIS_GROUPS, TRAIN_GROUPS
+from nunatak.recipe.scripts import parse_train_flags
 from nunatak.training import cuda_graphs as graphs
 from tts_helpers import TTS_RECIPE, make_tts_task, random_examples
 
@@ -99,7 +99,7 @@ def test_graph_replay_and_bf16_follow_the_plain_step(monkeypatch):
         fast_paths.take_steps(make_tts_task(), steps, **how)
         for how in ({}, {"cuda_graphs": True}, {"precision": "bf16"})
     )
-    assert tapes.replays == 4
+    assert tapes.replays == 2
     torch.testing.assert_close(replayed, plain, rtol=2e-4, atol=2e-5)
     torch.testing.assert_close(bf16[1]["figures"], plain[1]["figures"], rtol=0.05, atol=0)
 
@@ -108,9 +108,9 @@ def test_graph_replay_and_bf16_follow_the_plain_step(monkeypatch):
 def test_every_config_builds_and_scales_its_rate(path, tmp_path):
     flags = ["--work-dir", str(tmp_path), "--config", path.stem]
     module = load_datamodule(TTS_RECIPE)
-    settings = parse_recipe_flags(module, TRAIN_GROUPS, SYNTHESIS_GROUPS, None, flags, {})
+    settings, _ = parse_train_flags(module, None, flags)
     with torch.device("meta"):
         model = TransformerTts(settings[TtsModelConfig], 80, 50)
     millions = {"tiny": 1, "small": 10, "large": 55}[path.stem]
     assert sum(p.numel() for p in model.parameters()) / 1e6 == pytest.approx(millions, rel=0.5)
-    assert settings[OptimizerConfig].lr_scaling == "sqrt"
+    assert settings[ScheduleConfig].lr_scaling == "sqrt"

@@ -44,7 +44,7 @@ def test_replay_gives_the_plain_losses_and_gradients(tapes, model):
     first, second = ([make_batch(shape, seed) for shape in SHAPES] for seed in (1, 2))
     steps = [[first[1], first[0]], [second[0]], [second[1], make_batch(FILLER_BATCH.shape, 3, 0)]]
     fast = take_steps(make_task(**model), steps, cuda_graphs=True)
-    assert tapes.replays == 2 * 4  # the filler has no graph
+    assert tapes.replays == 4  # the filler has no graph
     assert_same_steps(fast, take_steps(make_task(**model), steps))
 
 
@@ -71,7 +71,7 @@ def test_replay_under_bf16_sees_the_new_weights(tapes):
 
 def test_model_that_reads_on_the_host_falls_back_with_the_reason(tapes, caplog):
     task, steps = make_task(), [[make_batch(SHAPES[0], 1)]]
-    task.model.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
+    task.model.encoder.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
     fast = take_steps(task, steps, cuda_graphs=True)
     assert "without --cuda-graphs: a capture cannot read" in caplog.text
     assert_same_steps(fast, take_steps(make_task(), steps))
@@ -93,7 +93,7 @@ def test_one_compilation_serves_all_layers_and_shapes(tapes, monkeypatch, tmp_pa
     fast = take_steps(task, steps, compile=True, compile_cache=tmp_path, cuda_graphs=True)
     task.eval().evaluate(steps[0][0])
     assert len(traced) == 1
-    assert tapes.replays == 2 * len(SHAPES)
+    assert tapes.replays == len(SHAPES)
     assert task.state_dict().keys() == plain.state_dict().keys()
     assert_same_steps(fast, take_steps(plain, steps))
 
@@ -120,7 +120,7 @@ def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(w
     assert "without --cuda-graphs: the device is no GPU" in ranks.output(1)
     sizes = [[len(r["ids"]) for r in read_records(p)] for p in work.glob("exp/cuts-rank-*")]
     assert sizes[0] != sizes[1]
-    assert int((work / "replays").read_text()) >= 2 * len(sizes[0])
+    assert int((work / "replays").read_text()) >= len(sizes[0])
     fast, plain = (last_checkpoint(work / name) for name in ("exp", "plain"))
     torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-6)
     assert fast["best_valid_loss"] == pytest.approx(plain["best_valid_loss"], rel=1e-4)
@@ -129,11 +129,11 @@ def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(w
 def test_resume_with_graphs_is_exact(work, tapes, monkeypatch):
     flags = [*GRAPHS, "--att-rate", 0.3, "--max-steps", 6, "--valid-interval", 2]
     assert train_here(work, *flags, "--exp-dir", work / "unbroken", "--save-every-n", 3) == 0
-    assert tapes.replays == 2 * 6
+    assert tapes.replays == 6
     (work / "exp").mkdir()
     (work / "unbroken/checkpoint-3.pt").rename(work / "exp/checkpoint-3.pt")
     assert train_here(work, *flags) == 0
-    assert tapes.replays == 2 * 9
+    assert tapes.replays == 9
     assert same_weights(work / "exp", work / "unbroken")
 
 

@@ -10,13 +10,14 @@ import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, run, same_weights, train_command, train_here
 from nunatak.files import read_records
-from nunatak.optim.optimizers import OptimizerConfig
-from nunatak.optim.schedules import Schedule
+from nunatak.optim.config import ScheduleConfig
+from nunatak.optim.schedules import Progress, Schedule
 
 
 def rates(steps, batches_per_step=1, **options):
-    schedule = Schedule(OptimizerConfig(lr=1.0, **options), 200, batches_per_step)
-    return [schedule.rate(step, (step - 0.5) / steps) for step in range(1, steps + 1)]
+    schedule = Schedule(ScheduleConfig(**options))
+    places = [Progress(step=n, epochs=0, share=(n - 0.5) / steps) for n in range(1, steps + 1)]
+    return [schedule.factor(place) * schedule.scale(200, batches_per_step) for place in places]
 
 
 def test_noam_is_the_formula_of_vaswani_et_al():
@@ -52,11 +53,11 @@ def test_rate_scales_with_the_global_batch(options, peak):
 
 
 def test_plateau_cuts_the_rate_after_its_patience():
-    schedule = Schedule(OptimizerConfig(lr=1.0, schedule="plateau", plateau_patience=1), 1, 1)
+    schedule = Schedule(ScheduleConfig(schedule="plateau", plateau_patience=1))
     seen = []
     for is_best in (True, False, True, False, False, False, False):
         schedule.after_validation(is_best=is_best)
-        seen.append(schedule.rate(5000, 0.5))
+        seen.append(schedule.factor(Progress(step=5000, epochs=1, share=0.5)))
     assert seen == [1, 1, 1, 1, 0.5, 0.5, 0.25]
 
 
@@ -75,7 +76,7 @@ def test_options_work_on_two_ranks_and_resume_exactly(work, flags):
     Ranks(work, *flags, "--exp-dir", work / "whole").succeed()
     dying = dict.fromkeys((0, 1), faults.signal_at_step(11, signal.SIGKILL))
     assert Ranks(work, *flags, faults=dying).wait() == [-9, -9]
-    assert ("plateau" in flags) == (last_checkpoint(work / "exp")["schedule"]["cuts"] > 0)
+    assert ("plateau" in flags) == (last_checkpoint(work / "exp")["schedule"]["reductions"] > 0)
     Ranks(work, *flags).succeed()
     assert same_weights(work / "exp", work / "whole")
     epochs = cuts_by_epoch(work / "exp")

@@ -80,7 +80,8 @@ def test_resume_at_an_epochs_last_batch_reads_nothing_twice(work, unbroken):
     Ranks(work, *FLAGS, world=1, faults={0: faults.log_audio_reads(work / "reads")}).succeed()
     assert_as_unbroken(work / "exp", unbroken(1))
     epochs = [line.split()[0] for line in (work / "reads").read_text().splitlines()]
-    trained_here = last_checkpoint(work / "exp")["step"] - (last_step + 1)
+    # The second signal came before the epoch's validation, so that run took no further step.
+    trained_here = last_checkpoint(work / "exp")["step"] - last_step
     assert len(epochs) - epochs.count("0") == trained_here  # epoch 0 is validation
 
 

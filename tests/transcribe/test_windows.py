@@ -8,9 +8,9 @@ import torch
 
 from nunatak.audio.windows import Windowing, array_windows
 from nunatak.cli.transcribe import recording_names
+from nunatak.decoding.ctc.seams import find_seam
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-from nunatak.transcribe.stitch import find_seam
 from nunatak.transcribe.transcript import Transcript, Word
 
 TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, "A", "B", "▁"])

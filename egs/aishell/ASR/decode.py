@@ -5,8 +5,9 @@
 """
 
 from asr_datamodule import AishellAsrDataModule
+from train import OPTIONS
 
-from nunatak.recipe.decode import decode_main
+import nunatak
 
 if __name__ == "__main__":
-    decode_main(AishellAsrDataModule, __doc__)
+    nunatak.decode_main(AishellAsrDataModule, __doc__, train_options=OPTIONS)

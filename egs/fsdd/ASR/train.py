@@ -4,9 +4,44 @@
 ./train.py --config tiny
 """
 
+from __future__ import annotations  # With this, --help need not wait for torch to be imported.
+
 from asr_datamodule import FsddAsrDataModule
 
-from nunatak.recipe.asr import train_main
+import nunatak
+
+# List dataclasses of your own flags here. docs/changing-a-recipe.md shows how to change each part.
+OPTIONS: list[type] = []
+
+
+def build(run: nunatak.Run) -> nunatak.Trainer:
+    """Put the run together. Every rank calls this, and `run[SomeConfig]` gives flags' values."""
+    corpus = nunatak.AsrCorpus(run)
+
+    # This is the encoder that the flags name. A subclass of nunatak.Encoder can take its place.
+    encoder = nunatak.make_encoder(run, corpus.features)
+
+    # The task puts the heads on the encoder and computes the losses. Subclass it to change them.
+    task = nunatak.AsrTask(
+        encoder,
+        tokenizers=corpus.tokenizers(encoder),
+        features=corpus.features,
+        heads=run[nunatak.HeadsConfig],
+        loss=run[nunatak.LossConfig],
+        metric=corpus.metric,
+    )
+
+    # asr_datamodule.py chooses the cuts, and lists the transforms that augment them.
+    data = nunatak.PlannedData(
+        corpus.train_sources(), corpus.valid_cuts, corpus.transforms(), task, run
+    )
+    nunatak.initialize(task, data, run)  # This fits the feature statistics, or loads --init-from.
+
+    # Any torch optimiser works here. The schedule multiplies each parameter group's own rate.
+    optimizer = nunatak.make_optimizer(task, run[nunatak.OptimizerConfig])
+    schedule = nunatak.Schedule(run[nunatak.ScheduleConfig])
+    return nunatak.Trainer(task, data, optimizer, schedule, run)
+
 
 if __name__ == "__main__":
-    train_main(FsddAsrDataModule, __doc__)
+    nunatak.train_main(FsddAsrDataModule, __doc__, build=build, options=OPTIONS)

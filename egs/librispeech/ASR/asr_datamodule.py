@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import nunatak
 from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule, Utterance, find_files, without_transcript
 from nunatak.data.download import OPENSLR, Archive
@@ -86,3 +87,16 @@ class LibriSpeechAsrDataModule(AsrDataModule):
             utterance.save(chapter / f"{name}.flac")
             transcripts = chapter / f"{utterance.speaker}-1.trans.txt"
             append_line(transcripts, " ".join([name, *utterance.words]))
+
+    def transforms(
+        self, config: nunatak.AugmentConfig, noise: nunatak.CutIndex | None
+    ) -> "list[nunatak.Transform]":
+        """The augmentation of the training cuts, in the order in which it is applied."""
+        transforms: list[nunatak.Transform] = []
+        if config.speed_perturb:
+            transforms.append(nunatak.SpeedPerturb(speeds=(0.9, 1.0, 1.1)))
+        if noise:
+            transforms.append(nunatak.MixNoise(noise, probability=0.5, snr_db=(10, 20)))
+        if config.enable_spec_aug:
+            transforms.append(nunatak.SpecAugment(config))
+        return transforms

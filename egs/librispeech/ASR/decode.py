@@ -5,8 +5,9 @@
 """
 
 from asr_datamodule import LibriSpeechAsrDataModule
+from train import OPTIONS
 
-from nunatak.recipe.decode import decode_main
+import nunatak
 
 if __name__ == "__main__":
-    decode_main(LibriSpeechAsrDataModule, __doc__)
+    nunatak.decode_main(LibriSpeechAsrDataModule, __doc__, train_options=OPTIONS)

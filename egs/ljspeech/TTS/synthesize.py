@@ -4,9 +4,10 @@
 ./synthesize.py --text "Happy yellow monkey." --output speech.wav
 """
 
+from train import OPTIONS
 from tts_datamodule import LJSpeechTtsDataModule
 
-from nunatak.recipe.synthesize import synthesize_main
+import nunatak
 
 if __name__ == "__main__":
-    synthesize_main(LJSpeechTtsDataModule, __doc__)
+    nunatak.synthesize_main(LJSpeechTtsDataModule, __doc__, train_options=OPTIONS)

@@ -4,9 +4,38 @@
 ./train.py --config large --world-size 4
 """
 
+from __future__ import annotations  # With this, --help need not wait for torch to be imported.
+
 from tts_datamodule import LJSpeechTtsDataModule
 
-from nunatak.recipe.tts import train_main
+import nunatak
+
+# List dataclasses of your own flags here. docs/changing-a-recipe.md shows how to change each part.
+OPTIONS: list[type] = []
+
+
+def build(run: nunatak.Run) -> nunatak.Trainer:
+    """Put the run together. Every rank calls this, and `run[SomeConfig]` gives flags' values."""
+    corpus = nunatak.TtsCorpus(run)
+
+    # The task holds the model and computes the losses. Subclass it to change them.
+    task = nunatak.TtsTask(
+        config=run[nunatak.TtsModelConfig],
+        tokenizer=corpus.tokenizer,
+        features=corpus.features,
+        text=corpus.text,
+        loss=run[nunatak.TtsLossConfig],
+    )
+
+    # There are no transforms, because the model must learn to speak the frames as they are.
+    data = nunatak.PlannedData(corpus.train_sources(), corpus.valid_cuts, [], task, run)
+    nunatak.initialize(task, data, run)  # This fits the feature statistics.
+
+    # Any torch optimiser works here. The schedule multiplies each parameter group's own rate.
+    optimizer = nunatak.make_optimizer(task, run[nunatak.OptimizerConfig])
+    schedule = nunatak.Schedule(run[nunatak.ScheduleConfig])
+    return nunatak.Trainer(task, data, optimizer, schedule, run)
+
 
 if __name__ == "__main__":
-    train_main(LJSpeechTtsDataModule, __doc__)
+    nunatak.train_main(LJSpeechTtsDataModule, __doc__, build=build, options=OPTIONS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,54 +15,58 @@ TOKEN_PADDING = 8  # widths are multiples of this, which keeps their number smal
 
 @dataclass(frozen=True)
 class Batch:
-    """The first `len(ids)` rows are real. The rest are fillers: one frame, no token, weight 0."""
+    """Padded utterances and their tokens, as a task gets them.
+
+    The first `len(ids)` rows are real. The rest are fillers, which have one frame, no token and a
+    weight of 0. The lengths stay on the host, where reading them does not make a GPU wait, except
+    inside a CUDA graph, where every tensor lies on the device.
+    """
 
     ids: list[str]
     texts: list[str]
-    seconds: float  # of real audio
+    seconds: float  # This counts real audio only.
     features: Tensor  # (rows, frames, bins)
-    tokens: Tensor  # (rows, width)
+    feature_lengths: Tensor  # (rows,)
+    tokens: Tensor  # (rows, width), with at least one padding token in each row
+    token_lengths: Tensor  # (rows,)
     weights: Tensor  # (rows,), 1 or 0
-    # Lengths stay on the host: the CTC loss reads them there, and a read-back would stall a GPU.
-    feature_lengths: Tensor
-    token_lengths: Tensor
-    unreadable: list[str] = field(default_factory=list)  # a message for each cut that is missing
-    second_view: Tensor | None = None  # `features` under other masks, for CR-CTC
-    inter_tokens: Tensor | None = None  # (levels, rows, width), from inner layers' own tokenizers
-    inter_token_lengths: Tensor | None = None  # (levels, rows)
+    inter_tokens: Tensor  # (levels, rows, width), from inner layers' own tokenizers, if any
+    inter_token_lengths: Tensor  # (levels, rows)
+    second_view: Tensor | None = None  # These are the features under other masks, for CR-CTC.
+    unreadable: list[str] = field(default_factory=list)  # Each missing cut has a message here.
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device) -> "Batch":
-        names = ("features", "tokens", "weights", "second_view", "inter_tokens")
-        present = [name for name in names if getattr(self, name) is not None]
-        moved = {name: getattr(self, name).to(device, non_blocking=True) for name in present}
+        """A copy with all but the lengths on `device`."""
+        moved: dict[str, Any] = {
+            name: tensor.to(device, non_blocking=True)
+            for name, tensor in self.tensors().items()
+            if not name.endswith("lengths")
+        }
         return replace(self, **moved)
 
     def pin_memory(self) -> "Batch":
-        """DataLoader calls this."""
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **{name: value.pin_memory() for name, value in tensors.items()})  # type: ignore[arg-type]
+        """torch's DataLoader calls this."""
+        pinned: dict[str, Any] = {name: t.pin_memory() for name, t in self.tensors().items()}
+        return replace(self, **pinned)
 
 
 @dataclass(frozen=True)
 class Example:
-    id: str
-    text: str
-    seconds: float
+    """One utterance, before it is padded into a batch."""
+
     features: np.ndarray  # (frames, bins)
+    id: str = ""
+    text: str = ""
+    seconds: float = 0.0
     tokens: Sequence[int] = ()
-    second_view: np.ndarray | None = None
     inter_tokens: Sequence[Sequence[int]] = ()
 
 
-def _pad_features(matrices: Sequence[np.ndarray], shape: Shape, bins: int) -> Tensor:
-    features = np.zeros((*shape, bins), np.float32)
-    for row, matrix in enumerate(matrices):
-        features[row, : len(matrix)] = matrix
-    return torch.from_numpy(features)
-
-
 def _pad_tokens(levels: Sequence[Sequence[Sequence[int]]], rows: int) -> tuple[Tensor, Tensor]:
-    """Tokens (levels, rows, width) and their lengths (levels, rows)."""
+    """Return tokens (levels, rows, width) and their lengths (levels, rows)."""
     longest = max((len(sequence) for level in levels for sequence in level), default=0)
     tokens = np.zeros((len(levels), rows, (longest // TOKEN_PADDING + 1) * TOKEN_PADDING), np.int64)
     lengths = np.zeros((len(levels), rows), np.int64)
@@ -71,26 +76,24 @@ def _pad_tokens(levels: Sequence[Sequence[Sequence[int]]], rows: int) -> tuple[T
     return torch.from_numpy(tokens), torch.from_numpy(lengths)
 
 
-def collate(
-    examples: Sequence[Example], shape: Shape, bins: int, unreadable: Sequence[str] = ()
-) -> Batch:
+def collate(examples: Sequence[Example], shape: Shape, bins: int, inner_levels: int = 0) -> Batch:
+    """Pad the examples to `shape`, with fillers for the rows that are left over."""
+    features, lengths = np.zeros((*shape, bins), np.float32), np.ones(shape.rows, np.int64)
+    for row, example in enumerate(examples):
+        lengths[row] = len(example.features)
+        features[row, : lengths[row]] = example.features
     tokens, token_lengths = _pad_tokens([[example.tokens for example in examples]], shape.rows)
-    feature_lengths = np.ones(shape.rows, np.int64)
-    feature_lengths[: len(examples)] = [len(example.features) for example in examples]
-    views = [example.second_view for example in examples if example.second_view is not None]
-    levels = list(zip(*(example.inter_tokens for example in examples), strict=True))
-    inter_tokens, inter_token_lengths = _pad_tokens(levels, shape.rows) if levels else (None, None)
+    levels = [[example.inter_tokens[n] for example in examples] for n in range(inner_levels)]
+    inter_tokens, inter_token_lengths = _pad_tokens(levels, shape.rows)
     return Batch(
-        [example.id for example in examples],
-        [example.text for example in examples],
-        sum(example.seconds for example in examples),
-        _pad_features([example.features for example in examples], shape, bins),
-        tokens[0],
-        (torch.arange(shape.rows) < len(examples)).float(),
-        torch.from_numpy(feature_lengths),
-        token_lengths[0],
-        list(unreadable),
-        _pad_features(views, shape, bins) if views else None,
-        inter_tokens,
-        inter_token_lengths,
+        ids=[example.id for example in examples],
+        texts=[example.text for example in examples],
+        seconds=sum(example.seconds for example in examples),
+        features=torch.from_numpy(features),
+        feature_lengths=torch.from_numpy(lengths),
+        tokens=tokens[0],
+        token_lengths=token_lengths[0],
+        weights=(torch.arange(shape.rows) < len(examples)).float(),
+        inter_tokens=inter_tokens,
+        inter_token_lengths=inter_token_lengths,
     )

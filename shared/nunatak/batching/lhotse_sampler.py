@@ -31,6 +31,8 @@ class _LazyCuts:
 
 
 class DynamicBucketingPlanner(Planner):
+    """A planner that lets lhotse group and order the cuts."""
+
     def batches(
         self, cuts: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
     ) -> list[tuple[Shape, np.ndarray]]:

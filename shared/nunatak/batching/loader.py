@@ -9,11 +9,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from nunatak.batching.batch import Batch
-from nunatak.batching.device_augment import RawBatch
+from nunatak.batching.dataset import SpeechDataset
 from nunatak.batching.plan import BatchRequest
+from nunatak.batching.raw_batch import RawBatch
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
 
 
@@ -47,16 +49,19 @@ class _Requests:
 
 
 class BatchLoader:
-    """With `overlaps`, a GPU takes in the next batch while it computes the last."""
+    """Loads requested batches in worker processes, and hands them out in order.
+
+    With `overlaps`, a GPU takes in the next batch while it computes the last.
+    """
 
     def __init__(
         self,
-        dataset: Dataset[Batch],
+        dataset: SpeechDataset,
         num_workers: int,
         device: torch.device,
         overlaps: bool = False,
     ) -> None:
-        self._device = device
+        self._device, self._transforms = device, dataset.transforms
         self._copy_stream = torch.cuda.Stream(device) if overlaps else None
         self._requests = _Requests()
         has_workers = num_workers > 0
@@ -84,7 +89,11 @@ class BatchLoader:
     def _deliver(self, batch: Batch | RawBatch) -> Batch:
         if self._copy_stream is not None:
             batch = self._copy_aside(batch, self._copy_stream)
-        return batch.to(self._device).finish() if isinstance(batch, RawBatch) else batch
+        return (
+            batch.to(self._device).finish(self._transforms)
+            if isinstance(batch, RawBatch)
+            else batch
+        )
 
     def _copy_aside(self, batch: Batch | RawBatch, stream: torch.cuda.Stream) -> Batch | RawBatch:
         """The host is ahead of the GPU here, which still works on the last backward pass."""
@@ -92,8 +101,8 @@ class BatchLoader:
         with torch.cuda.stream(stream):
             moved = batch.to(self._device)
         computing.wait_stream(stream)
-        fields = vars(moved.batch) | moved.parts if isinstance(moved, RawBatch) else vars(moved)
-        for value in fields.values():
+        fields = [vars(moved), vars(moved.batch)] if isinstance(moved, RawBatch) else vars(moved)
+        for value in tree_leaves(fields):
             if isinstance(value, torch.Tensor) and value.is_cuda:
                 value.record_stream(computing)  # or the next copy could take its memory too soon
         return moved

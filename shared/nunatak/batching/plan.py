@@ -32,6 +32,8 @@ class _Lazy(Sequence[Item]):
 
 
 class Shape(NamedTuple):
+    """The size of a padded batch: its rows, and the frames in each."""
+
     rows: int
     frames: int
 
@@ -42,7 +44,7 @@ class BatchRequest(NamedTuple):
     shape: Shape
     cuts: np.ndarray  # rows of the index
     speeds: np.ndarray  # a speed factor for each cut
-    epoch: int = 0  # seeds the augmentation; 0 means none
+    epoch: int = 0  # This seeds the augmentation.
 
 
 FILLER_BATCH = BatchRequest(Shape(1, 8), np.zeros(0, int), np.zeros(0))
@@ -50,12 +52,14 @@ FILLER_BATCH = BatchRequest(Shape(1, 8), np.zeros(0, int), np.zeros(0))
 
 @dataclass(frozen=True)
 class PlanSettings:
-    max_frames: int  # of a padded batch
+    """Everything that a plan depends on, beside the cuts' lengths and the epoch."""
+
+    max_frames: int  # This limits a batch, padding included.
     num_buckets: int = 16
     speeds: tuple[float, ...] = (1.0,)
     seed: int = 0
     shuffle: bool = True
-    max_rows: int | None = None  # of a batch
+    max_rows: int | None = None
     sampler: str = "plan"
 
 
@@ -87,7 +91,10 @@ class Plan:
 
 
 class Planner:
-    """`min_frames[i]` is the fewest feature frames that can hold the transcript of cut i."""
+    """Chooses the batch shapes for a corpus, and makes the plan of any epoch.
+
+    `min_frames[i]` is the fewest feature frames that can hold the transcript of cut i.
+    """
 
     def __init__(self, frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> None:
         self.settings = settings

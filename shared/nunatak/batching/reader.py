@@ -45,7 +45,10 @@ class _SharedArrays:
 
 
 class CutReader:
-    """`room` is in bytes. A corpus that needs more is read from disk each time."""
+    """Reads each cut's audio or stored features.
+
+    If the whole corpus fits into `room` bytes, what has been read stays in memory.
+    """
 
     def __init__(self, index: CutIndex, config: FeatureConfig, audio: bool, room: float) -> None:
         self._index, self._config, self._audio = index, config, audio
@@ -56,21 +59,21 @@ class CutReader:
             self._kept = _SharedArrays(sizes) if 4 * sizes.sum() <= room else None
 
     def read(self, row: int, cut: Cut) -> np.ndarray:
-        """Mono samples, or stored features (frames, bins)."""
-        version = self._version(cut) if self._kept else 0
+        """Return mono samples, or stored features (frames, bins)."""
+        folder = self._index.folder_of(row)
+        version = self._version(cut, folder) if self._kept else 0
         if self._kept and (values := self._kept.get(row, version)) is not None:
             return values if self._audio else values.reshape(-1, self._config.num_mel_bins)
         if self._audio:
-            values = load_samples(cut, self._index.folder, self._config.sample_rate)
+            values = load_samples(cut, folder, self._config.sample_rate)
         else:
-            values = self._stored_features(cut)
+            values = self._stored_features(cut, folder)
         if self._kept:
             self._kept.put(row, version, values)
         return values
 
-    def _version(self, cut: Cut) -> int:
-        """Changes with the cut's file, so damage is reported now, not after the next resume."""
-        folder = self._index.folder
+    def _version(self, cut: Cut, folder: Path) -> int:
+        """A number that changes with the cut's file, so that damage is noticed at once."""
         if self._audio:
             sources = cut.get("recording", {}).get("sources") or [{"source": ""}]
             path = os.path.join(folder.parent.parent, sources[0]["source"])
@@ -78,17 +81,17 @@ class CutReader:
             path = archive_beside(str(folder), cut.get("features", {}).get("storage_path", ""))
         return hash(file_state(Path(path)) or ())
 
-    def _stored_features(self, cut: Cut) -> np.ndarray:
-        """A short cut to what stage 1 writes. `load_features` takes all else, and names faults."""
+    def _stored_features(self, cut: Cut, folder: Path) -> np.ndarray:
+        """Read what stage 1 wrote directly. `load_features` reads all else, and names faults."""
         stored = cut.get("features", {})
         is_whole = stored.get("duration") == cut["duration"]
         if is_whole and stored.get("storage_type") == LilcomChunkyReader.name:
             with suppress(Exception):
-                archive = _archive(str(self._index.folder), stored["storage_path"])
+                archive = _archive(str(folder), stored["storage_path"])
                 matrix = archive.read(stored["storage_key"])
                 if len(matrix) == stored["num_frames"] and np.isfinite(matrix).all():
                     return matrix
-        return load_features(cut, self._index.folder)
+        return load_features(cut, folder)
 
 
 @functools.lru_cache(maxsize=4096)

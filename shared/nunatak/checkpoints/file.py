@@ -1,4 +1,4 @@
-"""The checkpoint file: plain data and tensors, checked on reading, never code."""
+"""A checkpoint file holds plain data and tensors. It is checked on reading, and runs no code."""
 
 import hashlib
 import io
@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
+from nunatak.checkpoints.migrate import from_format_1
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BEST_NAME = "best-valid-loss.pt"
 
 
@@ -24,7 +25,7 @@ class DamagedCheckpoint(UserError):
 
 
 def numbered_checkpoints(exp_dir: Path, kind: str) -> dict[int, Path]:
-    """The files `KIND-N.pt` by N, rising. `kind` is `epoch` or `checkpoint`."""
+    """The files `KIND-N.pt` in the order of N, where `kind` is `epoch` or `checkpoint`."""
     matches = (re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in exp_dir.glob("*.pt"))
     return dict(sorted((int(match[1]), exp_dir / match[0]) for match in matches if match))
 
@@ -32,6 +33,12 @@ def numbered_checkpoints(exp_dir: Path, kind: str) -> dict[int, Path]:
 def serialize(state: Mapping[str, Any]) -> memoryview:
     buffer = io.BytesIO()
     torch.save({**state, "format_version": FORMAT_VERSION}, buffer)
+    buffer.seek(0)
+    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise UserError(
+            f"a checkpoint would hold a {objects[0]}, which cannot be loaded without running code. "
+            "Keep only tensors, numbers, strings, lists and dicts in configs and state dicts."
+        )
     return buffer.getbuffer()
 
 
@@ -44,7 +51,7 @@ def _safetensors() -> Any:
 
 
 def _split_safetensors(data: bytes) -> tuple[bytes, str]:
-    """Its header, and the checksum of its tensors, which the format lacks."""
+    """Return a file's header, and a checksum of its tensors, which the format itself lacks."""
     end = 8 + int.from_bytes(data[:8], "little")
     return data[8:end], hashlib.sha256(memoryview(data)[end:]).hexdigest()
 
@@ -107,10 +114,12 @@ def deserialize(data: bytes, path: Path) -> dict[str, Any]:
             f"{path}: not a nunatak checkpoint. Use one that train.py wrote, the folder of a "
             "Hugging Face model, or `nunatak import-icefall` for icefall's."
         )
+    if state["format_version"] == 1:
+        state = from_format_1(state)
     if state["format_version"] != FORMAT_VERSION:
         raise UserError(
-            f"{path}: it has format {state['format_version']}, and this release reads format "
-            f"{FORMAT_VERSION}. Upgrade nunatak."
+            f"{path}: it has format {state['format_version']}, and this release reads formats up "
+            f"to {FORMAT_VERSION}. Upgrade nunatak."
         )
     return state
 

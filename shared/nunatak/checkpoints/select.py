@@ -1,35 +1,19 @@
 """Which weights to decode with: the run's best, an epoch, or an average of epochs."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.checkpoints.average import average_checkpoints
+from nunatak.checkpoints.config import WeightsConfig
 from nunatak.checkpoints.file import (
     BEST_NAME,
     DamagedCheckpoint,
     load_checkpoint,
     numbered_checkpoints,
 )
-from nunatak.config import option
 from nunatak.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class WeightsConfig:
-    """Weights."""
-
-    checkpoint: Path | None = option(
-        None, "A file, or a Hugging Face name or folder (default: the run's best)"
-    )
-    epoch: int | None = option(None, "Decode epoch-N.pt; epochs count from 1")
-    avg: int = option(1, "Average this many epochs, up to --epoch or the last", at_least=1)
-
-    def __post_init__(self) -> None:
-        if self.checkpoint and (self.epoch is not None or self.avg > 1):
-            raise UserError("--checkpoint names one file. Leave out --epoch and --avg, or it.")
 
 
 def choose_checkpoint(exp_dir: Path, config: WeightsConfig) -> Path:

@@ -1,40 +1,58 @@
-"""Writes a model as ONNX for sherpa-onnx and onnxruntime, or as its weights alone."""
+"""Write a model as ONNX for sherpa-onnx and onnxruntime, or as its weights alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nunatak.checkpoints.select import WeightsConfig, choose_checkpoint
+from nunatak.checkpoints.config import WeightsConfig
 from nunatak.config import Parser, Settings, option
+from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.export.folder import export_model
 from nunatak.logs import log_to_terminal
-from nunatak.pretrained.huggingface import local_checkpoint
+from nunatak.recipe.find import find_recipe
 
 
 @dataclass(frozen=True)
 class ExportConfig:
-    """Export."""
+    """The export."""
 
-    exp_dir: Path = option(Path("exp"), "The run, if no --checkpoint is given")
-    output: Path | None = option(None, "The folder to write (default: export/ in --exp-dir)")
-    format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "One, or both")
-    int8: bool = option(False, "Also write model.int8.onnx, with 8-bit weights")
+    work_dir: Path = option(Path(), "The folder that holds the run's exp/.")
+    exp_dir: Path | None = option(None, "The run's own folder, in place of exp/ in --work-dir.")
+    output: Path | None = option(None, "The folder to write. The default is export/ in the run's.")
+    format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "Write one, or both.")
+    int8: bool = option(False, "Also write model.int8.onnx, with 8-bit weights.")
+    recipe: str | None = option(
+        None, "The recipe that defines the model's classes. The default is that of --work-dir."
+    )
 
 
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
-    groups = WeightsConfig, ExportConfig
-    settings = Settings(groups)
-    settings.override(Parser(groups, __doc__, "nunatak export").read(argv))
+    groups = ExportConfig, WeightsConfig
+    flags = Parser(groups, __doc__, "nunatak export").read(argv)
+    settings = Settings(groups, flags)
     config = settings[ExportConfig]
-    folder = config.output or config.exp_dir / "export"
+    exp_dir = config.exp_dir or config.work_dir / "exp"
+    folder = config.output or exp_dir / "export"
     if not config.format or (config.int8 and "onnx" not in config.format):
         raise UserError("--format names nothing that these flags can write. Add onnx to it.")
     if folder.is_file() or folder.suffix in (".onnx", ".safetensors"):
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
-    checkpoint = local_checkpoint(choose_checkpoint(config.exp_dir, settings[WeightsConfig]))
-    for path in export_model(checkpoint, folder, config.format, int8=config.int8):
+    # These bring torch, for which --help must not wait.
+    from nunatak.checkpoints.select import choose_checkpoint
+    from nunatak.export.folder import export_model
+    from nunatak.pretrained.huggingface import local_checkpoint
+
+    remembered = WorkDir(config.work_dir).remembered().get("recipe")
+    recipe = (
+        find_recipe(config.recipe)
+        if config.recipe
+        else Path(remembered)
+        if remembered and Path(remembered).is_absolute()
+        else None
+    )
+    checkpoint = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
+    for path in export_model(checkpoint, folder, config.format, int8=config.int8, recipe=recipe):
         print(path)
     return 0

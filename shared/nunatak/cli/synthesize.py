@@ -1,4 +1,4 @@
-"""Turns text into speech: 16-bit WAV files, by Griffin-Lim."""
+"""Turn text into speech, as 16-bit WAV files made by Griffin-Lim."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,28 +7,33 @@ from pathlib import Path
 from nunatak.config import Parser, Settings, option
 from nunatak.errors import UserError
 from nunatak.logs import log_to_terminal
-from nunatak.recipe.synthesize import lines_to_speak, refuse_idle_flags, speak_lines
-from nunatak.recipe.synthesize import synthesize_main as synthesize_main
-from nunatak.recipe.tts_flags import TextConfig
-from nunatak.synthesis.voice import SynthesisConfig
+from nunatak.recipe.scripts import synthesize_main as synthesize_main  # Released recipes import it.
+from nunatak.recipe.tts_flags import check_synthesis_flags
+from nunatak.synthesis.config import SynthesisConfig, TextConfig
 
 
 @dataclass(frozen=True)
-class _Model:
-    """Model."""
+class VoiceConfig:
+    """The model."""
 
-    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-loss.pt")
+    checkpoint: Path | None = option(None, "The checkpoint, such as exp/best-valid-loss.pt.")
 
 
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
-    groups = (_Model, TextConfig, SynthesisConfig)
-    parser, settings = Parser(groups, __doc__, "nunatak synthesize"), Settings(groups)
+    groups = (VoiceConfig, TextConfig, SynthesisConfig)
+    parser = Parser(groups, __doc__, "nunatak synthesize")
     parser.usage = "%(prog)s --checkpoint FILE --text TEXT --output FILE.wav [FLAGS]"
-    settings.override(flags := parser.read(argv))
-    if (checkpoint := settings[_Model].checkpoint) is None:
+    flags = parser.read(argv)
+    settings = Settings(groups, flags)
+    if (checkpoint := settings[VoiceConfig].checkpoint) is None:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
-    lines = lines_to_speak(settings[TextConfig])
-    refuse_idle_flags(settings, flags)
-    speak_lines(lines, checkpoint, settings)
+    # These bring torch, for which --help must not wait.
+    from nunatak.synthesis.user_text import lines_to_speak, speak_lines
+    from nunatak.synthesis.voice import Voice
+
+    text = settings[TextConfig]
+    lines = lines_to_speak(text)
+    check_synthesis_flags(settings, flags)
+    speak_lines(lines, Voice(checkpoint, settings[SynthesisConfig]), save_mel=text.save_mel)
     return 0

@@ -13,11 +13,11 @@ from typing import Literal
 
 from tqdm import tqdm
 
-from nunatak.config import Parser, Settings, option
+from nunatak.config import Parser, from_values, option
 from nunatak.errors import UserError, user_message
 from nunatak.files import atomic_write, read_records
 from nunatak.logs import log_to_terminal, progress_bar
-from nunatak.transcribe.recognizer import RECOGNIZER_GROUPS, Recognizer, expand
+from nunatak.transcribe.config import RECOGNIZER_GROUPS
 from nunatak.transcribe.transcript import Transcript
 
 logger = logging.getLogger(__name__)
@@ -30,26 +30,30 @@ LEDGER_NAME = ".nunatak-transcribed.jsonl"
 class TranscribeConfig:
     """Transcribing."""
 
-    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-loss.pt")
-    format: Literal["text", "jsonl", "ctm", "srt"] = option("text", "text is path<TAB>text")
-    output_dir: Path | None = option(None, "Write a file for each recording here, not to stdout")
+    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-loss.pt.")
+    format: Literal["text", "jsonl", "ctm", "srt"] = option(
+        "text", "The form of the output. text has a line for each file: its path, a tab, its text."
+    )
+    output_dir: Path | None = option(None, "Write a file for each recording here, not to stdout.")
     overwrite: bool = option(
-        False, "Also replace files in --output-dir that this command did not write"
+        False, "Also replace files in --output-dir that this command did not write."
     )
 
 
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
-    parser = Parser((TranscribeConfig, *RECOGNIZER_GROUPS), __doc__, "nunatak transcribe")
+    common = "checkpoint format output_dir method lm hotwords nbest device max_duration recipe"
+    groups = (TranscribeConfig, *RECOGNIZER_GROUPS)
+    parser = Parser(groups, __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="Files and folders")
     flags, later = parser.read_known(argv)  # `later` has the files that follow a flag
     if any(word.startswith("-") and not os.path.exists(word) for word in later if word != "--"):
         parser.read([word for word in argv if word.startswith("-") or word not in later])
     sources = [*flags.pop("audio"), *(word for word in later if word != "--")]
-    settings = Settings([TranscribeConfig])
-    settings.override(flags)
-    config = settings[TranscribeConfig]
+    from nunatak.transcribe.recognizer import Recognizer, expand  # --help must not wait for torch.
+
+    config = from_values(TranscribeConfig, flags)
     if config.checkpoint is None:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
     if flags.get("nbest") and config.format != "jsonl":

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.data.download import Archive
+from nunatak.data.index import CutIndex
 from nunatak.data.text import TranscriptLine
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
@@ -15,6 +16,8 @@ from nunatak.text.scoring import Metric
 
 
 class Utterance(NamedTuple):
+    """One stretch of speech and its transcript, as a recipe's `scan` names it."""
+
     part: str  # its role follows from how it begins: train, dev or test
     id: str
     audio: Path
@@ -31,7 +34,7 @@ class Utterance(NamedTuple):
 
 @dataclass(frozen=True)
 class NoOptions:
-    """Recipe."""
+    """This recipe has no flags of its own."""
 
 
 class DataModule:
@@ -65,7 +68,7 @@ class DataModule:
         raise NotImplementedError
 
     def recall(self, work: WorkDir, cuts: Manifests) -> None:
-        """Called before training and decoding, for what depends on how the data was prepared."""
+        """This is called before training and decoding, to look up how the data was prepared."""
 
     def archives(self, parts: Sequence[str]) -> Iterable[Archive]:
         """What stage 0 downloads."""
@@ -83,6 +86,10 @@ class DataModule:
         # icefall writes its other training parts again under this name.
         return [part for part in parts if part != "train-all-shuf"] or parts
 
+    def train_cuts(self, cuts: CutIndex) -> CutIndex:
+        """The cuts to train on. To leave some out, return `cuts.filter(function)`."""
+        return cuts
+
     def valid_parts(self, prepared: Sequence[str]) -> list[str]:
         return [part for part in prepared if part.startswith("dev")]
 
@@ -98,6 +105,13 @@ class AsrDataModule(DataModule):
 
     def feature_config(self, work: WorkDir) -> FeatureConfig:
         return FeatureConfig(self.sample_rate)
+
+    def transforms(self, config: Any, noise: CutIndex | None) -> Sequence[Any] | None:
+        """The augmentation, as a list of `nunatak.Transform`. None leaves it to the flags alone.
+
+        `config` is the run's `AugmentConfig`, and `noise` holds MUSAN's cuts if they are in use.
+        """
+        return None
 
 
 def require(path: Path, layout: str) -> Path:

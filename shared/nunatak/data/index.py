@@ -4,6 +4,7 @@ Each manifest is unpacked once into `.index/` beside it: its lines in one file, 
 and lengths in arrays. A forked worker then shares a few arrays, not a million Python objects.
 """
 
+import copy
 import hashlib
 import json
 import math
@@ -11,7 +12,7 @@ import os
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _LAYOUT = 1  # part of each cache's name, so that another layout builds its own
 
 
 class TokenCounts(NamedTuple):
+    """How many tokens each cut's transcript has, as arrays with one entry for each cut."""
+
     tokens: np.ndarray  # per cut
     repeats: np.ndarray  # tokens equal to the one before, which CTC must part with a blank
     unknown: np.ndarray
@@ -151,12 +154,16 @@ def _count_tokens(encoded: Sequence[Sequence[int]]) -> np.ndarray:
 
 
 class CutIndex:
-    """The cuts of several manifests, numbered in a row."""
+    """The cuts of one or more manifests, numbered in a row. `index[row]` is a cut's record.
+
+    The manifests may lie in different folders, and each cut's files are found from its own.
+    """
 
     def __init__(self, manifests: Sequence[Path]) -> None:
-        self.folder = manifests[0].parent
+        self.manifests = list(manifests)
         self._parts = [_ManifestIndex(path) for path in manifests]
         self._starts = [0, *accumulate(len(part.frames) for part in self._parts)]
+        self._rows = np.arange(self._starts[-1])  # The place of each row in the manifests.
         self.frames = np.concatenate([part.frames for part in self._parts])
         self.fingerprint = digest([part.fingerprint for part in self._parts])
         self.audio_fingerprints = audio_fingerprints(manifests)
@@ -164,16 +171,60 @@ class CutIndex:
     def __len__(self) -> int:
         return len(self.frames)
 
+    def __str__(self) -> str:
+        """The manifests' folders, for messages."""
+        return " and ".join(dict.fromkeys(str(path.parent) for path in self.manifests))
+
+    def _locate(self, row: int) -> tuple[_ManifestIndex, int]:
+        place = int(self._rows[row])
+        number = bisect_right(self._starts, place) - 1
+        return self._parts[number], place - self._starts[number]
+
     def __getitem__(self, row: int) -> Cut:
-        part = bisect_right(self._starts, row) - 1
-        return self._parts[part].cut(row - self._starts[part])
+        part, place = self._locate(row)
+        return part.cut(place)
+
+    def folder_of(self, row: int) -> Path:
+        """The folder of the manifest that holds this cut, from which its files are found."""
+        return self._locate(row)[0].manifest.parent
+
+    def select(self, rows: np.ndarray) -> "CutIndex":
+        """An index of these rows alone. A row may be named more than once."""
+        if np.array_equal(rows, np.arange(len(self))):
+            return self
+        chosen = copy.copy(self)
+        chosen._rows, chosen.frames = self._rows[rows], self.frames[rows]
+        chosen.fingerprint = digest(self.fingerprint, hashlib.sha256(chosen._rows).hexdigest())
+        return chosen
+
+    def filter(self, keep: Callable[[Cut], bool]) -> "CutIndex":
+        """An index of the cuts for which `keep` is true. It reads every cut's record."""
+        return self.select(np.flatnonzero([keep(self[row]) for row in range(len(self))]))
+
+    @classmethod
+    def join(cls, indexes: Sequence["CutIndex"]) -> "CutIndex":
+        """An index with the rows of the first index, then those of the second, and so on."""
+        whole = cls([path for index in indexes for path in index.manifests])
+        offsets = accumulate((index._starts[-1] for index in indexes), initial=0)
+        pairs = zip(indexes, offsets, strict=False)
+        return whole.select(np.concatenate([index._rows + offset for index, offset in pairs]))
 
     def texts(self) -> Iterator[str]:
-        for part in self._parts:
-            yield from part.texts()
+        """The transcript of each chosen cut, once, in the manifests' order."""
+        texts = chain.from_iterable(part.texts() for part in self._parts)
+        return compress(texts, np.bincount(self._rows))
 
     def token_counts(self, tokenizer: Tokenizer) -> TokenCounts:
-        return TokenCounts(*np.hstack([part.token_counts(tokenizer) for part in self._parts]))
+        counts = np.hstack([part.token_counts(tokenizer) for part in self._parts])
+        return TokenCounts(*counts[:, self._rows])
+
+    def stores_other_than(self, wanted: FeatureConfig) -> bool:
+        """True if any manifest has stored features that a model with `wanted` cannot use."""
+        stored = filter(None, (part.cut(0).get("features") for part in self._parts))
+        settings = {(each["sampling_rate"], each["num_features"]) for each in stored}
+        return (
+            wanted.takes_samples or settings - {(wanted.sample_rate, wanted.num_mel_bins)} != set()
+        )
 
     def feature_config(self) -> FeatureConfig | None:
         """The settings of the stored features, or None if there are none."""
@@ -181,5 +232,5 @@ class CutIndex:
         if stored is None:
             return None
         if abs(stored["frame_shift"] * FRAMES_PER_SECOND - 1) > 1e-6:
-            raise UserError(f"{self.folder}: the features need a 10 ms shift. Run stage 1 again.")
+            raise UserError(f"{self}: the features need a 10 ms shift. Run stage 1 again.")
         return FeatureConfig(stored["sampling_rate"], stored["num_features"])

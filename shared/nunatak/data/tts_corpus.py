@@ -48,7 +48,7 @@ def stored_mel_config(cuts: CutIndex) -> "MelConfig":
     stored = cuts[0].get("features", {})
     if stored.get("type") != MelConfig.kind:
         raise UserError(
-            f"{cuts.folder}: the cuts have no mel spectrograms for synthesis. Run this "
+            f"{cuts}: the cuts have no mel spectrograms for synthesis. Run this "
             "recipe's prepare.sh --stage 1"
         )
     return MelConfig.for_rate(stored["sampling_rate"])

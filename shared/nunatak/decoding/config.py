@@ -39,31 +39,31 @@ _READS: dict[str, set[str]] = {
 
 @dataclass(frozen=True)
 class SearchConfig:
-    """Search."""
+    """The search."""
 
-    method: Method = option("ctc-decoding", "The search; see docs/decoding.md")
-    lm: Path | None = option(None, "An ARPA file, plain or gzipped")
-    lm_dir: Path | None = option(None, "The folder of stage 2's language model, such as data/lm")
-    rescoring_lm: Path | None = option(None, "The second ARPA file of the rescoring methods")
-    lm_scale: float | None = option(None, "Weight of the language model", at_least=0, at_most=100)
+    method: Method = option("ctc-decoding", "The search. docs/decoding.md describes each one.")
+    lm: Path | None = option(None, "A language model, as an ARPA file that may be compressed.")
+    lm_dir: Path | None = option(None, "The folder of stage 2's language model, such as data/lm.")
+    rescoring_lm: Path | None = option(None, "The second ARPA file of the rescoring methods.")
+    lm_scale: float | None = option(None, "The language model's weight.", at_least=0, at_most=100)
     length_bonus: float | None = option(
-        None, "Added for each word or token in the beam search", at_least=-100, at_most=100
+        None, "The beam search adds this for each word or token.", at_least=-100, at_most=100
     )
-    attention_scale: float | None = option(None, "Weight of the attention decoder", at_least=0)
-    beam_size: int | None = option(None, "Prefixes kept (default: 8)", at_least=1, at_most=1024)
-    nbest: int | None = option(None, "Also write up to this many hypotheses", at_least=1)
-    hotwords: Path | None = option(None, "A file of phrases to favour, one a line")
+    attention_scale: float | None = option(None, "The attention decoder's weight.", at_least=0)
+    beam_size: int | None = option(None, "Keep so many prefixes, not 8.", at_least=1, at_most=1024)
+    nbest: int | None = option(None, "Also write up to so many hypotheses.", at_least=1)
+    hotwords: Path | None = option(None, "A file of phrases to favour, one on each line.")
     hotword_boost: float | None = option(
-        None, "For each token of a hotword (default: 1.5)", at_least=-100, at_most=100
+        None, "Add this, not 1.5, for each token of a hotword.", at_least=-100, at_most=100
     )
     num_paths: int | None = option(
-        None, "Paths drawn from a lattice (default: 100)", at_least=1, at_most=10_000
+        None, "Draw so many paths from a lattice, not 100.", at_least=1, at_most=10_000
     )
     nbest_scale: float | None = option(
-        None, "Scales a lattice's scores as paths are drawn (default: 0.5)", at_least=0
+        None, "Scale a lattice's scores by this, not 0.5, as paths are drawn.", at_least=0
     )
-    search_beam: float | None = option(None, "Prunes a graph search (default: 20)", at_least=0.01)
-    k2_python: Path | None = option(None, "Run k2 under this Python", scope="host")
+    search_beam: float | None = option(None, "Prune a graph at this beam, not 20.", at_least=0.01)
+    k2_python: Path | None = option(None, "Run k2 under this Python.", scope="host")
 
     def given(self) -> set[str]:
         return {f.name for f in fields(self) if getattr(self, f.name) is not None} - {"method"}
@@ -76,15 +76,31 @@ class SearchConfig:
                 "load. Use attention-decoder, or ctc-beam-search with an n-gram (--lm)."
             )
         unread = self.given() - _READS[self.method]
-        for name in sorted(unread.intersection(flags)):
+        if refused := sorted(unread.intersection(flags)):
+            name = refused[0]
             readers = ", ".join(method for method, names in _READS.items() if name in names)
             raise UserError(
                 f"--method {self.method} does not use {flag(name)}. Leave the flag out, or give "
                 f"--method one of: {readers}."
             )
+        if self.method == "ctc-decoding" and "k2_python" not in flags:
+            unread.add("k2_python")  # A config names k2 for lattices, and it slows this search.
         config = replace(self, **dict.fromkeys(unread))  # type: ignore[arg-type]
         if config.hotword_boost is not None and config.hotwords is None:
             raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
         if "lm" in flags and "lm_dir" in flags:
             raise UserError("--lm and --lm-dir both name the language model. Leave one out.")
         return replace(config, lm=None) if "lm_dir" in flags else config
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """The sets to decode."""
+
+    test_sets: tuple[str, ...] = option((), "The parts to decode. The default is dev, then test.")
+    batch_size: int | None = option(
+        None, "The utterances in a batch, in place of --max-duration.", at_least=1, scope="host"
+    )
+    tune_duration: float = option(
+        7200.0, "Tune the scales that are not given on at most so many seconds of dev.", at_least=1
+    )

@@ -1,117 +1,193 @@
-"""Running the model over this rank's share of a set."""
+"""What a recipe's decode.py does: tune on dev, decode the dev and test sets, and record results."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+import logging
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from nunatak.audio.fbank import FRAMES_PER_SECOND
-from nunatak.batching.loader import BatchLoader
-from nunatak.batching.plan import BatchRequest, sorted_batches
-from nunatak.batching.train_data import LoaderConfig
+from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
+from nunatak.checkpoints.config import WeightsConfig
+from nunatak.checkpoints.file import deserialize, load_checkpoint
+from nunatak.checkpoints.select import choose_checkpoint
+from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
-from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.lockstep import Lockstep
-from nunatak.decoding.methods import Decoder
-from nunatak.decoding.model import Outputs
+from nunatak.decoding.config import DecodeConfig, SearchConfig
+from nunatak.decoding.methods import open_search
+from nunatak.decoding.model import AcousticModel
+from nunatak.decoding.results import record_result, result_label, result_line
+from nunatak.decoding.search import SearchFolders
+from nunatak.decoding.sets import Decoded, SetDecoder, duration
+from nunatak.decoding.tuning import as_flags, tune
 from nunatak.errors import UserError
-from nunatak.logs import progress_bar
+from nunatak.files import json_line, write_text
+from nunatak.logs import FILE_ONLY, log_to_file
+from nunatak.precision import PrecisionConfig
+from nunatak.pretrained.huggingface import local_checkpoint
+from nunatak.run import Folders, Run
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.loading import load_task
+from nunatak.text.scoring import Metric, align, scoring_units
+from nunatak.text.tokenizer import load_tokenizer
 
-# A frame of the beam search costs as much for one utterance as for dozens, so it takes several of
-# the model's batches at once, up to this many values and prefixes.
-_POOLED_VALUES = {"cpu": 1 << 25, "cuda": 1 << 28}
-_POOLED_PREFIXES = 1 << 14
-
-
-class EncodedBatch(NamedTuple):
-    ids: list[str]
-    references: list[str]
-    outputs: Outputs
-
-
-class Decoded(NamedTuple):
-    id: str
-    reference: str
-    hypotheses: list[Hypothesis]
+logger = logging.getLogger(__name__)
 
 
-def duration(cuts: CutIndex) -> float:
-    """In seconds."""
-    return float(cuts.frames.sum()) / FRAMES_PER_SECOND
+def evaluate(run: Run) -> int:
+    """Every rank calls this. It returns the exit status."""
+    module, folders, group, config = run.data_module, run.folders, run.group, run[DecodeConfig]
+    assert isinstance(module, AsrDataModule)
+    parts, dev = _chosen_parts(run)
+    module.recall(folders.work, folders.cuts(module))
+    model = _load_model(run)
+    if group.is_leader:
+        log_to_file(folders.exp / "log" / "log-decode.txt")
+    with group.apart():
+        places = SearchFolders(lm=folders.work.data / "lm", graphs=_graph_dir(folders, model))
+        search = open_search(model, run[SearchConfig], places)
+        dev = dev if search.open_scales else []
+        cuts = {part: CutIndex([folders.cuts(module).path(part)]) for part in dev + parts}
+        identity = search.identity()
+    with closing(search):
+        facts = {name: getattr(search.config, name) for name in ("method", *search.scales)}
+        facts |= {"test_sets": parts, "tune_duration": config.tune_duration}
+        facts |= {"its search settings or files": identity}
+        facts |= {"its cuts": [index.fingerprint for index in cuts.values()]}
+        group.check_agreement(facts)
+        # A model from elsewhere may write by another text rule than the references follow.
+        may_differ = module.is_users_own or model.task.features.takes_samples
+        sets = SetDecoder(
+            search=search,
+            group=group,
+            loader=run[LoaderConfig],
+            batch_size=config.batch_size,
+            on_the_fly=run[OnTheFlyConfig].computes_features,
+            normalize=module.normalize if may_differ else str,
+        )
+        tuning = _tune(sets, {part: cuts[part] for part in dev}, module.metric, config)
+        others = identity | _other_settings(run)
+        label = result_label(folders.exp, search.config.method, model.path, search.scales, others)
+        for part in parts:
+            group.barrier()
+            started = time.perf_counter()
+            decoded = sets.decode(part, cuts[part])
+            rtfx = round(duration(cuts[part]) / (time.perf_counter() - started), 2)
+            with group.apart():
+                if group.is_leader:
+                    details = {"rtfx": rtfx, **tuning}
+                    if audio := cuts[part].audio_fingerprints.get("the training audio"):
+                        details["set_fingerprint"] = audio
+                    _record(folders.exp, part, label, sets, module.metric, decoded, details)
+    with group.apart():
+        if group.is_leader:
+            from nunatak.decoding.report import write_report  # matplotlib is slow to import.
+
+            title = f"{module.corpus}: {folders.exp.name}"
+            logger.info("Report: %s", write_report(folders.exp, title))
+    return 0
 
 
-@dataclass(frozen=True)
-class SetDecoder:
-    decoder: Decoder
-    loader: LoaderConfig
-    batch_size: int | None
-    lockstep: Lockstep
-    normalize: Callable[[str], str] = str  # applied to a hypothesis before it is scored
+def _chosen_parts(run: Run) -> tuple[list[str], list[str]]:
+    """Return the parts to decode, with dev first, and the dev parts."""
+    manifests = run.folders.cuts(run.data_module)
+    prepared = manifests.parts()
+    dev = run.data_module.valid_parts(prepared)
+    named = list(dict.fromkeys(run[DecodeConfig].test_sets))
+    parts = named or dev + run.data_module.test_parts(prepared)
+    missing = [part for part in parts if part not in prepared]
+    if missing or not parts:
+        what = f"part {missing[0]}" if missing else "dev or test part"
+        raise UserError(
+            f"{manifests.folder} has no {what}. Give --test-sets from: {', '.join(prepared)}."
+        )
+    return sorted(parts, key=lambda part: part not in dev), dev
 
-    def decode(self, name: str, cuts: CutIndex) -> list[Decoded]:
-        """Every cut once, by id, on every rank."""
-        keep = self.decoder.config.nbest or 1
-        decoded: list[Decoded] = []
-        with self.lockstep.apart():
-            for encoded in self.encode(name, cuts, np.arange(len(cuts))):
-                lists = (
-                    found[:keep] for found in self.decoder(encoded.outputs, encoded.references)
-                )
-                decoded += map(Decoded, encoded.ids, encoded.references, lists)
-        shares = self.lockstep.group.gather(decoded)
-        return sorted((row for share in shares for row in share), key=lambda row: row[:2])
 
-    def encode(self, label: str, cuts: CutIndex, rows: np.ndarray) -> Iterator[EncodedBatch]:
-        """The outputs for this rank's share of `rows`, longest first, in batches for the search."""
-        batches = self._encode(label, cuts, rows)
-        return self._pool(batches) if self.decoder.uses_beam and not self.batch_size else batches
+def _load_model(run: Run) -> AcousticModel:
+    """The leader sends its checkpoint, since other nodes may not share its disk."""
+    group, path, data = run.group, Path(), b""
+    with group.apart():
+        if group.is_leader:
+            path = local_checkpoint(choose_checkpoint(run.folders.exp, run[WeightsConfig]))
+            state = load_checkpoint(path)
+            data = path.read_bytes() if group.world_size > 1 else b""
+    path, data = group.broadcast(path), group.broadcast_bytes(data)
+    with group.apart():
+        task = load_task(deserialize(data, path) if data else state, path, AsrTask, run.recipe)
+        return AcousticModel(task, path, group.device, run[PrecisionConfig])
 
-    def _encode(self, label: str, cuts: CutIndex, rows: np.ndarray) -> Iterator[EncodedBatch]:
-        group, model = self.lockstep.group, self.decoder.model
-        dataset = model.dataset(cuts, self.loader.computes_features)
-        rows = rows[np.argsort(-cuts.frames[rows], kind="stable")][group.rank :: group.world_size]
-        if not len(rows):
-            return
-        max_frames = round(self.loader.max_duration * FRAMES_PER_SECOND)
-        requests = [
-            BatchRequest(request.shape, rows[request.cuts], request.speeds)
-            for request in sorted_batches(cuts.frames[rows], max_frames, self.batch_size)
-        ]
-        batches = BatchLoader(dataset, self.loader.num_workers, group.device).load(requests)
-        with progress_bar(label, len(rows), " cuts", shown=group.is_leader) as bar:
-            for _ in requests:
-                with self.lockstep.watch("loading data"):
-                    batch = next(batches)
-                if batch.unreadable:  # a score without it would be wrong
-                    raise UserError(batch.unreadable[0])
-                outputs = model.encode(batch, keep_hidden=self.decoder.uses_attention)
-                yield EncodedBatch(batch.ids, batch.texts, outputs)
-                bar.update(len(batch.ids))
 
-    def _pool(self, batches: Iterable[EncodedBatch]) -> Iterator[EncodedBatch]:
-        def joined() -> EncodedBatch:
-            whole = EncodedBatch(
-                [name for encoded in pool for name in encoded.ids],
-                [text for encoded in pool for text in encoded.references],
-                Outputs.join([encoded.outputs for encoded in pool]),
-            )
-            pool.clear()
-            return whole
+def _graph_dir(folders: Folders, model: AcousticModel) -> Path:
+    if folders.lang_dir is None:
+        with suppress(UserError):  # A checkpoint from elsewhere needs no stage 2.
+            return folders.work.lang_dir()
+        return folders.exp / "graphs"
+    if load_tokenizer(folders.lang_dir).symbols != model.tokenizer.symbols:
+        raise UserError(
+            f"{folders.lang_dir} has other tokens than {model.path}. Leave out --lang-dir: the "
+            "checkpoint holds its own."
+        )
+    return folders.lang_dir
 
-        pool: list[EncodedBatch] = []
-        room = 0
-        for encoded in batches:
-            if pool and len(encoded.ids) > room:
-                yield joined()
-            if not pool:  # this batch has the pool's longest utterance
-                tensors = encoded.outputs.log_probs, encoded.outputs.hidden
-                values = sum(tensor[0].numel() for tensor in tensors if tensor is not None)
-                room = min(
-                    _POOLED_VALUES[self.decoder.model.device.type] // values,
-                    _POOLED_PREFIXES // self.decoder.beam_size,
-                )
-            pool.append(encoded)
-            room -= len(encoded.ids)
-        if pool:
-            yield joined()
+
+def _other_settings(run: Run) -> dict[str, Any]:
+    """The settings outside the search that can change the text, where they are not the default."""
+    precision = run[PrecisionConfig].precision
+    facts = {
+        "precision": precision != "auto" and precision,
+        "on_the_fly_feats": run[OnTheFlyConfig].computes_features,
+        "manifest_dir": run.folders.manifest_dir,
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _tune(
+    sets: SetDecoder, dev: dict[str, CutIndex], metric: Metric, config: DecodeConfig
+) -> dict[str, Any]:
+    """Set the search's open scales, and return what a result says about that."""
+    search = sets.search
+    if not dev:
+        if search.open_scales and sets.group.is_leader:
+            logger.warning("There is no dev part to tune on. Using %s.", as_flags(search.scales))
+        return {}
+    started = time.perf_counter()
+    search.scales |= tune(sets, dev, metric, config.tune_duration)
+    logger.info("Tuned on %s: %s", ", ".join(dev), as_flags(search.scales))
+    return {"tuned_on": list(dev), "tuning_seconds": round(time.perf_counter() - started, 2)}
+
+
+def _record(
+    exp_dir: Path,
+    part: str,
+    label: str,
+    sets: SetDecoder,
+    metric: Metric,
+    decoded: list[Decoded],
+    details: dict[str, Any],
+) -> None:
+    search = sets.search
+    details = {**details, "backend": search.backend, **search.scales}
+    if search.lm_files:
+        details["lm"] = str(search.lm_files.first)
+    details["fallbacks"] = lost = [row.id for row in decoded if row.hypotheses[0].fallback]
+    if lost:
+        logger.warning(
+            f"{part}: no path through the graph for {len(lost)} utterances, such as {lost[0]}, so "
+            "they have their greedy text. Raise --search-beam, or use a language model with more "
+            "words."
+        )
+    if search.config.nbest:
+        details["nbest"] = f"nbest-{part}-{label}.jsonl"
+        rows = ({"id": r.id, "hypotheses": [h.record() for h in r.hypotheses]} for r in decoded)
+        write_text(exp_dir / details["nbest"], "".join(map(json_line, rows)))
+    units = functools.partial(scoring_units, metric=metric)
+    scored = [
+        align(row.id, units(row.reference), units(sets.normalize(row.hypotheses[0].text)))
+        for row in decoded
+    ]
+    result = record_result(
+        exp_dir, part, search.config.method, label, search.model.path, metric, scored, details
+    )
+    logger.info("%s", result_line(result), extra=FILE_ONLY)
+    print(result_line(result), flush=True)

@@ -1,13 +1,13 @@
 """What every search returns."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-from torch import Tensor
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """One possible text for an utterance, with its scores."""
+
     text: str
     tokens: tuple[int, ...]  # without blanks and CTC repeats
     score: float = 0.0  # what the search ranked by; scores are natural logs
@@ -19,12 +19,3 @@ class Hypothesis:
     def record(self) -> dict[str, Any]:
         scores = ("score", "am_score", "lm_score", "attention_score")
         return {"text": self.text, **{name: round(getattr(self, name), 4) for name in scores}}
-
-
-class Search(Protocol):
-    def __call__(self, log_probs: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
-        """Each utterance's hypotheses, best first and never none.
-
-        `log_probs` is (batch, frames, vocabulary) in float32. `lengths` is (batch,), on the CPU.
-        """
-        ...

@@ -1,21 +1,23 @@
 """Choosing the scales that the user left open, on dev, from outputs that are computed once."""
 
+import functools
 import itertools
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from nunatak.config import flag
 from nunatak.data.index import CutIndex
-from nunatak.decoding.ctc.attention_rescoring import add_attention_scores, rerank
-from nunatak.decoding.evaluate import EncodedBatch, SetDecoder, duration
-from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.methods import Scales
 from nunatak.decoding.model import Outputs
+from nunatak.decoding.search import Scales
+from nunatak.decoding.sets import EncodedBatch, SetDecoder, duration
+from nunatak.files import writing_to
 from nunatak.logs import FILE_ONLY, progress_bar
 from nunatak.text.scoring import Metric, count_errors, scoring_units
 
@@ -63,81 +65,64 @@ def search_grid(start: Scales, names: Sequence[str], count: CountErrors) -> Scal
 
 
 class _Cache:
-    """Outputs in a temporary file, so that memory holds one batch."""
+    """Keeps the model's outputs in a temporary file, so that memory holds only one batch."""
 
     def __init__(self, file: IO[bytes], device: torch.device) -> None:
         self._file, self._device = file, device
-        self._batches: list[tuple[list[str], list[str], torch.Tensor, int]] = []
-        self.utterances = 0
+        self._batches: list[tuple[EncodedBatch, list[str]]] = []
 
     def add(self, encoded: EncodedBatch) -> None:
-        tensors = [t for t in (encoded.outputs.log_probs, encoded.outputs.hidden) if t is not None]
-        for tensor in tensors:
-            np.save(self._file, tensor.float().cpu().numpy())
-        self._batches.append(
-            (encoded.ids, encoded.references, encoded.outputs.lengths, len(tensors))
-        )
-        self.utterances += len(encoded.ids)
+        with writing_to(Path(tempfile.gettempdir())):
+            for tensor in encoded.outputs.tensors.values():
+                np.save(self._file, tensor.float().cpu().numpy())
+        emptied = encoded._replace(outputs=Outputs(tensors={}, lengths=encoded.outputs.lengths))
+        self._batches.append((emptied, list(encoded.outputs.tensors)))
 
     def __iter__(self) -> Iterator[EncodedBatch]:
         self._file.seek(0)
-        for ids, references, lengths, count in self._batches:
-            log_probs, *hidden = (
-                torch.from_numpy(np.load(self._file)).to(self._device) for _ in range(count)
+        for encoded, names in self._batches:
+            tensors = {k: torch.from_numpy(np.load(self._file)).to(self._device) for k in names}
+            yield encoded._replace(
+                outputs=Outputs(tensors=tensors, lengths=encoded.outputs.lengths)
             )
-            yield EncodedBatch(ids, references, Outputs(log_probs, lengths, *hidden))
+
+
+def _count_errors(
+    sets: SetDecoder, cache: _Cache, metric: Metric, bar: tqdm, points: list[Scales]
+) -> list[float]:
+    """The errors on the cached utterances of all ranks, at each of several scales."""
+    errors = [0.0] * len(points)
+    with sets.group.apart():
+        for encoded in cache:
+            references = [scoring_units(text, metric) for text in encoded.references]
+            for i, lists in enumerate(
+                sets.search.at_scales(encoded.outputs, points, encoded.references)
+            ):
+                texts = [scoring_units(sets.normalize(found[0].text), metric) for found in lists]
+                errors[i] += sum(map(count_errors, references, texts))
+                bar.update(len(lists))
+    totals = sets.group.sum(errors)
+    for scales, total in zip(points, totals, strict=True):
+        logger.info("%s: %d errors on dev", as_flags(scales), total, extra=FILE_ONLY)
+    return totals
 
 
 def tune(
     sets: SetDecoder, dev: Mapping[str, CutIndex], metric: Metric, max_seconds: float
 ) -> Scales:
     """The scales with the fewest errors on dev, or on cuts spread evenly over a long one."""
-    decoder, lockstep = sets.decoder, sets.lockstep
-    share = min(1.0, max_seconds / sum(map(duration, dev.values())))
-
-    def wrong(encoded: EncodedBatch, lists: list[list[Hypothesis]]) -> int:
-        return sum(
-            count_errors(
-                scoring_units(reference, metric),
-                scoring_units(sets.normalize(found[0].text), metric),
-            )
-            for reference, found in zip(encoded.references, lists, strict=True)
-        )
-
-    def first_pass(encoded: EncodedBatch, points: list[Scales]) -> Iterator[int]:
-        for scales in points:
-            yield wrong(encoded, decoder.search(encoded.outputs, scales, encoded.references))
-
-    def second_pass(encoded: EncodedBatch, points: list[Scales]) -> Iterator[int]:
-        lists = decoder.search(encoded.outputs, points[0], None)
-        lists = add_attention_scores(decoder.model, encoded.outputs, lists)
-        for scales in points:
-            yield wrong(encoded, [rerank(found, scales["attention_scale"]) for found in lists])
-
-    def counter(errors_of: Callable[[EncodedBatch, list[Scales]], Iterator[int]]) -> CountErrors:
-        def count(points: list[Scales]) -> list[float]:
-            errors = np.zeros(len(points))
-            with lockstep.apart():
-                for encoded in cache:
-                    for i, number in enumerate(errors_of(encoded, points)):
-                        errors[i] += number
-                        bar.update(len(encoded.ids))
-            totals = lockstep.group.sum(errors.tolist())
-            for scales, total in zip(points, totals, strict=True):
-                logger.info("%s: %d errors on dev", as_flags(scales), total, extra=FILE_ONLY)
-            return totals
-
-        return count
-
-    with tempfile.TemporaryFile() as file:
-        cache = _Cache(file, decoder.model.device)
-        with lockstep.apart():
+    search, share = sets.search, min(1.0, max_seconds / sum(map(duration, dev.values())))
+    with tempfile.TemporaryFile(buffering=0) as file:
+        cache = _Cache(file, search.model.device)
+        with sets.group.apart():
             for name, cuts in dev.items():
                 rows = np.linspace(0, len(cuts) - 1, max(1, round(share * len(cuts)))).round()
                 for encoded in sets.encode(f"{name}, for tuning", cuts, rows.astype(int)):
                     cache.add(encoded)
-        last = [name for name in decoder.open_scales if name == "attention_scale"]
-        first = [name for name in decoder.open_scales if name not in last]
-        with progress_bar("tuning", None, " cuts", shown=lockstep.group.is_leader) as bar:
-            scales = search_grid(decoder.scales, first, counter(first_pass))
-            return search_grid(scales, last, counter(second_pass))
+        with progress_bar("tuning", None, " cuts", shown=sets.group.is_leader) as bar:
+            count = functools.partial(_count_errors, sets, cache, metric, bar)
+            scales: Scales = {}
+            for names in search.tuning_rounds:
+                start = {**scales, **{name: search.scales[name] for name in names}}
+                scales = search_grid(start, [n for n in names if n in search.open_scales], count)
+            return scales

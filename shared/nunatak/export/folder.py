@@ -10,12 +10,13 @@ from nunatak.checkpoints.file import deserialize, load_checkpoint, serialize_wei
 from nunatak.errors import UserError
 from nunatak.export import onnx_model
 from nunatak.files import atomic_write
-from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.loading import load_task
 
 logger = logging.getLogger(__name__)
 
 
-def _onnx_files(task: CtcTask, checkpoint: Path, int8: bool) -> dict[str, bytes]:
+def _onnx_files(task: AsrTask, checkpoint: Path, int8: bool) -> dict[str, bytes]:
     onnx_model.require_packages()
     files = {"model.onnx": onnx_model.to_onnx(task, checkpoint)}
     agreement = onnx_model.compare(task, files["model.onnx"], checkpoint)
@@ -34,9 +35,14 @@ def _onnx_files(task: CtcTask, checkpoint: Path, int8: bool) -> dict[str, bytes]
 
 
 def export_model(
-    checkpoint: Path, folder: Path, formats: Collection[str], *, int8: bool = False
+    checkpoint: Path,
+    folder: Path,
+    formats: Collection[str],
+    *,
+    int8: bool = False,
+    recipe: Path | None = None,
 ) -> list[Path]:
-    task = CtcTask.from_checkpoint(load_checkpoint(checkpoint), checkpoint)
+    task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe)
     table = "".join(f"{symbol} {i}\n" for i, symbol in enumerate(task.tokenizer.symbols))
     files = {"tokens.txt": table.encode()}
     if "onnx" in formats:
@@ -57,8 +63,8 @@ def export_model(
         features = task.features
         call = "from_omnilingual_asr_ctc" if features.takes_samples else "from_zipformer_ctc"
         settings = f", sample_rate={features.sample_rate}, feature_dim={features.num_mel_bins}"
+        settings = "" if features.takes_samples else settings
         logger.info(
-            'In sherpa-onnx: OfflineRecognizer.%s("model.onnx", "tokens.txt"%s)',
-            *(call, "" if features.takes_samples else settings),
+            f'In sherpa-onnx: OfflineRecognizer.{call}("model.onnx", "tokens.txt"{settings})'
         )
     return [folder / name for name in files]

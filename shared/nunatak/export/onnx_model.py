@@ -17,7 +17,7 @@ from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_fbank
 from nunatak.errors import UserError, describe
 from nunatak.files import writing_to
 from nunatak.models.base import CtcModel
-from nunatak.tasks.ctc import CtcTask
+from nunatak.tasks.asr import AsrTask
 
 TOLERANCE = 2e-3  # of a log-probability; more for large ones, in proportion
 _OPSET = 17
@@ -27,7 +27,7 @@ _CHECKED_FRAMES = ((9,), (257, 130, 12), (1003,))
 
 
 class Agreement(NamedTuple):
-    """With torch, over the frames of the test signals."""
+    """How well an ONNX model agrees with torch, over the frames of the test signals."""
 
     largest_difference: float  # of a log-probability
     same_best_token: float  # a share
@@ -35,6 +35,8 @@ class Agreement(NamedTuple):
 
 
 class _FromFeatures(nn.Module):
+    """The graph of a model on filterbanks: features and lengths in, and the same out."""
+
     def __init__(self, model: CtcModel) -> None:
         super().__init__()
         self.model = model
@@ -44,12 +46,14 @@ class _FromFeatures(nn.Module):
 
 
 class _FromSamples(nn.Module):
+    """The graph of a model on samples, which takes no padding."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, x: Tensor) -> tuple[Tensor]:
-        return (self.model.unpadded(x),)
+        return (self.model.output(self.model.encoder.unpadded(x)).log_softmax(dim=-1),)
 
 
 def require_packages() -> None:
@@ -62,11 +66,11 @@ def require_packages() -> None:
         ) from None
 
 
-def _graph(task: CtcTask) -> nn.Module:
+def _graph(task: AsrTask) -> nn.Module:
     return (_FromSamples if task.features.takes_samples else _FromFeatures)(task.model).eval()
 
 
-def _signals(task: CtcTask, frames: tuple[int, ...]) -> dict[str, Tensor]:
+def _signals(task: AsrTask, frames: tuple[int, ...]) -> dict[str, Tensor]:
     """The graph's inputs for gliding tones in noise, so many frames long."""
     rate, rng, signals = task.features.sample_rate, np.random.default_rng(0), []
     for count in frames:
@@ -81,7 +85,7 @@ def _signals(task: CtcTask, frames: tuple[int, ...]) -> dict[str, Tensor]:
     return {"x": pad_sequence(rows, True, -23.0), "x_lens": torch.tensor(frames)}
 
 
-def to_onnx(task: CtcTask, checkpoint: Path) -> bytes:
+def to_onnx(task: AsrTask, checkpoint: Path) -> bytes:
     import onnx
 
     if sum(t.nbytes for t in task.model.state_dict().values()) > _MAX_BYTES:
@@ -139,7 +143,7 @@ def to_int8(model: bytes) -> bytes:
         logging.disable(logging.NOTSET)
 
 
-def _both_outputs(task: CtcTask, model: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _both_outputs(task: AsrTask, model: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each test signal's log-probabilities from onnxruntime, and from torch."""
     import onnxruntime
 
@@ -158,7 +162,7 @@ def _both_outputs(task: CtcTask, model: bytes) -> Iterator[tuple[np.ndarray, np.
             yield found[0][row, :length], wanted[0][row, :length]
 
 
-def compare(task: CtcTask, model: bytes, checkpoint: Path) -> Agreement:
+def compare(task: AsrTask, model: bytes, checkpoint: Path) -> Agreement:
     """On other batch sizes and lengths than were traced."""
     try:
         found, wanted = map(np.concatenate, zip(*_both_outputs(task, model), strict=True))

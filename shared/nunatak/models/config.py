@@ -1,4 +1,4 @@
-"""The options of all CTC models. Each model names those that it reads."""
+"""The options of each encoder and of the heads. Reading them needs no torch, so --help is quick."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,53 +6,53 @@ from typing import Literal
 from nunatak.config import option
 from nunatak.errors import UserError
 
+INNER_CTC_MODELS = ("inter_ctc", "sc_ctc", "hc_ctc")
+# As values of --model, these mean the encoder of that name under a CTC output and no other head.
+PLAIN_MODELS = ("deepspeech", "deepspeech2")
+MODELS = ("ctc", *INNER_CTC_MODELS, *PLAIN_MODELS)
+
 
 def check_heads(attention_dim: int, heads: int) -> None:
-    """Rotary positions turn each head's values in pairs."""
+    """Rotary positions turn each attention head's values in pairs, so it needs an even number."""
     if attention_dim % (2 * heads):
         raise UserError(
             f"--attention-dim {attention_dim} must be a multiple of twice --nhead {heads}."
         )
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    """Model."""
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """The choice of encoder."""
 
-    model: str = option(
-        "ctc",
-        "ctc (a Conformer), inter_ctc, sc_ctc, hc_ctc, deepspeech, deepspeech2, or your own as "
-        "file.py:Class or package.module:Class",
+    encoder: str | None = option(
+        None, "The encoder is conformer (the default), deepspeech or deepspeech2."
     )
-    attention_dim: int = option(256, "Width of the encoder and the decoder", at_least=2)
-    nhead: int = option(4, "Attention heads", at_least=1)
-    feedforward_dim: int = option(1024, "Width of the feed-forward layers", at_least=1)
-    num_encoder_layers: int = option(12, "Encoder layers", at_least=1)
-    cnn_module_kernel: int = option(31, "Frames that a convolution module sees; odd", at_least=1)
-    subsampling_factor: int = option(4, "Feature frames per output frame: 2, 4 or 6", at_least=2)
-    subsampling_channels: int = option(128, "Channels of the subsampling", at_least=1)
-    dropout: float = option(0.1, "Dropout rate", at_least=0, at_most=0.9)
-    att_rate: float = option(
-        0.0, "Weight of the attention decoder's loss; 0 builds no decoder", at_least=0, at_most=0.99
-    )
-    num_decoder_layers: int = option(6, "Layers of the attention decoder", at_least=0)
-    inter_layers: tuple[int, ...] = option(
-        (), "Layers, from 1, with an inner CTC loss (default: evenly spaced)", at_least=1
-    )
-    inter_weight: float | None = option(
-        None,
-        "Inner losses' share of the CTC loss (default: the paper's)",
-        at_least=0.01,
-        at_most=0.99,
-    )
-    rnn_dim: int = option(768, "Width of the Deep Speech models", at_least=1)
-    rnn_cell: Literal["plain", "gru", "lstm"] | None = option(
-        None, "Their recurrent unit (default: plain in deepspeech, gru in deepspeech2)"
-    )
-    rnn_stride: int = option(2, "Their feature frames per output frame", at_least=1, at_most=8)
-    num_rnn_layers: int = option(3, "Recurrent layers of deepspeech2", at_least=1)
-    num_cnn_blocks: int = option(2, "Residual blocks of deepspeech2", at_least=0)
-    cnn_channels: int = option(32, "Channels of deepspeech2's convolutions", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DropoutConfig:
+    """The one option that every encoder and the attention decoder share."""
+
+    dropout: float = option(0.1, "The dropout rate.", at_least=0, at_most=0.9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AttentionConfig(_DropoutConfig):
+    """The sizes that the Conformer and the attention decoder share."""
+
+    nhead: int = option(4, "The number of attention heads.", at_least=1)
+    feedforward_dim: int = option(1024, "The width of the feed-forward layers.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConformerConfig(_AttentionConfig):
+    """The Conformer encoder."""
+
+    attention_dim: int = option(256, "The width of the encoder's layers.", at_least=2)
+    num_encoder_layers: int = option(12, "The number of encoder layers.", at_least=1)
+    cnn_module_kernel: int = option(31, "The odd number of frames in a convolution.", at_least=1)
+    subsampling_factor: int = option(4, "Reduce the frame rate 2, 4 or 6 times.", at_least=2)
+    subsampling_channels: int = option(128, "The channels of the subsampling.", at_least=1)
 
     def __post_init__(self) -> None:
         check_heads(self.attention_dim, self.nhead)
@@ -60,8 +60,86 @@ class ModelConfig:
             raise UserError(f"--cnn-module-kernel {self.cnn_module_kernel} must be odd.")
         if self.subsampling_factor not in (2, 4, 6):
             raise UserError(f"--subsampling-factor {self.subsampling_factor} must be 2, 4 or 6.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSpeechConfig(_DropoutConfig):
+    """Both Deep Speech encoders."""
+
+    rnn_dim: int = option(768, "The width of the recurrent layers.", at_least=1)
+    rnn_cell: Literal["plain", "gru", "lstm"] | None = option(
+        None, "The recurrent unit. The default is plain in deepspeech and gru in deepspeech2."
+    )
+    rnn_stride: int = option(2, "Reduce the frame rate this many times.", at_least=1, at_most=8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSpeech2Config(DeepSpeechConfig):
+    """The Deep Speech 2 encoder."""
+
+    num_rnn_layers: int = option(3, "The number of recurrent layers.", at_least=1)
+    num_cnn_blocks: int = option(2, "The number of residual convolution blocks.", at_least=0)
+    cnn_channels: int = option(32, "The channels of the convolutions.", at_least=1)
+
+
+ENCODER_CONFIGS: dict[str, type] = {
+    "conformer": ConformerConfig,
+    "deepspeech": DeepSpeechConfig,
+    "deepspeech2": DeepSpeech2Config,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadsConfig(_AttentionConfig):
+    """The heads on top of the encoder."""
+
+    model: str = option(
+        "ctc",
+        "ctc has one CTC output, and inter_ctc, sc_ctc and hc_ctc add inner ones. deepspeech and "
+        "deepspeech2 also choose that encoder. file.py:Class names a whole model of your own.",
+    )
+    att_rate: float = option(
+        0.0, "The weight of an attention decoder's loss; 0 builds none.", at_least=0, at_most=0.99
+    )
+    num_decoder_layers: int = option(6, "The number of layers in that decoder.", at_least=0)
+    inter_layers: tuple[int, ...] = option(
+        (), "The layers, from 1, with an inner CTC loss. The default is evenly spaced.", at_least=1
+    )
+    inter_weight: float | None = option(
+        None,
+        "The inner losses' share of the CTC loss. The default is the paper's.",
+        at_least=0.01,
+        at_most=0.99,
+    )
+
+    def __post_init__(self) -> None:
         if self.att_rate and not self.num_decoder_layers:
             raise UserError(
                 f"--att-rate {self.att_rate} needs a decoder. Raise --num-decoder-layers, or use "
                 "--att-rate 0."
             )
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.att_rate > 0 and self.model not in PLAIN_MODELS
+
+    @property
+    def options_in_use(self) -> list[str]:
+        """The fields that have an effect with the heads that were chosen."""
+        names = ["model"]
+        if self.model not in PLAIN_MODELS:
+            names += ["att_rate", "num_decoder_layers"]
+        if self.has_decoder:
+            names += ["nhead", "feedforward_dim", "dropout"]
+        if self.model in INNER_CTC_MODELS:
+            names += ["inter_layers", "inter_weight"]
+        return names
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(HeadsConfig, ConformerConfig, DeepSpeech2Config):
+    """Every model flag at once, as a whole model named by `--model file.py:Class` gets them."""
+
+    @property
+    def options_in_use(self) -> list[str]:
+        return list(vars(self))

@@ -10,12 +10,12 @@ Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (frames, 1, h
 
 
 def length_mask(lengths: Tensor, frames: int) -> Tensor:
-    """(batch, frames), true on real frames and false on padding."""
+    """A (batch, frames) mask that is true on real frames and false on padding."""
     return torch.arange(frames, device=lengths.device) < lengths[:, None]
 
 
 def position_angles(frames: int, dim: int, device: torch.device) -> Tensor:
-    """(frames, dim / 2): the angles behind sinusoidal and rotary positions."""
+    """The (frames, dim / 2) angles behind sinusoidal and rotary positions."""
     rates = 10000.0 ** (-torch.arange(0, dim, 2, device=device, dtype=torch.float32) / dim)
     return torch.arange(frames, device=device, dtype=torch.float32)[:, None] * rates
 
@@ -62,6 +62,8 @@ class FeatureNorm(nn.Module):
 
 
 class FeedForward(nn.Sequential):
+    """A pre-norm feed-forward block with a SiLU."""
+
     def __init__(self, dim: int, hidden_dim: int, dropout: float) -> None:
         super().__init__(
             nn.LayerNorm(dim),
@@ -100,7 +102,7 @@ class SelfAttention(nn.Module):
         return self.dropout(self.project_out(joined))
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None) -> Tensor:
-        """x: (batch, frames, dim). mask: (batch, frames), or None for causal attention."""
+        """`x` is (batch, frames, dim). `mask` is (batch, frames), or None for causal attention."""
         attended = F.scaled_dot_product_attention(
             *self.project(x, rotation),
             attn_mask=None if mask is None else mask[:, None, None, :],
@@ -110,6 +112,8 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
+    """Pre-norm attention from a decoder's steps to an encoder's output, the memory."""
+
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -120,7 +124,7 @@ class CrossAttention(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Each (batch, heads, frames, head_dim)."""
+        """The memory's keys and values, each (batch, heads, frames, head_dim)."""
         head_dim = memory.size(-1) // self.heads
         key, value = self.project_memory(memory).unflatten(-1, (2, self.heads, head_dim)).unbind(2)
         return key.transpose(1, 2), value.transpose(1, 2)

@@ -17,16 +17,17 @@ from torch import Tensor
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.checkpoints.file import save_checkpoint
+from nunatak.checkpoints.migrate import split_weight_name
 from nunatak.errors import UserError, describe
 from nunatak.files import cache_folder, digest, file_state, locked
-from nunatak.models.config import ModelConfig
+from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.huggingface import ARCHITECTURES, NETWORK_KEYS, build_network
 from nunatak.pretrained.huggingface_vocabulary import Vocabulary
 from nunatak.text.tokenizer import CharTokenizer
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 2  # raise it when a model converts differently, so that earlier copies are not reused
+_LAYOUT = 3  # Raise this when a model converts differently, so that earlier copies are not reused.
 _PROBE_SAMPLES = 32_000
 _NEVER = -1e4  # the bias of a special token that the model lacks
 _OLD_NAMES = {
@@ -161,18 +162,19 @@ def _state(folder: Path) -> dict[str, Any]:
         weights[name] = weights[name][[row or 0 for row in rows]]
         weights[name][absent] = filling
     rate, tokenizer = audio.get("sampling_rate", 16000), CharTokenizer(symbols)
+    settings = {
+        "network": {key: config[key] for key in NETWORK_KEYS if key in config},
+        "normalizes": audio.get("do_normalize", True),
+        "frame_shift": rate // FRAMES_PER_SECOND,
+    }
     return {
         "task": "ctc",
-        "model_config": asdict(ModelConfig(model="huggingface")),
-        "model_settings": {
-            "network": {key: config[key] for key in NETWORK_KEYS if key in config},
-            "normalizes": audio.get("do_normalize", True),
-            "frame_shift": rate // FRAMES_PER_SECOND,
-        },
+        "model_config": asdict(HeadsConfig(model="huggingface")),
+        "encoder": {"name": "huggingface", "config": {}, "settings": settings},
         "tokenizer": tokenizer.state(),
         "features": asdict(FeatureConfig(rate, num_mel_bins=0)),
         "metric": "wer" if tokenizer.has_words else "cer",
-        "model": weights,
+        "model": {split_weight_name(name): tensor for name, tensor in weights.items()},
     }
 
 

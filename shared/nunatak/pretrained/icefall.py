@@ -13,9 +13,11 @@ from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.checkpoints.file import load_weights
+from nunatak.checkpoints.migrate import split_weight_name
 from nunatak.errors import UserError, describe
-from nunatak.models.config import ModelConfig
-from nunatak.tasks.ctc import CtcTask
+from nunatak.models.config import ConformerConfig, HeadsConfig
+from nunatak.models.encoders.icefall_conformer import IcefallConformer
+from nunatak.tasks.asr import AsrTask
 from nunatak.text.scoring import Metric
 from nunatak.text.tokenizer import load_tokenizer
 
@@ -86,26 +88,30 @@ def convert_weights(theirs: Mapping[str, Tensor], *, with_decoder: bool) -> dict
             tensor, ours[memory_name] = (t.clone() for t in tensor.tensor_split([len(tensor) // 3]))
         is_pointwise = "pointwise" in name and tensor.ndim == 3
         ours[_our_name(name)] = tensor[:, :, 0] if is_pointwise else tensor
-    return ours
+    return {split_weight_name(name): tensor for name, tensor in ours.items()}
 
 
 def read_shape(
     theirs: Mapping[str, Tensor], training: Mapping[str, Any]
-) -> tuple[ModelConfig, dict[str, Any]]:
-    """The config and the settings. Raises KeyError for another architecture."""
+) -> tuple[ConformerConfig, HeadsConfig, dict[str, Any]]:
+    """Return the two configs and the encoder's settings. Another model raises KeyError."""
 
     def count(kind: str) -> int:
         return len({name.split(".")[2] for name in theirs if name.startswith(f"{kind}.layers.")})
 
     heads, head_dim = theirs["encoder.layers.0.self_attn.pos_bias_u"].shape
     att_rate = float(training.get("att_rate", _DEFAULT_ATT_RATE)) if count("decoder") else 0.0
-    config = ModelConfig(
-        model="icefall_conformer",
+    config = ConformerConfig(
         attention_dim=heads * head_dim,
         nhead=heads,
         feedforward_dim=len(theirs["encoder.layers.0.feed_forward.0.weight"]),
         num_encoder_layers=count("encoder"),
         cnn_module_kernel=theirs["encoder.layers.0.conv_module.depthwise_conv.weight"].size(2),
+    )
+    heads_config = HeadsConfig(
+        model="icefall_conformer",
+        nhead=heads,
+        feedforward_dim=config.feedforward_dim,
         att_rate=min(att_rate, 0.99),
         num_decoder_layers=count("decoder"),
     )
@@ -113,11 +119,12 @@ def read_shape(
     if "feat_batchnorm.weight" not in theirs:  # its setting is then False, or a factor
         scale = float(training.get("use_feat_batchnorm") or 1.0)
     has_norm = "encoder.layers.0.conv_module.norm.weight" in theirs
-    return config, {"feature_scale": scale, "has_convolution_norm": has_norm}
+    return config, heads_config, {"feature_scale": scale, "has_convolution_norm": has_norm}
 
 
 # icefall stores its flags and its environment beside the weights.
 _HARMLESS: list[Any] = [(pathlib.PosixPath, "pathlib.PosixPath"), torch.torch_version.TorchVersion]
+_HARMLESS += [(pathlib.PosixPath, "pathlib._local.PosixPath")]  # Python 3.13 names it so.
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -146,13 +153,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 def import_checkpoint(
     path: Path, lang_dir: Path, *, sample_rate: int, feature_scale: float | None
-) -> CtcTask:
+) -> AsrTask:
     state, tokenizer = _read(path), load_tokenizer(lang_dir)
     theirs = state["model"]
     if feature_scale:
         state["use_feat_batchnorm"] = feature_scale
     try:
-        model_config, settings = read_shape(theirs, state)
+        config, heads, settings = read_shape(theirs, state)
         vocab_size = len(theirs["encoder_output_layer.1.weight"])
         theirs["encoder_embed.conv.0.weight"]
     except (KeyError, ValueError, IndexError) as error:
@@ -171,6 +178,7 @@ def import_checkpoint(
         )
     features = FeatureConfig(sample_rate, int(state.get("feature_dim", 80)))
     metric: Metric = "wer" if tokenizer.has_words else "cer"
-    task = CtcTask(model_config, tokenizer, features, metric, model_settings=settings)
-    load_weights(task.model, convert_weights(theirs, with_decoder=model_config.att_rate > 0), path)
+    encoder = IcefallConformer(config, features.num_mel_bins, **settings)
+    task = AsrTask(encoder, [tokenizer], features, heads, metric=metric)
+    load_weights(task.model, convert_weights(theirs, with_decoder=heads.has_decoder), path)
     return task

@@ -2,14 +2,16 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from nunatak.errors import UserError
-from nunatak.tasks.ctc import CtcTask
-from nunatak.text.tokenizer import CharTokenizer, Tokenizer
+from nunatak.models.asr.assembly import WholeModel, attach_heads
+from nunatak.models.asr.model import AsrModel
+from nunatak.tasks.asr import AsrTask
+from nunatak.text.tokenizer import Tokenizer
 
 
 def shared_tokens(old: Tokenizer, new: Tokenizer) -> dict[int, int]:
@@ -20,17 +22,18 @@ def shared_tokens(old: Tokenizer, new: Tokenizer) -> dict[int, int]:
     return {i: old_id for i, old_id in enumerate(found) if old_id is not None}
 
 
-def _token_axes(task: CtcTask, level: int) -> dict[str, int]:
+def _token_axes(task: AsrTask, level: int) -> dict[str, int]:
     """The axis of each tensor that grows with a vocabulary. Level 0 is the final one."""
-    tokenizers = [task.tokenizer, *task.inter_tokenizers]
-    tokenizers[level] = CharTokenizer([*tokenizers[level].symbols, "<one more>"])
+    sizes = [tokenizer.vocab_size for tokenizer in task.tokenizers]
+    sizes[level] += 1
     model = task.model
+    encoder = (
+        model.encoder
+        if isinstance(model, AsrModel)
+        else WholeModel(model.config, task.features.num_mel_bins, model.settings())
+    )
     with torch.device("meta"):
-        grown = CtcTask(
-            *(model.config, tokenizers[0], task.features),
-            model_settings=model.settings(),
-            inter_tokenizers=tokenizers[1:],
-        ).model.state_dict()
+        grown = attach_heads(encoder, model.config, sizes).state_dict()
     return {
         name: axis
         for name, tensor in model.state_dict().items()
@@ -40,12 +43,12 @@ def _token_axes(task: CtcTask, level: int) -> dict[str, int]:
 
 
 @torch.no_grad()
-def transfer_weights(old: CtcTask, new: CtcTask) -> None:
-    """New tokens, and a decoder that `old` lacks, keep the weights that `new` was built with."""
+def transfer_weights(old: AsrTask, new: AsrTask) -> None:
+    """Copy the weights. New tokens, and a decoder that `old` lacks, keep their random start."""
     source: dict[str, Tensor] = old.model.state_dict()
     target: dict[str, Tensor] = new.model.state_dict()
     names = source.keys() & target.keys()
-    levels = zip(*([task.tokenizer, *task.inter_tokenizers] for task in (old, new)), strict=True)
+    levels = zip(old.tokenizers, new.tokenizers, strict=True)
     for level, (before, after) in enumerate(levels):
         if before.symbols == after.symbols:
             continue
@@ -59,9 +62,19 @@ def transfer_weights(old: CtcTask, new: CtcTask) -> None:
         target[name].copy_(source[name])
 
 
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    return fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}.*")
+
+
 def freeze(model: nn.Module, first_layers: int | None, patterns: Sequence[str]) -> None:
-    """Freeze all up to the end of the encoder's first layers, and the modules that are named."""
-    parameters = dict(model.named_parameters())
+    """Freeze everything up to the end of the encoder's first layers, and the named modules.
+
+    A pattern may leave out the `encoder.` or `inner.` that a module's name begins with.
+    """
+    full_names = dict(model.named_parameters())
+    prefix = r"^(encoder|inner)\." if isinstance(model, AsrModel) else "^"
+    short_names = {name: re.sub(prefix, "", name) for name in full_names}
+    parameters = {short_names[name]: parameter for name, parameter in full_names.items()}
     names, frozen = list(parameters), []
     if first_layers is not None:
         matches = [re.match(r"(?:encoder\.)?layers\.(\d+)\.", name) for name in names]
@@ -75,7 +88,9 @@ def freeze(model: nn.Module, first_layers: int | None, patterns: Sequence[str]) 
         ends = [place + 1 for place, layer in layers.items() if layer < first_layers]
         frozen += names[: max(ends, default=min(layers))]
     for pattern in patterns:
-        found = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}.*")
+        found = _matching(names, pattern) or [
+            short_names[n] for n in _matching(full_names, pattern)
+        ]
         if not found:
             modules = (re.match(r"(encoder\.)?\w+(\.\d+)?", name) for name in names)
             listed = " ".join(dict.fromkeys(match[0] for match in modules if match))

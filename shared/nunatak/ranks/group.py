@@ -1,7 +1,9 @@
 """What one rank knows of the others, and how it talks to them."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -15,10 +17,14 @@ from nunatak.ranks.watchdog import Watchdog
 
 Value = TypeVar("Value")
 _CHUNK_BYTES = 1 << 26  # each piece of a large broadcast gets the whole timeout
+_MEETING_SECONDS = 0.3
 
 
 class Group:
-    """Messages travel over gloo in host memory, so they never make a GPU wait."""
+    """All the ranks of a run, as one of them sees them.
+
+    Its messages travel over gloo in host memory, so they never make a GPU wait.
+    """
 
     def __init__(
         self, placement: Placement, device: torch.device, watchdog: Watchdog | None = None
@@ -29,6 +35,7 @@ class Group:
         self.device = device
         self.stop_requested = False  # set by a signal to this rank alone
         self._watchdog = watchdog
+        self._watched = threading.RLock()  # The watchdog times one activity at once.
         self._host_group: Any = None
         if self.world_size > 1 and device.type == "cuda":
             self._host_group = distributed.new_group(backend="gloo")
@@ -38,11 +45,41 @@ class Group:
         """Global rank 0, the only one that writes shared files."""
         return self.rank == 0
 
-    def watch(self, activity: str, *, meets_peers: bool = False) -> AbstractContextManager[None]:
-        """Around work that must end within --dist-timeout."""
-        if self._watchdog is None:
-            return nullcontext()
-        return self._watchdog.watch(activity, meets_peers=meets_peers)
+    @contextmanager
+    def watch(self, activity: str, *, meets_peers: bool = False) -> Iterator[None]:
+        """Put this around work that must end within --dist-timeout."""
+        watchdog = self._watchdog
+        with (
+            self._watched,
+            watchdog.watch(activity, meets_peers=meets_peers) if watchdog else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Put this around work with no collective in it, which may take any time on any rank.
+
+        A thread keeps meeting the other ranks until all have finished, so the watchdog stays
+        quiet while a rank is slow, and still notices one that dies.
+        """
+        if self.world_size == 1:
+            yield
+            return
+        finished = threading.Event()
+        outcome: Future[None] = Future()
+
+        def keep_meeting() -> None:
+            try:
+                while self.sum([not finished.wait(_MEETING_SECONDS)])[0]:
+                    pass
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=keep_meeting, daemon=True).start()
+        yield  # After an error the thread goes on, until the watchdog has told every rank.
+        finished.set()
+        outcome.result()
 
     def _meeting(self) -> AbstractContextManager[None]:
         return self.watch("waiting for the other ranks", meets_peers=True)

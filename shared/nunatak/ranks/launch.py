@@ -6,19 +6,19 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing import connection, resource_tracker
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 import torch.multiprocessing as mp
 
 from nunatak import dist
-from nunatak.config import option
 from nunatak.errors import EXIT_UNFINISHED, UserError, report_errors
 from nunatak.logs import log_to_terminal
 from nunatak.ranks import process
+from nunatak.ranks.config import LaunchConfig
 from nunatak.ranks.group import Group
 from nunatak.ranks.roll_call import roll_call
 from nunatak.ranks.watchdog import Watchdog
@@ -28,32 +28,6 @@ logger = logging.getLogger(__name__)
 Work = Callable[[Group], int]  # returns the exit status
 BACKEND_EXTRA_SECONDS = 25  # the watchdog, which can name a rank, must fire before the back end
 SURVIVOR_GRACE_SECONDS = 8
-
-
-@dataclass(frozen=True)
-class LaunchConfig:
-    """Devices and ranks."""
-
-    world_size: int = option(
-        1, "Ranks to start on this machine. torchrun and srun overrule it", at_least=1, scope="call"
-    )
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute", scope="call")
-    use_multi_node: bool = option(
-        False, "Insist on torchrun or srun, which are also noticed without it", scope="call"
-    )
-    master_port: int | None = option(
-        None,
-        "Port where the ranks meet. MASTER_PORT wins; a local run picks a free one",
-        at_least=1,
-        at_most=65535,
-        scope="call",
-    )
-    local_rank: int | None = option(
-        None, "GPU of this process, for launchers that set no LOCAL_RANK", at_least=0, scope="call"
-    )
-    dist_timeout: float = option(
-        600.0, "Seconds to wait for a rank or a batch before giving up", at_least=1, scope="host"
-    )
 
 
 def launch(work: Work, config: LaunchConfig, *, stops_cleanly: bool = False) -> int:

@@ -15,7 +15,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from nunatak.config import Parser
 from nunatak.dist import Placement, environment_number
 from nunatak.errors import EXIT_UNFINISHED, UserError, report_errors
-from nunatak.ranks.launch import LaunchConfig
+from nunatak.ranks.config import LaunchConfig
 from nunatak.ranks.roll_call import roll_call
 
 

@@ -1,29 +1,37 @@
-"""All option groups of speech recognition, and what icefall's other flags mean here."""
+"""The flags of a speech-recognition recipe's train.py, and the checks between them."""
 
+import math
 from dataclasses import dataclass
+from pathlib import Path
 
-from nunatak.batching.augment import AugmentConfig
-from nunatak.batching.train_data import FeedConfig, LoaderConfig
-from nunatak.config import option
-from nunatak.models.asr.ctc import ModelConfig
-from nunatak.ranks.launch import LaunchConfig
-from nunatak.recipe.data import TRAIN_ADVICE as TRAIN_ADVICE
-from nunatak.recipe.data import BatchingConfig as BatchingConfig
-from nunatak.recipe.decode_flags import DECODE_GROUPS as DECODE_GROUPS
-from nunatak.recipe.finetune import InitConfig
-from nunatak.tasks.ctc import LossConfig
-from nunatak.training.loop import OPTION_GROUPS
-
-_DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
-_IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."
-
-DECODE_ADVICE = (
-    TRAIN_ADVICE
-    | dict.fromkeys(("att_rate", "num_decoder_layers", "attention_dim", "nhead"), _IN_CHECKPOINT)
-    | dict.fromkeys(("bucketing_sampler", "num_buckets", "shuffle", "drop_last"), _DECODES_ALL)
-    | dict.fromkeys(("enable_spec_aug", "spec_aug_time_warp_factor", "enable_musan"), _DECODES_ALL)
-    | {"concatenate_cuts": _DECODES_ALL, "iter": "Give --checkpoint exp/checkpoint-STEP.pt."}
+from nunatak.batching.config import (
+    AugmentConfig,
+    BatchingConfig,
+    DeviceFeaturesConfig,
+    FeedConfig,
+    LoaderConfig,
+    OnTheFlyConfig,
 )
+from nunatak.config import Settings, flag, option, options_of
+from nunatak.errors import UserError
+from nunatak.models.config import (
+    ENCODER_CONFIGS,
+    MODELS,
+    PLAIN_MODELS,
+    ConformerConfig,
+    EncoderConfig,
+    HeadsConfig,
+    ModelConfig,
+)
+from nunatak.optim.config import OptimizerConfig, ScheduleConfig
+from nunatak.precision import PrecisionConfig
+from nunatak.ranks.config import LaunchConfig
+from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
+from nunatak.tasks.config import LossConfig, TokenizerConfig
+from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
+from nunatak.user_code import import_class, is_import_path, with_absolute_file
+
+MODEL_GROUPS = (EncoderConfig, *ENCODER_CONFIGS.values(), HeadsConfig)
 
 
 @dataclass(frozen=True)
@@ -32,12 +40,130 @@ class NoamConfig:
 
     lr_factor: float | None = option(
         None,
-        "Use the Noam schedule, peaking at this over the root of (width * warm-up steps)",
+        "Use the Noam schedule, with a peak of this over the root of (width * warm-up steps).",
         at_least=0,
     )
 
 
+def chosen_encoder(settings: Settings) -> str:
+    """The encoder that --encoder names, or else the one that goes with --model."""
+    model, encoder = settings[HeadsConfig].model, settings[EncoderConfig].encoder
+    if encoder and model != encoder and (model in PLAIN_MODELS or is_import_path(model)):
+        raise UserError(f"--model {model} has its own encoder. Leave out --encoder {encoder}.")
+    return encoder or (model if model in PLAIN_MODELS else "conformer")
+
+
+def _model_options_in_use(settings: Settings) -> list[str]:
+    heads, encoder = settings[HeadsConfig], chosen_encoder(settings)
+    if is_import_path(heads.model):
+        from nunatak.models.base import CtcModel  # It brings torch, for which --help must not wait.
+
+        kind = import_class(heads.model, CtcModel)
+        names = ["model", *(kind.options or options_of([ModelConfig]))]
+        return (
+            [*names, "inter_tokenizers"]
+            if kind.inter_vocabularies(settings[ModelConfig])
+            else names
+        )
+    if heads.model not in MODELS or encoder not in ENCODER_CONFIGS:
+        kind, name, known = (
+            ("model", heads.model, MODELS)
+            if heads.model not in MODELS
+            else ("encoder", encoder, ENCODER_CONFIGS)
+        )
+        raise UserError(
+            f"there is no {kind} {name!r} to train from scratch. Use one of {', '.join(known)}, "
+            "start from an imported model with --init-from, or see docs/changing-a-recipe.md."
+        )
+    names = ["encoder", *vars(settings[ENCODER_CONFIGS[encoder]]), *heads.options_in_use]
+    return [*names, "inter_tokenizers"] if heads.model == "hc_ctc" else names
+
+
+def _check_model_flags(settings: Settings, flags: Flags) -> Settings:
+    """Refuse another model's flags. A config serves several models, so its keys are passed over."""
+    model, in_use = settings[HeadsConfig].model, _model_options_in_use(settings)
+    for name in sorted(flags.keys() & {*options_of(MODEL_GROUPS), "inter_tokenizers"}):
+        if name not in in_use and (name != "att_rate" or flags[name]):  # All can lack a decoder.
+            raise UserError(
+                f"{flag(name)} does not apply to --model {model}, whose flags here are "
+                f"{' '.join(map(flag, dict.fromkeys(in_use)))}. Leave it out."
+            )
+    for name, value in vars(settings[InitConfig]).items():
+        if value != getattr(InitConfig, name):
+            raise UserError(f"{flag(name)} applies only with --init-from. Add that.")
+    return settings.updated({"model": with_absolute_file(model)})
+
+
+def _absolute(tokenizer: str) -> str:
+    is_file = tokenizer != "char" and not tokenizer.isdecimal()
+    return str(Path(tokenizer).expanduser().absolute()) if is_file else tokenizer
+
+
+def _check_loss_flags(settings: Settings, flags: Flags) -> None:
+    loss = settings[LossConfig]
+    if loss.cr_ctc and not settings[AugmentConfig].enable_spec_aug:
+        raise UserError("--cr-ctc true makes its views by masking. Give --enable-spec-aug true.")
+    for name in ("cr_loss_scale", "time_mask_ratio"):
+        if name in flags and not loss.cr_ctc:
+            raise UserError(f"{flag(name)} applies only with --cr-ctc true. Add that, or drop it.")
+    if loss.ctc_loss == "k2":
+        from nunatak.tasks.asr_losses import load_k2_loss
+
+        load_k2_loss()
+
+
+def _check(settings: Settings, flags: Flags) -> Settings:
+    if settings[InitConfig].init_from:
+        from nunatak.recipe.finetune import adopt_model_flags
+
+        settings = adopt_model_flags(settings, flags, options_of(MODEL_GROUPS))
+    else:
+        tokens = settings[TokenizerConfig]
+        paths = {
+            "tokenizer": tokens.tokenizer and _absolute(tokens.tokenizer),
+            "inter_tokenizers": tuple(map(_absolute, tokens.inter_tokenizers)),
+        }
+        settings = _check_model_flags(settings, flags).updated(paths)
+    _check_loss_flags(settings, flags)
+    check_loop_flags(settings, flags)
+    factor, schedule = settings[NoamConfig].lr_factor, settings[ScheduleConfig]
+    if factor is None:
+        return settings
+    causes = {
+        "lr": "lr_factor" in flags and "--lr-factor",
+        "schedule": schedule.schedule != "noam" and "--lr-factor",
+    }
+    refuse_idle_flags(flags, causes)
+    peak = factor / math.sqrt(settings[ConformerConfig].attention_dim * schedule.warmup_steps)
+    return settings.updated({"schedule": "noam", "lr": peak, "lr_factor": None})
+
+
+# A recipe's `build` is expected to read these. If it does not, their flags are refused.
+RECIPE_GROUPS = (
+    *MODEL_GROUPS,
+    TokenizerConfig,
+    LossConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+    AugmentConfig,
+)
 TRAIN_GROUPS = (
-    *(ModelConfig, InitConfig, LossConfig, *OPTION_GROUPS, NoamConfig),
-    *(LoaderConfig, FeedConfig, BatchingConfig, AugmentConfig, LaunchConfig),
+    TrainConfig,
+    *RECIPE_GROUPS,
+    NoamConfig,
+    InitConfig,
+    LoaderConfig,
+    BatchingConfig,
+    OnTheFlyConfig,
+    FeedConfig,
+    DeviceFeaturesConfig,
+    PrecisionConfig,
+    SpeedConfig,
+    LaunchConfig,
+)
+TRAIN_SCRIPT = Script(
+    groups=TRAIN_GROUPS,
+    common="config work_dir exp_dir world_size num_epochs max_duration lr model att_rate init_from",
+    check=_check,
+    advice=TRAIN_ADVICE,
 )

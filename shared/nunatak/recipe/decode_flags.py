@@ -1,29 +1,47 @@
 """The flags of a recipe's decode.py."""
 
-from dataclasses import dataclass
+from dataclasses import asdict
 
-from nunatak.batching.train_data import LoaderConfig
-from nunatak.checkpoints.select import WeightsConfig
-from nunatak.config import option
-from nunatak.decoding.config import SearchConfig
+from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
+from nunatak.checkpoints.config import WeightsConfig
+from nunatak.config import Settings
+from nunatak.decoding.config import DecodeConfig, SearchConfig
+from nunatak.errors import UserError
 from nunatak.precision import PrecisionConfig
-from nunatak.ranks.launch import LaunchConfig
+from nunatak.ranks.config import LaunchConfig
+from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script
+
+_DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
+_IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."
+_ADVICE = (
+    TRAIN_ADVICE
+    | dict.fromkeys(("att_rate", "num_decoder_layers", "attention_dim", "nhead"), _IN_CHECKPOINT)
+    | dict.fromkeys(("bucketing_sampler", "num_buckets", "shuffle", "drop_last"), _DECODES_ALL)
+    | dict.fromkeys(("enable_spec_aug", "spec_aug_time_warp_factor", "enable_musan"), _DECODES_ALL)
+    | {"concatenate_cuts": _DECODES_ALL, "iter": "Give --checkpoint exp/checkpoint-STEP.pt."}
+)
 
 
-@dataclass(frozen=True)
-class DecodeConfig:
-    """Sets."""
-
-    test_sets: tuple[str, ...] = option((), "Parts to decode (default: dev, then test)")
-    batch_size: int | None = option(
-        None, "Utterances in a batch, instead of --max-duration", at_least=1, scope="host"
-    )
-    tune_duration: float = option(
-        7200.0, "Most seconds of dev on which the scales that are not given are tuned", at_least=1
-    )
+def _check(settings: Settings, flags: Flags) -> Settings:
+    """One config serves every method, so only flags are refused for having no effect."""
+    search = settings[SearchConfig].for_method(flags)
+    if "tune_duration" in flags and search.method == "ctc-decoding":
+        raise UserError("--method ctc-decoding has no scale to tune. Leave out --tune-duration.")
+    return settings.updated(asdict(search))
 
 
 DECODE_GROUPS = (
-    *(WeightsConfig, SearchConfig, DecodeConfig),
-    *(LoaderConfig, PrecisionConfig, LaunchConfig),
+    WeightsConfig,
+    SearchConfig,
+    DecodeConfig,
+    LoaderConfig,
+    OnTheFlyConfig,
+    PrecisionConfig,
+    LaunchConfig,
+)
+DECODE_SCRIPT = Script(
+    groups=DECODE_GROUPS,
+    common="method epoch avg checkpoint test_sets work_dir exp_dir max_duration lm hotwords",
+    check=_check,
+    advice=_ADVICE,
 )

@@ -1,42 +1,73 @@
-"""The options of a recipe's scripts, and the config that they share."""
+"""Reading the flags of a recipe's scripts, over the config that those scripts share."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-from nunatak.config import Parser, Settings, option
+from nunatak.batching.config import NO_CONCATENATION, BatchingConfig
+from nunatak.config import Parser, Settings, flag, options_of
 from nunatak.config_files import config_layers, find_config
 from nunatak.data.corpus import DataModule
-from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.data.workdir import WorkDir
+from nunatak.errors import UserError
+from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.find import recipe_folder
+from nunatak.run import Folders
+from nunatak.training.config import SpeedConfig
+
+Flags = Mapping[str, Any]  # These are the options that the command line gave, by name.
+
+TRAIN_ADVICE = {
+    "duration_factor": NO_CONCATENATION,
+    "gap": NO_CONCATENATION,
+    "return_cuts": "To see which cuts a step used, give --log-cut-ids true.",
+    "use_fp16": "GPUs train in bf16 by default. See --precision.",
+    "start_batch": "The same command resumes from the newest checkpoint by itself.",
+}
 
 
 @dataclass(frozen=True)
-class Folders:
-    """Folders and config."""
+class Script:
+    """The flags of one of a recipe's scripts, such as train.py."""
 
-    work_dir: Path | None = option(
-        None, "Holds data/ and exp/ (default: the recipe's folder)", scope="call"
-    )
-    exp_dir: Path | None = option(None, "Checkpoints and results (default: exp/)", scope="call")
-    manifest_dir: Path | None = option(None, "The cuts (default: data/fbank)", scope="call")
-    lang_dir: Path | None = option(None, "The tokens (default: from stage 2)", scope="call")
-    config: str | None = option(
-        None, "A name in the recipe's conf/, or a YAML file. Flags win over it", scope="call"
-    )
+    groups: Sequence[type]
+    common: str  # --help opens with these options, which spaces separate.
+    check: Callable[[Settings, Flags], Settings]  # It refuses or completes the settings.
+    advice: Mapping[str, str] = field(default_factory=dict)  # These answer icefall's other flags.
 
-    @property
-    def work(self) -> WorkDir:
-        return WorkDir(self.work_dir or Path.cwd())
+    def parse(
+        self,
+        module: type[DataModule],
+        description: str | None,
+        argv: Sequence[str] | None,
+        *,
+        own_groups: Sequence[type] = (),
+        other_groups: Sequence[type] = (),
+    ) -> tuple[Settings, Flags]:
+        """Lay the flags over the config, and the config over the defaults.
 
-    @property
-    def exp(self) -> Path:
-        return self.exp_dir or self.work.root / "exp"
-
-    def cuts(self, module: DataModule) -> Manifests:
-        return Manifests(self.manifest_dir or self.work.fbank, module.corpus)
+        `own_groups` are the recipe's own options. `other_groups` are those of its other script,
+        which the config may hold too.
+        """
+        groups = [module.Options, *own_groups, Folders, *self.groups]
+        parser = Parser(groups, description, common=self.common.split())
+        parser.last_section.add_argument(
+            "--print-config", action="store_true", help="Print the settings in force, and exit."
+        )
+        flags, recipe = parser.read(argv, self.advice), recipe_folder(module)
+        flags["work_dir"] = flags.get("work_dir") or recipe
+        name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
+        conf = recipe / "conf"
+        layers = config_layers(find_config(name, conf), [*groups, *other_groups], conf, flags)
+        # What a flag of the recipe's own means is for the recipe to judge.
+        own_names = options_of(own_groups)
+        shared_flags = {name: value for name, value in flags.items() if name not in own_names}
+        settings = self.check(Settings(groups, *layers, flags), shared_flags)
+        if flags["print_config"]:
+            print(settings.to_yaml(), end="")
+            sys.exit(0)
+        return settings, flags
 
 
 def default_config(work: WorkDir, module: type[DataModule]) -> str:
@@ -45,35 +76,26 @@ def default_config(work: WorkDir, module: type[DataModule]) -> str:
     return remembered.get("config") or ("tiny" if is_demo else module.default_config)
 
 
-def parse_recipe_flags(
-    module: type[DataModule],
-    groups: Sequence[type],
-    config_groups: Sequence[type],
-    description: str | None,
-    argv: Sequence[str] | None,
-    advice: Mapping[str, str],
-    complete: Callable[[Settings, Mapping[str, Any]], None] | None = None,
-) -> Settings:
-    """Defaults, then the config, then the flags. One config may set any of `config_groups`.
+def refuse_idle_flags(flags: Flags, causes: Mapping[str, Any]) -> None:
+    """Refuse a flag that is given although `causes` has a reason why it would have no effect."""
+    for name, cause in causes.items():
+        if cause and name in flags:
+            raise UserError(f"{flag(name)} has no effect with {cause}. Leave one of them out.")
 
-    `complete` checks the result and fills in what follows from it, knowing the flags given.
-    """
-    groups = [Folders, module.Options, *groups]
-    parser = Parser(groups, description)
-    parser.add_argument("--print-config", action="store_true", help="Print the settings and exit")
-    flags = parser.read(argv, advice)
-    recipe = recipe_folder(module)
-    flags["work_dir"] = flags.get("work_dir") or recipe
-    name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
-    settings = Settings(groups)
-    path = find_config(name, recipe / "conf")
-    all_groups = [*groups, *config_groups]
-    for layer in config_layers(path, all_groups, recipe / "conf", flags):
-        settings.override(layer)
-    settings.override(flags)
-    if complete:
-        complete(settings, flags)
-    if flags["print_config"]:
-        print(settings.to_yaml(), end="")
-        sys.exit(0)
+
+def check_loop_flags(settings: Settings, flags: Flags) -> Settings:
+    """Refuse those flags of any train.py that the other settings leave without effect."""
+    speed, schedule = settings[SpeedConfig], settings[ScheduleConfig]
+    if speed.cuda_graphs and settings[BatchingConfig].sampler != "plan":
+        raise UserError("--cuda-graphs true needs the few batch shapes of --sampler plan.")
+    no_plateau = schedule.schedule != "plateau" and f"--schedule {schedule.schedule}"
+    causes = {
+        "max_duration": flags.get("batch_size") and "--batch-size",
+        "compile_cache": not speed.compile and "--compile false",
+        "warmup_steps": schedule.schedule == "onecycle" and "--schedule onecycle",
+        "plateau_patience": no_plateau,
+        "plateau_factor": no_plateau,
+        "base_batch_size": schedule.lr_scaling == "none" and "--lr-scaling none",
+    }
+    refuse_idle_flags(flags, causes)
     return settings

@@ -1,64 +1,62 @@
-"""All option groups of text-to-speech."""
+"""The flags of a text-to-speech recipe's train.py and synthesize.py."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from nunatak.checkpoints.select import WeightsConfig
-from nunatak.config import option
-from nunatak.errors import UserError
-from nunatak.models.tts.transformer import TtsModelConfig
-from nunatak.ranks.launch import LaunchConfig
-from nunatak.recipe.data import BatchingConfig
-from nunatak.synthesis.voice import SynthesisConfig
-from nunatak.tasks.tts import TtsLossConfig
-from nunatak.training.loop import OPTION_GROUPS
+from nunatak.batching.config import BatchingConfig, FeedConfig, LoaderConfig
+from nunatak.checkpoints.config import WeightsConfig
+from nunatak.config import Settings, option
+from nunatak.models.tts.config import TtsModelConfig
+from nunatak.optim.config import OptimizerConfig, ScheduleConfig
+from nunatak.precision import PrecisionConfig
+from nunatak.ranks.config import LaunchConfig
+from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
+from nunatak.synthesis.config import HeldOutConfig, SynthesisConfig, TextConfig
+from nunatak.tasks.config import TtsLossConfig
+from nunatak.training.config import SpeedConfig, TrainConfig
 
 
 @dataclass(frozen=True)
-class TtsLoaderConfig:
-    """Loading."""
+class TtsFeedConfig(FeedConfig):
+    """Feeding the device."""
 
-    max_duration: float = option(
-        200.0,
-        "Seconds of audio in a batch, padding included, per rank; auto is what the GPU holds",
-        at_least=0.01,
-        takes_auto=True,
-        replaces="batch_size",
+    memory_gb: float = option(  # The default holds all of LJSpeech.
+        3.0, "A training set up to this size stays in each rank's memory.", at_least=0, scope="host"
     )
-    num_workers: int = option(2, "Loader processes per rank", at_least=0, scope="host")
-    memory_gb: float = option(
-        3.0, "A training set up to this size stays in each rank's memory", at_least=0, scope="host"
-    )
-    overlap_copies: bool = option(False, "Copy a batch to the GPU while it computes", scope="host")
 
 
-@dataclass(frozen=True)
-class TextConfig:
-    """Text and output."""
-
-    text: str | None = option(None, "What to say", scope="call", verbatim=True)
-    text_file: Path | None = option(None, "A file with a sentence on each line", scope="call")
-    output: Path | None = option(None, "A WAV file, or a folder with --text-file", scope="call")
-    save_mel: bool = option(False, "Also write the frames, as .npy beside each WAV", scope="call")
-
-    def __post_init__(self) -> None:
-        if self.text is not None and self.text_file:
-            raise UserError("give --text or --text-file, not both.")
-
-    @property
-    def is_given(self) -> bool:
-        return self.text is not None or self.text_file is not None
+def check_synthesis_flags(settings: Settings, flags: Flags) -> Settings:
+    has_text = settings[TextConfig].is_given
+    causes = {
+        "seed": not settings[SynthesisConfig].use_prenet_dropout and "--use-prenet-dropout false",
+        "lang_dir": "a checkpoint, which holds its tokens",
+        **dict.fromkeys(("output", "save_mel"), not has_text and "no --text or --text-file"),
+        **dict.fromkeys(("test_sets", "manifest_dir"), has_text and "a text of your own"),
+    }
+    refuse_idle_flags(flags, causes)
+    return settings
 
 
-@dataclass(frozen=True)
-class HeldOutConfig:
-    """With no text."""
-
-    test_sets: tuple[str, ...] = option((), "Parts to speak (default: test, or else valid)")
-
-
+RECIPE_GROUPS = (TtsModelConfig, TtsLossConfig, OptimizerConfig, ScheduleConfig)
 TRAIN_GROUPS = (
-    *(TtsModelConfig, TtsLossConfig, *OPTION_GROUPS),
-    *(TtsLoaderConfig, BatchingConfig, LaunchConfig),
+    TrainConfig,
+    *RECIPE_GROUPS,
+    LoaderConfig,
+    BatchingConfig,
+    TtsFeedConfig,
+    PrecisionConfig,
+    SpeedConfig,
+    LaunchConfig,
+)
+TRAIN_SCRIPT = Script(
+    groups=TRAIN_GROUPS,
+    common="config work_dir exp_dir world_size num_epochs max_duration lr reduction_factor "
+    "num_workers seed",
+    check=check_loop_flags,
+    advice=TRAIN_ADVICE,
 )
 SYNTHESIS_GROUPS = (TextConfig, HeldOutConfig, WeightsConfig, SynthesisConfig)
+SYNTHESIS_SCRIPT = Script(
+    groups=SYNTHESIS_GROUPS,
+    common="text text_file output checkpoint epoch avg work_dir exp_dir test_sets max_seconds",
+    check=check_synthesis_flags,
+)

@@ -10,15 +10,21 @@ from urllib.parse import quote
 import torch
 
 from nunatak.audio.mel import griffin_lim
+from nunatak.checkpoints.config import WeightsConfig
+from nunatak.checkpoints.select import choose_checkpoint
+from nunatak.config import Settings
 from nunatak.data.cuts import cut_text, load_features
 from nunatak.data.index import CutIndex
-from nunatak.data.tts_corpus import stored_mel_config
+from nunatak.data.tts_corpus import TtsDataModule, stored_mel_config
 from nunatak.errors import UserError
 from nunatak.files import json_line, read_records, write_text
 from nunatak.logs import progress_bar
+from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.reporting.media import Sound
 from nunatak.reporting.page import embedded, write_page
-from nunatak.synthesis.results import FOLDER, read_results, record_result
+from nunatak.run import Folders
+from nunatak.synthesis.config import HeldOutConfig, SynthesisConfig
+from nunatak.synthesis.results import FOLDER, read_results, record_result, result_line
 from nunatak.synthesis.voice import Voice
 
 logger = logging.getLogger(__name__)
@@ -33,7 +39,7 @@ def synthesize_set(
     folder, features = exp_dir / FOLDER, voice.task.features
     if stored_mel_config(cuts) != features:
         raise UserError(
-            f"{cuts.folder} has another sample rate than {checkpoint}. Use the work folder that it "
+            f"{cuts} has another sample rate than {checkpoint}. Use the work folder that it "
             "was trained in, or give --text-file."
         )
     spoken, sentences = [], []
@@ -60,7 +66,7 @@ def synthesize_set(
             bar.update()
     elapsed, rows = time.monotonic() - started, [records[n] for n in range(len(spoken))]
     for row, cut in zip(rows[:EXAMPLES_SHOWN], spoken, strict=False):
-        samples = griffin_lim(torch.from_numpy(load_features(cut, cuts.folder)), features)
+        samples = griffin_lim(torch.from_numpy(load_features(cut, cuts.folder_of(0))), features)
         row["true_audio"] = row["audio"].replace("/", "-true/")
         Sound(samples, features.sample_rate).save(folder / row["true_audio"])
     write_text(folder / f"{name}.jsonl", "".join(map(json_line, rows)))
@@ -88,3 +94,25 @@ def write_report(exp_dir: Path, title: str) -> Path:
             for row in rows[:EXAMPLES_SHOWN]
         ]
     return write_page(exp_dir, title, "synthesis/report.html.jinja", results=results)
+
+
+def speak_held_out(module: TtsDataModule, settings: Settings, recipe: Path) -> None:
+    """Speak the parts that --test-sets names, print each one's result and write the report."""
+    folders = settings[Folders]
+    manifests = folders.cuts(module)
+    prepared = manifests.parts()
+    names = settings[HeldOutConfig].test_sets or (
+        module.test_parts(prepared) or module.valid_parts(prepared)
+    )
+    if not names or set(names) - set(prepared):
+        raise UserError(
+            f"{manifests.folder} has no {', '.join(names) or 'held-out part'} to speak. Give "
+            f"--text, or --test-sets with some of: {', '.join(prepared)}."
+        )
+    checkpoint = local_checkpoint(choose_checkpoint(folders.exp, settings[WeightsConfig]))
+    voice = Voice(checkpoint, settings[SynthesisConfig], recipe)
+    for name in names:
+        cuts = CutIndex([manifests.path(name)])
+        print(result_line(synthesize_set(voice, name, cuts, folders.exp, checkpoint)), flush=True)
+    report = write_report(folders.exp, f"{module.corpus}: {folders.exp.name}")
+    logger.info("Speech: %s\nReport: %s", folders.exp / FOLDER, report)

@@ -3,9 +3,8 @@
 import logging
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,50 +12,22 @@ import torch
 from nunatak import dist
 from nunatak.audio.mel import griffin_lim
 from nunatak.checkpoints.file import load_checkpoint
-from nunatak.config import option
 from nunatak.errors import UserError
 from nunatak.reporting.media import Sound
+from nunatak.synthesis.config import BATCH_SIZE, LONG_TEXT_FACTOR, MOST_TOKENS, SynthesisConfig
+from nunatak.tasks.loading import load_task
 from nunatak.tasks.tts import TtsTask
 from nunatak.text.tokenizer import UNKNOWN_ID
 
 logger = logging.getLogger(__name__)
 
-BATCH_SIZE = 32
-MOST_TOKENS = 2000
 MOST_CHARACTERS = 10_000  # before normalisation
-LONG_TEXT_FACTOR = 1.5  # of the longest training text; far beyond it, attention loses its place
 UNKNOWN_SHOWN = 5
 
 
-@dataclass(frozen=True)
-class SynthesisConfig:
-    """Synthesis."""
-
-    batch_size: int | None = option(
-        None, f"Sentences in a batch (default: {BATCH_SIZE})", at_least=1
-    )
-    max_tokens: int | None = option(
-        None,
-        f"Refuse a longer text (default: {LONG_TEXT_FACTOR} times the longest in training)",
-        at_least=1,
-        at_most=MOST_TOKENS,
-    )
-    max_seconds: float | None = option(
-        None,
-        "End a sentence here if the gate has not (default: twice its expected length, plus 1)",
-        at_least=0.1,
-        at_most=600,
-    )
-    unknown: Literal["refuse", "skip"] = option("refuse", "Characters that the model never saw")
-    gate_threshold: float = option(0.5, "Stop above this probability", at_least=0, at_most=1)
-    use_prenet_dropout: bool = option(False, "Keep the pre-net's dropout on, as Tacotron does")
-    seed: int = option(42, "Seeds that dropout", at_least=0, at_most=2**32 - 1)
-    use_cache: bool = option(True, "Keep keys and values; false computes them at every step")
-    griffin_lim_iterations: int = option(32, "Rounds of phase estimation", at_least=0, at_most=1000)
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute", scope="call")
-
-
 class Speech(NamedTuple):
+    """One synthesised sentence."""
+
     sound: Sound
     mel: np.ndarray  # (frames, bins)
     stopped: bool  # by the gate, and not by the cap
@@ -71,13 +42,17 @@ def _named(symbols: Sequence[str]) -> str:
         f"{symbol!r} (U+{ord(symbol):04X} {unicodedata.name(symbol, 'unnamed')})"
         for symbol in symbols[:UNKNOWN_SHOWN]
     ]
-    return ", ".join(names) + " and more" * (len(symbols) > UNKNOWN_SHOWN)
+    return ", ".join(names) + (" and more" if symbols[UNKNOWN_SHOWN:] else "")
 
 
 class Voice:
-    def __init__(self, checkpoint: Path, config: SynthesisConfig) -> None:
+    """A trained text-to-speech model, which checks texts and speaks them in batches."""
+
+    def __init__(
+        self, checkpoint: Path, config: SynthesisConfig, recipe: Path | None = None
+    ) -> None:
         self._device, self._config = dist.pick_device(dist.Placement(), config.device), config
-        self.task = TtsTask.from_checkpoint(load_checkpoint(checkpoint), checkpoint)
+        self.task = load_task(load_checkpoint(checkpoint), checkpoint, TtsTask, recipe)
         self.task.to(self._device)
 
     def tokens(self, text: str, place: str) -> list[int]:
@@ -106,8 +81,8 @@ class Voice:
             )
         if len(tokens) > longest:
             logger.warning(
-                "%s: %d tokens, and the longest in training had %d. Words may be lost or repeated.",
-                *(place, len(tokens), longest),
+                f"{place}: {len(tokens)} tokens, and the longest in training had {longest}. Words "
+                "may be lost or repeated."
             )
         return tokens
 

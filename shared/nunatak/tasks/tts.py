@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,33 +10,24 @@ from torch import Tensor
 
 from nunatak.audio.mel import MelConfig, griffin_lim
 from nunatak.batching.batch import Batch
-from nunatak.checkpoints.file import load_weights
-from nunatak.config import option
-from nunatak.errors import UserError
+from nunatak.files import digest
 from nunatak.models.layers import length_mask
-from nunatak.models.tts.transformer import TransformerTts, TtsModelConfig
+from nunatak.models.tts.config import TtsModelConfig
+from nunatak.models.tts.transformer import TransformerTts
 from nunatak.reporting.media import Picture, Sound
-from nunatak.tasks.base import Task, reading_description
+from nunatak.tasks.base import Task
+from nunatak.tasks.config import TtsLossConfig
 from nunatak.text.tts_rules import TEXT_RULES
 from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 # Without a stop, a sentence may run to this many times its expected length, and these seconds.
 CAP_FACTOR, CAP_EXTRA_SECONDS = 2, 1
-
-
-@dataclass(frozen=True)
-class TtsLossConfig:
-    """Loss."""
-
-    gate_weight: float = option(1.0, "Weight of the gate's loss", at_least=0.001)
-    gate_pos_weight: float = option(8.0, "Within it, the weight of the last step", at_least=0.001)
-    guide_weight: float = option(1.0, "Weight of the guided attention loss", at_least=0)
-    guide_sigma: float = option(0.2, "Width of the diagonal that costs little", at_least=0.01)
+_FREE_TO_CHANGE = ("dropout", "prenet_dropout", "guided_heads")  # No weight depends on these.
 
 
 @dataclass(frozen=True)
 class TextFacts:
-    """Of the training text."""
+    """What synthesis must know of the training text."""
 
     rule: str  # a key of TEXT_RULES
     most_tokens: int  # in a sentence
@@ -51,9 +42,13 @@ def guide_penalty(steps: Tensor, tokens: Tensor, shape: torch.Size, sigma: float
 
 
 class TtsTask(Task):
-    """Losses: `mel` and `postnet` for each frame, `gate` and `guide` for each decoder step."""
+    """Trains Transformer TTS to predict mel frames from text.
+
+    The losses `mel` and `postnet` are counted by frames, and `gate` and `guide` by decoder steps.
+    """
 
     model: TransformerTts
+    features: MelConfig
 
     def __init__(
         self,
@@ -65,6 +60,7 @@ class TtsTask(Task):
     ) -> None:
         super().__init__()
         self.tokenizer, self.features, self.text = tokenizer, features, text
+        self.tokenizers = [tokenizer]
         self.normalize = TEXT_RULES[text.rule]
         self.loss_config = loss = loss or TtsLossConfig()
         self.model = TransformerTts(config, features.num_mel_bins, tokenizer.vocab_size)
@@ -74,6 +70,11 @@ class TtsTask(Task):
             "gate": loss.gate_weight,
             "guide": loss.guide_weight,
         }
+
+    def identity(self) -> dict[str, Any]:
+        sizes = {k: v for k, v in asdict(self.model.config).items() if k not in _FREE_TO_CHANGE}
+        tokens = digest(self.tokenizer.state())
+        return sizes | {"the tokens": tokens, "the feature settings": asdict(self.features)}
 
     def description(self) -> dict[str, Any]:
         return {
@@ -85,21 +86,13 @@ class TtsTask(Task):
         }
 
     @classmethod
-    def from_checkpoint(cls, state: dict[str, Any], path: Path) -> "TtsTask":
-        with reading_description(path):
-            if state["task"] != "tts":
-                raise UserError(
-                    f"{path} holds a {state['task']} model, which cannot speak. Use a checkpoint "
-                    "of a text-to-speech recipe, such as ljspeech."
-                )
-            task = cls(
-                TtsModelConfig(**state["model_config"]),
-                SpokenTokenizer(**state["tokenizer"]),
-                MelConfig(**state["features"]),
-                TextFacts(**state["text"]),
-            )
-        load_weights(task.model, state["model"], path)
-        return task.eval()
+    def from_description(cls, state: dict[str, Any], path: Path, recipe: Path | None) -> Self:
+        return cls(
+            config=TtsModelConfig(**state["model_config"]),
+            tokenizer=SpokenTokenizer(**state["tokenizer"]),
+            features=MelConfig(**state["features"]),
+            text=TextFacts(**state["text"]),
+        )
 
     def frame_cap(self, token_lengths: Tensor) -> Tensor:
         expected = self.text.frames_per_token * token_lengths
@@ -111,17 +104,14 @@ class TtsTask(Task):
         return {"mel": frames, "postnet": frames, "gate": steps, "guide": steps}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        per_cut = self.run_network(*self.network_inputs(batch))
-        return {name: (loss * batch.weights).sum() for name, loss in per_cut.items()}
+        losses = self.losses(batch)
+        return {name: (loss * batch.weights).sum() for name, loss in losses.items()}
 
-    def network_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
-        return batch.features, batch.feature_lengths, batch.tokens, batch.token_lengths
-
-    def network(self, *inputs: Tensor) -> dict[str, Tensor]:
-        """Each cut's summed losses."""
-        mel, lengths, tokens, token_lengths = (
-            tensor.to(inputs[0].device, non_blocking=True) for tensor in inputs
-        )
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Return each loss in `loss_weights` as a (rows,) tensor, with one value for each cut."""
+        mel, tokens = batch.features, batch.tokens
+        lengths = batch.feature_lengths.to(mel.device, non_blocking=True)
+        token_lengths = batch.token_lengths.to(mel.device, non_blocking=True)
         config, predicted = self.loss_config, self.model(tokens, token_lengths, mel, lengths)
         target, steps = self.model.norm(mel), self.model.num_steps(lengths)
         gate, alignment = predicted.gate.float(), predicted.alignments.mean(dim=1)

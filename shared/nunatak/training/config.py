@@ -1,4 +1,4 @@
-"""Options of the training loop."""
+"""The options of the training loop. Reading them needs no torch, so --help is quick."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,47 +13,59 @@ class TrainConfig:
     """Training."""
 
     num_epochs: int | None = option(
-        30, "Length of the run and its schedule, in epochs", at_least=1, replaces="max_steps"
+        30,
+        "The length of the run and of its schedule, in epochs.",
+        at_least=1,
+        replaces="max_steps",
     )
     max_steps: int | None = option(
-        None, "Length in steps, across epochs", at_least=1, replaces="num_epochs"
+        None, "The length in steps, in place of --num-epochs.", at_least=1, replaces="num_epochs"
     )
     start_epoch: int | None = option(
-        None, "Go back to the start of this epoch, from 1 (default: resume)", scope="run"
+        None, "Go back to the start of this epoch, and do not just resume.", scope="run"
     )
-    seed: int = option(42, "Seeds weights, batches and augmentation", at_least=0, at_most=2**32 - 1)
-    accum_grad: int = option(1, "Batches per rank in one step", at_least=1)
-    log_interval: int = option(50, "Steps between log lines", at_least=1, scope="run")
+    seed: int = option(42, "Seed the weights, batches and dropout.", at_least=0, at_most=2**32 - 1)
+    accum_grad: int = option(1, "The number of batches per rank in one step.", at_least=1)
+    grad_clip: float = option(5.0, "Clip the gradient to this norm; 0 does not clip.", at_least=0)
+    log_interval: int = option(50, "Log a line every so many steps.", at_least=1, scope="run")
     valid_interval: int = option(
-        0, "Steps between validations; 0 for none", at_least=0, scope="run"
+        0, "Also validate every so many steps; 0 does not.", at_least=0, scope="run"
     )
     valid_every_n_epochs: int = option(
-        1, "Epochs between validations; the last step always has one", at_least=0, scope="run"
+        1, "Validate every so many epochs, and always after the last step.", at_least=0, scope="run"
     )
     save_every_n_epochs: int = option(
-        1, "Epochs between epoch-N.pt files; 0 for none", at_least=0, scope="run"
+        1, "Write epoch-N.pt every so many epochs; 0 never does.", at_least=0, scope="run"
     )
     save_every_n: int = option(
-        2000, "Steps between checkpoint-STEP.pt files; 0 for none", at_least=0, scope="run"
+        2000, "Write checkpoint-STEP.pt every so many steps; 0 never does.", at_least=0, scope="run"
     )
-    keep_last_k: int = option(5, "checkpoint-STEP.pt files to keep", at_least=1, scope="host")
+    keep_last_k: int = option(5, "Keep so many checkpoint-STEP.pt files.", at_least=1, scope="host")
+    keep_last_epochs: int | None = option(
+        None, "Keep only so many epoch-N.pt files. By default all stay.", at_least=1, scope="host"
+    )
+    keep_optimizer_gb: float = option(
+        2.0,
+        "The newest epoch-N.pt files keep the optimiser's state, up to this size in all. Older "
+        "ones drop it, and keep their weights.",
+        at_least=0,
+        scope="host",
+    )
     max_bad_steps: int = option(
-        10, "Stop after this many non-finite steps in a row", at_least=1, scope="run"
+        10, "Stop after so many non-finite steps in a row.", at_least=1, scope="run"
     )
     max_unreadable_share: float = option(
-        0.05, "Stop if more of an epoch's cuts cannot be read", at_least=0, at_most=1, scope="run"
+        0.05, "Stop if more of an epoch's cuts cannot be read.", at_least=0, at_most=1, scope="run"
     )
     if_changed: Literal["refuse", "restart"] = option(
         "refuse",
-        "If exp/ holds a run that these settings cannot continue: refuse, or restart, "
-        "which moves it to exp.old-N",
+        "Say what happens if exp/ holds a run that these settings cannot continue. restart moves "
+        "that run to exp.old-N.",
         scope="call",
     )
-    tensorboard: bool = option(True, "Write TensorBoard events", scope="host")
-    wandb: bool = option(
-        False, "Log to Weights & Biases too; WANDB_* variables apply", scope="host"
-    )
-    log_cut_ids: bool = option(False, "Write each step's cuts to cuts-rank-R.jsonl", scope="host")
+    tensorboard: bool = option(True, "Write TensorBoard events.", scope="host")
+    wandb: bool = option(False, "Log to Weights & Biases, as WANDB_* variables say.", scope="host")
+    log_cut_ids: bool = option(False, "Write each step's cuts to cuts-rank-R.jsonl.", scope="host")
 
     def __post_init__(self) -> None:
         if self.start_epoch is not None and self.start_epoch < 1:
@@ -62,9 +74,8 @@ class TrainConfig:
             raise UserError("the run has no length. Give --num-epochs or --max-steps.")
 
     def is_finished(self, steps: int, epochs: int) -> bool:
-        """After so many whole steps and epochs."""
-        limits = ((steps, self.max_steps), (epochs, self.num_epochs))
-        return any(limit is not None and done >= limit for done, limit in limits)
+        """Whether the run is over after so many whole steps and epochs."""
+        return self.share_done(steps, epochs) == 1
 
     def share_done(self, steps: float, epochs: float) -> float:
         limits = ((steps, self.max_steps), (epochs, self.num_epochs))
@@ -72,14 +83,32 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class InitConfig:
+    """Fine-tuning."""
+
+    init_from: Path | None = option(
+        None, "Start from this checkpoint, or Hugging Face name or folder.", scope="call"
+    )
+    init_vocabulary: Literal["auto", "checkpoint", "new"] = option(
+        "auto", "Keep its tokens, or take stage 2's. auto keeps only a Hugging Face model's."
+    )
+    init_optimizer: bool = option(False, "Keep its optimiser's state.")
+    init_step: bool = option(False, "Keep its step count, and so skip the warm-up.")
+    freeze_layers: int | None = option(
+        None, "Freeze so many encoder layers, and everything below them.", at_least=0
+    )
+    freeze: tuple[str, ...] = option((), "Freeze these modules, such as decoder or layers.*.norm.")
+
+
+@dataclass(frozen=True)
 class SpeedConfig:
     """Speed."""
 
-    compile: bool = option(False, "Run the model's layers through torch.compile", scope="run")
+    compile: bool = option(False, "Run the model's layers through torch.compile.", scope="run")
     compile_cache: Path | None = option(
-        None, "Keeps compiled kernels (default: ~/.cache/nunatak/compiled)", scope="call"
+        None, "Keep compiled kernels here, not in ~/.cache/nunatak/compiled.", scope="call"
     )
-    cuda_graphs: bool = option(False, "Replay the model from CUDA graphs", scope="run")
+    cuda_graphs: bool = option(False, "Replay each batch's work from a CUDA graph.", scope="run")
     profile: bool = option(
-        False, "Write a trace of five steps to exp/profile/", scope="call", alone="true"
+        False, "Write a trace of five steps to exp/profile/.", scope="call", alone="true"
     )

@@ -4,184 +4,213 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from nunatak.batching.plan import FILLER_BATCH
-from nunatak.batching.train_data import PlannedData, StepBatches
-from nunatak.checkpoints.file import BEST_NAME, deserialize, load_weights
-from nunatak.config import Settings
+from nunatak.batching.train_data import StepBatches, TrainData
+from nunatak.checkpoints.file import BEST_NAME, deserialize
+from nunatak.config import from_values
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import try_writing, write_text
 from nunatak.logs import FILE_ONLY, log_to_file
-from nunatak.optim.optimizers import OptimizerConfig
-from nunatak.optim.schedules import Schedule
+from nunatak.optim.schedules import Progress, Schedule
 from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
-from nunatak.reporting.media import Sample
+from nunatak.run import Run
 from nunatak.tasks.base import Task
-from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
 from nunatak.training.profile import Profile
 from nunatak.training.resume import Experiment, RunFacts
+from nunatak.training.saving import announce_disk_use, save_under, tensors_in
+from nunatak.training.state import Position, Stateful, StepHook, TrainingState
 from nunatak.training.stepper import Stepper
 from nunatak.training.validation import validate
 
 logger = logging.getLogger(__name__)
-
-OPTION_GROUPS = (TrainConfig, OptimizerConfig, PrecisionConfig, SpeedConfig)
 
 
 def _is_due(count: int, interval: int) -> bool:
     return interval > 0 and count % interval == 0
 
 
-class WarmStart(NamedTuple):
-    """What a new run takes from an earlier one, beside the weights. A resumed run has its own."""
-
-    step: int = 0
-    optimizer: dict[str, Any] | None = None
+@contextmanager
+def _keeping_buffers(task: Task) -> Iterator[None]:
+    """The dummy batches of the start-up must leave no trace in running statistics."""
+    before = {name: buffer.clone() for name, buffer in task.named_buffers()}
+    yield
+    for name, buffer in task.named_buffers():
+        buffer.copy_(before[name])
 
 
 class Trainer:
-    """`identity` must stay the same over a resume. Its keys are option names, or phrases."""
+    """Trains `task` on `data` with any torch optimiser, validating and saving as the flags say.
+
+    The same command resumes from the newest checkpoint, unless the task, the data or the kind of
+    optimiser differs from that checkpoint's. Each of `hooks` runs after every step, and is saved
+    in checkpoints under its name.
+    """
 
     def __init__(
         self,
         task: Task,
-        data: PlannedData,
-        settings: Settings,
-        identity: dict[str, Any],
-        exp_dir: Path,
-        group: Group,
-        warm_start: WarmStart | None = None,
+        data: TrainData,
+        optimizer: torch.optim.Optimizer,
+        schedule: Schedule,
+        run: Run,
+        hooks: Mapping[str, StepHook] | None = None,
     ) -> None:
-        self._task, self._data, self._settings, self._group = task, data, settings, group
-        self._config, self._optimizer_config = settings[TrainConfig], settings[OptimizerConfig]
-        self._schedule = self._new_schedule()
-        if self._optimizer_config.schedule == "plateau" and not data.can_validate:
+        self.task, self.data, self.optimizer, self._schedule = task, data, optimizer, schedule
+        self._run, self._group, self._folder = run, run.group, run.folders.exp
+        self._config, self._hooks = run[TrainConfig], dict(hooks or {})
+        if schedule.config.schedule == "plateau" and not data.can_validate:
             raise UserError("--schedule plateau needs a dev part. Prepare one, or use another.")
-        identity = identity | {"optimizer": self._optimizer_config.optimizer}
-        self._facts = RunFacts(identity, settings.plain("result"))
-        self._experiment = Experiment(exp_dir, self._config)
-        self._step, self._first_optimizer = warm_start or WarmStart()
-        self._last_step = self._config.max_steps or math.inf  # as far as is known
-        self._best_loss = math.inf
-        self._unreadable = 0  # cuts, in this epoch
+        kind = type(optimizer).__name__.lower()
+        if run.flags.get("optimizer", kind) != kind:
+            raise UserError(
+                f"--optimizer has no effect, as this recipe builds {kind}. Leave it out."
+            )
+        identity = task.identity() | data.identity() | {"optimizer": kind}
+        self._facts = RunFacts(identity=identity, settings=run.settings.plain("result"))
+        self._position = Position()
+        self._last_step = math.inf  # This is an estimate, from the first step on.
 
     def run(self) -> int:
-        """Train to the end or until a signal, and return the exit status."""
-        group = self._group
-        group.check_agreement(self._settings.plain("result", "run") | self._facts.identity)
+        """Train to the end or until a signal comes, and return the exit status."""
+        group, config = self._group, self._config
+        group.check_agreement(self._run.settings.plain("result", "run") | self._facts.identity)
+        experiment = Experiment(self._folder, config)
         with ExitStack() as stack:
             if group.is_leader:
-                stack.enter_context(self._experiment.lock())
-            state = self._resume()
-            if self._is_finished():
-                logger.info("Training finished at step %d already; nothing to do.", self._step)
+                stack.enter_context(experiment.lock())
+            saved = self._find_checkpoint(experiment)
+            position = self._position
+            if self._is_finished() and not position.unvalidated:
+                logger.info("Training finished at step %d already; nothing to do.", position.step)
                 return 0
-            self._start(state)
-            del state
+            self._start(saved)
+            del saved
             stack.enter_context(closing(self._monitor))
-            steps = self._data.steps(self._config.accum_grad)
-            profile = None
-            if self._settings[SpeedConfig].profile:
-                profile = stack.enter_context(closing(Profile(self._experiment.folder, group)))
-            while not self._is_finished():
+            steps, profile = self.data.steps(config.accum_grad), None
+            if self._run[SpeedConfig].profile:
+                profile = stack.enter_context(closing(Profile(self._folder, group)))
+            stops = False
+            if record := position.unvalidated:
+                stops = self._validate_and_save(record, [f"checkpoint-{position.step}.pt"])
+            while not (stops or self._is_finished()):
                 if profile:
-                    profile.before_step(self._last_step - self._step)
-                if self._train_step(steps) and not self._is_finished():
-                    logger.info("Stopped at step %d. Run the same command to go on.", self._step)
-                    return EXIT_UNFINISHED
-        logger.info("Training finished at step %d, in %s", self._step, self._experiment.folder)
+                    profile.before_step(
+                        min(self._last_step, config.max_steps or math.inf) - position.step
+                    )
+                stops = self._train_step(steps)
+        if position.unvalidated or not self._is_finished():
+            logger.info("Stopped at step %d. Run the same command to go on.", position.step)
+            return EXIT_UNFINISHED
+        logger.info("Training finished at step %d, in %s", position.step, self._folder)
         return 0
 
-    def _new_schedule(self) -> Schedule:
-        batches_per_step = self._group.world_size * self._config.accum_grad
-        return Schedule(self._optimizer_config, self._data.batch_size, batches_per_step)
-
     def _is_finished(self) -> bool:
-        return self._config.is_finished(self._step, self._data.epoch - 1)
+        return self._config.is_finished(self._position.step, self._position.epochs_done)
 
-    def _resume(self) -> dict[str, Any] | None:
+    def _find_checkpoint(self, experiment: Experiment) -> tuple[dict[str, Any], Path] | None:
         """The leader sends its checkpoint, so the other nodes need no shared disk."""
-        group, folder = self._group, self._experiment.folder
-        saved = self._experiment.find_start(self._facts) if group.is_leader else None
+        group = self._group
+        saved = experiment.find_start(self._facts) if group.is_leader else None
         data = group.broadcast_bytes(saved.data if saved else b"")
-        with try_writing(folder / "log"):
-            log_to_file(folder / "log" / f"log-train-rank-{group.rank}.txt")
+        with try_writing(self._folder / "log"):
+            log_to_file(self._folder / "log" / f"log-train-rank-{group.rank}.txt")
         if not data:
             return None
         path = saved.path if saved else Path("the leader's checkpoint")
         state = saved.state if saved else deserialize(data, path)
-        load_weights(self._task.model, state["model"], path)
-        self._data.load_state_dict(state["data"])
-        self._step, self._best_loss = state["step"], state["best_valid_loss"]
-        self._unreadable = state["unreadable"]
-        self._schedule.load_state_dict(state["schedule"])
-        logger.info("Resuming from %s, at step %d.", path, self._step)
-        return state
+        self._position = from_values(Position, state)
+        logger.info("Resuming from %s, at step %d.", path, self._position.step)
+        return state, path
 
-    def _start(self, state: dict[str, Any] | None) -> None:
-        group, folder, task = self._group, self._experiment.folder, self._task
-        precision = self._settings[PrecisionConfig]
+    def _start(self, saved: tuple[dict[str, Any], Path] | None) -> None:
+        run, group, task, data = self._run, self._group, self.task, self.data
+        precision, size = run[PrecisionConfig], sum(p.numel() for p in task.parameters())
         logger.info(
-            "Training %.2fM parameters on %s in %s, world size %d (%s).",
-            sum(parameter.numel() for parameter in task.parameters()) / 1e6,
-            *(group.device.type, "bf16" if precision.uses_bf16(group.device) else "fp32"),
-            *(group.world_size, group.launcher),
+            f"Training {size / 1e6:.2f}M parameters on {group.device.type} in "
+            f"{'bf16' if precision.uses_bf16(group.device) else 'fp32'}, world size "
+            f"{group.world_size} ({group.launcher})."
         )
         logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
-        speed, data = self._settings[SpeedConfig], self._data
-        try:
-            self._stepper = Stepper(task, self._optimizer_config, precision, group, speed)
-            if moments := state["optimizer"] if state else self._first_optimizer:
-                self._stepper.load_optimizer(moments)
-            self._first_optimizer = None
-            with group.watch("warming up", meets_peers=True):
-                self._stepper.warm_up(self._data.dummy_batch(FILLER_BATCH.shape))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError("out of memory before the first batch. Use a smaller model.") from None
-        if self._settings.is_auto("max_duration") and not data.planner.settings.max_rows:
-            self._choose_max_duration(state)
-        if self._schedule.peak != self._optimizer_config.lr:
-            logger.info("Scaled to the size of a step, the peak rate is %.3g.", self._schedule.peak)
-        data.report(folder)
-        check_memory(self._stepper, data)
-        self._stepper.speed_up(map(data.dummy_batch, data.planner.shapes))
-        if group.is_leader:
-            with try_writing(folder / "config.yaml"):
-                write_text(folder / "config.yaml", self._settings.to_yaml())
-        streak = state["bad_streak"] if state else 0
+        with ExitStack() as stack:
+            try:
+                self._stepper = Stepper(
+                    task,
+                    self.optimizer,
+                    group,
+                    precision=precision,
+                    speed=run[SpeedConfig],
+                    grad_clip=self._config.grad_clip,
+                )
+                self._load(saved)
+                stack.enter_context(_keeping_buffers(task))
+                with group.watch("warming up", meets_peers=True):
+                    self._stepper.warm_up(data.dummy_batch(FILLER_BATCH.shape))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise UserError(
+                    "out of memory before the first batch. Use a smaller model."
+                ) from None
+            if run.settings.is_auto("max_duration") and not self._facts.settings["batch_size"]:
+                self._choose_max_duration(saved[0] if saved else None)
+            if group.is_leader:
+                data.report(self._folder)
+                with try_writing(self._folder / "config.yaml"):
+                    write_text(self._folder / "config.yaml", run.settings.to_yaml())
+            check_memory(self._stepper, data)
+            self._stepper.speed_up(map(data.dummy_batch, data.shapes))
+        batches_per_step = group.world_size * self._config.accum_grad
+        self._rate_scale = self._schedule.scale(data.batch_size, batches_per_step)
+        if self._rate_scale != 1:
+            peak = self._stepper.updater.peak_rate * self._rate_scale
+            logger.info("Scaled to the size of a step, the peak rate is %.3g.", peak)
         self._monitor = Monitor(
-            folder, self._settings, task.loss_weights, group, self._step, streak
+            run, task.loss_weights, self._position.step, self._position.bad_streak
         )
 
+    def _load(self, saved: tuple[dict[str, Any], Path] | None) -> None:
+        """Restore a resumed run, or take over what --init-optimizer and --init-step ask for."""
+        updater, init = self._stepper.updater, self._run[InitConfig]
+        parts: dict[str, Stateful] = {
+            "optimizer": updater,
+            "schedule": self._schedule,
+            "data": self.data,
+        }
+        self._state = TrainingState(self.task, parts, self._hooks)
+        if saved:
+            self._state.load(*saved)
+        elif self._run.starting_model:
+            earlier = self._run.starting_model[0]
+            self._position.step = earlier["step"] if init.init_step else 0
+            if init.init_optimizer:
+                updater.load_state_dict(earlier["optimizer"])
+        self._run.starting_model = None  # It may hold gigabytes.
+        self.task.step.fill_(self._position.step)
+
     def _choose_max_duration(self, state: dict[str, Any] | None) -> None:
-        """A resumed run keeps what it found, so that its batches stay the same."""
+        """A resumed run keeps the limit that it found, so that its batches stay the same."""
         if state and state["settings"]["max_duration"] == "auto":
-            frames = state["data"]["trained"][-1][0]["max_frames"]
+            frames = state["max_frames"]
         else:
-            frames = find_max_frames(self._stepper, self._data, self._group)
-        self._data.set_max_frames(frames)
-        self._schedule = self._new_schedule()
-        if state:
-            self._data.load_state_dict(state["data"])
-            self._schedule.load_state_dict(state["schedule"])
-        logger.info("--max-duration auto is %.0f s.", frames / self._data.frames_per_second)
+            frames = find_max_frames(self._stepper, self.data, self._group)
+        self.data.set_max_frames(frames)
+        logger.info("--max-duration auto is %.0f s.", frames / self.data.frames_per_second)
 
     def _train_step(self, steps: Iterator[StepBatches]) -> bool:
-        """Take one step, and all that falls due after it. True if a rank was asked to stop."""
-        group, config, names = self._group, self._config, list(self._task.loss_weights)
-        started = time.monotonic()
+        """Take one step, and do all that falls due after it. True if a rank was asked to stop."""
+        group, config, position = self._group, self._config, self._position
+        names, started = list(self.task.loss_weights), time.monotonic()
         with group.watch("loading data"):
             step = next(steps)
         data_wait = time.monotonic() - started
@@ -189,110 +218,135 @@ class Trainer:
         unreadable = [message for batch in step.batches for message in batch.unreadable]
         for message in unreadable:
             logger.warning("%s Skipped.", message)
-        own_counts = [self._task.counts(batch) for batch in step.batches]
+        own_counts = [self.task.counts(batch) for batch in step.batches]
         stops, lost, seconds, *counts = group.sum(
             [group.stop_requested, len(unreadable), sum(batch.seconds for batch in step.batches)]
             + [sum(batch_counts[name] for batch_counts in own_counts) for name in names]
         )
         self._count_unreadable(int(lost), unreadable, step)
 
-        self._step += 1
+        position.step, position.epoch = position.step + 1, step.epoch
+        position.epochs_done = step.epoch - 1 if step.steps_left else step.epoch
+        self.task.step.fill_(position.step)
         epochs = step.epoch - 1 + step.epoch_share + 0.5 / step.epoch_steps
-        share = config.share_done(self._step - 0.5, epochs)
-        lr = self._schedule.rate(self._step, share)
+        share = config.share_done(position.step - 0.5, epochs)
+        factor = self._schedule.factor(Progress(step=position.step, epochs=epochs, share=share))
+        factor *= self._rate_scale
         ids = [name for batch in step.batches for name in batch.ids]
         seeds = [(config.seed, *seed) for seed in step.seeds]
         try:
             with group.watch("computing a step", meets_peers=True):
                 totals = dict(zip(names, counts, strict=True))
-                figures = self._stepper.step(step.batches, seeds, totals, lr)
+                figures = self._stepper.step(step.batches, seeds, totals, factor)
+                for hook in self._hooks.values():
+                    hook.after_step(self.task, skipped=~figures[-1].isfinite())
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             logger.error("Out of memory on the cuts %s", " ".join(ids), extra=FILE_ONLY)
             raise UserError(
-                f"out of memory at step {self._step}, on {len(ids)} cuts ({' '.join(ids[:3])} ...; "
-                "the log has all). Run again with a lower --max-duration: it will resume."
+                f"out of memory at step {position.step}, on {len(ids)} cuts ({' '.join(ids[:3])} "
+                "...; the log has all). Run again with a lower --max-duration: it will resume."
             ) from None
-        record = StepRecord(self._step, step.epoch, lr, ids, counts, seconds, data_wait, figures)
-        self._last_step = total_steps = self._total_steps(step)
-        self._monitor.add(record, total_steps)
-        self._after_step(step, stops > 0)
-        return stops > 0
+        record = StepRecord(
+            step=position.step,
+            epoch=step.epoch,
+            lr=self._stepper.updater.peak_rate * factor,
+            ids=ids,
+            counts=counts,
+            audio_seconds=seconds,
+            data_wait=data_wait,
+            figures=figures,
+        )
+        self._monitor.add(record, self._estimate_last_step(step))
+        return self._after_step(step, stops > 0)
 
-    def _total_steps(self, step: StepBatches) -> int:
-        """An estimate if the length is in epochs, since speed factors change an epoch's size."""
-        config = self._config
-        if config.num_epochs is None:
-            return config.max_steps or 0
-        total = self._step + step.steps_left + (config.num_epochs - step.epoch) * step.epoch_steps
-        return min(total, config.max_steps or total)
+    def _estimate_last_step(self, step: StepBatches) -> int:
+        """A length in epochs gives only an estimate, as speed factors change an epoch's size."""
+        config, epoch_end = self._config, self._position.step + step.steps_left
+        last = config.max_steps or 0
+        if config.num_epochs is not None:
+            by_epochs = epoch_end + (config.num_epochs - step.epoch) * step.epoch_steps
+            last = min(by_epochs, last or by_epochs)
+        if self._last_step == math.inf and self._group.is_leader:
+            # Only after a step is it known how much state an optimiser keeps.
+            epochs = step.epoch + (last - epoch_end) // step.epoch_steps
+            announce_disk_use(self._folder, self._state.gather(), config, steps=last, epochs=epochs)
+        self._last_step = last
+        return last
 
     def _count_unreadable(self, lost: int, own: list[str], step: StepBatches) -> None:
-        self._unreadable += lost
-        share = self._config.max_unreadable_share
-        if lost and self._unreadable > math.ceil(share * self._data.num_cuts):
+        position, share = self._position, self._config.max_unreadable_share
+        position.unreadable += lost
+        if lost and position.unreadable > math.ceil(share * self.data.num_cuts):
             last = next(message for messages in self._group.gather(own) for message in messages)
             self._group.fail_together(
-                f"{self._unreadable} of {self._data.num_cuts} cuts could not be read in epoch "
+                f"{position.unreadable} of {self.data.num_cuts} cuts could not be read in epoch "
                 f"{step.epoch}, more than --max-unreadable-share {share:g}. The last: {last}"
             )
         if not step.steps_left:
-            self._unreadable = 0
+            position.unreadable = 0
 
-    def _after_step(self, step: StepBatches, stops: bool) -> None:
-        config, monitor = self._config, self._monitor
+    def _after_step(self, step: StepBatches, stops: bool) -> bool:
+        config, monitor, number = self._config, self._monitor, self._position.step
         is_last, ends_epoch = self._is_finished(), not step.steps_left
-        validates = is_last or _is_due(self._step, config.valid_interval)
+        validates = is_last or _is_due(number, config.valid_interval)
         validates |= ends_epoch and _is_due(step.epoch, config.valid_every_n_epochs)
         saves_epoch = ends_epoch and _is_due(step.epoch, config.save_every_n_epochs)
         names = [f"epoch-{step.epoch}.pt"] if saves_epoch else []
-        if is_last or stops or _is_due(self._step, config.save_every_n):
-            names.append(f"checkpoint-{self._step}.pt")
-        if not (names or validates or self._step == 1 or _is_due(self._step, config.log_interval)):
-            return
+        if is_last or stops or _is_due(number, config.save_every_n):
+            names.append(f"checkpoint-{number}.pt")
+        if not (names or validates or number == 1 or _is_due(number, config.log_interval)):
+            return False
         record = monitor.read_back()
-        if is_last and monitor.bad_streak >= min(3, self._step):  # it ended before the limit
-            monitor.fail_on_bad_steps(self._step)
-        samples: dict[str, Sample] = {}
-        if validates and (batches := self._data.valid_batches()) is not None:
-            figures, samples = validate(self._stepper, batches, self._group)
-            record |= figures
-            if record["valid_loss"] is not None and record["valid_loss"] < self._best_loss:
-                self._best_loss = record["valid_loss"]
-                names.append(BEST_NAME)
-            self._schedule.after_validation(is_best=BEST_NAME in names)
-        monitor.report(record, samples)
-        if names:
-            # If the leader saves, every rank's log of cuts is already whole: they met in read_back.
-            if self._group.is_leader:
-                self._save(step.epoch, names, must_succeed=is_last or stops)
-            self._group.barrier()
-        monitor.restart_clock()
+        if is_last and monitor.bad_streak >= min(3, number):  # The run ended before the limit.
+            monitor.fail_on_bad_steps(number)
+        if validates and self.data.can_validate:
+            return self._validate_and_save(record, names, stops)
+        monitor.report(record, {})
+        self._save(names, must_succeed=is_last or stops)
+        return stops
 
-    def _save(self, epoch: int, names: list[str], *, must_succeed: bool) -> None:
-        state = {
-            **self._task.description(),
-            **asdict(self._facts),
-            "model": self._task.model.state_dict(),
-            "optimizer": self._stepper.optimizer.state_dict(),
-            "data": self._data.state_dict(),
-            "schedule": self._schedule.state_dict(),
-            "step": self._step,
-            "epoch": epoch,
-            "best_valid_loss": self._best_loss,
-            "bad_streak": self._monitor.bad_streak,
-            "unreadable": self._unreadable,
-        }
-        moments = [t for entry in state["optimizer"]["state"].values() for t in entry.values()]
-        tensors = [t for t in (*state["model"].values(), *moments) if t.is_floating_point()]
-        if not torch.nn.utils.get_total_norm(tensors, math.inf).isfinite():
-            raise UserError(
-                f"the weights are non-finite at step {self._step}, so they were not saved. "
-                "Lower --lr and run again: it will resume from the last checkpoint."
-            )
-        if not self._experiment.save(state, names) and must_succeed:
-            raise UserError(
-                f"{self._experiment.folder}: step {self._step} could not be saved. Free some space "
-                "and run the same command: it will resume from the last good checkpoint."
-            )
+    def _validate_and_save(
+        self, record: dict[str, Any], names: list[str], stops: bool = False
+    ) -> bool:
+        """Return True if the run must stop, which leaves this validation to the resumed run.
+
+        A launcher kills a run soon after it asks it to stop, so the checkpoint cannot wait.
+        """
+        position = self._position
+        result = None if stops else validate(self._stepper, self.data.valid_batches(), self._group)
+        position.unvalidated = record if result is None else None
+        if result is None:
+            self._save(list({*names, f"checkpoint-{position.step}.pt"}), must_succeed=True)
+            return True
+        figures, samples = result
+        if (loss := figures["valid_loss"]) is not None and loss < position.best_valid_loss:
+            position.best_valid_loss = loss
+            names.append(BEST_NAME)
+        self._schedule.after_validation(is_best=BEST_NAME in names)
+        self._monitor.report(record | figures, samples)
+        self._save(names, must_succeed=self._is_finished())
+        return False
+
+    def _save(self, names: list[str], *, must_succeed: bool) -> None:
+        # When the leader saves, every rank's log of cuts is whole, since they met in read_back.
+        if names and self._group.is_leader:
+            position = self._position
+            position.bad_streak = self._monitor.bad_streak
+            position.max_frames = self.data.max_frames
+            state = self._state.gather() | asdict(self._facts) | asdict(position)
+            tensors = [tensor for tensor in tensors_in(state) if tensor.is_floating_point()]
+            if not torch.nn.utils.get_total_norm(tensors, math.inf).isfinite():
+                raise UserError(
+                    f"the weights are non-finite at step {position.step}, so they were not saved. "
+                    "Lower --lr and run again: it will resume from the last checkpoint."
+                )
+            if not save_under(self._folder, names, state, self._config) and must_succeed:
+                raise UserError(
+                    f"{self._folder}: step {position.step} could not be saved. Free some space and "
+                    "run the same command: it will resume from the last good checkpoint."
+                )
+        if names:
+            self._group.barrier()
+        self._monitor.restart_clock()

@@ -6,10 +6,9 @@ import math
 import torch
 
 from nunatak.batching.plan import Shape
-from nunatak.batching.train_data import PlannedData
+from nunatak.batching.train_data import TrainData
 from nunatak.errors import UserError
 from nunatak.ranks.group import Group
-from nunatak.training.speed import without_timeout
 from nunatak.training.stepper import Stepper
 
 MOST_SECONDS = 4000  # at twice this the subsampling outgrows the 32-bit indices of fast kernels
@@ -24,7 +23,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-def fits(stepper: Stepper, data: PlannedData, shape: Shape) -> bool:
+def fits(stepper: Stepper, data: TrainData, shape: Shape) -> bool:
     try:
         batch = data.dummy_batch(shape)
         stepper.backward(batch, stepper.task.counts(batch), syncs=False, alone=True)
@@ -39,9 +38,16 @@ def fits(stepper: Stepper, data: PlannedData, shape: Shape) -> bool:
     return False
 
 
-def _limit_fits(stepper: Stepper, data: PlannedData, frames: int) -> bool:
-    """With the longest cuts, and with the most."""
-    shapes = (*data.largest_shapes(), data.planner.shapes[0])
+def _largest_shapes(data: TrainData) -> list[Shape]:
+    """The shapes that need the most memory: that of the longest cuts, and that of most frames."""
+    fullest = max(data.shapes, key=lambda shape: shape.rows * shape.frames)
+    return list(dict.fromkeys([data.shapes[-1], fullest]))
+
+
+def _limit_fits(stepper: Stepper, data: TrainData, seconds: int) -> bool:
+    """Whether batches of so many seconds fit, both with the longest cuts and with the most."""
+    frames = round(seconds * data.frames_per_second)
+    shapes = (*_largest_shapes(data), data.shapes[0])
     lengths = dict.fromkeys(min(shape.frames, frames) for shape in shapes)
     return all(fits(stepper, data, Shape(frames // n, n)) for n in lengths)
 
@@ -50,36 +56,37 @@ def fails_cleanly(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def find_max_frames(stepper: Stepper, data: PlannedData, group: Group) -> int:
-    """The limit for --max-duration auto, in whole seconds, that suits every rank."""
+def find_max_frames(stepper: Stepper, data: TrainData, group: Group) -> int:
+    """The limit for --max-duration auto that suits every rank. It is a whole number of seconds."""
     if not fails_cleanly(group.device):
         raise UserError(
             "--max-duration auto needs a GPU. A process that asks for too much main memory is "
             "killed, so the limit cannot be tried. Give a number of seconds."
         )
-    longest = math.ceil(data.planner.shapes[-1].frames / data.frames_per_second)
-    share = data.num_frames // data.frames_in(FEWEST_STEPS * group.world_size)
+    longest = math.ceil(data.shapes[-1].frames / data.frames_per_second)
+    share = int(data.num_frames / data.frames_per_second / (FEWEST_STEPS * group.world_size))
     most = min(MOST_SECONDS, max(share, longest))
     low, high = 0, math.ceil(most / USED_SHARE) + 1  # one fits, and the other does not
-    with without_timeout(group):
+    with group.apart():
         while high - low > max(1, low // 20):
             seconds = (low + high) // 2 if low else max(1, high // 4)
-            is_enough = _limit_fits(stepper, data, data.frames_in(seconds))
+            is_enough = _limit_fits(stepper, data, seconds)
             low, high = (seconds, high) if is_enough else (low, seconds)
     # The margin must not cost the longest cuts their place, if they fit.
     seconds = max(int(low * USED_SHARE), min(low, longest), 1)
-    return data.frames_in(min(group.gather(seconds)))
+    return round(min(group.gather(seconds)) * data.frames_per_second)
 
 
-def check_memory(stepper: Stepper, data: PlannedData) -> None:
-    shapes = data.largest_shapes()
+def check_memory(stepper: Stepper, data: TrainData) -> None:
+    """Fail now if the largest batches do not fit, and say which --max-duration would."""
+    shapes = _largest_shapes(data)
     failed = next((shape for shape in shapes if not fits(stepper, data, shape)), None)
     if failed is None:
         return
     advice = "Not even one second fits: use a smaller model, or free the device."
     seconds = failed.rows * failed.frames / data.frames_per_second
     while seconds := math.floor(seconds * 3 / 4):
-        if _limit_fits(stepper, data, data.frames_in(seconds)):
+        if _limit_fits(stepper, data, seconds):
             advice = (
                 f"--max-duration {seconds} fits; raise --accum-grad to keep the size of a step."
             )

@@ -4,7 +4,6 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nunatak.config import Settings
 from nunatak.logs import FILE_ONLY, progress_bar
-from nunatak.ranks.group import Group
 from nunatak.reporting.media import Sample
 from nunatak.reporting.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBiases, texts_of
+from nunatak.run import Run
 from nunatak.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -25,6 +23,8 @@ SLOW_RANK_WAIT = 0.25  # a rank is named if it waits this much more of the time 
 
 
 class StepRecord(NamedTuple):
+    """What the loop knows of one step without reading from the device."""
+
     step: int
     epoch: int
     lr: float
@@ -36,16 +36,16 @@ class StepRecord(NamedTuple):
 
 
 class Monitor:
+    """Collects the steps' figures, and writes them to the terminal, the logs and the dashboards.
+
+    Figures stay on the device until `read_back`, so that no other step makes the host wait.
+    """
+
     def __init__(
-        self,
-        exp_dir: Path,
-        settings: Settings,
-        loss_weights: Mapping[str, float],
-        group: Group,
-        step: int,
-        bad_streak: int,
+        self, run: Run, loss_weights: Mapping[str, float], step: int, bad_streak: int
     ) -> None:
-        self._config, self._loss_weights, self._group = settings[TrainConfig], loss_weights, group
+        exp_dir, group = run.folders.exp, run.group
+        self._config, self._loss_weights, self._group = run[TrainConfig], loss_weights, group
         self.bad_streak = bad_streak  # non-finite steps in a row, as of the last read-back
         self._pending: list[StepRecord] = []
         self._metrics = StepLog(exp_dir / "metrics.jsonl")
@@ -59,14 +59,14 @@ class Monitor:
             if self._config.tensorboard:
                 self._boards.append(TensorBoard(exp_dir / "tensorboard", step))
             if self._config.wandb:
-                self._boards.append(WeightsAndBiases(exp_dir, settings.plain("result", "run")))
+                self._boards.append(WeightsAndBiases(exp_dir, run.settings.plain("result", "run")))
         group.barrier()
         self._cuts.rewind(step)  # on a disk of its own, the leader has not seen it
         self._has_bar = group.is_leader and sys.stderr.isatty()
         self._bar = progress_bar("training", None, "step", shown=self._has_bar)
         self._bar.n = self._bar.last_print_n = self._bar.initial = self._first_step = step
         self._started = self._window_start = time.monotonic()
-        self._total_steps = 0
+        self._total_steps = step
 
     def add(self, record: StepRecord, total_steps: int) -> None:
         self._pending.append(record)
@@ -111,9 +111,8 @@ class Monitor:
             others = float(np.median(np.delete(waits, slowest)))
             if self._group.is_leader and max(waits) > others + SLOW_RANK_WAIT:
                 logger.warning(
-                    "rank %d is slow: its data wait is %.0f%% of the time, against %.0f%% on the "
-                    "others. Check its disk, or raise --num-workers.",
-                    *(slowest, 100 * max(waits), 100 * others),
+                    f"rank {slowest} is slow: its data wait is {max(waits):.0%} of the time, "
+                    f"against {others:.0%} on the others. Check its disk, or raise --num-workers."
                 )
         return record
 
@@ -125,9 +124,8 @@ class Monitor:
             if self.bad_streak and self._group.is_leader:
                 cuts = (f"rank {r}: {' '.join(ids[step.step])}" for r, ids in enumerate(bad_ids))
                 logger.warning(
-                    "Step %d had a non-finite loss or gradient, and was skipped on all ranks. "
-                    "Its cuts: %s",
-                    *(step.step, "; ".join(cuts)),
+                    f"Step {step.step} had a non-finite loss or gradient, and was skipped on all "
+                    f"ranks. Its cuts: {'; '.join(cuts)}"
                 )
             if self.bad_streak >= self._config.max_bad_steps:
                 self.fail_on_bad_steps(step.step)
@@ -148,13 +146,12 @@ class Monitor:
         loss = "none" if record["loss"] is None else f"{record['loss']:.3f}"
         speed = f"{record['audio_s_per_s']:.0f} audio s/s"
         self._bar.set_postfix_str(f"loss {loss}, {speed}", refresh=False)
-        pace = (time.monotonic() - self._started) / (step - self._first_step)
-        left = tqdm.format_interval(pace * (self._total_steps - step))
+        pace = (time.monotonic() - self._started) / max(1, step - self._first_step)
+        left = tqdm.format_interval(pace * max(0, self._total_steps - step))
         rank = f" (rank {record['data_wait_rank']})" if "data_wait_rank" in record else ""
         logger.info(
-            "epoch %d, step %d/%d: loss %s, lr %.2e, %s, data wait %.0f%%%s, %s left",
-            *(record["epoch"], step, self._total_steps, loss, record["lr"], speed),
-            *(100 * record["data_wait"], rank, left),
+            f"epoch {record['epoch']}, step {step}/{self._total_steps}: loss {loss}, lr "
+            f"{record['lr']:.2e}, {speed}, data wait {record['data_wait']:.0%}{rank}, {left} left",
             extra=FILE_ONLY if self._has_bar else None,
         )
         valid = [

@@ -16,10 +16,12 @@ TRACED_STEPS = 5
 
 
 class Profile:
+    """Traces a few steps once the run has settled, or its last ones if it is short."""
+
     def __init__(self, exp_dir: Path, group: Group) -> None:
         self._path = exp_dir / "profile" / f"trace-rank-{group.rank}.json"
         self._has_gpu = group.device.type == "cuda"
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._has_gpu]
+        activities = [ProfilerActivity.CPU] + ([ProfilerActivity.CUDA] if self._has_gpu else [])
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
         self._skipped = self._traced = 0
         self._is_written = False

@@ -1,9 +1,9 @@
-"""The `exp/` folder: which checkpoint a run goes on from, and saving new ones. Leader only."""
+"""Finding the checkpoint in `exp/` from which a run goes on. Only the leader does this."""
 
 import itertools
 import logging
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +15,12 @@ from nunatak.checkpoints.file import (
     deserialize,
     load_checkpoint,
     numbered_checkpoints,
-    serialize,
 )
 from nunatak.config import flag
-from nunatak.errors import UserError, describe
-from nunatak.files import atomic_write, locked, remove_unfinished_writes
+from nunatak.errors import UserError
+from nunatak.files import locked, remove_unfinished_writes
 from nunatak.training.config import TrainConfig
+from nunatak.training.saving import write_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ _LOCK_WAIT_SECONDS = 4  # a run that was just killed may take a moment to die
 
 
 class Saved(NamedTuple):
+    """A checkpoint as it was read: its path, its bytes and its content."""
+
     path: Path
     data: bytes
     state: dict[str, Any]
@@ -36,11 +38,14 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class RunFacts:
-    identity: dict[str, Any]  # model, tokens and data: a run cannot go on if these change
-    settings: dict[str, Any]  # all else that affects the result
+    """What a checkpoint records of its run, to be compared when the run resumes."""
+
+    identity: dict[str, Any]  # A run cannot go on if its model, tokens or data change.
+    settings: dict[str, Any]  # These are all the other options that affect the result.
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Say what differs. A key is an option's name, or else a phrase of several words."""
     changed = [name for name in now if name in before and before[name] != now[name]]
     return ", ".join(
         f"{name} (changed)" if " " in name else f"{flag(name)} {now[name]} (was {before[name]})"
@@ -53,6 +58,8 @@ def _free_name(folder: Path, stem: str) -> Path:
 
 
 class Experiment:
+    """The `exp/` folder of a run, which may hold checkpoints of this run or of another."""
+
     def __init__(self, folder: Path, config: TrainConfig) -> None:
         self.folder, self._config = folder, config
         self._damaged: dict[Path, str] = {}
@@ -101,7 +108,7 @@ class Experiment:
         except DamagedCheckpoint as error:
             self._damaged[path] = str(error)
             return None
-        if "optimizer" not in state:
+        if "data" not in state:
             raise UserError(
                 f"{path} has no optimiser state, so training cannot go on from it. Move it away, "
                 "or give another --exp-dir."
@@ -145,7 +152,7 @@ class Experiment:
         if changes := _changes(identity, facts.identity):
             return f"is of another model or other data: {changes}"
         changes = _changes(state["settings"], facts.settings)
-        if changes and self._config.is_finished(state["step"], state["data"]["epoch"] - 1):
+        if changes and self._config.is_finished(state["step"], state["epochs_done"]):
             return f"is already at step {state['step']}, so nothing would be trained with {changes}"
         return None
 
@@ -176,29 +183,4 @@ class Experiment:
         """A kill can fall between the files that one step is saved under."""
         for name in saved.state["saved_as"]:
             if not (self.folder / name).exists():
-                self._write(name, saved.data)
-
-    def save(self, state: dict[str, Any], names: Sequence[str]) -> bool:
-        """Save one state under each name. A failure is a warning, and the result is false."""
-        # The best goes first: it replaces a file, so `_finish_saving` could not tell it is missing.
-        names = sorted(names, key=lambda name: name != BEST_NAME)
-        data = serialize({**state, "saved_as": names, "start_epoch": self._config.start_epoch})
-        if not all(self._write(name, data) for name in names):
-            return False
-        steps = list(numbered_checkpoints(self.folder, "checkpoint").values())
-        for path in steps[: -self._config.keep_last_k]:
-            path.unlink(missing_ok=True)
-        return True
-
-    def _write(self, name: str, data: bytes | memoryview) -> bool:
-        try:
-            with atomic_write(self.folder / name) as file:
-                file.write(data)
-        except OSError as error:
-            logger.warning(
-                "%s could not be saved (%s). The last good checkpoint stays; free some space.",
-                self.folder / name,
-                describe(error),
-            )
-            return False
-        return True
+                write_checkpoint(self.folder / name, saved.data)

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from nunatak import kernels
 from nunatak.batching.batch import Batch
 from nunatak.errors import describe
-from nunatak.optim.optimizers import OptimizerConfig, make_optimizer
+from nunatak.optim.updater import Updater
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.tasks.base import Task
-from nunatak.training import cuda_graphs as graphs
+from nunatak.training import cuda_graphs
 from nunatak.training.compiled import CompiledLayers
 from nunatak.training.config import SpeedConfig
-from nunatak.training.speed import without_timeout
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _ALIGNMENT = 64  # values; fused kernels read aligned tensors in wider steps
 
 
 def seed_device(device: torch.device, *entropy: int) -> None:
-    """Dropout then depends on the batch alone, and a checkpoint needs no generator's state."""
+    """Seed dropout from the batch's place in the run, so a checkpoint needs no random state."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
@@ -56,20 +56,27 @@ def _gradients_in_one_buffer(parameters: Sequence[Tensor]) -> Tensor:
 
 
 class Stepper:
+    """Takes optimiser steps: it sums a task's gradients over batches and ranks, and updates."""
+
     def __init__(
         self,
         task: Task,
-        config: OptimizerConfig,
-        precision: PrecisionConfig,
+        optimizer: torch.optim.Optimizer,
         group: Group,
-        speed: SpeedConfig | None = None,
+        *,
+        precision: PrecisionConfig,
+        speed: SpeedConfig,
+        grad_clip: float,
     ) -> None:
-        self._speed = speed or SpeedConfig()
         self.task = task.to(group.device).train()
-        self.precision, self._config, self._group = precision, config, group
+        self.precision, self._speed = precision, speed
+        self._grad_clip, self._group = grad_clip, group
         precision.tune(group.device, few_shapes=True)
-        self.optimizer = make_optimizer(task, config)
-        self._parameters = [p for entry in self.optimizer.param_groups for p in entry["params"]]
+        self.updater = Updater(optimizer)
+        self._parameters = [p for p in self.updater.parameters if p.requires_grad]
+        # Each loss's weight over its count lies on the device, where a graph can read it.
+        self._scales = torch.zeros(len(task.loss_weights), device=group.device)
+        self._graphs: cuda_graphs.BatchGraphs | None = None
         self._ddp = self._gradients = None
         # A graph fills all gradients at once, unseen by DDP's hooks. One sum after the step's last
         # batch takes their place, also on a rank that has no graphs, so all keep one order.
@@ -86,12 +93,13 @@ class Stepper:
                         tensor.copy_(shared)
 
     def speed_up(self, batches: Iterable[Batch]) -> None:
-        """Compile and capture, as far as asked, given the widest batch of each shape."""
+        """Compile and capture as far as the flags ask, given the widest batch of each shape."""
         if not (self._speed.compile or self._speed.cuda_graphs):
             return
         started = time.monotonic()
-        with without_timeout(self._group):
+        with self._group.apart():
             batches = list(batches)
+            kernels.switch(self.task, "ctc", is_on=self._speed.cuda_graphs)
             if self._speed.compile:
                 self._compile(batches)
             if self._speed.cuda_graphs:
@@ -110,24 +118,17 @@ class Stepper:
             logger.info("Compiled %d layers.", len(layers))
 
     def _capture(self, batches: Sequence[Batch]) -> None:
-        device, task = self._group.device, self.task
-
-        def network(*inputs: Tensor) -> dict[str, Tensor]:
-            # Within the graph, or it would replay copies of the weights as they are now.
-            with self.precision.autocast(device):
-                return task.network(*inputs)
-
-        recorder = graphs.recorder_for(device)
-        examples = [task.network_inputs(batch) for batch in batches]
-        reason = "the device is no GPU" if recorder is None else "this task has no part to capture"
-        if recorder and examples[0]:
+        reason = "the device is no GPU"
+        if recorder := cuda_graphs.recorder_for(self._group.device):
+            losses = torch.zeros_like(self._scales)
             try:
-                graphed = graphs.GraphedNetwork(network, self._parameters, examples, recorder)
+                self._graphs = cuda_graphs.BatchGraphs(
+                    self._add_gradients, batches, losses, recorder
+                )
             except Exception as error:
                 reason = describe(error)
             else:
-                task.replayed_network = graphed
-                logger.info("Captured graphs for %d batch shapes.", len(graphed))
+                logger.info("Captured graphs for %d batch shapes.", len(self._graphs))
                 return
         logger.warning("Training without --cuda-graphs: %s.", reason)
         gc.collect()
@@ -135,42 +136,69 @@ class Stepper:
 
     def zero_gradients(self) -> None:
         if self._gradients is None:
-            self.optimizer.zero_grad()
+            self.task.zero_grad()
         else:
             self._gradients.zero_()
 
-    def load_optimizer(self, state: dict[str, Any]) -> None:
-        """Take the moments, and keep this run's settings."""
-        groups = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict({"state": state["state"], "param_groups": groups})
+    def _losses(self, module: torch.nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the batch's summed losses, and the one number whose gradient is wanted."""
+        with self.precision.autocast(self._group.device):
+            losses, ramps = module(batch), self.task.ramps()
+        names = self.task.loss_weights
+        ramped = [losses[name] * ramps[name] if name in ramps else losses[name] for name in names]
+        total = (torch.stack(ramped) * self._scales).sum()
+        # A non-finite loss may have finite gradients. This spoils them, so that all ranks see it.
+        total = total * (1 + 0 * total.detach())
+        return torch.stack([losses[name].detach() for name in names]), total
+
+    def _add_gradients(self, batch: Batch) -> Tensor:
+        """This is what a graph holds. It adds up gradients in a few kernels, not one for each."""
+        losses, total = self._losses(self.task, batch)
+        found = torch.autograd.grad(total, self._parameters, allow_unused=True)
+        totals, parts = [], []
+        for parameter, part in zip(self._parameters, found, strict=True):
+            assert parameter.grad is not None
+            if part is not None and part.stride() == parameter.stride():
+                totals.append(parameter.grad)
+                parts.append(part)
+            elif part is not None:  # In the list it would cost every tensor a kernel of its own.
+                parameter.grad.add_(part)
+        torch._foreach_add_(totals, parts)
+        return losses
 
     def backward(
         self, batch: Batch, counts: Mapping[str, float], *, syncs: bool, alone: bool = False
     ) -> Tensor:
-        """Add one batch's gradient and return its summed losses. `counts` is the whole step's."""
-        module = self.task if alone or self._ddp is None else self._ddp
-        with self._ddp.no_sync() if self._ddp and not syncs else nullcontext():
-            with self.precision.autocast(self._group.device):
-                losses = module(batch.to(self._group.device))
-            weights = self.task.loss_weights
-            # DDP takes the mean over ranks; the world size turns that back into the sum.
-            ranks = self._group.world_size if self._ddp else 1
-            scales = {k: ranks * w / max(counts[k], 1) for k, w in weights.items()}
-            total = torch.stack([losses[name] * scale for name, scale in scales.items()]).sum()
-            # A non-finite loss may have finite gradients. This spoils them, so all ranks see it.
-            total.backward(1 + 0 * total.detach())
+        """Add one batch's gradient, and return its summed losses.
+
+        `counts` is that of the whole step. `syncs` sums the gradients over the ranks afterwards.
+        `alone` is for a batch that the other ranks do not match with one of theirs.
+        """
+        # DDP takes the mean over ranks, and the world size turns that back into the sum.
+        ranks = self._group.world_size if self._ddp else 1
+        for scale, (name, weight) in zip(self._scales, self.task.loss_weights.items(), strict=True):
+            scale.fill_(ranks * weight / max(counts[name], 1))
+        losses = self._graphs.replay(batch) if self._graphs else None
+        if losses is None:
+            module = self.task if alone or self._ddp is None else self._ddp
+            with self._ddp.no_sync() if self._ddp and not syncs else nullcontext():
+                losses, total = self._losses(module, batch.to(self._group.device))
+                total.backward()
         if syncs and self._gradients is not None and torch.distributed.is_initialized():
             torch.distributed.all_reduce(self._gradients)
-        return torch.stack([losses[name].detach() for name in weights])
+        return losses
 
     def step(
         self,
         batches: Sequence[Batch],
         seeds: Sequence[tuple[int, ...]],
         counts: Mapping[str, float],
-        lr: float,
+        rate_factor: float,
     ) -> Tensor:
-        """This rank's summed losses, then the gradient norm. If that is not finite, no update."""
+        """Return this rank's summed losses and then the gradient's norm, on the device.
+
+        If the norm is not finite, the weights and the optimiser's state stay as they were.
+        """
         losses = []
         for number, (batch, seed) in enumerate(zip(batches, seeds, strict=True), 1):
             seed_device(self._group.device, *seed)
@@ -178,17 +206,13 @@ class Stepper:
         norm = torch.nn.utils.get_total_norm(
             [p.grad for p in self._parameters if p.grad is not None]
         )
-        if self._config.grad_clip:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, self._config.grad_clip, norm)
-        self._update(lr, skip=~norm.isfinite())
+        if self._grad_clip:
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, self._grad_clip, norm)
+        self._update(rate_factor, skip=~norm.isfinite())
         return torch.cat([torch.stack(losses).sum(dim=0), norm[None]])
 
-    def _update(self, lr: float, skip: Tensor) -> None:
-        for entry in self.optimizer.param_groups:
-            entry["lr"] = lr
-        # Fused optimisers read this on the device, as they do under a GradScaler.
-        self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
-        self.optimizer.step()
+    def _update(self, rate_factor: float, skip: Tensor) -> None:
+        self.updater.update(rate_factor, skip)
         self.zero_gradients()
 
     def warm_up(self, batch: Batch) -> None:
@@ -199,4 +223,4 @@ class Stepper:
         """
         for _ in range(2 if self._ddp else 1):
             self.backward(batch, self.task.counts(batch), syncs=True)
-            self._update(0.0, skip=torch.ones((), device=self._group.device))
+            self._update(0.0, skip=torch.ones((), dtype=torch.bool, device=self._group.device))

@@ -21,15 +21,18 @@ SAMPLES_SHOWN = 3
 @torch.no_grad()
 def validate(
     stepper: Stepper, batches: Iterator[Batch], group: Group
-) -> tuple[dict[str, float | None], dict[str, Sample]]:
-    """Figures named `valid_*`, the same on all ranks, and a few of this rank's samples."""
+) -> tuple[dict[str, float | None], dict[str, Sample]] | None:
+    """Return figures named `valid_*`, the same on all ranks, and a few of this rank's samples.
+
+    If any rank is asked to stop meanwhile, all return None, so that the run can save at once.
+    """
     task = stepper.task.eval()
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     samples: dict[str, str] = {}
     previews: dict[str, Picture | Sound] = {}
     utterances = 0
-    while True:
+    while not group.stop_requested:
         with group.watch("validating"):
             batch = next(batches, None)
             if batch is None:
@@ -47,6 +50,8 @@ def validate(
         samples = dict(sorted((samples | result.samples).items())[:SAMPLES_SHOWN])
     task.train()
 
+    if group.sum([group.stop_requested])[0]:
+        return None
     shares = group.gather((sums, counts, utterances))
     names = dict.fromkeys(name for rank_sums, _, _ in shares for name in rank_sums)
     figures = {

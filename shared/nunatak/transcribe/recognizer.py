@@ -6,55 +6,39 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
 from nunatak.audio.windows import Window, Windowing, array_windows, audio_files, file_windows
 from nunatak.batching.plan import sorted_batches
 from nunatak.checkpoints.file import load_checkpoint
-from nunatak.config import Parser, Settings, flag, option
+from nunatak.config import Settings, from_keywords
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.ctc.alignment import AlignedWord, align_words
+from nunatak.decoding.ctc.alignment import AlignedWord
+from nunatak.decoding.ctc.seams import join_at_seams
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.methods import Decoder
+from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel, Outputs
+from nunatak.decoding.search import SearchFolders
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
-from nunatak.transcribe.stitch import find_seam, join_at_seams
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.loading import load_task
+from nunatak.transcribe.config import (
+    RECOGNIZER_GROUPS,
+    WHOLE_SECONDS,
+    WINDOW_SECONDS,
+    RecognizerConfig,
+)
 from nunatak.transcribe.transcript import Transcript, Word
 
 Audio = Any  # a path, or samples in a numpy array or a tensor
-# An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
-# short utterances loses its way in long ones.
-_WHOLE_SECONDS, _WINDOW_SECONDS = 30.0, 10.0
 _BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to search it together
-
-
-@dataclass(frozen=True)
-class RecognizerConfig:
-    """Windows and batches."""
-
-    window: float | None = option(
-        None, "Cut audio into so many seconds (default: 10, if over 30)", at_least=1, at_most=600
-    )
-    overlap: float | None = option(
-        None, "Seconds that two windows share (default: a fifth of one)", at_least=0.2
-    )
-    max_duration: float = option(120.0, "Seconds of audio in a batch", at_least=0.01)
-    batch_size: int | None = option(None, "Windows in a batch, instead of that", at_least=1)
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute")
-
-    def __post_init__(self) -> None:
-        if self.overlap and self.overlap > (self.window or _WINDOW_SECONDS) / 2:
-            raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
-
-
-RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, PrecisionConfig)
 
 
 @dataclass
@@ -81,21 +65,20 @@ class Recognizer:
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
-        words = [f"{flag(name)}={value}" for name, value in options.items() if value is not None]
-        flags, settings = Parser(RECOGNIZER_GROUPS, None).read(words), Settings(RECOGNIZER_GROUPS)
-        settings.override(flags)
+        flags = from_keywords(RECOGNIZER_GROUPS, options)
+        settings = Settings(RECOGNIZER_GROUPS, flags)
         search, self._config = settings[SearchConfig].for_method(flags), settings[RecognizerConfig]
         if search.method == "nbest-oracle":
             raise UserError("--method nbest-oracle needs references. Use nbest, or decode.py.")
         path = local_checkpoint(Path(checkpoint).expanduser())
         device = pick_device(Placement(), self._config.device)
-        model = AcousticModel(load_checkpoint(path), path, device, settings[PrecisionConfig])
+        task = load_task(load_checkpoint(path), path, AsrTask, self._config.recipe)
+        model = AcousticModel(task, path, device, settings[PrecisionConfig])
         work = WorkDir(path.resolve().parent.parent)  # if the checkpoint is still in its exp/
-        self._model, self._decoder = model, Decoder(model, search, work.data / "lm", _graphs(work))
-        window, whole = (
-            self._config.window or _WINDOW_SECONDS,
-            self._config.window or _WHOLE_SECONDS,
-        )
+        folders = SearchFolders(lm=work.data / "lm", graphs=_graphs(work))
+        self._model, self._search = model, open_search(model, search, folders)
+        window = self._config.window or WINDOW_SECONDS
+        whole = self._config.window or WHOLE_SECONDS
         step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
         self._windowing = Windowing(model.sample_rate, window, step * model.frame_seconds, whole)
 
@@ -136,7 +119,7 @@ class Recognizer:
 
     def close(self) -> None:
         """End the k2 process, if there is one."""
-        self._decoder.close()
+        self._search.close()
 
     def __enter__(self) -> Self:
         return self
@@ -170,12 +153,12 @@ class Recognizer:
             yield request.cuts.tolist()
 
     def _recognize(self, chunk: list[tuple[_Recording, Window]], words: bool) -> None:
-        model, decoder = self._model, self._decoder
+        model, search = self._model, self._search
         chunk = [(recording, window) for recording, window in chunk if not recording.error]
         encoded: dict[int, Outputs] = {}
         for rows in self._batches([len(w.samples) for _, w in chunk], model.sample_rate):
             batch = model.batch([chunk[row][1].samples for row in rows])
-            outputs = model.encode(batch, keep_hidden=decoder.uses_attention)
+            outputs = model.encode(batch, search.reads)
             encoded |= {row: outputs.slice(i) for i, row in enumerate(rows)}
         pieces = [
             (recording, *piece)
@@ -187,12 +170,12 @@ class Recognizer:
         lengths = [int(outputs.lengths) for *_, outputs in pieces]
         for rows in self._batches(lengths, _BATCHES_AHEAD / model.frame_seconds):
             outputs = Outputs.join([pieces[row][2] for row in rows])
-            lists = decoder(outputs)
+            lists = search(outputs)
             tokens = [best.tokens if words else () for best, *_ in lists]
-            aligned = align_words(outputs.log_probs, outputs.lengths, tokens, model.tokenizer)
+            aligned = search.align(outputs, tokens)
             found |= zip(rows, zip(lists, aligned, strict=True), strict=True)
         for row, (recording, first, _) in enumerate(pieces):
-            recording.lists.append(found[row][0][: decoder.config.nbest or 1])
+            recording.lists.append(found[row][0][: search.config.nbest or 1])
             for word in found[row][1]:
                 start, end = (
                     round(min((first + frame) * model.frame_seconds, recording.duration), 3)
@@ -211,7 +194,7 @@ class Recognizer:
                 0, first - earlier_first, first - earlier_first + int(outputs.lengths)
             )
             head = outputs.slice(0, 0, int(tail.lengths))
-            seam = find_seam(tail.log_probs[0], head.log_probs[0], self._model.tokenizer)
+            seam = self._search.find_seam(tail, head)
             first, outputs = first + seam, outputs.slice(0, seam)
             yield earlier_first, earlier.slice(0, 0, first - earlier_first)
         recording.waiting = None if window.is_last else (first, outputs)
@@ -232,12 +215,12 @@ class Recognizer:
         changes.sort(key=lambda change: best[change[0]].score - change[1].score)
         changes.insert(0, (0, best[0]))
         return Transcript(
-            recording.path,
-            text(0, best[0]),
-            round(recording.duration, 3),
-            tuple(recording.words),
-            tuple(text(*change) for change in changes[: self._decoder.config.nbest or 0]),
-            any(hypothesis.fallback for hypothesis in best),
+            path=recording.path,
+            text=text(0, best[0]),
+            duration=round(recording.duration, 3),
+            words=tuple(recording.words),
+            nbest=tuple(text(*change) for change in changes[: self._search.config.nbest or 0]),
+            fallback=any(hypothesis.fallback for hypothesis in best),
         )
 
 

@@ -13,7 +13,7 @@ def add_attention_scores(
 ) -> list[list[Hypothesis]]:
     """The same lists with `attention_score` set. Many utterances share a call of the decoder."""
     width = 1 + max(len(hypothesis.tokens) for found in lists for hypothesis in found)
-    _, frames, vocabulary = outputs.log_probs.shape
+    _, frames, vocabulary = outputs["log_probs"].shape
     most = max(1, _VALUES_AT_ONCE // (width * (vocabulary + frames)))  # sequences in a call
     pieces = [
         (row, found[start : start + most])

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.tasks.ctc import best_paths
+from nunatak.tasks.asr import best_paths
 from nunatak.text.tokenizer import Tokenizer
 
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from nunatak.models.config import HeadsConfig
 from nunatak.models.layers import (
     CrossAttention,
     FeedForward,
@@ -13,6 +14,8 @@ from nunatak.models.layers import (
 
 
 class DecoderLayer(nn.Module):
+    """One layer attends to the tokens so far, then to the encoder's output."""
+
     def __init__(self, dim: int, heads: int, hidden_dim: int, dropout: float) -> None:
         super().__init__()
         self.self_attention = SelfAttention(dim, heads, dropout)
@@ -26,14 +29,15 @@ class DecoderLayer(nn.Module):
 
 
 class AttentionDecoder(nn.Module):
-    def __init__(
-        self, vocab_size: int, dim: int, heads: int, hidden_dim: int, layers: int, dropout: float
-    ) -> None:
+    """This head predicts each token from those before it and from the encoder's output."""
+
+    def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
         super().__init__()
-        self.head_dim = dim // heads
+        self.head_dim = dim // config.nhead
         self.embedding = nn.Embedding(vocab_size, dim)
         self.layers = nn.ModuleList(
-            DecoderLayer(dim, heads, hidden_dim, dropout) for _ in range(layers)
+            DecoderLayer(dim, config.nhead, config.feedforward_dim, config.dropout)
+            for _ in range(config.num_decoder_layers)
         )
         self.norm = nn.LayerNorm(dim)
         self.output = nn.Linear(dim, vocab_size)

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.models.base import CtcModel, Encoded, Lengths, divide_up
-from nunatak.models.config import ModelConfig
-from nunatak.models.layers import FeatureNorm, ctc_output, length_mask
+from nunatak.models.base import Lengths, divide_up
+from nunatak.models.config import DeepSpeech2Config, DeepSpeechConfig
+from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
+from nunatak.models.layers import FeatureNorm, length_mask
 
 CONTEXT_FRAMES = 9  # that Deep Speech's first layer sees on each side
 RELU_CEILING = 20.0
@@ -34,7 +35,7 @@ class BidirectionalRnn(nn.Module):
         self.backwards = _CELLS[cell](dim, dim, batch_first=True)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
-        """x: (batch, frames, dim)"""
+        """`x` and the result are (batch, frames, dim)."""
         times = torch.arange(x.size(1), device=x.device)
         mirrored = torch.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
         mirrored = mirrored[:, :, None].expand_as(x)
@@ -44,17 +45,18 @@ class BidirectionalRnn(nn.Module):
             return self.forwards(x)[0] + backward
 
 
-class _Recurrent(CtcModel):
-    def __init__(self, config: ModelConfig, num_features: int) -> None:
-        super().__init__(config)
+class _Recurrent(Encoder):
+    """What both Deep Speech encoders share: normalised features, and one stride over time."""
+
+    def __init__(self, config: DeepSpeechConfig, num_features: int, num_layers: int = 0) -> None:
+        super().__init__(config, dim=config.rnn_dim, num_layers=num_layers)
         self.feature_norm = FeatureNorm(num_features)
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
         return divide_up(lengths, self.config.rnn_stride)
 
     def _prepare(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalised features with zeros for padding, and the output lengths on their device."""
-        lengths = lengths.to(features.device, non_blocking=True)
+        """Return the normalised features, with zeros for padding, and the output lengths."""
         is_real = length_mask(lengths, features.size(1))[:, :, None]
         return torch.where(is_real, self.feature_norm(features), 0), self.output_lengths(lengths)
 
@@ -62,10 +64,10 @@ class _Recurrent(CtcModel):
 class DeepSpeech(_Recurrent):
     """Three dense layers over a window of frames, one bidirectional RNN, and a dense layer."""
 
-    options = ("rnn_dim", "rnn_cell", "rnn_stride", "dropout")
+    Config = DeepSpeechConfig
     needs_characters = True
 
-    def __init__(self, config: ModelConfig, num_features: int, vocab_size: int) -> None:
+    def __init__(self, config: DeepSpeechConfig, num_features: int) -> None:
         super().__init__(config, num_features)
         dim, dropout = config.rnn_dim, config.dropout
         # A dense layer on a sliding window is a convolution.
@@ -77,14 +79,11 @@ class DeepSpeech(_Recurrent):
         )
         self.rnn = BidirectionalRnn(config.rnn_cell or "plain", dim)
         self.after = dense(dim, dim, dropout)
-        self.output = ctc_output(dim, vocab_size)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = self._prepare(features, lengths)
         x = self.before(self.window(x.transpose(1, 2)).transpose(1, 2))
-        x = self.after(self.rnn(x, lengths))
-        mask = length_mask(lengths, x.size(1))
-        return Encoded(self.output(x).float().log_softmax(dim=-1), x, mask)
+        return self.after(self.rnn(x, lengths)), lengths
 
 
 class ResidualBlock(nn.Module):
@@ -99,7 +98,7 @@ class ResidualBlock(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        """x: (batch, frames, bins, channels), which is the convolutions' fast layout."""
+        """`x` is (batch, frames, bins, channels), which is the convolutions' fast layout."""
         y = x
         for norm, convolution in zip(self.norms, self.convolutions, strict=True):
             y = F.hardtanh(norm(y), 0.0, RELU_CEILING) * mask[:, :, None, None]
@@ -110,10 +109,10 @@ class ResidualBlock(nn.Module):
 class DeepSpeech2(_Recurrent):
     """A strided convolution, residual blocks, bidirectional GRUs and a dense layer."""
 
-    options = (*DeepSpeech.options, "num_rnn_layers", "num_cnn_blocks", "cnn_channels")
+    Config = DeepSpeech2Config
 
-    def __init__(self, config: ModelConfig, num_features: int, vocab_size: int) -> None:
-        super().__init__(config, num_features)
+    def __init__(self, config: DeepSpeech2Config, num_features: int) -> None:
+        super().__init__(config, num_features, num_layers=config.num_rnn_layers)
         dim, channels, dropout = config.rnn_dim, config.cnn_channels, config.dropout
         bins = divide_up(num_features, BIN_STRIDE)
         self.stem = nn.Conv2d(1, channels, (11, 9), (config.rnn_stride, BIN_STRIDE), (5, 4))
@@ -127,16 +126,16 @@ class DeepSpeech2(_Recurrent):
         )
         self.dropout = nn.Dropout(dropout)
         self.after = nn.Sequential(nn.LayerNorm(dim), dense(dim, dim, dropout))
-        self.output = ctc_output(dim, vocab_size)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
+    def forward(
+        self, features: Tensor, lengths: Tensor, after_layer: AfterLayer = unchanged
+    ) -> tuple[Tensor, Tensor]:
         x, lengths = self._prepare(features, lengths)
         x = self.stem(x[:, None]).permute(0, 2, 3, 1).contiguous()
         mask = length_mask(lengths, x.size(1))
         for block in self.blocks:
             x = block(x, mask)
         x = self.project(x.flatten(2))
-        for norm, rnn in zip(self.norms, self.rnns, strict=True):
-            x = x + self.dropout(rnn(norm(x), lengths))
-        x = self.after(x)
-        return Encoded(self.output(x).float().log_softmax(dim=-1), x, mask)
+        for number, (norm, rnn) in enumerate(zip(self.norms, self.rnns, strict=True), 1):
+            x = after_layer(number, x + self.dropout(rnn(norm(x), lengths)))
+        return self.after(x), lengths

@@ -1,5 +1,6 @@
 """wav2vec 2.0 and its kin, built by `transformers` from plain settings. They take samples."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,25 +9,24 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nunatak.errors import UserError
-from nunatak.models.base import CtcModel, Encoded, Lengths
-from nunatak.models.config import ModelConfig
-from nunatak.models.layers import ctc_output, length_mask
+from nunatak.models.base import Lengths
+from nunatak.models.encoders.base import Encoder
+from nunatak.models.layers import length_mask
 
 # By model_type: those whose encoder keeps masked padding out.
 ARCHITECTURES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
 # All that is taken from a config. Other keys could make transformers fetch and run kernels.
-NETWORK_KEYS = (
-    *("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
-    *("hidden_act", "hidden_dropout", "activation_dropout", "attention_dropout", "layer_norm_eps"),
-    *("feat_proj_dropout", "feat_proj_layer_norm", "feat_extract_norm", "feat_extract_activation"),
-    *("conv_dim", "conv_stride", "conv_kernel", "conv_bias", "num_conv_pos_embeddings"),
-    *("num_conv_pos_embedding_groups", "do_stable_layer_norm", "adapter_attn_dim"),
-    *("num_buckets", "max_bucket_distance"),
-)
+NETWORK_KEYS = """
+    model_type hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act
+    hidden_dropout activation_dropout attention_dropout layer_norm_eps feat_proj_dropout
+    feat_proj_layer_norm feat_extract_norm feat_extract_activation conv_dim conv_stride conv_kernel
+    conv_bias num_conv_pos_embeddings num_conv_pos_embedding_groups do_stable_layer_norm
+    adapter_attn_dim num_buckets max_bucket_distance
+""".split()  # noqa: SIM905
 
 
 def build_network(settings: dict[str, Any]) -> Any:
-    """Its weights are left unset, since a checkpoint always fills them."""
+    """Build the network with its weights left unset, since a checkpoint always fills them."""
     try:
         import transformers
     except ImportError:
@@ -41,27 +41,30 @@ def build_network(settings: dict[str, Any]) -> Any:
     return network.to_empty(device="cpu")
 
 
-class HuggingFaceCtc(CtcModel):
-    """Its input is what `compute_features` makes of samples."""
+@dataclass(frozen=True)
+class HuggingFaceConfig:
+    """These encoders have no flags, since their sizes come with their weights."""
 
-    options = ("model",)
+
+class HuggingFaceEncoder(Encoder):
+    """wav2vec 2.0, HuBERT or WavLM. Its input is what `compute_features` makes of samples."""
+
+    Config = HuggingFaceConfig
 
     def __init__(
         self,
-        config: ModelConfig,
+        config: HuggingFaceConfig,
         num_features: int,
-        vocab_size: int,
         network: dict[str, Any],
         normalizes: bool,
-        frame_shift: int,  # samples in an input frame
+        frame_shift: int,  # This is the number of samples in an input frame.
     ) -> None:
-        super().__init__(config)
-        self._network, self._normalizes, self._shift = network, normalizes, frame_shift
         built = build_network(network)
+        super().__init__(config, dim=built.config.hidden_size)
+        self._network, self._normalizes, self._shift = network, normalizes, frame_shift
         self.feature_extractor = built.feature_extractor
         self.feature_extractor._freeze_parameters()  # as in the paper's fine-tuning
         self.feature_projection, self.encoder = built.feature_projection, built.encoder
-        self.output = ctc_output(built.config.hidden_size, vocab_size)
         self._reach, self._stride = 1, 1  # of an output frame, in samples
         for kernel, stride in zip(built.config.conv_kernel, built.config.conv_stride, strict=True):
             self._reach += (kernel - 1) * self._stride
@@ -80,22 +83,21 @@ class HuggingFaceCtc(CtcModel):
         return spare * (spare > 0) // self._stride + 1
 
     def _front_end(self, samples: Tensor) -> Tensor:
-        """(batch, samples) -> (batch, frames, channels). It normalises over time: no padding."""
+        """Map (batch, samples) to (batch, frames, channels). It cannot take padding."""
         if self._normalizes:
             samples = samples - samples.mean(dim=1, keepdim=True)
             samples = samples / (samples.square().mean(dim=1, keepdim=True) + 1e-7).sqrt()
         return self.feature_extractor(samples).transpose(1, 2)
 
-    def _encode(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _encode(self, x: Tensor, mask: Tensor | None) -> Tensor:
         x = self.feature_projection(x)
-        x = self.encoder(x[0] if isinstance(x, tuple) else x, attention_mask=mask)[0]
-        return self.output(x).float().log_softmax(dim=-1), x
+        return self.encoder(x[0] if isinstance(x, tuple) else x, attention_mask=mask)[0]
 
     def unpadded(self, samples: Tensor) -> Tensor:
-        """Log-probabilities for (batch, samples) of one length."""
-        return self._encode(self._front_end(samples), None)[0]
+        """The hidden states for (batch, samples) in which all rows have the full length."""
+        return self._encode(self._front_end(samples), None)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         shift, rows = self._shift, []
         for row, length in zip(features, lengths.tolist(), strict=True):
             last = row[length - 1]
@@ -105,5 +107,5 @@ class HuggingFaceCtc(CtcModel):
             rows.append(frames[: self.output_lengths(length)])
         x = pad_sequence(rows, batch_first=True)
         x = F.pad(x, (0, 0, 0, self.output_lengths(features.size(1)) - x.size(1)))
-        mask = length_mask(self.output_lengths(lengths).to(x.device), x.size(1))
-        return Encoded(*self._encode(x, mask), mask)
+        lengths = self.output_lengths(lengths)
+        return self._encode(x, length_mask(lengths, x.size(1))), lengths

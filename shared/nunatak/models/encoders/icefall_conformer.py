@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.models.base import CtcModel, Encoded, Lengths
-from nunatak.models.config import ModelConfig
+from nunatak.models.base import Lengths
+from nunatak.models.config import ConformerConfig, HeadsConfig
+from nunatak.models.encoders.base import Encoder
 from nunatak.models.layers import (
     CrossAttention,
     FeedForward,
-    ctc_output,
     length_mask,
     position_angles,
 )
@@ -40,6 +40,8 @@ class FixedNorm(nn.Module):
 
 
 class UnpaddedSubsampling(nn.Module):
+    """Two strided convolutions with no padding, which quarter the frame rate."""
+
     def __init__(self, bins: int, dim: int) -> None:
         super().__init__()
         self.first, self.second = nn.Conv2d(1, dim, 3, stride=2), nn.Conv2d(dim, dim, 3, stride=2)
@@ -81,6 +83,8 @@ class RelativeAttention(nn.Module):
 
 
 class Convolution(nn.Module):
+    """The convolution module, with its batch norm frozen."""
+
     def __init__(self, dim: int, kernel: int, dropout: float, has_norm: bool) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(dim)
@@ -97,13 +101,14 @@ class Convolution(nn.Module):
 
 
 class EncoderLayer(nn.Module):
-    def __init__(
-        self, dim: int, heads: int, hidden_dim: int, kernel: int, dropout: float, has_norm: bool
-    ) -> None:
+    """A Conformer layer with relative positions."""
+
+    def __init__(self, config: ConformerConfig, has_norm: bool) -> None:
         super().__init__()
+        dim, hidden_dim, dropout = config.attention_dim, config.feedforward_dim, config.dropout
         self.feed_forward_in = FeedForward(dim, hidden_dim, dropout)
-        self.attention = RelativeAttention(dim, heads, dropout)
-        self.convolution = Convolution(dim, kernel, dropout, has_norm)
+        self.attention = RelativeAttention(dim, config.nhead, dropout)
+        self.convolution = Convolution(dim, config.cnn_module_kernel, dropout, has_norm)
         self.feed_forward_out = FeedForward(dim, hidden_dim, dropout)
         self.norm = nn.LayerNorm(dim)
 
@@ -115,6 +120,8 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """A pre-norm Transformer decoder layer with a ReLU."""
+
     def __init__(self, dim: int, heads: int, hidden_dim: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -135,15 +142,14 @@ class DecoderLayer(nn.Module):
 
 
 class IcefallDecoder(nn.Module):
-    """Called as AttentionDecoder is."""
+    """icefall's attention decoder, which is called as `AttentionDecoder` is."""
 
-    def __init__(
-        self, vocab_size: int, dim: int, heads: int, hidden_dim: int, layers: int, dropout: float
-    ) -> None:
+    def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, dim)
         self.layers = nn.ModuleList(
-            DecoderLayer(dim, heads, hidden_dim, dropout) for _ in range(layers)
+            DecoderLayer(dim, config.nhead, config.feedforward_dim, config.dropout)
+            for _ in range(config.num_decoder_layers)
         )
         self.norm = nn.LayerNorm(dim)
         self.output = nn.Linear(dim, vocab_size)
@@ -157,34 +163,27 @@ class IcefallDecoder(nn.Module):
         return self.output(self.norm(x))
 
 
-class IcefallConformer(CtcModel):
-    options = (
-        *("attention_dim", "nhead", "feedforward_dim", "num_encoder_layers", "cnn_module_kernel"),
-        *("dropout", "att_rate", "num_decoder_layers"),
-    )
+class IcefallConformer(Encoder):
+    """The encoder of icefall's conformer_ctc. Only an imported checkpoint can hold one."""
+
+    Config = ConformerConfig
+    decoder_class = IcefallDecoder
 
     def __init__(
         self,
-        config: ModelConfig,
+        config: ConformerConfig,
         num_features: int,
-        vocab_size: int,
-        feature_scale: float | None = None,  # None normalises the features instead
+        feature_scale: float | None = None,  # None normalises the features instead.
         has_convolution_norm: bool = True,
     ) -> None:
-        super().__init__(config)
+        super().__init__(config, dim=config.attention_dim)
         self._feature_scale, self._has_convolution_norm = feature_scale, has_convolution_norm
-        dim, dropout = config.attention_dim, config.dropout
-        shape = dim, config.nhead, config.feedforward_dim
         self.feature_norm = FixedNorm(num_features) if feature_scale is None else nn.Identity()
-        self.subsampling = UnpaddedSubsampling(num_features, dim)
+        self.subsampling = UnpaddedSubsampling(num_features, self.dim)
         self.layers = nn.ModuleList(
-            EncoderLayer(*shape, config.cnn_module_kernel, dropout, has_convolution_norm)
-            for _ in range(config.num_encoder_layers)
+            EncoderLayer(config, has_convolution_norm) for _ in range(config.num_encoder_layers)
         )
-        self.norm = nn.LayerNorm(dim)
-        self.output = ctc_output(dim, vocab_size)
-        if config.att_rate:
-            self.decoder = IcefallDecoder(vocab_size, *shape, config.num_decoder_layers, dropout)
+        self.norm = nn.LayerNorm(self.dim)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -196,16 +195,14 @@ class IcefallConformer(CtcModel):
         # icefall cannot take fewer than 7 frames; here they are padded, and give one.
         return (lengths - 3) // 4 * (lengths >= SUBSAMPLING_REACH) + (lengths < SUBSAMPLING_REACH)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
-        lengths, dim = lengths.to(features.device, non_blocking=True), self.config.attention_dim
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x = self.feature_norm(features) * (self._feature_scale or 1.0)
         x = torch.where(length_mask(lengths, x.size(1))[:, :, None], x, 0)
-        x = self.subsampling(F.pad(x, (0, 0, 0, SUBSAMPLING_REACH - 1))) * dim**0.5
+        x = self.subsampling(F.pad(x, (0, 0, 0, SUBSAMPLING_REACH - 1))) * self.dim**0.5
         x = x[:, : self.output_lengths(features.size(1))]
         mask = length_mask(self.output_lengths(lengths), x.size(1))
-        angles = position_angles(x.size(1), dim, x.device)
+        angles = position_angles(x.size(1), self.dim, x.device)
         distances = interleaved_sinusoids(torch.cat([-angles[1:].flip(0), angles]))
         for layer in self.layers:
             x = layer(x, distances, mask)
-        x = self.norm(x)
-        return Encoded(self.output(x).float().log_softmax(dim=-1), x, mask)
+        return self.norm(x), self.output_lengths(lengths)

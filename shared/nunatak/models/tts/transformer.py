@@ -1,43 +1,15 @@
 """Transformer TTS (Li et al., 2019): tokens to mel frames, several frames a step."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.config import option
-from nunatak.errors import UserError
-from nunatak.models.config import check_heads
 from nunatak.models.layers import FeatureNorm, length_mask, rotary_positions, sinusoids
+from nunatak.models.tts.config import TtsModelConfig
 from nunatak.models.tts.layers import Cache, Convolutions, DecoderLayer, EncoderLayer, PreNet
-
-
-@dataclass(frozen=True)
-class TtsModelConfig:
-    """Model."""
-
-    attention_dim: int = option(256, "Width of the encoder and the decoder", at_least=2)
-    nhead: int = option(4, "Attention heads", at_least=1)
-    feedforward_dim: int = option(1024, "Width of the feed-forward layers", at_least=1)
-    num_encoder_layers: int = option(4, "Layers of the text encoder", at_least=1)
-    num_decoder_layers: int = option(4, "Layers of the mel decoder", at_least=1)
-    reduction_factor: int = option(2, "Frames that one decoder step gives", at_least=1, at_most=16)
-    prenet_dim: int = option(256, "Width of the decoder's pre-net", at_least=1)
-    prenet_dropout: float = option(0.5, "Dropout rate of the pre-net", at_least=0, at_most=0.9)
-    postnet_dim: int = option(256, "Channels of the post-net", at_least=1)
-    postnet_layers: int = option(5, "Convolutions of the post-net", at_least=1)
-    guided_heads: int = option(2, "Heads of each decoder layer that are guided", at_least=1)
-    dropout: float = option(0.1, "Dropout rate elsewhere", at_least=0, at_most=0.9)
-
-    def __post_init__(self) -> None:
-        check_heads(self.attention_dim, self.nhead)
-        if self.guided_heads > self.nhead:
-            raise UserError(
-                f"--guided-heads {self.guided_heads} must be at most --nhead {self.nhead}."
-            )
 
 
 class Prediction(NamedTuple):

@@ -10,17 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nunatak.audio.fbank import FeatureConfig
-from nunatak.batching.augment import AugmentConfig
 from nunatak.batching.batch import Example, collate
-from nunatak.batching.dataset import two_views
 from nunatak.batching.plan import Shape
 from nunatak.checkpoints.file import deserialize, serialize
 from nunatak.data.index import TokenCounts
-from nunatak.models.config import ModelConfig
-from nunatak.models.registry import TRAINABLE
-from nunatak.tasks.ctc import CtcTask, LossConfig
+from nunatak.models.config import MODELS
+from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from small_models import load_asr_task, make_asr_task
 
 BINS = 20
 TEXTS = ["ONE THREE", "THREE", "ONE ONE TWO"]
@@ -31,27 +28,25 @@ SIZES |= {"subsampling_channels": 3, "rnn_dim": 12, "cnn_channels": 3, "num_deco
 
 def make_task(model="ctc", att_rate=0.0, **loss):
     torch.manual_seed(0)
-    config = ModelConfig(model, dropout=0.0, att_rate=att_rate, **SIZES)
     inner = [CHARACTERS, SentencePieceTokenizer.train(TEXTS, 14)] if model == "hc_ctc" else []
-    features = FeatureConfig(num_mel_bins=BINS)
-    return CtcTask(config, WORDS, features, loss=LossConfig(**loss), inter_tokenizers=inner)
+    options = SIZES | {"model": model, "dropout": 0.0, "att_rate": att_rate}
+    return make_asr_task([WORDS, *inner], BINS, LossConfig(**loss), **options)
 
 
 def make_batch(task, cuts=(("ONE THREE", 60), ("ONE ONE TWO", 47)), fillers=0):
     rng = np.random.default_rng(0)
     examples = [
         Example(
-            text,
-            text,
-            frames / 100,
-            rng.standard_normal((frames, BINS), np.float32),
-            task.tokenizer.encode(text),
-            rng.standard_normal((frames, BINS), np.float32) if task.loss_config.cr_ctc else None,
-            [inner.encode(text) for inner in task.inter_tokenizers],
+            features=rng.standard_normal((frames, BINS), np.float32),
+            id=text,
+            text=text,
+            tokens=task.tokenizer.encode(text),
+            inter_tokens=[inner.encode(text) for inner in task.tokenizers[1:]],
         )
         for text, frames in cuts
     ]
-    return collate(examples, Shape(len(cuts) + fillers, 60), BINS)
+    batch = collate(examples, Shape(len(cuts) + fillers, 60), BINS, len(task.tokenizers[1:]))
+    return replace(batch, second_view=batch.features.flip(2) if task.loss_config.cr_ctc else None)
 
 
 def torch_ctc(log_probs, lengths, targets):
@@ -59,7 +54,7 @@ def torch_ctc(log_probs, lengths, targets):
     return F.ctc_loss(log_probs.transpose(0, 1), flat, lengths.tolist(), sizes, reduction="sum")
 
 
-@pytest.mark.parametrize("model", TRAINABLE)
+@pytest.mark.parametrize("model", MODELS)
 def test_three_equal_tokens_need_five_output_frames(model):
     task = make_task(model)
     assert len(set(WORDS.encode("ONE ONE ONE"))) == 1
@@ -72,7 +67,7 @@ def test_three_equal_tokens_need_five_output_frames(model):
 
 
 @pytest.mark.parametrize("cr_ctc", [False, True])
-@pytest.mark.parametrize("model", TRAINABLE)
+@pytest.mark.parametrize("model", MODELS)
 def test_fillers_add_nothing_and_reach_every_parameter(model, cr_ctc):
     task = make_task(model, att_rate=0.3, cr_ctc=cr_ctc)
     plain, filled = (task(make_batch(task, fillers=n)) for n in (0, 2))
@@ -89,12 +84,12 @@ def test_fillers_add_nothing_and_reach_every_parameter(model, cr_ctc):
 def test_the_inner_loss_is_the_mean_over_layers_of_each_ones_own_tokens(model):
     task = make_task(model, att_rate=0.5)
     batch = make_batch(task)
-    inner = task.model.forward_with_inner(batch.features, batch.feature_lengths)[1]
+    inner = task.model.predict(batch.features, batch.feature_lengths).inner_logits
     lengths = task.model.output_lengths(batch.feature_lengths)
-    tokenizers = task.inter_tokenizers or [WORDS] * len(inner)
+    tokenizers = task.tokenizers[1:] or [WORDS] * len(inner)
     levels = [
-        torch_ctc(log_probs, lengths, tokenizer.encode_many(batch.texts))
-        for log_probs, tokenizer in zip(inner, tokenizers, strict=True)
+        torch_ctc(logits.log_softmax(dim=-1), lengths, tokenizer.encode_many(batch.texts))
+        for logits, tokenizer in zip(inner, tokenizers, strict=True)
     ]
     torch.testing.assert_close(task(batch)["inter"], sum(levels) / len(levels))
     share = task.model.inter_weight
@@ -125,28 +120,12 @@ def test_cr_ctc_is_the_mean_of_two_ctc_losses_and_of_two_divergences_from_fixed_
     assert task.eval().evaluate(replace(batch, second_view=None)).sums["cr"] == 0
 
 
-def test_two_views_share_their_time_warp_and_have_more_masks_of_their_own():
-    ramp = np.arange(400, dtype=np.float32)[:, None].repeat(BINS, axis=1)
-    config = AugmentConfig(spec_aug_freq_masks=0, spec_aug_time_share=0.1)
-    masked = {1: 0, 2.5: 0}
-    for seed in range(20):
-        for ratio in masked:
-            views = two_views(ramp, config, ratio, np.random.default_rng(seed))
-            first, second = (view[:, 0] for view in views)
-            warped = two_views(ramp, config, 0, np.random.default_rng(seed))[0][:, 0]
-            for view in (first, second):
-                assert np.allclose(view[view != warped], warped.mean())
-            assert not np.array_equal(first, second)
-            masked[ratio] += (first != warped).sum()
-    assert masked[2.5] > 1.8 * masked[1]
-
-
-@pytest.mark.parametrize("model", TRAINABLE)
+@pytest.mark.parametrize("model", MODELS)
 def test_a_checkpoint_rebuilds_the_task(model):
     task, path = make_task(model).eval(), Path("epoch-1.pt")
     state = deserialize(serialize(task.description() | {"model": task.model.state_dict()}), path)
     batch = make_batch(task)
-    assert CtcTask.from_checkpoint(state, path).evaluate(batch) == task.evaluate(batch)
+    assert load_asr_task(state, path).evaluate(batch) == task.evaluate(batch)
 
 
 def test_the_k2_option_sends_every_ctc_loss_to_k2ops(monkeypatch):
@@ -161,4 +140,4 @@ def test_the_k2_option_sends_every_ctc_loss_to_k2ops(monkeypatch):
     with_k2, with_torch = make_task("hc_ctc", ctc_loss="k2"), make_task("hc_ctc")
     batch = make_batch(with_k2, [("ONE THREE", 60), ("THREE", 4)])
     assert with_k2(batch) == with_torch(batch)
-    assert calls == [tokenizer.vocab_size for tokenizer in (WORDS, *with_k2.inter_tokenizers)]
+    assert calls == [tokenizer.vocab_size for tokenizer in with_k2.tokenizers]

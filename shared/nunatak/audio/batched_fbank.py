@@ -1,0 +1,74 @@
+"""Resampling and filterbanks for a whole padded batch at once, on any device."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lhotse.features.kaldi.layers import Wav2LogFilterBank
+from torch import Tensor
+
+from nunatak.audio.fbank import FeatureConfig
+
+_FILTER_ZEROS = 10  # on each side of the resampling filter, as in scipy's resample_poly
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Turn TF32 off for a while. It keeps ten bits, whose noise would fill the quiet bins."""
+    matmul = torch.backends.cuda.matmul
+    was_allowed, matmul.allow_tf32 = matmul.allow_tf32, False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = was_allowed
+
+
+@functools.cache
+def _resampler(speed: int, device: torch.device) -> tuple[Tensor, int, int]:
+    """The matrix from a window of samples to a block of new ones, the window's lead and its hop."""
+    from scipy.signal import firwin
+
+    up, down = 100 // math.gcd(speed, 100), speed // math.gcd(speed, 100)
+    half = _FILTER_ZEROS * max(up, down)
+    taps = up * firwin(2 * half + 1, 1 / max(up, down), window=("kaiser", 5.0))
+    lead = half // up
+    inputs = np.arange(-lead, down + lead + 1)[:, None]
+    places = np.arange(up) * down - inputs * up + half
+    matrix = np.where((places >= 0) & (places <= 2 * half), taps.take(places, mode="clip"), 0)
+    return torch.tensor(matrix, dtype=torch.float32, device=device), lead, down
+
+
+def change_speed(
+    samples: Tensor, counts: Tensor, speeds: Tensor, occurring: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Resample (rows, samples), which is zero beyond `counts`, to each row's speed in per cent."""
+    width = -(-samples.size(1) * 100 // min(occurring))
+    result = F.pad(samples, (0, width - samples.size(1)))
+    for speed in set(occurring) - {100}:
+        matrix, lead, hop = _resampler(speed, samples.device)
+        windows = F.pad(samples, (lead, len(matrix))).unfold(1, len(matrix), hop)
+        changed = (windows @ matrix).flatten(1)
+        changed = F.pad(changed, (0, width - changed.size(1)))
+        result = torch.where(speeds[:, None] == speed, changed, result)
+    return result, (counts * 100 + speeds - 1) // speeds
+
+
+@functools.cache
+def _filterbank(config: FeatureConfig, device: torch.device) -> Wav2LogFilterBank:
+    return Wav2LogFilterBank(config.sample_rate, num_filters=config.num_mel_bins).to(device)
+
+
+def fbank(samples: Tensor, counts: Tensor, config: FeatureConfig) -> tuple[Tensor, Tensor]:
+    """lhotse's features (rows, frames, bins) of (rows, samples), and each row's frames."""
+    window, shift = config.sample_rate // 40, config.sample_rate // 100
+    # Alone, a cut is mirrored at its end. Here that end lies within the row.
+    places = torch.arange(samples.size(1) + window, device=samples.device)
+    ends = counts.clamp(min=window)[:, None]
+    places = torch.where(places < ends, places, 2 * ends - 1 - places).clamp(min=0)
+    mirrored = F.pad(samples, (0, window)).gather(1, places) * (places < counts[:, None])
+    frames = ((counts + shift // 2) // shift).clamp(min=1)
+    return _filterbank(config, samples.device)(mirrored), frames

@@ -1,0 +1,100 @@
+"""The options of batching and augmentation. Reading them needs no torch, so --help is quick."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nunatak.config import option
+from nunatak.errors import UserError
+
+NO_CONCATENATION = "Cuts are never concatenated: bucketing keeps padding low. See --num-buckets."
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    """Loading."""
+
+    max_duration: float = option(
+        200.0,
+        "The seconds of audio in each rank's batch, padding included. With auto, training takes "
+        "what the GPU holds, and decoding takes the default.",
+        at_least=0.01,
+        takes_auto=True,
+        replaces="batch_size",
+    )
+    num_workers: int = option(2, "The loader processes of each rank.", at_least=0, scope="host")
+
+
+@dataclass(frozen=True)
+class OnTheFlyConfig:
+    """Where features come from."""
+
+    on_the_fly_feats: bool = option(False, "Compute features from the audio as it is loaded.")
+    input_strategy: Literal["PrecomputedFeatures", "OnTheFlyFeatures"] | None = option(
+        None, "This is icefall's other spelling of --on-the-fly-feats."
+    )
+
+    @property
+    def computes_features(self) -> bool:
+        return self.on_the_fly_feats or self.input_strategy == "OnTheFlyFeatures"
+
+
+@dataclass(frozen=True)
+class FeedConfig:
+    """Feeding the device."""
+
+    memory_gb: float = option(
+        1.0, "A training set up to this size stays in each rank's memory.", at_least=0, scope="host"
+    )
+    overlap_copies: bool = option(False, "Copy a batch to the GPU while it computes.", scope="host")
+
+
+@dataclass(frozen=True)
+class BatchingConfig:
+    """Batches."""
+
+    batch_size: int | None = option(
+        None, "The number of cuts in each rank's batch, in place of --max-duration.", at_least=1
+    )
+    sampler: Literal["plan", "dynamic-bucketing"] = option(
+        "plan", "Make batches by the plan, or by lhotse's DynamicBucketingSampler."
+    )
+    num_buckets: int = option(
+        16, "The number of batch shapes. More of them need less padding.", at_least=1, at_most=512
+    )
+    bucketing_sampler: bool = option(True, "Batch cuts of like length. False gives one shape.")
+    shuffle: bool = option(True, "Take the cuts in a new order in each epoch.")
+    drop_last: bool = option(False, "This must be false, as every cut is used in every epoch.")
+    concatenate_cuts: bool = option(False, "This must be false. See --num-buckets.")
+
+    def __post_init__(self) -> None:
+        if self.drop_last:
+            raise UserError(
+                "--drop-last true has no meaning here: short batches are filled up, and every cut "
+                "is used. Leave the flag out."
+            )
+        if self.concatenate_cuts:
+            raise UserError(f"--concatenate-cuts true has no meaning here. {NO_CONCATENATION}")
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    """Augmentation, as asr_datamodule.py lists it."""
+
+    speed_perturb: bool = option(True, "Play each cut at a speed that is drawn for each epoch.")
+    enable_musan: bool | None = option(None, "Mix in noise. By default it is used if prepared.")
+    enable_spec_aug: bool = option(True, "Apply SpecAugment.")
+    spec_aug_time_warp_factor: int = option(80, "The largest time warp in frames; under 1 is none.")
+    spec_aug_freq_masks: int = option(2, "The number of frequency masks.", at_least=0)
+    spec_aug_freq_width: int = option(27, "The widest frequency mask, in bins.", at_least=0)
+    spec_aug_time_share: float = option(
+        0.15, "The largest share of the frames that time masks cover.", at_least=0, at_most=1
+    )
+
+
+@dataclass(frozen=True)
+class DeviceFeaturesConfig:
+    """Where augmentation runs."""
+
+    device_features: bool = option(
+        False, "Compute features and augmentation on the GPU, not in the loader.", scope="run"
+    )

@@ -1,0 +1,286 @@
+"""Training data from prepared cuts, batched by the plan and dealt to the ranks."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.augment import SpeedPerturb, Transform
+from nunatak.batching.batch import Batch, Example
+from nunatak.batching.config import (
+    BatchingConfig,
+    DeviceFeaturesConfig,
+    FeedConfig,
+    LoaderConfig,
+    OnTheFlyConfig,
+)
+from nunatak.batching.dataset import SpeechDataset
+from nunatak.batching.lhotse_sampler import DynamicBucketingPlanner
+from nunatak.batching.loader import BatchLoader
+from nunatak.batching.plan import (
+    Plan,
+    Planner,
+    PlanSettings,
+    Shape,
+    frames_at_speed,
+    sorted_batches,
+)
+from nunatak.batching.train_data import StepBatches
+from nunatak.data.index import CutIndex, TokenCounts
+from nunatak.errors import UserError
+from nunatak.files import try_writing, write_text
+from nunatak.run import Run
+from nunatak.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_NO_FRAME_LIMIT = 2**31 - 1
+
+
+class Source(NamedTuple):
+    """Training cuts, and how many times each of them is used in an epoch.
+
+    A weight of 2.5 uses every cut twice, and a half of them, drawn anew in each epoch, a third
+    time. Each use gets its own augmentation.
+    """
+
+    cuts: CutIndex
+    weight: float = 1.0
+
+
+class BatchNeeds(Protocol):
+    """What a task tells its data about the batches that it needs. Every `Task` has these."""
+
+    tokenizers: list[Tokenizer]
+
+    @property
+    def features(self) -> FeatureConfig: ...
+
+    def min_frames(self, counts: TokenCounts) -> np.ndarray: ...
+
+
+def _planner(frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> Planner:
+    kind = DynamicBucketingPlanner if settings.sampler == "dynamic-bucketing" else Planner
+    return kind(frames, min_frames, settings)
+
+
+class PlannedData:
+    """The `TrainData` of every shipped recipe: weighted sources, augmented by `transforms`.
+
+    Its position counts the batches that were handed out, and never those that were loaded ahead.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        valid_cuts: CutIndex | None,
+        transforms: Sequence[Transform],
+        task: BatchNeeds,
+        run: Run,
+    ) -> None:
+        if not sources or not all(len(cuts) and 0 < weight <= 1000 for cuts, weight in sources):
+            raise UserError(
+                "every source of training data needs a cut, and a weight above 0 and at most 1000. "
+                "Check the recipe's sources, and its filter on the cuts."
+            )
+        # The index has a row for each use of a cut. A source's last copy may be used in part.
+        copies = [
+            (cuts, min(1, weight - n)) for cuts, weight in sources for n in range(math.ceil(weight))
+        ]
+        cuts = CutIndex.join([cuts for cuts, _ in copies])
+        self._copies = [(len(cuts), round(share * len(cuts))) for cuts, share in copies]
+        loader, feed, batching = run[LoaderConfig], run[FeedConfig], run[BatchingConfig]
+        perturbations = [each for each in transforms if isinstance(each, SpeedPerturb)]
+        self._train = SpeechDataset(
+            index=cuts,
+            features=task.features,
+            tokenizers=task.tokenizers,
+            transforms=[each for each in transforms if not isinstance(each, SpeedPerturb)],
+            seed=run.seed,
+            on_the_fly=run[OnTheFlyConfig].computes_features,
+            on_device=run[DeviceFeaturesConfig].device_features,
+            memory_bytes=feed.memory_gb * 1e9,
+        )
+        self._group, self.frames_per_second = run.group, task.features.frames_per_second
+        self._counts = [cuts.token_counts(tokenizer) for tokenizer in task.tokenizers]
+        self._min_frames, *self._inner_min_frames = map(task.min_frames, self._counts)
+        max_frames = round(loader.max_duration * self.frames_per_second)
+        self._adopt(
+            PlanSettings(
+                max_frames=_NO_FRAME_LIMIT if batching.batch_size else max_frames,
+                num_buckets=batching.num_buckets if batching.bucketing_sampler else 1,
+                speeds=tuple(perturbations[0].speeds) if perturbations else (1.0,),
+                seed=run.seed,
+                shuffle=batching.shuffle,
+                max_rows=batching.batch_size,
+                sampler=batching.sampler,
+            )
+        )
+        device, overlaps = run.group.device, feed.overlap_copies
+        if overlaps and device.type != "cuda":
+            logger.warning("Training without --overlap-copies: the device is no GPU.")
+            overlaps = False
+        self._train_loader = BatchLoader(self._train, loader.num_workers, device, overlaps)
+        self._valid_cuts, self.can_validate = valid_cuts, bool(valid_cuts)
+        if valid_cuts:
+            valid = replace(
+                self._train,
+                index=valid_cuts,
+                transforms=(),
+                on_the_fly=run[OnTheFlyConfig].computes_features,
+                memory_bytes=0,
+            )
+            self._valid_loader = BatchLoader(valid, min(loader.num_workers, 2), device)
+        run.group.check_agreement({"the validation data": valid_cuts and valid_cuts.fingerprint})
+        self._epoch, self._position = 1, 0
+        # If the settings changed within this epoch, this has each earlier one and its batches done.
+        self._earlier: list[tuple[PlanSettings, int]] = []
+
+    def _adopt(self, settings: PlanSettings) -> None:
+        cuts = self._train.index
+        self._planner = _planner(cuts.frames, self._min_frames, settings)
+        used = self._planner.usable & ~self._resting(settings.seed, epoch=1)
+        self.num_cuts, self.num_frames = int(used.sum()), int(cuts.frames[used].sum())
+        self.shapes: Sequence[Shape] = self._planner.shapes
+        self.max_frames = settings.max_frames
+        self.batch_size = settings.max_rows or settings.max_frames / self.frames_per_second
+        if not self.num_cuts:
+            raise UserError(
+                f"{cuts}: no training cut is left. {self._left_out_summary()}; the first is "
+                f"{cuts[0]['id']}. Raise --max-duration for long cuts. For short ones, check the "
+                "transcripts, or use a larger vocabulary."
+            )
+
+    def _resting(self, seed: int, epoch: int) -> np.ndarray:
+        """Marks the rows that sit this epoch out, because their source's weight is a fraction."""
+        rng = np.random.default_rng([seed, epoch, 2])
+        return np.concatenate([rng.permutation(size) >= used for size, used in self._copies])
+
+    def set_max_frames(self, frames: int) -> None:
+        position = self.state_dict()
+        self._adopt(replace(self._planner.settings, max_frames=frames))
+        self.load_state_dict(position)
+
+    def identity(self) -> dict[str, Any]:
+        cuts = self._train.index
+        shares = [used / size for size, used in self._copies]
+        facts = {"the training data": cuts.fingerprint, "the sources' weights": shares}
+        return facts | cuts.audio_fingerprints
+
+    def sample_frames(self) -> Tensor:
+        """Frames (frames, bins) from all over the training set, for the statistics of features."""
+        return self._train.sample_frames()
+
+    def _left_out_summary(self) -> str:
+        planner = self._planner
+        limit = planner.settings.max_frames / self.frames_per_second
+        return (
+            f"{planner.too_short.sum()} too short for the transcript, "
+            f"{planner.too_long.sum()} too long for --max-duration {round(limit, 2):g}"
+        )
+
+    def report(self, exp_dir: Path) -> None:
+        planner, index = self._planner, self._train.index
+        hours = self.num_frames / self.frames_per_second / 3600
+        logger.info(
+            "%d cuts, %.2f hours, %d batch shapes.", self.num_cuts, hours, len(planner.shapes)
+        )
+        for level, needed in enumerate(self._inner_min_frames, 1):
+            if too_short := np.count_nonzero(index.frames < needed):
+                logger.info(
+                    f"{too_short} cuts are too short for inner vocabulary {level}, and skip its "
+                    "loss."
+                )
+        lines = []
+        for row in np.flatnonzero(~planner.usable).tolist():
+            needed = self._min_frames[row] / self.frames_per_second
+            cause = f"too short\tneeds {needed:g} s" if planner.too_short[row] else "too long"
+            seconds = index.frames[row] / self.frames_per_second
+            lines.append(f"{index[row]['id']}\t{seconds:g} s\t{cause}\n")
+        listing = exp_dir / "left-out.tsv"
+        with try_writing(listing):
+            listing.unlink(missing_ok=True)
+            if lines:
+                write_text(listing, "".join(lines))
+        if lines:
+            names = " ".join(line.split("\t")[0] for line in lines[:3])
+            more = " ..." if len(lines) > 3 else ""
+            summary = f"{self._left_out_summary()} ({names}{more})"
+            logger.warning(f"Left out of training: {summary}. They are listed in {listing}")
+
+    def state_dict(self) -> dict[str, Any]:
+        stretches = [*self._earlier, (self._planner.settings, self._position)]
+        return {"epoch": self._epoch, "trained": [[asdict(s), count] for s, count in stretches]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._position = state["epoch"], 0
+        self._earlier = [(PlanSettings(**s), count) for s, count in state["trained"] if count]
+        if self._earlier and self._earlier[-1][0] == self._planner.settings:
+            self._position = self._earlier.pop()[1]
+
+    def _plan(self) -> tuple[Plan, float]:
+        """The plan for what earlier settings left of the epoch, and the share that they did."""
+        frames = self._train.index.frames
+        done = np.zeros(len(frames), bool)
+        for settings, count in self._earlier:
+            resting = self._resting(settings.seed, self._epoch)
+            plan = _planner(frames, self._min_frames, settings).plan(self._epoch, done | resting)
+            for position in range(count):
+                done[plan[position].cuts] = True
+        resting = self._resting(self._planner.settings.seed, self._epoch)
+        share = done[self._planner.usable].sum() / self.num_cuts
+        return self._planner.plan(self._epoch, done | resting), min(1.0, float(share))
+
+    def steps(self, batches_per_rank: int) -> Iterator[StepBatches]:
+        group = self._group
+        per_step = group.world_size * batches_per_rank
+        while True:
+            plan, share_before = self._plan()
+            if not len(plan):  # new settings leave nothing usable in the rest of this epoch
+                self._next_epoch()
+                continue
+            requests = plan.deal(self._position, group.rank, group.world_size, batches_per_rank)
+            loaded = self._train_loader.load(requests)
+            epoch_steps = -(-len(plan) // per_step)
+            for steps_left in reversed(range(len(requests) // batches_per_rank)):
+                batches = list(islice(loaded, batches_per_rank))
+                epoch, start = self._epoch, self._position
+                positions = range(start + group.rank, start + per_step, group.world_size)
+                seeds: list[tuple[int, ...]] = [(epoch, position) for position in positions]
+                share = share_before + (1 - share_before) * start / len(plan)
+                self._position += per_step
+                if not steps_left:
+                    self._next_epoch()
+                yield StepBatches(
+                    batches=batches,
+                    seeds=seeds,
+                    epoch=epoch,
+                    epoch_share=share,
+                    steps_left=steps_left,
+                    epoch_steps=epoch_steps,
+                )
+
+    def _next_epoch(self) -> None:
+        self._epoch, self._position, self._earlier = self._epoch + 1, 0, []
+
+    def valid_batches(self) -> Iterator[Batch]:
+        assert self._valid_cuts
+        limits = self._planner.settings
+        requests = sorted_batches(self._valid_cuts.frames, limits.max_frames, limits.max_rows)
+        return self._valid_loader.load(requests[self._group.rank :: self._group.world_size])
+
+    def dummy_batch(self, shape: Shape) -> Batch:
+        fastest = frames_at_speed(self._train.index.frames, max(self._planner.settings.speeds))
+        fitting = self._planner.usable & (fastest <= shape.frames)
+        tokens = [[2] * int(counts.tokens[fitting].max(initial=0)) for counts in self._counts]
+        silence = np.zeros((shape.frames, self._train.features.width), np.float32)
+        example = Example(features=silence, tokens=tokens[0], inter_tokens=tokens[1:])
+        batch = self._train.collate([example] * shape.rows, shape)
+        return replace(batch, ids=[], texts=[], weights=batch.weights * 0)

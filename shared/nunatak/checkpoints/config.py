@@ -1,0 +1,25 @@
+"""The flags that choose a checkpoint. Reading them needs no torch, so --help is quick."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nunatak.config import option
+from nunatak.errors import UserError
+
+
+@dataclass(frozen=True)
+class WeightsConfig:
+    """The weights to use."""
+
+    checkpoint: Path | None = option(
+        None, "A checkpoint file, or a Hugging Face name or folder. The default is the run's best."
+    )
+    epoch: int | None = option(None, "Use epoch-N.pt. Epochs count from 1.")
+    avg: int = option(1, "Average this many epochs, ending at --epoch or the last.", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.checkpoint and (self.epoch is not None or self.avg > 1):
+            raise UserError(
+                "--checkpoint names one file, so --epoch and --avg cannot choose others. Give "
+                "either --checkpoint or those two."
+            )

@@ -1,0 +1,38 @@
+"""Reading the checkpoints of earlier releases as if this one had written them."""
+
+from typing import Any
+
+_OWN_ENCODER = ("deepspeech", "deepspeech2", "icefall_conformer", "huggingface")
+
+
+def split_weight_name(name: str) -> str:
+    """The name that a weight of a model in one piece has in a model of an encoder and heads."""
+    module = name.partition(".")[0]
+    if module in ("feedback", "feedbacks", "inter_outputs"):
+        return f"inner.{name}"
+    return name if module in ("output", "decoder") else f"encoder.{name}"
+
+
+def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had no encoder apart from its heads, and kept the loop's place inside `data`.
+
+    The parameters keep their order, so the optimiser's state, which goes by order, still fits.
+    """
+    state = {**state, "format_version": 2, "migrated": True}
+    model = state.get("model_config", {}).get("model", "ctc")
+    if state.get("task") == "ctc" and ":" not in model:  # A user's whole model stays in one piece.
+        settings = dict(state.pop("model_settings", {}))
+        settings.pop("inter_vocab_sizes", None)
+        name = model if model in _OWN_ENCODER else "conformer"
+        state["encoder"] = {"name": name, "config": state.get("model_config"), "settings": settings}
+        state["model"] = {split_weight_name(key): tensor for key, tensor in state["model"].items()}
+    if "data" in state:
+        state["epochs_done"] = state["data"]["epoch"] - 1
+        state["max_frames"] = state["data"]["trained"][-1][0]["max_frames"]
+    if "schedule" in state:
+        before = state["schedule"]
+        state["schedule"] = {
+            "reductions": before["cuts"],
+            "without_gain": before["validations_without_gain"],
+        }
+    return state

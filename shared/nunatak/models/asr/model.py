@@ -1,0 +1,80 @@
+"""A speech recogniser: any encoder, with the heads that the flags ask for on top of it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from nunatak.errors import UserError
+from nunatak.models.asr.attention_decoder import AttentionDecoder
+from nunatak.models.asr.inter_ctc import INNER_HEADS
+from nunatak.models.base import CtcModel, Encoded, Lengths, Predictions
+from nunatak.models.config import HeadsConfig
+from nunatak.models.encoders.base import Encoder
+from nunatak.models.encoders.registry import encoder_name
+from nunatak.models.layers import ctc_output, length_mask
+
+
+class AsrModel(CtcModel):
+    """An encoder with a CTC output, and perhaps an attention decoder and inner CTC outputs.
+
+    `vocab_sizes` has the size of the final vocabulary, and then those of any inner ones.
+    """
+
+    config: HeadsConfig
+
+    def __init__(self, encoder: Encoder, config: HeadsConfig, vocab_sizes: Sequence[int]) -> None:
+        super().__init__(config)
+        if not isinstance(encoder, Encoder):
+            raise UserError(
+                f"{type(encoder).__name__} must be a subclass of nunatak.Encoder, which tells the "
+                "heads its width and its frame rate. See docs/changing-a-recipe.md."
+            )
+        self.encoder = encoder
+        self.output = ctc_output(encoder.dim, vocab_sizes[0])
+        if config.has_decoder:
+            if encoder.dim % (2 * config.nhead):
+                raise UserError(
+                    f"the attention decoder is as wide as the encoder, {encoder.dim}, which must "
+                    f"be a multiple of twice --nhead {config.nhead}. Change one of them."
+                )
+            self.decoder = (encoder.decoder_class or AttentionDecoder)(
+                vocab_sizes[0], encoder.dim, config
+            )
+        inner_class = INNER_HEADS.get(config.model)
+        self.inner = inner_class(config, encoder, vocab_sizes) if inner_class else None
+        self.inter_weight = self.inner.weight if self.inner else 0.0
+
+    def description(self) -> dict[str, Any]:
+        encoder = {
+            "name": encoder_name(type(self.encoder)),
+            "config": asdict(self.encoder.config),
+            "settings": self.encoder.settings(),
+        }
+        return {"model_config": asdict(self.config), "encoder": encoder}
+
+    def identity(self) -> dict[str, Any]:
+        heads = {name: getattr(self.config, name) for name in self.config.options_in_use}
+        if self.inner:
+            heads["inter_layers"] = self.inner.layers
+        return heads | asdict(self.encoder.config) | {"encoder": encoder_name(type(self.encoder))}
+
+    def output_lengths(self, lengths: Lengths) -> Lengths:
+        return self.encoder.output_lengths(lengths)
+
+    def predict(self, features: Tensor, lengths: Tensor, with_inner: bool = True) -> Predictions:
+        lengths = lengths.to(features.device, non_blocking=True)
+        inner_logits: list[Tensor] = []
+        if self.inner and (with_inner or self.inner.feeds_back):
+            after_layer = self.inner.collector(self.output, inner_logits)
+            hidden, lengths = self.encoder(features, lengths, after_layer)
+        else:
+            hidden, lengths = self.encoder(features, lengths)
+        mask = length_mask(lengths, hidden.size(1))
+        logits = self.output(hidden)
+        return Predictions(logits=logits, hidden=hidden, mask=mask, inner_logits=inner_logits)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
+        predicted = self.predict(features, lengths, with_inner=False)
+        return Encoded(log_probs=predicted.log_probs, hidden=predicted.hidden, mask=predicted.mask)

@@ -1,0 +1,40 @@
+"""The options of a launch. Reading them needs no torch, so --help is quick."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nunatak.config import option
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    """Devices and ranks."""
+
+    world_size: int = option(
+        1,
+        "Start so many ranks, one for each GPU. torchrun and srun overrule this.",
+        at_least=1,
+        scope="call",
+    )
+    device: Literal["auto", "cpu", "cuda"] = option(
+        "auto", "The device to compute on.", scope="call"
+    )
+    use_multi_node: bool = option(
+        False, "Fail unless torchrun or srun started this process.", scope="call"
+    )
+    master_port: int | None = option(
+        None,
+        "The port where the ranks meet. MASTER_PORT wins, and a local run picks a free one.",
+        at_least=1,
+        at_most=65535,
+        scope="call",
+    )
+    local_rank: int | None = option(
+        None, "This process's GPU, if its launcher sets no LOCAL_RANK.", at_least=0, scope="call"
+    )
+    dist_timeout: float = option(
+        600.0,
+        "Give up after waiting so many seconds for a rank or a batch.",
+        at_least=1,
+        scope="host",
+    )

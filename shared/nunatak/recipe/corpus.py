@@ -1,0 +1,184 @@
+"""A prepared corpus, opened for training: its cuts, features, tokens and augmentation."""
+
+import logging
+import random
+import re
+
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
+from nunatak.batching.config import AugmentConfig
+from nunatak.batching.planned_data import Source
+from nunatak.data.corpus import AsrDataModule
+from nunatak.data.index import CutIndex
+from nunatak.data.tts_corpus import TtsDataModule, stored_mel_config
+from nunatak.data.workdir import MUSAN_MANIFEST
+from nunatak.errors import UserError
+from nunatak.models.asr.assembly import WholeModel, count_inner_vocabularies
+from nunatak.models.config import HeadsConfig
+from nunatak.models.encoders.base import Encoder
+from nunatak.recipe.finetune import kept_tokenizer
+from nunatak.run import Run
+from nunatak.tasks.config import LossConfig, TokenizerConfig
+from nunatak.tasks.tts import TextFacts
+from nunatak.text.make_tokenizer import TrainingText, named_tokenizer, smaller_tokenizers
+from nunatak.text.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_state
+from nunatak.text.tts_tokenizer import SpokenTokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class _Corpus:
+    """The run's training and validation cuts, as its data module chooses them."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, module = run, run.data_module
+        self._manifests = manifests = run.folders.cuts(module)
+        module.recall(run.folders.work, manifests)
+        prepared = manifests.parts()
+        train, valid = module.train_parts(prepared), module.valid_parts(prepared)
+        if not train:
+            raise UserError(
+                f"{manifests.folder} has no training part, only {', '.join(prepared)}. Prepare one."
+            )
+        self.train_cuts = CutIndex([manifests.path(part) for part in train])
+        self.valid_cuts = CutIndex([manifests.path(part) for part in valid]) if valid else None
+        validation = ", ".join(valid) or "nothing, as no dev part is prepared"
+        logger.info(f"Training on {', '.join(train)}; validating on {validation}.")
+
+    def train_sources(self) -> list[Source]:
+        """The training cuts that the data module keeps, as one source of weight 1."""
+        cuts = self._run.data_module.train_cuts(self.train_cuts)
+        if len(cuts) != len(self.train_cuts):
+            logger.info(f"The recipe's filter keeps {len(cuts)} of {len(self.train_cuts)} cuts.")
+        return [Source(cuts)]
+
+
+class AsrCorpus(_Corpus):
+    """A corpus for speech recognition. With --init-from, `features` are those of that model."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert isinstance(run.data_module, AsrDataModule)
+        self._module, self.metric = run.data_module, run.data_module.metric
+        self.features = self.train_cuts.feature_config() or FeatureConfig(self._module.sample_rate)
+        if run.starting_model:
+            self.features = FeatureConfig(**run.starting_model[0]["features"])
+        self._text = TrainingText(self.train_cuts.texts, len(self.train_cuts))
+
+    def tokenizers(self, encoder: Encoder | WholeModel) -> list[Tokenizer]:
+        """The final tokenizer, and then one for each inner layer that has its own vocabulary."""
+        run, text = self._run, self._text
+        final = kept_tokenizer(run, text) or self._new_tokenizer(encoder)
+        names = run[TokenizerConfig].inter_tokenizers
+        counts = self.train_cuts.token_counts(final)
+        if run.group.is_leader and counts.unknown.sum() > 0.01 * counts.tokens.sum():
+            logger.warning(
+                f"{counts.unknown.sum()} of {counts.tokens.sum()} training tokens are unknown to "
+                "the tokenizer. Run stage 2 again."
+            )
+        if run.starting_model:
+            state = run.starting_model[0]
+            inner = [tokenizer_from_state(each) for each in state.get("inter_tokenizers", ())]
+            if inner and final.symbols != tokenizer_from_state(state["tokenizer"]).symbols:
+                inner = smaller_tokenizers(final, len(inner), text)
+            return [final, *inner]
+        levels = count_inner_vocabularies(encoder, run[HeadsConfig], len(names))
+        if not levels:
+            return [final]
+        if len(names) not in (0, levels):
+            raise UserError(
+                f"--inter-tokenizers names {len(names)} for {levels} inner layers. Give one for "
+                "each of --inter-layers, which lie below the encoder's last layer."
+            )
+        inner = [named_tokenizer(name, text) for name in names] or smaller_tokenizers(
+            final, levels, text
+        )
+        logger.info(f"The inner vocabularies have {[each.vocab_size for each in inner]} tokens.")
+        return [final, *inner]
+
+    def _new_tokenizer(self, encoder: Encoder | WholeModel) -> Tokenizer:
+        folders, name = self._run.folders, self._run[TokenizerConfig].tokenizer
+        if name:
+            tokenizer = named_tokenizer(name, self._text)
+        else:
+            tokenizer = load_tokenizer(folders.lang_dir or folders.work.lang_dir())
+        if tokenizer.is_characters or not encoder.needs_characters:
+            return tokenizer
+        if name:
+            raise UserError(
+                f"this model trains on characters, and --tokenizer {name} has longer pieces. "
+                "Leave it out, or use --model deepspeech2."
+            )
+        logger.info("This model trains on the characters of the text, not on stage 2's pieces.")
+        return self._text.char_tokenizer()
+
+    def transforms(self) -> list[Transform]:
+        """The data module's transforms, fitted to cuts stored at several speeds and to CR-CTC."""
+        config, loss = self._run[AugmentConfig], self._run[LossConfig]
+        noise = self._noise(config)
+        listed = self._module.transforms(config, noise)
+        if listed is None:  # The data module lists none, so the flags alone choose.
+            listed = [SpeedPerturb()] if config.speed_perturb else []
+            listed += [MixNoise(noise)] if noise else []
+            listed += [SpecAugment(config)] if config.enable_spec_aug else []
+        transforms = list(listed)
+        if config.speed_perturb and self._has_speed_copies():
+            logger.info(
+                "The cuts are stored at several speeds, so their speed is not changed again."
+            )
+            transforms = [each for each in transforms if not isinstance(each, SpeedPerturb)]
+        if loss.cr_ctc:
+            places = [i for i, each in enumerate(transforms) if isinstance(each, SpecAugment)]
+            if not places:
+                raise UserError(
+                    "--cr-ctc true makes its views by masking. Add SpecAugment to the recipe's "
+                    "transforms."
+                )
+            transforms[places[-1] : places[-1] + 1] = transforms[places[-1]].in_two_views(
+                loss.time_mask_ratio
+            )
+        return transforms
+
+    def _noise(self, config: AugmentConfig) -> CutIndex | None:
+        path, noise = self._manifests.folder / MUSAN_MANIFEST, None
+        if config.enable_musan and not path.is_file():
+            raise UserError(
+                f"--enable-musan true needs {path}. Run prepare.sh --stage 1 --musan-dir DIR first."
+            )
+        if config.enable_musan is not False and path.is_file():
+            noise = CutIndex([path])
+            if noise.feature_config() != self.features:
+                raise UserError(
+                    f"{path} has other feature settings than the speech. Run stage 1 again with "
+                    "--musan-dir, or give --enable-musan false."
+                )
+            logger.info("Training with noise from %s.", path)
+        self._run.group.check_agreement({"the noise data": noise and noise.fingerprint})
+        return noise
+
+    def _has_speed_copies(self) -> bool:
+        """icefall stores each cut at three speeds, so two thirds of its ids end in a speed."""
+        cuts = self.train_cuts
+        rows = random.Random(0).sample(range(len(cuts)), min(len(cuts), 50))
+        return any(re.search(r"_sp\d\.\d+$", cuts[row]["id"]) for row in rows)
+
+
+class TtsCorpus(_Corpus):
+    """A corpus for text-to-speech, with its mel settings, its tokens and facts about its text."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert isinstance(run.data_module, TtsDataModule)
+        cuts, lang_dir = self.train_cuts, run.folders.lang_dir or run.folders.work.lang_dir()
+        self.features, self.tokenizer = stored_mel_config(cuts), SpokenTokenizer.load(lang_dir)
+        counts = cuts.token_counts(self.tokenizer)
+        if counts.unknown.any():
+            raise UserError(
+                f"{lang_dir} lacks tokens for {cuts[int(counts.unknown.argmax())]['id']}, so it "
+                "was made from other text. Run prepare.sh --stage 2"
+            )
+        self.text = TextFacts(
+            rule=run.data_module.text_rule,
+            most_tokens=int(counts.tokens.max()),
+            frames_per_token=float(cuts.frames.sum() / counts.tokens.sum()),
+        )

@@ -1,0 +1,94 @@
+"""The encoder that the flags choose, and a model's state before its first step."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.batching.planned_data import PlannedData
+from nunatak.errors import UserError
+from nunatak.models.asr.assembly import WholeModel, rebuild_encoder
+from nunatak.models.asr.model import AsrModel
+from nunatak.models.base import Encoded
+from nunatak.models.config import EncoderConfig, HeadsConfig, ModelConfig
+from nunatak.models.encoders.base import Encoder
+from nunatak.models.encoders.registry import encoder_class
+from nunatak.models.layers import FeatureNorm
+from nunatak.recipe.asr_flags import chosen_encoder
+from nunatak.recipe.finetune import take_over_weights
+from nunatak.run import Run
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.base import Task
+from nunatak.user_code import is_import_path
+
+
+def make_encoder(run: Run, features: FeatureConfig) -> Encoder | WholeModel:
+    """The untrained encoder that --encoder or --model names, or that of --init-from's model."""
+    if run.starting_model:
+        state, path = run.starting_model
+        dropout = {"dropout": run.flags["dropout"]} if "dropout" in run.flags else {}
+        if "encoder" in state:
+            changes = {
+                "encoder": state["encoder"] | {"config": state["encoder"]["config"] | dropout}
+            }
+        else:
+            changes = {"model_config": asdict(run[ModelConfig])}
+        return rebuild_encoder(state | changes, path, run.recipe)
+    if is_import_path(run[HeadsConfig].model):
+        return WholeModel(config=run[ModelConfig], num_features=features.num_mel_bins)
+    kind = encoder_class(run[EncoderConfig].encoder or chosen_encoder(run.settings))
+    return kind(run[kind.Config], features.num_mel_bins)
+
+
+def initialize(task: Task, data: PlannedData, run: Run) -> None:
+    """Load and freeze --init-from's weights, or else fit each `FeatureNorm` to the training set.
+
+    Call this before the optimiser is built, which must know what is frozen.
+    """
+    if isinstance(task, AsrTask) and run.starting_model:
+        take_over_weights(task, run)
+    elif isinstance(task, AsrTask):
+        _check_model(task)
+        task.model.fit_features(data.sample_frames())
+    else:
+        for norm in (module for module in task.modules() if isinstance(module, FeatureNorm)):
+            norm.fit(data.sample_frames())
+
+
+@torch.no_grad()
+def _check_model(task: AsrTask) -> None:
+    """Find mistakes in a user's model now, which would otherwise show only after the training."""
+    model, lengths = task.model, torch.tensor([101, 50])
+    own: Any = model.encoder if isinstance(model, AsrModel) else model
+    if type(own).__module__.startswith("nunatak."):
+        return
+    wanted = (2, int(model.output_lengths(lengths).max()), task.tokenizer.vocab_size)
+    encoded = model.eval()(torch.zeros(2, 101, task.features.num_mel_bins), lengths)
+    model.train()
+    if not isinstance(encoded, Encoded):
+        fault = f"forward returns a {type(encoded).__name__}, not an Encoded"
+    elif encoded.log_probs.shape != wanted:
+        fault = (
+            f"for 101 frames its log_probs are {tuple(encoded.log_probs.shape)}, but by "
+            f"output_lengths and vocab_size they should be {wanted}"
+        )
+    elif not encoded.log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2:
+        fault = "its log_probs are not normalised, as log_softmax makes them"
+    elif own is not model and not _can_be_rebuilt(own, task.features):
+        fault = (
+            "decoding could not rebuild it as Class(Class.Config(...), num_features, **settings)"
+        )
+    else:
+        return
+    raise UserError(f"{type(own).__name__}: {fault}. See docs/changing-a-recipe.md.")
+
+
+def _can_be_rebuilt(encoder: Encoder, features: FeatureConfig) -> bool:
+    try:
+        config = encoder.Config(**asdict(encoder.config))
+        again = type(encoder)(config, features.num_mel_bins, **encoder.settings())
+    except (AttributeError, TypeError):
+        return False
+    shapes = [{k: t.shape for k, t in each.state_dict().items()} for each in (encoder, again)]
+    return shapes[0] == shapes[1]

@@ -1,0 +1,136 @@
+"""The `main` function of each of a recipe's scripts.
+
+torch takes seconds to import, so each function reads its flags before it imports the rest.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from nunatak.checkpoints.config import WeightsConfig
+from nunatak.config import Settings
+from nunatak.data.corpus import AsrDataModule, DataModule
+from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.errors import report_errors
+from nunatak.logs import log_to_terminal
+from nunatak.ranks.config import LaunchConfig
+from nunatak.recipe import asr_flags, tts_flags
+from nunatak.recipe.decode_flags import DECODE_GROUPS, DECODE_SCRIPT
+from nunatak.recipe.find import recipe_folder
+from nunatak.recipe.flags import Flags
+from nunatak.run import Folders, Run
+from nunatak.synthesis.config import SynthesisConfig, TextConfig
+
+if TYPE_CHECKING:
+    from nunatak.ranks.group import Group
+    from nunatak.training.loop import Trainer
+
+
+def parse_train_flags(
+    module: type[DataModule],
+    description: str | None,
+    argv: Sequence[str] | None,
+    options: Sequence[type] = (),
+) -> tuple[Settings, Flags]:
+    is_tts = issubclass(module, TtsDataModule)
+    script = tts_flags.TRAIN_SCRIPT if is_tts else asr_flags.TRAIN_SCRIPT
+    others = tts_flags.SYNTHESIS_GROUPS if is_tts else DECODE_GROUPS
+    settings, flags = script.parse(
+        module, description, argv, own_groups=options, other_groups=others
+    )
+    for group in {*script.groups, *options} - {*asr_flags.MODEL_GROUPS}:
+        settings[group]  # Building a group checks its values, before any process starts.
+    return settings, flags
+
+
+def make_run(module: type[DataModule], settings: Settings, flags: Flags, group: "Group") -> Run:
+    return Run(
+        settings=settings,
+        flags=flags,
+        data_module=module(settings[module.Options]),
+        recipe=recipe_folder(module),
+        group=group,
+    )
+
+
+def _on_rank(
+    work: Callable[[Run], int],
+    module: type[DataModule],
+    settings: Settings,
+    flags: Flags,
+    group: "Group",
+) -> int:
+    return work(make_run(module, settings, flags, group))
+
+
+def train_main(
+    module: type[DataModule],
+    description: str | None = None,
+    argv: Sequence[str] | None = None,
+    *,
+    build: "Callable[[Run], Trainer] | None" = None,
+    options: Sequence[type] = (),
+) -> None:
+    """Train on the module's corpus as the command line says, then exit.
+
+    Every rank calls `build` to put the run together. `options` lists the recipe's own dataclasses
+    of flags, whose values `build` reads as `run[TheDataclass]`.
+    """
+    with report_errors():
+        settings, flags = parse_train_flags(module, description, argv, options)
+        from nunatak.ranks.launch import launch
+        from nunatak.recipe.train import train
+
+        work = functools.partial(train, build=build, options=options)
+        on_rank = functools.partial(_on_rank, work, module, settings, flags)
+        sys.exit(launch(on_rank, settings[LaunchConfig], stops_cleanly=True))
+
+
+def decode_main(
+    module: type[AsrDataModule],
+    description: str | None = None,
+    argv: Sequence[str] | None = None,
+    *,
+    train_options: Sequence[type] = (),
+) -> None:
+    """Decode the module's corpus as the command line says, then exit.
+
+    `train_options` are train.py's own options, which a config for both scripts may hold.
+    """
+    with report_errors():
+        others = [*train_options, *asr_flags.TRAIN_GROUPS]
+        settings, flags = DECODE_SCRIPT.parse(module, description, argv, other_groups=others)
+        from nunatak.decoding.evaluate import evaluate
+        from nunatak.ranks.launch import launch
+
+        on_rank = functools.partial(_on_rank, evaluate, module, settings, flags)
+        sys.exit(launch(on_rank, settings[LaunchConfig]))
+
+
+def synthesize_main(
+    module: type[TtsDataModule],
+    description: str | None = None,
+    argv: Sequence[str] | None = None,
+    *,
+    train_options: Sequence[type] = (),
+) -> None:
+    """Speak the text that the command line gives, or else the corpus's held-out sentences."""
+    with report_errors():
+        log_to_terminal()
+        others = [*train_options, *tts_flags.TRAIN_GROUPS]
+        settings, _ = tts_flags.SYNTHESIS_SCRIPT.parse(
+            module, description, argv, other_groups=others
+        )
+        from nunatak.checkpoints.select import choose_checkpoint
+        from nunatak.pretrained.huggingface import local_checkpoint
+        from nunatak.synthesis.held_out import speak_held_out
+        from nunatak.synthesis.user_text import lines_to_speak, speak_lines
+        from nunatak.synthesis.voice import Voice
+
+        text, recipe = settings[TextConfig], recipe_folder(module)
+        if not text.is_given:
+            return speak_held_out(module(settings[module.Options]), settings, recipe)
+        lines = lines_to_speak(text)
+        path = local_checkpoint(choose_checkpoint(settings[Folders].exp, settings[WeightsConfig]))
+        speak_lines(lines, Voice(path, settings[SynthesisConfig], recipe), save_mel=text.save_mel)

@@ -1,0 +1,72 @@
+"""What each rank does around a recipe's `build`: seed it, check what it built, and train."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from nunatak.batching.planned_data import PlannedData
+from nunatak.config import flag, options_of
+from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.errors import UserError
+from nunatak.models.config import HeadsConfig
+from nunatak.models.tts.config import TtsModelConfig
+from nunatak.optim.config import OptimizerConfig, ScheduleConfig
+from nunatak.optim.optimizers import make_optimizer
+from nunatak.optim.schedules import Schedule
+from nunatak.recipe import asr_flags, tts_flags
+from nunatak.recipe.corpus import AsrCorpus, TtsCorpus
+from nunatak.recipe.finetune import load_starting_model
+from nunatak.recipe.model import initialize, make_encoder
+from nunatak.run import Run
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.base import Task
+from nunatak.tasks.config import LossConfig, TtsLossConfig
+from nunatak.tasks.tts import TtsTask
+from nunatak.training.config import InitConfig
+from nunatak.training.loop import Trainer
+
+Build = Callable[[Run], Trainer]
+
+
+def standard_build(run: Run) -> Trainer:
+    """The choices of a train.py that has no `build` of its own."""
+    task: Task
+    if isinstance(run.data_module, TtsDataModule):
+        speech = TtsCorpus(run)
+        task = TtsTask(
+            run[TtsModelConfig], speech.tokenizer, speech.features, speech.text, run[TtsLossConfig]
+        )
+        data = PlannedData(speech.train_sources(), speech.valid_cuts, [], task, run)
+    else:
+        corpus = AsrCorpus(run)
+        encoder = make_encoder(run, corpus.features)
+        tokenizers = corpus.tokenizers(encoder)
+        task = AsrTask(
+            encoder, tokenizers, corpus.features, run[HeadsConfig], run[LossConfig], corpus.metric
+        )
+        data = PlannedData(
+            corpus.train_sources(), corpus.valid_cuts, corpus.transforms(), task, run
+        )
+    initialize(task, data, run)
+    optimizer = make_optimizer(task, run[OptimizerConfig])
+    return Trainer(task, data, optimizer, Schedule(run[ScheduleConfig]), run)
+
+
+def build_trainer(run: Run, build: Build | None = None, options: Sequence[type] = ()) -> Trainer:
+    """Call `build`, and refuse a flag for any part that the recipe has replaced with its own."""
+    if init_from := run[InitConfig].init_from:
+        run.starting_model = load_starting_model(init_from)
+        run.options_read.update(options_of(asr_flags.MODEL_GROUPS))  # They were checked against it.
+    torch.manual_seed(run.seed)
+    trainer = (build or standard_build)(run)
+    groups = [*asr_flags.RECIPE_GROUPS, *tts_flags.RECIPE_GROUPS, *options]
+    if unread := sorted((run.flags.keys() & options_of(groups)) - run.options_read - {"att_rate"}):
+        raise UserError(
+            f"{flag(unread[0])} has no effect, because {run.recipe / 'train.py'} builds nothing "
+            "that reads it. Leave it out."
+        )
+    return trainer
+
+
+def train(run: Run, build: Build | None, options: Sequence[type]) -> int:
+    return build_trainer(run, build, options).run()

@@ -1,0 +1,62 @@
+"""What `nunatak doctor` says about this machine's devices, back ends and packages."""
+
+import importlib.metadata
+import platform
+import resource
+from collections.abc import Iterator
+
+import av
+import torch
+import torch.distributed as distributed
+
+import nunatak
+from nunatak.ranks.process import usable_cores
+
+REQUIRED = ("torch", "lhotse", "lilcom", "sentencepiece", "kaldialign", "kaldi-decoder")
+OPTIONAL = {
+    "k2": "lattices and n-best rescoring; see docs/graphs.md",
+    "tokenizers": "Hugging Face tokenizer.json files",
+    "transformers": "Hugging Face models",
+    "wandb": "Weights & Biases",
+    **dict.fromkeys(("onnx", "onnxruntime", "safetensors"), "export"),
+}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_required_packages() -> bool:
+    return all(map(_version, REQUIRED))
+
+
+def describe_machine() -> Iterator[tuple[str, str]]:
+    """Yield the report's rows, each as a name and a text."""
+    yield "nunatak", f"{nunatak.__version__}, Python {platform.python_version()}"
+    yield "CPU", f"{usable_cores()} cores, {platform.machine()}"
+    for number in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(number)
+        precision = "bf16" if gpu.major >= 8 else "fp32"
+        yield (
+            f"GPU {number}",
+            f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, trains in {precision}",
+        )
+    if not torch.cuda.device_count():
+        cause = (
+            f"CUDA {torch.version.cuda} finds none" if torch.version.cuda else "torch has no CUDA"
+        )
+        yield "GPU", f"none ({cause}); training runs on the CPU"
+    for name, is_there in (
+        ("gloo", distributed.is_gloo_available),
+        ("nccl", distributed.is_nccl_available),
+    ):
+        yield name, "available" if is_there() else "not available"
+    for package in REQUIRED:
+        yield package, _version(package) or "MISSING: pip install -r requirements.txt"
+    for package, use in OPTIONAL.items():
+        yield package, _version(package) or f"not installed (optional: {use})"
+    yield "audio", f"FFmpeg {av.ffmpeg_version_info} through PyAV {av.__version__}"
+    yield "open files", str(resource.getrlimit(resource.RLIMIT_NOFILE)[0])

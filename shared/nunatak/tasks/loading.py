@@ -1,0 +1,42 @@
+"""Rebuilding the task that a checkpoint names."""
+
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from nunatak.checkpoints.file import load_weights
+from nunatak.errors import UserError
+from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.base import Task
+from nunatak.tasks.tts import TtsTask
+from nunatak.user_code import import_class, trusted_name
+
+Kind = TypeVar("Kind", bound=Task)
+
+TASKS: dict[str, type[Task]] = {"ctc": AsrTask, "tts": TtsTask}
+_REFUSALS: dict[type[Task], str] = {
+    AsrTask: "recognises no speech. Use a checkpoint of a speech-recognition recipe",
+    TtsTask: "cannot speak. Use a checkpoint of a text-to-speech recipe, such as ljspeech",
+}
+
+
+def load_task(
+    state: dict[str, Any], path: Path, wanted: type[Kind], recipe: Path | None = None
+) -> Kind:
+    """The trained task in the checkpoint `state`, which was read from `path`, ready to evaluate.
+
+    It must be a `wanted`. Classes that are not the library's are taken from the `recipe` folder.
+    """
+    try:
+        name = state["task"]
+        kind = TASKS.get(name) or import_class(trusted_name(name, path, recipe), Task)
+        if not issubclass(kind, wanted):
+            refusal = _REFUSALS.get(wanted, f"is no {wanted.__name__}")
+            raise UserError(f"{path} holds a {name} model, which {refusal}.")
+        task = kind.from_description(state, path, recipe)
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{path}: the model's settings are incomplete or unknown ({error}). Use an unedited "
+            "checkpoint, and a release as new as the one that wrote it."
+        ) from None
+    load_weights(task.model, state["model"], path)
+    return cast(Kind, task.eval())

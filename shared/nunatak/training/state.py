@@ -1,0 +1,74 @@
+"""What a checkpoint holds of a run: weights, a position, and named objects that save themselves."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from nunatak.checkpoints.file import load_weights
+from nunatak.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+
+class Stateful(Protocol):
+    """An object that saves and loads itself, as plain data and tensors."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+class StepHook(Stateful, Protocol):
+    """An object that follows the training, such as a running average of the weights."""
+
+    def after_step(self, task: Task, skipped: Tensor) -> None:
+        """Every rank calls this. `skipped` lies on the device, and is true after a bad step."""
+
+
+@dataclass
+class Position:
+    """The loop's own counters. Each is a key of the checkpoint."""
+
+    step: int = 0
+    epoch: int = 1  # The last step belonged to this epoch.
+    epochs_done: int = 0
+    best_valid_loss: float = math.inf
+    bad_streak: int = 0  # So many steps in a row were not finite.
+    unreadable: int = 0  # So many cuts could not be read in this epoch.
+    max_frames: int = 0  # This was the limit of a batch.
+    unvalidated: dict[str, Any] | None = None  # A stop put off the validation of this log record.
+
+
+class TrainingState:
+    """Gathers a task's weights and the state of each named part, and puts them back."""
+
+    def __init__(
+        self, task: Task, parts: Mapping[str, Stateful], hooks: Mapping[str, Stateful]
+    ) -> None:
+        self._task = task
+        self._parts = {**parts, **{f"hooks/{name}": hook for name, hook in hooks.items()}}
+
+    def gather(self) -> dict[str, Any]:
+        weights = self._task.state_dict()
+        return {
+            **self._task.description(),
+            "model": self._task.model.state_dict(),
+            "task_weights": {
+                k: tensor for k, tensor in weights.items() if not k.startswith("model.")
+            },
+            **{name: part.state_dict() for name, part in self._parts.items()},
+        }
+
+    def load(self, state: dict[str, Any], path: Path) -> None:
+        weights = {f"model.{name}": tensor for name, tensor in state["model"].items()}
+        load_weights(self._task, weights | state.get("task_weights", {}), path)
+        for name, part in self._parts.items():
+            if name in state:
+                part.load_state_dict(state[name])
+            else:
+                logger.warning(f"{path} has no state for {name}, which therefore starts afresh.")

@@ -1,0 +1,40 @@
+"""The options of transcribing. Reading them needs no torch, so --help is quick."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nunatak.config import option
+from nunatak.decoding.config import SearchConfig
+from nunatak.errors import UserError
+from nunatak.precision import PrecisionConfig
+
+# An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
+# short utterances loses its way in long ones.
+WHOLE_SECONDS, WINDOW_SECONDS = 30.0, 10.0
+
+
+@dataclass(frozen=True)
+class RecognizerConfig:
+    """Windows and batches."""
+
+    window: float | None = option(
+        None,
+        "Cut audio into windows of so many seconds. By default audio over 30 s gets 10 s.",
+        at_least=1,
+        at_most=600,
+    )
+    overlap: float | None = option(
+        None, "The seconds that two windows share. The default is a fifth of one.", at_least=0.2
+    )
+    max_duration: float = option(120.0, "The seconds of audio in a batch.", at_least=0.01)
+    batch_size: int | None = option(None, "The windows in a batch, in place of that.", at_least=1)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "The device to compute on.")
+    recipe: Path | None = option(None, "The recipe's folder, if it defines the model's classes.")
+
+    def __post_init__(self) -> None:
+        if self.overlap and self.overlap > (self.window or WINDOW_SECONDS) / 2:
+            raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
+
+
+RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, PrecisionConfig)
