@@ -18,7 +18,9 @@ from .models.encoders.conformer import Conformer as Conformer
 from .models.tts.config import TtsModelConfig as TtsModelConfig
 from .optim.config import OptimizerConfig as OptimizerConfig
 from .optim.config import ScheduleConfig as ScheduleConfig
+from .optim.muon import Muon as Muon
 from .optim.optimizers import make_optimizer as make_optimizer
+from .optim.scaled_adam import ScaledAdam as ScaledAdam
 from .optim.schedules import Progress as Progress
 from .optim.schedules import Schedule as Schedule
 from .recipe.corpus import AsrCorpus as AsrCorpus

@@ -191,6 +191,11 @@ class Settings:
         """A copy in which `values` win."""
         return Settings(self._groups, *self._layers, values)
 
+    def as_of(self, name: str) -> "Settings":
+        """The settings as they stood when a layer last set the option `name`."""
+        last = max((n for n, layer in enumerate(self._layers, 1) if name in layer), default=0)
+        return Settings(self._groups, *self._layers[:last])
+
     def __getitem__(self, group: type[Group]) -> Group:
         return from_values(group, {k: v for k, v in self._values.items() if not self.is_auto(k)})
 

@@ -16,7 +16,9 @@ from nunatak.optim.schedules import Progress, Schedule
 
 def rates(steps, batches_per_step=1, **options):
     schedule = Schedule(ScheduleConfig(**options))
-    places = [Progress(step=n, epochs=0, share=(n - 0.5) / steps) for n in range(1, steps + 1)]
+    places = [
+        Progress(step=n, epochs=0, share=(n - 0.5) / steps, epoch=1) for n in range(1, steps + 1)
+    ]
     return [schedule.factor(place) * schedule.scale(200, batches_per_step) for place in places]
 
 
@@ -57,7 +59,7 @@ def test_plateau_cuts_the_rate_after_its_patience():
     seen = []
     for is_best in (True, False, True, False, False, False, False):
         schedule.after_validation(is_best=is_best)
-        seen.append(schedule.factor(Progress(step=5000, epochs=1, share=0.5)))
+        seen.append(schedule.factor(Progress(step=5000, epochs=1, share=0.5, epoch=2)))
     assert seen == [1, 1, 1, 1, 0.5, 0.5, 0.25]
 
 

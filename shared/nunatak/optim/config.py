@@ -5,15 +5,24 @@ from typing import Literal
 
 from nunatak.config import option
 
+SCALED_ADAM_LR = 0.045  # Its rate is a share of each tensor's size, and so far above the others'.
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     """The optimiser."""
 
-    optimizer: Literal["adamw", "adam", "sgd"] = option(
-        "adamw", "The optimiser. sgd has a momentum of 0.9."
+    optimizer: Literal["adamw", "adam", "sgd", "muon", "scaled-adam"] = option(
+        "adamw",
+        "The optimiser. muon leaves embeddings, outputs and vectors to AdamW. sgd has a momentum "
+        "of 0.9.",
     )
-    lr: float = option(1e-3, "The peak learning rate.", at_least=0, replaces="lr_factor")
+    lr: float = option(
+        1e-3,
+        f"The peak learning rate. For scaled-adam the default is {SCALED_ADAM_LR}.",
+        at_least=0,
+        replaces="lr_factor",
+    )
     weight_decay: float = option(
         0.01, "The weight decay of matrices. Biases and norms get none.", at_least=0
     )
@@ -23,10 +32,19 @@ class OptimizerConfig:
 class ScheduleConfig:
     """The learning-rate schedule."""
 
-    schedule: Literal["cosine", "noam", "onecycle", "plateau"] = option(
+    schedule: Literal["cosine", "noam", "onecycle", "plateau", "eden"] = option(
         "cosine", "How the rate moves. All but onecycle begin with the warm-up."
     )
     warmup_steps: int = option(1000, "The steps that it takes to reach the peak rate.", at_least=1)
+    warmup_start: float = option(
+        0.5, "With --schedule eden, begin at this share of the rate.", at_least=0, at_most=1
+    )
+    lr_batches: float = option(
+        7500.0, "With --schedule eden, the rate falls markedly after so many steps.", at_least=1
+    )
+    lr_epochs: float = option(
+        3.5, "With --schedule eden, it also falls markedly after so many epochs.", at_least=0.01
+    )
     plateau_patience: int = option(
         2, "With --schedule plateau, sit out so many validations without a gain.", at_least=0
     )

@@ -1,17 +1,53 @@
 """The optimisers that --optimizer names."""
 
+import re
+from typing import Any
+
 import torch
+from torch import Tensor, nn
 
 from nunatak.optim.config import OptimizerConfig
+from nunatak.optim.muon import Muon
+from nunatak.optim.scaled_adam import ScaledAdam
+
+# These layers have a row or a column for each token or mel bin, and rare ones must stay rare.
+_OUTPUT_LAYER = re.compile(r"(.*\.)?(output|inter_outputs|feedbacks?|to_frames)(\.\d+)?")
+
+
+def optimizer_name(optimizer: torch.optim.Optimizer) -> str:
+    """What --optimizer calls it, or else the name of its class."""
+    return getattr(optimizer, "name", type(optimizer).__name__.lower())
+
+
+def hidden_matrices(task: nn.Module) -> set[Tensor]:
+    """The weights that mix a hidden layer's channels. A depthwise kernel mixes none."""
+    return {
+        parameter
+        for path, module in task.named_modules()
+        if not isinstance(module, nn.Embedding)
+        and (".encoder." in path or not _OUTPUT_LAYER.fullmatch(path))
+        for name, parameter in module.named_parameters(recurse=False)
+        if "weight" in name and parameter.ndim > 1 and min(parameter.shape[:2]) > 1
+    }
 
 
 def make_optimizer(task: torch.nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """An optimiser over the task's trainable parameters, with weight decay on matrices only."""
     trained = [parameter for parameter in task.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    if config.optimizer == "scaled-adam":  # It learns each tensor's size, and so needs no decay.
+        return ScaledAdam(trained, config.lr)
+    hidden = hidden_matrices(task) if config.optimizer == "muon" else set()
+    others = [parameter for parameter in trained if parameter not in hidden]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in others if p.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
     ]
+    if config.optimizer == "muon":
+        matrices: dict[str, Any] = {
+            "params": [parameter for parameter in trained if parameter in hidden]
+        }
+        as_adamw = [group | {"orthogonal": False} for group in groups]
+        return Muon([matrices, *as_adamw], config.lr, config.weight_decay)
     # A fused optimiser is the fastest, and skips a bad step without making the host wait.
     if config.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, config.lr, momentum=0.9, fused=True)

@@ -17,10 +17,19 @@ class Progress(NamedTuple):
     step: int  # Steps count from 1.
     epochs: float  # So many epochs are done, with the fraction of the current one.
     share: float  # This is the share of the whole run that is done, from 0 to 1.
+    epoch: int  # The step belongs to this epoch. Epochs count from 1.
 
 
 def _cosine(start: float, end: float, share: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+
+
+def _eden(config: ScheduleConfig, progress: Progress) -> float:
+    """Eden (Yao et al., 2024) does not depend on the run's length. It counts whole epochs."""
+    by_steps = (1 + (progress.step / config.lr_batches) ** 2) ** -0.25
+    by_epochs = (1 + ((progress.epoch - 1) / config.lr_epochs) ** 2) ** -0.25
+    warmed = min(1.0, progress.step / config.warmup_steps)
+    return by_steps * by_epochs * (config.warmup_start + (1 - config.warmup_start) * warmed)
 
 
 class Schedule:
@@ -41,6 +50,8 @@ class Schedule:
             return warm * _cosine(1, FINAL_LR_SHARE, share)
         if config.schedule == "plateau":
             return warm * config.plateau_factor**self._reductions
+        if config.schedule == "eden":
+            return _eden(config, progress)
         if config.schedule == "noam":
             return min(step / config.warmup_steps, math.sqrt(config.warmup_steps / step))
         if share < ONE_CYCLE_RISE:

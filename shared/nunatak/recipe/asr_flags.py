@@ -125,7 +125,7 @@ def _check(settings: Settings, flags: Flags) -> Settings:
         }
         settings = _check_model_flags(settings, flags).updated(paths)
     _check_loss_flags(settings, flags)
-    check_loop_flags(settings, flags)
+    settings = check_loop_flags(settings, flags)
     factor, schedule = settings[NoamConfig].lr_factor, settings[ScheduleConfig]
     if factor is None:
         return settings

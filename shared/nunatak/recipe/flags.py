@@ -11,7 +11,7 @@ from nunatak.config_files import config_layers, find_config
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.optim.config import ScheduleConfig
+from nunatak.optim.config import SCALED_ADAM_LR, OptimizerConfig, ScheduleConfig
 from nunatak.recipe.find import recipe_folder
 from nunatak.run import Folders
 from nunatak.training.config import SpeedConfig
@@ -83,13 +83,28 @@ def refuse_idle_flags(flags: Flags, causes: Mapping[str, Any]) -> None:
             raise UserError(f"{flag(name)} has no effect with {cause}. Leave one of them out.")
 
 
+def _with_fitting_rate(settings: Settings) -> Settings:
+    """ScaledAdam's rates are on a scale of their own, so none carries over to it or from it."""
+    is_scaled, was_scaled = (
+        each[OptimizerConfig].optimizer == "scaled-adam"
+        for each in (settings, settings.as_of("lr"))
+    )
+    if is_scaled == was_scaled:
+        return settings
+    return settings.updated({"lr": SCALED_ADAM_LR if is_scaled else OptimizerConfig.lr})
+
+
 def check_loop_flags(settings: Settings, flags: Flags) -> Settings:
     """Refuse those flags of any train.py that the other settings leave without effect."""
     speed, schedule = settings[SpeedConfig], settings[ScheduleConfig]
     if speed.cuda_graphs and settings[BatchingConfig].sampler != "plan":
         raise UserError("--cuda-graphs true needs the few batch shapes of --sampler plan.")
     no_plateau = schedule.schedule != "plateau" and f"--schedule {schedule.schedule}"
+    no_eden = schedule.schedule != "eden" and f"--schedule {schedule.schedule}"
+    is_scaled = settings[OptimizerConfig].optimizer == "scaled-adam"
     causes = {
+        **dict.fromkeys(("warmup_start", "lr_batches", "lr_epochs"), no_eden),
+        "weight_decay": is_scaled and flags.get("weight_decay") and "--optimizer scaled-adam",
         "max_duration": flags.get("batch_size") and "--batch-size",
         "compile_cache": not speed.compile and "--compile false",
         "warmup_steps": schedule.schedule == "onecycle" and "--schedule onecycle",
@@ -98,4 +113,4 @@ def check_loop_flags(settings: Settings, flags: Flags) -> Settings:
         "base_batch_size": schedule.lr_scaling == "none" and "--lr-scaling none",
     }
     refuse_idle_flags(flags, causes)
-    return settings
+    return _with_fitting_rate(settings)

@@ -19,6 +19,7 @@ from nunatak.config import from_values
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import try_writing, write_text
 from nunatak.logs import FILE_ONLY, log_to_file
+from nunatak.optim.optimizers import optimizer_name
 from nunatak.optim.schedules import Progress, Schedule
 from nunatak.precision import PrecisionConfig
 from nunatak.run import Run
@@ -71,7 +72,7 @@ class Trainer:
         self._config, self._hooks = run[TrainConfig], dict(hooks or {})
         if schedule.config.schedule == "plateau" and not data.can_validate:
             raise UserError("--schedule plateau needs a dev part. Prepare one, or use another.")
-        kind = type(optimizer).__name__.lower()
+        kind = optimizer_name(optimizer)
         if run.flags.get("optimizer", kind) != kind:
             raise UserError(
                 f"--optimizer has no effect, as this recipe builds {kind}. Leave it out."
@@ -230,8 +231,8 @@ class Trainer:
         self.task.step.fill_(position.step)
         epochs = step.epoch - 1 + step.epoch_share + 0.5 / step.epoch_steps
         share = config.share_done(position.step - 0.5, epochs)
-        factor = self._schedule.factor(Progress(step=position.step, epochs=epochs, share=share))
-        factor *= self._rate_scale
+        progress = Progress(step=position.step, epochs=epochs, share=share, epoch=step.epoch)
+        factor = self._schedule.factor(progress) * self._rate_scale
         ids = [name for batch in step.batches for name in batch.ids]
         seeds = [(config.seed, *seed) for seed in step.seeds]
         try:
