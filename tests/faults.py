@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -66,6 +67,12 @@ def killed_while_saving(name, moment):
 @fault
 def slow_reader(seconds, from_batch=1):
     _before(SpeechDataset, "__getitem__", lambda n, *_: n >= from_batch and time.sleep(seconds))
+
+
+@fault
+def short_default_timeout():
+    """A process group that is given no timeout then waits for 2 s, and not for 30 minutes."""
+    torch.distributed.distributed_c10d.default_pg_timeout = timedelta(seconds=2)
 
 
 @fault

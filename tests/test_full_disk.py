@@ -11,6 +11,7 @@ import threading
 
 import pytest
 
+from helpers import decode_command
 from nunatak.decoding.graph.build import cached_graph
 from nunatak.lm.train import train_ngram
 from nunatak.text.tokenizer import CharTokenizer
@@ -130,6 +131,16 @@ def test_a_full_disk_in_stage_1_is_named(on_disk, corpus, tmp_path, size):
     result = on_disk(SMALL_DISK.replace("16k", size), code)
     message = result.stderr.splitlines()[-1]
     assert message.startswith(f"error: {tmp_path / 'disk/data'}") and "free space" in message
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+
+
+def test_a_full_tmpdir_in_tuning_is_named(on_disk, trained_copy, tmp_path):
+    """Tuning keeps the model's outputs for dev in a temporary file, which has no name."""
+    command = decode_command(trained_copy, "--method", "ctc-beam-search", "--num-workers", "0")
+    code = f"os.execv(sys.executable, {list(map(str, command))!r})"
+    result = on_disk(SMALL_DISK, code, TMPDIR=str(tmp_path / "disk"))
+    message = result.stderr.splitlines()[-1]
+    assert message.startswith(f"error: {tmp_path / 'disk'}: ") and "free space" in message
     assert result.returncode == 1 and "Traceback" not in result.stderr
 
 

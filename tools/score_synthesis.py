@@ -16,6 +16,7 @@ from nunatak.audio.mel import MelConfig, griffin_lim
 from nunatak.config import option, parse_flags
 from nunatak.data.cuts import load_features, read_manifest
 from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, read_records, write_text
 from nunatak.logs import progress_bar
@@ -56,7 +57,7 @@ class Whisper:
         transformers.logging.disable_progress_bar()
         self._processor = transformers.AutoProcessor.from_pretrained(name)
         self._model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
-        self._model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model.to(pick_device(Placement()))
 
     def transcribe(self, clips: Sequence[np.ndarray]) -> list[str]:
         """Greedy, in English, with no prompt and no guard against a transcript that loops."""

@@ -39,7 +39,9 @@ if [[ $1 == nunatak ]]; then set -- -m "$@"; fi
 was_signalled=false
 trap 'was_signalled=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM
 
-srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$python" "$@" &
+# --gpus-per-task would hide each task's GPU from the others, and NCCL must see them all.
+srun --gpu-bind="${SLURM_GPU_BIND:-none}" \
+  ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$python" "$@" &
 srun_id=$!
 # A signal ends `wait` early, while the ranks are still saving.
 while kill -0 "$srun_id" 2>/dev/null; do wait "$srun_id"; done

@@ -1,10 +1,11 @@
-"""Find out how this process was started, and join its process group.
+"""Finds out how this process was started, and joins its process group.
 
 `setup_dist`, `cleanup_dist`, `get_rank`, `get_local_rank` and `get_world_size` take the
 arguments that icefall's do.
 """
 
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -19,12 +20,15 @@ import torch
 import torch.distributed as distributed
 
 from nunatak.errors import UserError
+from nunatak.gpus import gpu_problem
 
 __all__ = ["cleanup_dist", "get_local_rank", "get_rank", "get_world_size", "setup_dist"]
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_PORT = 12354
-_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # batch and interactive shells have step ids from here on
-_SIOCGIFADDR = 0x8915
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # Batch and interactive shells have step ids from here on.
+_SIOCGIFADDR = 0x8915  # This asks Linux for the address of a network interface.
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Placement:
     local_rank: int = 0
     address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
-    launcher_has_store: bool = False  # otherwise rank 0 listens on the port
+    launcher_has_store: bool = False  # If this is false, rank 0 listens on the port.
 
 
 def environment_number(name: str, default: int) -> int:
@@ -48,7 +52,7 @@ def environment_number(name: str, default: int) -> int:
 
 
 def _slurm_tasks() -> int:
-    """The tasks that srun started, this one among them. A job's own shell is no such task."""
+    """Count the tasks that srun started with this one. In a job's own shell there are none."""
     in_batch_shell = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     step = os.environ.get("SLURM_STEP_ID", "0")
     is_task = step.isdecimal() and int(step) < _FIRST_SPECIAL_SLURM_STEP and not in_batch_shell
@@ -61,8 +65,8 @@ def _slurm_first_node() -> str:
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
     if not nodes:
         return "127.0.0.1"
-    name = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]  # n[03-08,11],m1 -> n03
-    if shutil.which("scontrol"):  # a node's name in Slurm need not be a host name
+    name = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]  # n[03-08,11],m1 gives n03.
+    if shutil.which("scontrol"):  # A node's name in Slurm need not be a host name.
         answer = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True)
         for field in answer.stdout.split():
             if field.startswith("NodeAddr="):
@@ -71,32 +75,29 @@ def _slurm_first_node() -> str:
 
 
 def find_placement(port: int | None = None, local_rank: int | None = None) -> Placement | None:
-    """Where torchrun or srun put this process, or None if neither started it."""
+    """Return where torchrun or srun put this process, or None if neither started it."""
     address = os.environ.get("MASTER_ADDR")
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         placement = Placement(
-            "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else "environment",
-            environment_number("RANK", 0),
-            environment_number("WORLD_SIZE", 1),
-            environment_number("LOCAL_RANK", local_rank or 0),
-            address or "127.0.0.1",
-            environment_number("MASTER_PORT", port or DEFAULT_PORT),
-            os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            launcher="torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else "environment",
+            rank=environment_number("RANK", 0),
+            world_size=environment_number("WORLD_SIZE", 1),
+            local_rank=environment_number("LOCAL_RANK", local_rank or 0),
+            address=address or "127.0.0.1",
+            port=environment_number("MASTER_PORT", port or DEFAULT_PORT),
+            launcher_has_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         )
     elif _slurm_tasks() > 1:
         # Jobs that share a node need different ports, below the range that the kernel hands out.
-        job_port = (
-            15000
-            + (environment_number("SLURM_JOB_ID", 0) * 16 + environment_number("SLURM_STEP_ID", 0))
-            % 15000
-        )
+        job, step = environment_number("SLURM_JOB_ID", 0), environment_number("SLURM_STEP_ID", 0)
+        job_port = 15000 + (16 * job + step) % 15000
         placement = Placement(
-            "Slurm",
-            environment_number("SLURM_PROCID", 0),
-            _slurm_tasks(),
-            environment_number("SLURM_LOCALID", 0),
-            address or _slurm_first_node(),
-            environment_number("MASTER_PORT", port or job_port),
+            launcher="Slurm",
+            rank=environment_number("SLURM_PROCID", 0),
+            world_size=_slurm_tasks(),
+            local_rank=environment_number("SLURM_LOCALID", 0),
+            address=address or _slurm_first_node(),
+            port=environment_number("MASTER_PORT", port or job_port),
         )
     else:
         return None
@@ -109,49 +110,100 @@ def find_placement(port: int | None = None, local_rank: int | None = None) -> Pl
 
 
 def pick_device(placement: Placement, wanted: str = "auto") -> torch.device:
-    """This rank's GPU, made current, or the CPU."""
-    gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
+    """Return this rank's GPU, which becomes the current one, or else the CPU."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    gpus, index = torch.cuda.device_count(), placement.local_rank
+    if gpus and placement.launcher == "Slurm":
+        # Slurm can bind a task to some of the node's GPUs, which it then numbers from 0.
+        index %= gpus
+    elif gpus:
+        check_gpu_count(index + 1, wanted)
+    if problem := gpu_problem(index):
+        # Several ranks do not fall back, since those on other nodes may be waiting in NCCL.
+        if wanted == "cuda" or placement.world_size > 1:
+            raise UserError(f"{problem}\nTo do without the GPU, give --device cpu.")
+        logger.warning("%s\nThis runs on the CPU instead.", problem)
+        return torch.device("cpu")
     if gpus == 0:
         if wanted == "cuda":
             raise UserError("--device cuda was given, but torch sees no GPU. Run `nunatak doctor`.")
         return torch.device("cpu")
-    # With --gpus-per-task, Slurm shows each task its own GPU alone, as number 0.
-    is_bound = placement.launcher == "Slurm" and gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ
-    index = 0 if is_bound else placement.local_rank
-    check_gpu_count(index + 1, wanted)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 def check_gpu_count(ranks_on_node: int, wanted: str) -> None:
+    """Refuse to start more ranks than there are GPUs, unless they would all run on the CPU."""
     gpus = torch.cuda.device_count()
-    if wanted != "cpu" and ranks_on_node > gpus and (gpus or wanted == "cuda"):
+    if wanted != "cpu" and 0 < gpus < ranks_on_node:
         raise UserError(
             f"{ranks_on_node} ranks on this node need {ranks_on_node} GPUs, and torch sees {gpus}. "
             "Start fewer ranks (--world-size), check CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
 
 
-def _interface_towards(address: str) -> str | None:
-    """The network interface that reaches `address`. Connecting a UDP socket sends nothing."""
+def check_slurm_binding(
+    placement: Placement, device: torch.device, store: distributed.Store
+) -> None:
+    """Refuse a GPU that another task has taken. A task cannot tell that from the GPU's number."""
+    card = torch.cuda.get_device_properties(device).uuid
+    owner = int(store.compare_set(f"gpu/{card}", "", str(placement.rank)))
+    if owner != placement.rank:
+        raise UserError(
+            f"rank {owner} and rank {placement.rank} were given the same GPU. Ask Slurm for one "
+            "GPU for each task, as with --ntasks-per-node 8 --gpus-per-node 8."
+        )
+    if placement.local_rank == torch.cuda.device_count():  # This holds for one task of a node.
+        logger.warning(
+            "Slurm hides some of this node's GPUs from each task. If NCCL fails with "
+            "'invalid device ordinal', give srun --gpu-bind=none."
+        )
+
+
+def _address_towards(host: str) -> str:
+    """Return the IPv4 address from which this machine reaches `host`, or "" if it has none."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, DEFAULT_PORT))
-        own = socket.inet_aton(probe.getsockname()[0])
+        probe.connect((host, DEFAULT_PORT))  # Connecting a UDP socket sends nothing.
+        return probe.getsockname()[0]
+    return ""
+
+
+def _interface_with(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                request = struct.pack("256s", name.encode())
-                if fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24] == own:
+            with suppress(OSError):  # An interface need not have an address.
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
                     return name
+    return None
+
+
+def _gloo_interface(placement: Placement, store: distributed.Store) -> str | None:
+    """Choose the network interface on which the other ranks can reach this one.
+
+    It is the one that leads to rank 0. Debian's hosts file gives a machine's own name a loopback
+    address, though, so on rank 0's machine it is the one that leads to a rank elsewhere.
+    """
+    own = _address_towards(placement.address)
+    store.set(f"address/{placement.rank}", own)
+    if not own.startswith("127.") or placement.launcher == "spawn":
+        return _interface_with(own)
+    for rank in range(placement.world_size):
+        other = store.get(f"address/{rank}").decode()
+        if other and not other.startswith("127."):
+            return _interface_with(_address_towards(other))
     return None
 
 
 def init_group(
     placement: Placement, device: torch.device, store: distributed.Store, timeout: float
 ) -> None:
-    """Start the default process group: NCCL on GPUs, gloo on CPUs."""
+    """Start the default process group, with NCCL on GPUs and gloo on CPUs."""
+    if placement.launcher == "Slurm" and device.type == "cuda":
+        check_slurm_binding(placement, device, store)
     # Left alone, gloo listens where the host's name points, which is often a loopback address.
-    interface = _interface_towards(placement.address)
-    if interface and (interface != "lo" or placement.launcher == "spawn"):
+    if interface := _gloo_interface(placement, store):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     distributed.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
@@ -180,21 +232,17 @@ def setup_dist(
         if use_ddp_launch:
             raise UserError("use_ddp_launch needs torchrun or srun, and neither started this.")
         placement = Placement(
-            "spawn" if "MASTER_ADDR" not in os.environ else "environment",
-            rank or 0,
-            world_size or 1,
-            environment_number("LOCAL_RANK", rank or 0),
-            os.environ.get("MASTER_ADDR", "127.0.0.1"),
-            environment_number("MASTER_PORT", master_port or DEFAULT_PORT),
-            os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            launcher="spawn" if "MASTER_ADDR" not in os.environ else "environment",
+            rank=rank or 0,
+            world_size=world_size or 1,
+            local_rank=environment_number("LOCAL_RANK", rank or 0),
+            address=os.environ.get("MASTER_ADDR", "127.0.0.1"),
+            port=environment_number("MASTER_PORT", master_port or DEFAULT_PORT),
+            launcher_has_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         )
-    timeout = distributed.default_pg_timeout
-    init_group(
-        placement,
-        pick_device(placement),
-        open_store(placement, timeout.total_seconds(), wait_for_all=True),
-        timeout.total_seconds(),
-    )
+    timeout = distributed.default_pg_timeout.total_seconds()
+    device = pick_device(placement)
+    init_group(placement, device, open_store(placement, timeout, wait_for_all=True), timeout)
     global _joined_local_rank
     _joined_local_rank = placement.local_rank
 
@@ -227,6 +275,7 @@ _joined_local_rank: int | None = None
 
 
 def cleanup_dist() -> None:
+    """Leave the process group, if this process is in one."""
     global _joined_local_rank
     _joined_local_rank = None
     if distributed.is_initialized():
@@ -234,6 +283,7 @@ def cleanup_dist() -> None:
 
 
 def get_rank() -> int:
+    """Return this process's number among all ranks. It also works before `setup_dist`."""
     if distributed.is_initialized():
         return distributed.get_rank()
     return environment_number(
@@ -242,6 +292,7 @@ def get_rank() -> int:
 
 
 def get_local_rank() -> int:
+    """Return this process's number among the ranks of its node."""
     if _joined_local_rank is not None:
         return _joined_local_rank
     return environment_number(
@@ -250,6 +301,7 @@ def get_local_rank() -> int:
 
 
 def get_world_size() -> int:
+    """Return the number of ranks on all nodes together."""
     if distributed.is_initialized():
         return distributed.get_world_size()
     return environment_number("WORLD_SIZE", _slurm_tasks() or 1)

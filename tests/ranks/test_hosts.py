@@ -40,6 +40,22 @@ def test_eight_ranks_on_four_hosts_finish_an_epoch(launch, tmp_path):
     assert not list(tmp_path.glob("host-[123]/exp/*.pt"))
 
 
+def test_a_name_that_is_loopback_on_its_own_host(need, tmp_path):
+    """Debian's installer writes such a hosts file."""
+    need(can_make_hosts(), "network namespaces need root and iproute2")
+    nodes = []
+    for number, host in enumerate(network(2)):
+        hosts_file = tmp_path / f"hosts-{number}"
+        other = f"10.77.0.{2 - number} node{1 - number}"
+        hosts_file.write_text(f"127.0.0.1 localhost\n127.0.1.1 node{number}\n{other}\n")
+        become_node = f'hostname node{number} && mount --bind "$0" /etc/hosts && exec "$@"'
+        private = ["unshare", "--mount", "--uts", "sh", "-c", become_node, hosts_file]
+        command = [ROOT / "tools/launch_node.sh", number, 2, "cpu:1", "nunatak", "doctor"]
+        nodes.append(host.start(*private, *command, env={"MASTER_ADDR": "node0"}))
+    outputs = [finish(node) for node in nodes]
+    assert re.search(r"rank 1 +node1.*\nall-reduce +correct", outputs[0])
+
+
 def test_cut_link_ends_both_sides_and_the_run_resumes(launch, tmp_path):
     hosts, exp = network(2), tmp_path / "host-0/exp"
     flags = ["--save-every-n", 2, "--dist-timeout", 20]

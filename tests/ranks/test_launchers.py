@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import faults
 from forked import Ranks, assert_no_process_left
 from helpers import (
     NUNATAK,
@@ -123,6 +124,49 @@ def test_two_nodes_of_one_rank_equal_one_node_of_two(work, reference):
     outputs = [finish(node) for node in nodes]
     assert "Training finished" in outputs[1] and "Training" not in outputs[0]
     assert same_weights(work / "exp", reference)
+
+
+SLOW_SAVE = """
+import os, sys, time
+from pathlib import Path
+from nunatak.ranks.config import LaunchConfig
+from nunatak.ranks.launch import launch
+
+def work(group):
+    Path(f"ready-{group.rank}").touch()
+    while not group.sum([group.stop_requested])[0]:
+        time.sleep(0.05)
+    time.sleep(3)
+    Path(f"saved-{group.rank}").touch()
+    return 75
+
+sys.exit(launch(work, LaunchConfig(), stops_cleanly=True))
+"""
+# This is the node's launcher, with torchrun's default of 30 s cut to 1 s for the test's sake.
+HASTY_NODE = """
+import os, runpy
+get = os.environ.get
+os.environ.get = lambda name, default=None: get(name, "1" if "SHUTDOWN" in name else default)
+from torch.distributed.launcher import LaunchConfig
+assert LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1).shutdown_timeout == 1
+runpy.run_module("nunatak.ranks.node", run_name="__main__")
+"""
+
+
+def test_a_node_passes_sigusr1_on_and_waits_for_a_slow_save(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_SAVE)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    node = start(sys.executable, "-c", HASTY_NODE, 0, 1, 2, "slow.py", env=meeting, cwd=tmp_path)
+    wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2, node)
+    node.send_signal(signal.SIGUSR1)
+    assert "Traceback" not in finish(node, status=75)
+    assert len(list(tmp_path.glob("saved-*"))) == 2
+
+
+def test_the_gloo_side_group_waits_as_long_as_dist_timeout(work):
+    """Rank 0 waits for rank 1's data in that group, for longer than torch's default allows."""
+    plan = {0: faults.short_default_timeout(), 1: faults.slow_reader(4)}
+    assert "Training finished" in Ranks(work, "--max-steps", 1, faults=plan).succeed()
 
 
 def test_node_that_never_joins_is_named(work):

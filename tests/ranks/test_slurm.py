@@ -2,6 +2,7 @@
 
 import re
 import socket
+import sys
 
 import pytest
 
@@ -34,7 +35,10 @@ SlurmdLogFile={folder}/%n.log
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=n1 NodeAddr=127.0.0.1 Port=17001
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+GresTypes=gpu
+NodeName=n1 NodeAddr=127.0.0.1 Port=17001 CPUs=2 Gres=gpu:2
 NodeName=n2 NodeAddr=127.0.0.1 Port=17002
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
@@ -55,6 +59,9 @@ def slurm(need, tmp_path_factory):
         (folder / name).mkdir()
     name = socket.gethostname().split(".")[0]
     (folder / "slurm.conf").write_text(CONFIGURATION.format(host=name, folder=folder))
+    # Slurm hands out any device files as GPUs, and names them in CUDA_VISIBLE_DEVICES.
+    devices = [f"NodeName=n1 Name=gpu File=/dev/{file}\n" for file in ("zero", "full")]
+    (folder / "gres.conf").write_text("".join(devices))
     options = {"env": {"SLURM_CONF": folder / "slurm.conf"}, "cwd": folder}
     run("mungekey", "-c", "-k", folder / "key")
     files = {
@@ -80,6 +87,44 @@ def slurm(need, tmp_path_factory):
     for daemon in reversed(daemons):
         daemon.terminate()
         daemon.wait()
+
+
+# A task's torch sees the cards that Slurm shows it. The script prints the one that it takes.
+PICK_GPU = """
+import os, types, torch
+from nunatak import dist
+from nunatak.errors import UserError
+from nunatak.ranks.roll_call import roll_call
+cards = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+torch.cuda.device_count = lambda: len(cards)
+torch.cuda.set_device = dist.gpu_problem = lambda index: None
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=cards[device.index])
+init = torch.distributed.init_process_group
+torch.distributed.init_process_group = lambda backend, **options: init("gloo", **options)
+placement = dist.find_placement()
+store, device = roll_call(placement, 100), dist.pick_device(placement)
+try:
+    dist.init_group(placement, device, store, 5)
+    print(f"took card {cards[device.index]} of {len(cards)}")
+except (UserError, RuntimeError) as error:
+    print(error)
+"""
+
+
+def test_each_task_gets_a_gpu_of_its_own_however_slurm_binds_them(slurm, tmp_path):
+    (script := tmp_path / "pick_gpu.py").write_text(PICK_GPU)
+    srun = ["srun", "-N1", "-n2"]
+    output = slurm(*srun, "--gpus=2", "--gpu-bind=single:1", sys.executable, script)
+    assert sorted(re.findall(r"card (\d of \d)", output)) == ["0 of 1", "1 of 1"]
+    assert output.count("--gpu-bind=none") == 1
+
+    assert "were given the same GPU" in slurm(*srun, "--gpus=1", sys.executable, script)
+
+    log = tmp_path / "job.txt"
+    flags = ["-N1", "-n2", "--gpus-per-task=1", "-o", log]
+    slurm("sbatch", *flags, ROOT / "tools/slurm.sbatch", script)
+    wait_until(lambda: not slurm("squeue", "-h"))
+    assert sorted(re.findall(r"card (\d of \d)", log.read_text())) == ["0 of 2", "1 of 2"]
 
 
 def test_job_saves_and_requeues_on_preemption_and_at_its_time_limit(slurm, work):

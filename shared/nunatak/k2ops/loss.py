@@ -10,7 +10,7 @@ _OUTPUT_BEAM = 1e4
 
 
 def ctc_loss(log_probs: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
-    """Each utterance's loss, (batch,). It is infinite, with no gradient, if no alignment fits.
+    """Return the losses, (batch,). One is infinite, with no gradient, if no alignment fits.
 
     `log_probs` is (batch, frames, vocabulary) with blank 0, and `targets` is (batch, tokens),
     padded. Both lengths are (batch,), on the CPU, in any order.

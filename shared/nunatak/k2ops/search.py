@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import _k2
 import k2
 import torch
 from torch import Tensor
 
-# Word sequences matched against a lattice at once, which bounds the memory of a long utterance.
+# So many word sequences are matched against a lattice at once, which bounds the memory needed.
 _SEQUENCES_AT_ONCE = 25
-_BACK_OFF = 1 << 30  # a label that no word has
+_BACK_OFF = 1 << 30  # No word has this label.
 
 
 class ScoredPath(NamedTuple):
     """A path through a lattice, with its acoustic and language-model scores in natural logs."""
 
-    labels: list[int]  # words of the graph, or tokens where there is no graph
+    labels: list[int]  # These are words of the graph, or tokens where there is no graph.
     am_score: float
-    lm_score: float  # before scaling
+    lm_score: float  # This is the score before scaling.
 
 
 class K2Decoder:
@@ -53,11 +55,21 @@ class K2Decoder:
         self._second_lm = k2.arc_sort(k2.add_epsilon_self_loops(lm))
         self._second_lm_words = words
 
+    def runs_on(self, device: str) -> bool:
+        """Tell whether this k2 and its torch both have machine code for a GPU, such as `cuda:0`."""
+        if not (k2.with_cuda and torch.cuda.is_available()):
+            return False
+        major, minor = torch.cuda.get_device_capability(device)
+        # Machine code runs on cards of its own major version, from its minor version on.
+        fitting = re.compile(rf"sm_{major}[0-{minor}](?!\d)")
+        torch_code, k2_code = " ".join(torch.cuda.get_arch_list()), _k2.version.cmake_cuda_flags
+        return bool(fitting.search(torch_code) and fitting.search(k2_code))
+
     def search_topology(
         self, log_probs: Tensor, lengths: list[int], device: str
     ) -> list[list[ScoredPath]]:
-        """The best path of each utterance through the CTC topology."""
-        log_probs = log_probs.to(_usable(device))
+        """Return the best path of each utterance through the CTC topology."""
+        log_probs = log_probs.to(device)
         # The standard topology is quadratic in the vocabulary. This one takes the same frame
         # labels, and `unique_consecutive` below reads them as the standard one would.
         topology = k2.ctc_topo(log_probs.size(2) - 1, modified=True, device=log_probs.device)
@@ -76,7 +88,7 @@ class K2Decoder:
                 continue
             path = k2.shortest_path(lattice, use_double_scores=True)
             tokens = _emitted(path.labels.unique_consecutive())
-            results.append([ScoredPath(tokens, _total(path.scores), 0.0)])
+            results.append([ScoredPath(labels=tokens, am_score=_total(path.scores), lm_score=0.0)])
         return results
 
     def search_graph(
@@ -95,7 +107,7 @@ class K2Decoder:
         An utterance whose lattice is empty gets an empty list.
         `rescore` says what the second LM scores: "lattice", "paths" or None.
         """
-        log_probs = log_probs.to(_usable(device))
+        log_probs = log_probs.to(device)
         self._hlg = self._hlg.to(log_probs.device)
         if lm_scale != self._hlg_scale:
             self._hlg.scores = self._hlg.lm_scores * lm_scale
@@ -118,7 +130,7 @@ class K2Decoder:
         return results
 
     def _rescored(self, lattices: k2.Fsa, lm_scale: float) -> k2.Fsa:
-        """The same paths of words, with the second LM's scores in place of the first's."""
+        """Return the same paths of words, with the second LM's scores in place of the first's."""
         # The LM backs off while the lattice waits in a loop.
         waiting, origins = k2.add_epsilon_self_loops(lattices, ret_arc_map=True)
         words = waiting.labels
@@ -138,18 +150,13 @@ class K2Decoder:
         return [path._replace(lm_score=rescored[i].lm_score) for i, path in enumerate(paths)]
 
 
-def _usable(device: str) -> torch.device:
-    """`device`, unless this build of k2 or torch is for the CPU alone."""
-    return torch.device(device if k2.with_cuda and torch.cuda.is_available() else "cpu")
-
-
 def _frames(log_probs: Tensor, lengths: list[int]) -> k2.DenseFsaVec:
     segments = [[i, 0, length] for i, length in enumerate(lengths)]
     return k2.DenseFsaVec(log_probs, torch.tensor(segments, dtype=torch.int32))
 
 
 def _split(lattices: k2.Fsa) -> Iterator[k2.Fsa | None]:
-    """Each lattice as a batch of one, or None if it has no path.
+    """Yield each lattice as a batch of one, or None if it has no path.
 
     Working on them separately keeps a result independent of its batch, and keeps an empty lattice
     from failing the others.
@@ -161,7 +168,7 @@ def _split(lattices: k2.Fsa) -> Iterator[k2.Fsa | None]:
 
 
 def _relabelled(fsas: k2.Fsa, labels: Tensor) -> k2.Fsa:
-    """A copy with other labels. k2 caches properties, so labels must not change in place."""
+    """Return a copy with other labels. k2 caches properties, so they must not change in place."""
     arcs = fsas.arcs.clone()
     arcs.values()[:, 2] = labels
     copy = k2.Fsa(arcs)
@@ -180,14 +187,17 @@ def _intersect(one: k2.Fsa, many: k2.Fsa) -> k2.Fsa:
 def _best_paths(lattices: k2.Fsa) -> list[ScoredPath]:
     best = k2.shortest_path(lattices, use_double_scores=True)
     shape = best.arcs.shape()
-    edges = shape.row_splits(2)[shape.row_splits(1).long()]  # each path's first arc
+    edges = shape.row_splits(2)[shape.row_splits(1).long()]  # These are the paths' first arcs.
     sizes = edges.diff().tolist()
     words, am, lm = (values.split(sizes) for values in (best.words, best.am_scores, best.lm_scores))
-    return [ScoredPath(_emitted(words[i]), _total(am[i]), _total(lm[i])) for i in range(len(sizes))]
+    return [
+        ScoredPath(labels=_emitted(words[i]), am_score=_total(am[i]), lm_score=_total(lm[i]))
+        for i in range(len(sizes))
+    ]
 
 
 def _sample_words(lattice: k2.Fsa, num_paths: int, nbest_scale: float) -> list[list[int]]:
-    """The distinct word sequences of sampled paths. A smaller scale gives more of them."""
+    """Return the distinct word sequences of sampled paths. A smaller scale gives more of them."""
     flattened = _relabelled(lattice, lattice.labels)
     flattened.scores = lattice.scores * nbest_scale
     # Despite its name this draws at evenly spaced quantiles, so the result is repeatable.

@@ -34,7 +34,7 @@ def send(pipe: Any, message: dict[str, Any]) -> None:
 
 
 def receive(pipe: Any) -> dict[str, Any]:
-    """The next message. Raises EOFError if the other side has gone."""
+    """Return the next message. Raise EOFError if the other side has gone."""
     line = pipe.readline()
     if not line.endswith(b"\n"):
         raise EOFError
@@ -48,7 +48,7 @@ def receive(pipe: Any) -> dict[str, Any]:
 
 
 def _memory(tensor: Tensor) -> Any:
-    """A contiguous tensor's bytes, with no copy, and without numpy, which old torches may lack."""
+    """View a contiguous tensor's bytes without numpy, which k2's environment may lack."""
     size = tensor.numel() * tensor.element_size()
     return (ctypes.c_char * size).from_address(tensor.data_ptr())
 
@@ -61,11 +61,11 @@ def _exit_with(parent: int) -> None:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what k2 prints must not land among the replies
-    decoder = importlib.import_module("search").K2Decoder()  # the file beside this script
+    os.dup2(2, 1)  # What k2 prints must not land among the replies.
+    decoder = importlib.import_module("search").K2Decoder()  # That file lies beside this script.
     send(replies, {"result": "ready"})
     while True:
         try:

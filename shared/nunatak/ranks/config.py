@@ -17,20 +17,20 @@ class LaunchConfig:
         scope="call",
     )
     device: Literal["auto", "cpu", "cuda"] = option(
-        "auto", "The device to compute on.", scope="call"
+        "auto", "Compute on this device. auto takes a GPU if torch can use one.", scope="call"
     )
     use_multi_node: bool = option(
         False, "Fail unless torchrun or srun started this process.", scope="call"
     )
     master_port: int | None = option(
         None,
-        "The port where the ranks meet. MASTER_PORT wins, and a local run picks a free one.",
+        "The ranks meet at this port. MASTER_PORT wins, and a local run picks a free one.",
         at_least=1,
         at_most=65535,
         scope="call",
     )
     local_rank: int | None = option(
-        None, "This process's GPU, if its launcher sets no LOCAL_RANK.", at_least=0, scope="call"
+        None, "Use this GPU, unless the launcher sets LOCAL_RANK.", at_least=0, scope="call"
     )
     dist_timeout: float = option(
         600.0,

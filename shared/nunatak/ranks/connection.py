@@ -23,13 +23,13 @@ def describe_connection(group: Group) -> Iterator[tuple[str, str]]:
     for rank, place in enumerate(places):
         yield f"rank {rank}", place
     seconds = []
-    for _ in range(1 + TEST_ROUNDS):  # the first round opens the connections
+    for _ in range(1 + TEST_ROUNDS):  # The first round opens the connections.
         values = torch.full((TEST_BYTES // 4,), group.rank + 1.0, device=group.device)
         group.barrier()
         started = time.perf_counter()
         with group.watch("testing all-reduce", meets_peers=True):
             distributed.all_reduce(values)
-            values[0].item()  # waits for the device
+            values[0].item()  # Reading a value waits for the device.
         seconds.append(time.perf_counter() - started)
         if not values.eq(size * (size + 1) / 2).all():
             raise UserError("all-reduce gave a wrong sum. Check this node's network and drivers.")

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -12,37 +13,44 @@ import torch.distributed as distributed
 from nunatak.config import flag
 from nunatak.dist import Placement
 from nunatak.errors import UserError
+from nunatak.ranks.config import LaunchConfig
 from nunatak.ranks.roll_call import name_all
 from nunatak.ranks.watchdog import Watchdog
 
 Value = TypeVar("Value")
-_CHUNK_BYTES = 1 << 26  # each piece of a large broadcast gets the whole timeout
+_CHUNK_BYTES = 1 << 26  # Each piece of a large broadcast gets the whole timeout.
 _MEETING_SECONDS = 0.3
 
 
 class Group:
     """All the ranks of a run, as one of them sees them.
 
-    Its messages travel over gloo in host memory, so they never make a GPU wait.
+    Its messages travel in host memory, over a gloo group beside the one that sums the gradients,
+    so they never make a GPU wait. A message fails after `timeout` seconds.
     """
 
     def __init__(
-        self, placement: Placement, device: torch.device, watchdog: Watchdog | None = None
+        self,
+        placement: Placement,
+        device: torch.device,
+        watchdog: Watchdog | None = None,
+        timeout: float = LaunchConfig.dist_timeout,
     ) -> None:
         self.rank = placement.rank
         self.world_size = placement.world_size
         self.launcher = placement.launcher
         self.device = device
-        self.stop_requested = False  # set by a signal to this rank alone
+        self.stop_requested = False  # A signal sets this, on the rank that gets it.
         self._watchdog = watchdog
         self._watched = threading.RLock()  # The watchdog times one activity at once.
         self._host_group: Any = None
-        if self.world_size > 1 and device.type == "cuda":
-            self._host_group = distributed.new_group(backend="gloo")
+        if self.world_size > 1:  # A new group does not inherit the default group's timeout.
+            limit = timedelta(seconds=timeout)
+            self._host_group = distributed.new_group(backend="gloo", timeout=limit)
 
     @property
     def is_leader(self) -> bool:
-        """Global rank 0, the only one that writes shared files."""
+        """The leader is rank 0, which alone writes the files that all ranks share."""
         return self.rank == 0
 
     @contextmanager
@@ -85,6 +93,7 @@ class Group:
         return self.watch("waiting for the other ranks", meets_peers=True)
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Return the sum of each value over all ranks."""
         if self.world_size == 1:
             return list(values)
         total = torch.tensor(values, dtype=torch.float64)
@@ -96,7 +105,7 @@ class Group:
         self.sum([0.0])
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
+        """Return the values of all ranks, in the order of the ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
             with self._meeting():
@@ -104,7 +113,7 @@ class Group:
         return values
 
     def broadcast(self, value: Value) -> Value:
-        """The leader's value."""
+        """Return the leader's value."""
         box = [value]
         if self.world_size > 1:
             with self._meeting():
@@ -112,14 +121,14 @@ class Group:
         return box[0]
 
     def broadcast_bytes(self, data: bytes) -> bytes:
-        """The leader's bytes, which may be gigabytes."""
+        """Return the leader's bytes, which may be gigabytes."""
         starts = range(0, self.broadcast(len(data)), _CHUNK_BYTES)
         return b"".join(self.broadcast(data[start : start + _CHUNK_BYTES]) for start in starts)
 
     def fail_together(self, message: str) -> NoReturn:
-        """For an error that all ranks have found: the leader reports it, so that none is blamed."""
+        """End with an error that all ranks found. The leader reports it, so none is blamed."""
         if not self.is_leader:
-            self.barrier()  # never completes: the leader's verdict ends this rank
+            self.barrier()  # This never returns, because the leader's verdict ends this rank.
         raise UserError(message)
 
     def check_agreement(self, facts: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Run a function on every rank: in this process, by spawning, or under torchrun or srun."""
+"""Runs a function on every rank: in this process, by spawning, or under torchrun or srun."""
 
 import logging
 import os
@@ -25,8 +25,8 @@ from nunatak.ranks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
-Work = Callable[[Group], int]  # returns the exit status
-BACKEND_EXTRA_SECONDS = 25  # the watchdog, which can name a rank, must fire before the back end
+Work = Callable[[Group], int]  # It returns the exit status.
+BACKEND_EXTRA_SECONDS = 25  # The watchdog, which can name a rank, must fire before the back end.
 SURVIVOR_GRACE_SECONDS = 8
 
 
@@ -49,18 +49,18 @@ def _run_rank(
     placement: dist.Placement, work: Work, config: LaunchConfig, stops_cleanly: bool
 ) -> int:
     log_to_terminal(logging.INFO if placement.rank == 0 else logging.WARNING)
-    device = dist.pick_device(placement, config.device)
     is_alone = placement.world_size == 1
     if not is_alone and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1)  # as torchrun does; sums then round alike under every launcher
+        torch.set_num_threads(1)  # torchrun does this, and sums must round alike without it.
     store = distributed.HashStore() if is_alone else roll_call(placement, config.dist_timeout)
     watchdog = Watchdog(store, placement, config.dist_timeout)
     try:
+        device = dist.pick_device(placement, config.device)
+        timeout = config.dist_timeout + BACKEND_EXTRA_SECONDS
         with watchdog.watch("connecting to the other ranks", meets_peers=True):
             if not is_alone:
-                timeout = config.dist_timeout + BACKEND_EXTRA_SECONDS
                 dist.init_group(placement, device, store, timeout)
-            group = Group(placement, device, watchdog)
+            group = Group(placement, device, watchdog, timeout)
         if stops_cleanly:
             for number in process.STOP_SIGNALS:
                 signal.signal(number, lambda *_: setattr(group, "stop_requested", True))
@@ -73,7 +73,7 @@ def _run_rank(
         raise
     finally:
         watchdog.close()
-    group.barrier()  # the store may go only when no watchdog is left to miss it
+    group.barrier()  # The store may go only when no watchdog is left to miss it.
     dist.cleanup_dist()
     return status
 
@@ -89,14 +89,14 @@ def _spawn(work: Work, config: LaunchConfig, stops_cleanly: bool) -> int:
     dist.check_gpu_count(config.world_size, config.device)
     log_to_terminal()
     port = dist.environment_number("MASTER_PORT", config.master_port or 0)
-    placement = dist.Placement("spawn", world_size=config.world_size, port=port)
+    placement = dist.Placement(launcher="spawn", world_size=config.world_size, port=port)
     try:
         store = dist.open_store(placement, config.dist_timeout)
     except UserError:
         store = dist.open_store(replace(placement, port=0), config.dist_timeout)
         logger.warning("Port %d is in use, so the ranks meet at port %d.", port, store.port)
     placement = replace(placement, port=store.port, launcher_has_store=True)
-    resource_tracker.ensure_running()  # starting it would unblock the signals held below
+    resource_tracker.ensure_running()  # Starting it later would unblock the signals held below.
     with process.stop_signals_held():
         arguments = (os.getpid(), placement, work, config, stops_cleanly)
         ranks = mp.spawn(_spawned, arguments, config.world_size, join=False).processes
@@ -111,6 +111,7 @@ def _spawn(work: Work, config: LaunchConfig, stops_cleanly: bool) -> int:
 
 
 def _wait(ranks: list[Any]) -> int:
+    """Return the run's exit status. Once a rank has failed, the others get a few seconds to end."""
     deadline = None
     running = dict(enumerate(ranks))
     while running and (deadline is None or time.monotonic() < deadline):
@@ -121,7 +122,7 @@ def _wait(ranks: list[Any]) -> int:
                 logger.error("rank %d was ended by %s.", number, signal.Signals(-status).name)
             if status not in (0, EXIT_UNFINISHED):
                 deadline = deadline or time.monotonic() + SURVIVOR_GRACE_SECONDS
-    for rank in running.values():  # frozen, or waiting for one that is
+    for rank in running.values():  # These are frozen, or wait for a rank that is.
         rank.kill()
         rank.join()
     return 1 if deadline else max(rank.exitcode for rank in ranks)

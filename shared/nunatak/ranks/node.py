@@ -1,10 +1,12 @@
-"""One node's launcher: a roll call of the nodes, then torchrun. `tools/launch_node.sh` runs it.
+"""Waits for all nodes, then starts this one's ranks with torchrun, for `tools/launch_node.sh`.
 
 Usage: python -m nunatak.ranks.node NODE_RANK NUM_NODES RANKS_ON_NODE SCRIPT [FLAGS]
 """
 
 import logging
+import math
 import os
+import signal
 import sys
 
 import torch
@@ -15,7 +17,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from nunatak.config import Parser
 from nunatak.dist import Placement, environment_number
 from nunatak.errors import EXIT_UNFINISHED, UserError, report_errors
+from nunatak.gpus import gpu_problem
 from nunatak.ranks.config import LaunchConfig
+from nunatak.ranks.process import STOP_SIGNALS
 from nunatak.ranks.roll_call import roll_call
 
 
@@ -27,16 +31,28 @@ def main() -> int:
     timeout = LaunchConfig(**given).dist_timeout
     address, port = os.environ["MASTER_ADDR"], environment_number("MASTER_PORT", 0)
     if os.environ.get("CUDA_VISIBLE_DEVICES") and (gpus := torch.cuda.device_count()) < ranks:
-        raise UserError(
-            f"GPUS names {ranks} GPUs, and torch sees {gpus} of them. Check the list, or use cpu:N."
-        )
+        advice = gpu_problem(0) or "Check the list, or use cpu:N."
+        raise UserError(f"GPUS names {ranks} GPUs, and torch sees {gpus} of them. {advice}")
     # torchrun would wait 15 minutes for a missing node, and not say which. It shares this store.
-    store = roll_call(Placement("torchrun", node, nodes, 0, address, port), timeout, "node")
-    logging.disable(logging.ERROR)  # the ranks say what went wrong, and say it better
-    layout = [f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={ranks}"]
-    layout += [f"--master-addr={address}", f"--master-port={port}"]
+    place = Placement(launcher="torchrun", rank=node, world_size=nodes, address=address, port=port)
+    store = roll_call(place, timeout, "node")
+    logging.disable(logging.ERROR)  # The ranks say what went wrong, and they know more about it.
+    # After a signal, torchrun gives the ranks only 30 s by default. They finish their step and then
+    # save, and each of the two may take --dist-timeout. torch 2.11 has no flag for this.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(2 * timeout)))
+    passed_on = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
+    arguments = [
+        f"--nnodes={nodes}",
+        f"--node-rank={node}",
+        f"--nproc-per-node={ranks}",
+        f"--master-addr={address}",
+        f"--master-port={port}",
+        f"--signals-to-handle={','.join(number.name for number in passed_on)}",
+    ]
+    if script == "nunatak":
+        arguments.append("--module")
     try:
-        torchrun.main([*layout, *["--module"] * (script == "nunatak"), script, *flags])
+        torchrun.main([*arguments, script, *flags])
     except SignalException:
         return EXIT_UNFINISHED
     except ChildFailedError as error:

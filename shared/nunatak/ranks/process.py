@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-WANTED_OPEN_FILES = 65536  # every tensor from a loader worker travels as a file descriptor
+WANTED_OPEN_FILES = 65536  # Every tensor from a loader worker travels as a file descriptor.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -48,5 +48,6 @@ def exit_now(message: str | None) -> NoReturn:
     """Fail from any thread, without the clean-up that would wait for a lost peer."""
     if message:
         with suppress(OSError):
-            os.write(2, ("\n" * os.isatty(2) + f"error: {message}\n").encode(errors="replace"))
+            start = "\n" if os.isatty(2) else ""  # A terminal may be showing a progress bar.
+            os.write(2, f"{start}error: {message}\n".encode(errors="replace"))
     os._exit(1)

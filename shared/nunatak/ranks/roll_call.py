@@ -1,4 +1,4 @@
-"""Wait until all have joined, and name those who never do.
+"""Waits until all ranks, or all nodes, have joined, and names those that never do.
 
 torch's own wait says only how many came. A restarted run may also meet the store of its last
 attempt, so each attempt works under a fresh prefix, which number 0 hands out.
@@ -17,12 +17,12 @@ from nunatak.errors import UserError
 from nunatak.ranks.process import exit_now
 
 POLL_SECONDS = 0.05
-GRACE_SECONDS = 5  # number 0 gives its verdict before the others give up
-LINGER_SECONDS = 1.2  # keeps the store up while the others read a verdict
+GRACE_SECONDS = 5  # The others wait this much longer, so that number 0 gives its verdict first.
+LINGER_SECONDS = 1.2  # The store stays up this long, so that the others can read a verdict.
 
 
 def name_all(noun: str, numbers: Sequence[int]) -> str:
-    """`rank 3`, or `rank 1, rank 2 and 9 more`."""
+    """Return a phrase such as `rank 3`, or `rank 1, rank 2 and 9 more`."""
     more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
     return ", ".join(f"{noun} {number}" for number in numbers[:8]) + more
 
@@ -78,6 +78,7 @@ def _never_joined(noun: str, absent: Sequence[int], timeout: float) -> str:
 def _call(
     store: distributed.Store, size: int, deadline: float, noun: str, timeout: float
 ) -> distributed.Store:
+    """Play number 0's part: give each newcomer this attempt's prefix, and post the outcome."""
     prefix = os.urandom(8).hex()
     attempt = distributed.PrefixStore(prefix, store)
     attempt.set("size", str(size))
@@ -98,6 +99,7 @@ def _call(
 def _answer(
     store: distributed.Store, placement: Placement, deadline: float, noun: str, timeout: float
 ) -> distributed.Store | None:
+    """Play any other number's part. Return None if number 0 never hands out the prefix."""
     token = os.urandom(8).hex()
     store.set(f"hello/{placement.rank}", token)
     prefix = _wait_for(store, f"welcome/{token}", deadline)

@@ -27,17 +27,21 @@ from nunatak.ranks.roll_call import LINGER_SECONDS, name_all
 logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.4
-SILENCE_SECONDS = 3.0  # a rank with no beat for this long is dead, frozen or cut off
+SILENCE_SECONDS = 3.0  # A rank with no beat for this long is dead, frozen or cut off.
 RESUME_ADVICE = "Run the same command to resume."
 
 
 class Beat(NamedTuple):
+    """One heartbeat of a rank."""
+
     number: int
-    meetings: int  # collectives that the rank has entered
+    meetings: int  # The rank has entered so many collectives.
     activity: str
 
 
 class Watchdog:
+    """Watches one rank from two threads, and ends its process when the run cannot go on."""
+
     def __init__(self, store: distributed.Store, placement: Placement, timeout: float) -> None:
         self._store = store
         self._placement = placement
@@ -60,8 +64,9 @@ class Watchdog:
 
     @contextmanager
     def watch(self, activity: str, *, meets_peers: bool) -> Iterator[None]:
-        """Around work that must end within the timeout."""
-        self._meetings += meets_peers
+        """Put this around work that must end within the timeout."""
+        if meets_peers:
+            self._meetings += 1
         self._activity, self._waiting_since = activity, time.monotonic()
         try:
             yield
@@ -80,11 +85,13 @@ class Watchdog:
             thread.join(SILENCE_SECONDS)
 
     def _talk(self) -> None:
+        """Write this rank's beats to the store, and exchange verdicts through it."""
         store, rank = self._store, self._placement.rank
         keys = [f"beat/{r}" for r in range(self._placement.world_size)]
         try:
             for number in itertools.count():
-                store.set(keys[rank], json.dumps(Beat(number, self._meetings, self._activity)))
+                beat = Beat(number=number, meetings=self._meetings, activity=self._activity)
+                store.set(keys[rank], json.dumps(beat))
                 if self._proposal:
                     store.compare_set("verdict", "", self._proposal)
                 if self._verdict is None and store.check(["verdict"]):
@@ -101,15 +108,16 @@ class Watchdog:
 
     def _read_beat(self, key: str) -> Beat:
         if not self._store.check([key]):
-            return Beat(-1, 0, "starting")
+            return Beat(number=-1, meetings=0, activity="starting")
         return Beat(*json.loads(self._store.get(key)))
 
     def _judge(self) -> None:
+        """End the process on any rank's verdict, and propose one if this rank is in trouble."""
         awake = time.monotonic()
         patience_from = awake
         while not self._closed.wait(0.1):
             now = time.monotonic()
-            if now - awake > SILENCE_SECONDS:  # this process was suspended, as by Ctrl-Z
+            if now - awake > SILENCE_SECONDS:  # This process was suspended, as by Ctrl-Z.
                 patience_from = now
             awake = now
             if self._verdict:
@@ -154,7 +162,7 @@ class Watchdog:
         )
 
     def _fresh_beats(self, delay: float) -> list[Beat]:
-        """Every rank's beat after `delay` seconds, or none if the store does not answer."""
+        """Return every rank's beat after `delay` seconds, or none if the store does not answer."""
         start = time.monotonic()
         self._wants_beats = True
         while not (self._verdict or self._store_is_gone):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as distributed
 
 import nunatak
+from nunatak.gpus import gpu_problem
 from nunatak.ranks.process import usable_cores
 
 REQUIRED = ("torch", "lhotse", "lilcom", "sentencepiece", "kaldialign", "kaldi-decoder")
@@ -33,27 +34,27 @@ def has_required_packages() -> bool:
     return all(map(_version, REQUIRED))
 
 
+def _describe_gpus() -> Iterator[tuple[str, str]]:
+    if not torch.cuda.device_count():
+        cuda = torch.version.cuda
+        cause = f"CUDA {cuda} finds none" if cuda else "torch has no CUDA"
+        yield "GPU", gpu_problem(0) or f"none ({cause}); training runs on the CPU"
+    for number in range(torch.cuda.device_count()):
+        if problem := gpu_problem(number):
+            yield f"GPU {number}", problem
+            continue
+        gpu = torch.cuda.get_device_properties(number)
+        gibibytes, precision = gpu.total_memory / 2**30, "bf16" if gpu.major >= 8 else "fp32"
+        yield f"GPU {number}", f"{gpu.name}, {gibibytes:.0f} GiB, trains in {precision}"
+
+
 def describe_machine() -> Iterator[tuple[str, str]]:
     """Yield the report's rows, each as a name and a text."""
     yield "nunatak", f"{nunatak.__version__}, Python {platform.python_version()}"
     yield "CPU", f"{usable_cores()} cores, {platform.machine()}"
-    for number in range(torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(number)
-        precision = "bf16" if gpu.major >= 8 else "fp32"
-        yield (
-            f"GPU {number}",
-            f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, trains in {precision}",
-        )
-    if not torch.cuda.device_count():
-        cause = (
-            f"CUDA {torch.version.cuda} finds none" if torch.version.cuda else "torch has no CUDA"
-        )
-        yield "GPU", f"none ({cause}); training runs on the CPU"
-    for name, is_there in (
-        ("gloo", distributed.is_gloo_available),
-        ("nccl", distributed.is_nccl_available),
-    ):
-        yield name, "available" if is_there() else "not available"
+    yield from _describe_gpus()
+    yield "gloo", "available" if distributed.is_gloo_available() else "not available"
+    yield "nccl", "available" if distributed.is_nccl_available() else "not available"
     for package in REQUIRED:
         yield package, _version(package) or "MISSING: pip install -r requirements.txt"
     for package, use in OPTIONAL.items():

@@ -1,7 +1,9 @@
 """Running k2's searches, in this process or in k2's own environment, and passing them graphs."""
 
 import contextlib
+import functools
 import importlib
+import logging
 import os
 import shutil
 import subprocess
@@ -17,6 +19,8 @@ from torch import Tensor
 from nunatak.decoding.graph.fst import Fst
 from nunatak.errors import UserError, describe
 from nunatak.k2ops import worker
+
+logger = logging.getLogger(__name__)
 
 INSTALL_K2 = (
     "Install k2 beside this torch, or run `tools/install_k2.sh DIR` "
@@ -53,7 +57,7 @@ class K2Subprocess:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = subprocess.Popen(
-                [found, "-E", "-s", worker.__file__],  # our PYTHONPATH is for another Python
+                [found, "-E", "-s", worker.__file__],  # Our PYTHONPATH is for another Python.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -103,7 +107,7 @@ K2 = K2InProcess | K2Subprocess
 
 
 def _stop(process: Any, log: Any, owner: int) -> None:
-    if os.getpid() != owner:  # a forked loader worker is ending
+    if os.getpid() != owner:  # A forked loader worker is ending.
         return
     process.kill()
     process.wait()
@@ -113,7 +117,7 @@ def _stop(process: Any, log: Any, owner: int) -> None:
 
 
 def k2_environment(python: Path) -> dict[str, str]:
-    """The worker's variables. k2 links to its environment's libpython, so the path must hold it."""
+    """Return the worker's variables, which let k2 find the libpython of its own environment."""
     folders = [str(python.resolve().parent.parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
@@ -121,7 +125,7 @@ def k2_environment(python: Path) -> dict[str, str]:
 def k2_imports() -> bool:
     try:
         importlib.import_module("nunatak.k2ops.search")
-    except (ImportError, OSError):  # also a k2 that was built for another torch
+    except (ImportError, OSError):  # A k2 that was built for another torch also fails so.
         return False
     return True
 
@@ -131,6 +135,22 @@ def find_k2(python: Path | None) -> K2 | None:
     if python is not None:
         return K2Subprocess(python)
     return K2InProcess() if k2_imports() else None
+
+
+def k2_device(k2: K2, wanted: torch.device) -> str:
+    """Name the device for k2's search: the model's, or the CPU if k2 cannot run there."""
+    if wanted.type == "cpu" or k2.call("runs_on", device=str(wanted)):
+        return str(wanted)
+    _warn_of_cpu_search()
+    return "cpu"
+
+
+@functools.cache  # The warning is given once, and not for each batch.
+def _warn_of_cpu_search() -> None:
+    logger.warning(
+        "This k2 was not built for this GPU, so its search runs on the CPU. For more speed, "
+        "install a k2 that was: see docs/graphs.md."
+    )
 
 
 def k2_arcs(fst: Fst, label_shift: int) -> tuple[Tensor, Tensor]:

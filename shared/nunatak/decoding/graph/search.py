@@ -14,7 +14,7 @@ from torch import Tensor
 from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.graph import build
 from nunatak.decoding.graph.fst import read_fst
-from nunatak.decoding.graph.k2_backend import INSTALL_K2, K2, find_k2, k2_arcs
+from nunatak.decoding.graph.k2_backend import INSTALL_K2, K2, find_k2, k2_arcs, k2_device
 from nunatak.decoding.graph.kaldi_backend import KaldiBackend
 from nunatak.decoding.graph.options import GraphOptions, ScoredPath
 from nunatak.decoding.hypothesis import Hypothesis
@@ -226,7 +226,7 @@ def _set_second_lm(
 def _k2_topology(
     k2: K2, log_probs: Tensor, lengths: list[int], _: GraphOptions
 ) -> list[list[ScoredPath]]:
-    device = str(log_probs.device)
+    device = k2_device(k2, log_probs.device)
     return k2.call("search_topology", log_probs=log_probs, lengths=lengths, device=device)
 
 
@@ -238,7 +238,7 @@ def _k2_graph(
         "search_graph",
         log_probs=log_probs,
         lengths=lengths,
-        device=str(log_probs.device),
+        device=k2_device(k2, log_probs.device),
         lm_scale=options.lm_scale,
         pruning={name: getattr(options, name) for name in pruning},
         num_paths=options.num_paths if method.startswith("nbest") else 0,
