@@ -35,13 +35,16 @@ MODEL = "facebook/wav2vec2-base-960h"
 FRAMES_PER_SECOND = 50
 TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, *"'ABCDEFGHIJKLMNOPQRSTUVWXYZ", WORD_START])
 LM_SCALES, LENGTH_BONUSES = (0.1, 0.2, 0.35, 0.5, 0.7), (-1.0, 0.0, 1.0, 2.0)
-UNKNOWN_OFFSETS = (-10.0, -5.0, -2.0, 0.0)  # pyctcdecode's third scale; its default comes first
+# This is pyctcdecode's third scale. Its default comes first.
+UNKNOWN_OFFSETS = (-10.0, -5.0, -2.0, 0.0)
 
 Decoder = Callable[[list[Tensor]], list[str]]
 
 
 @dataclass(frozen=True)
 class Speech:
+    """Recordings as a model's log-probabilities, with their transcripts."""
+
     log_probs: list[Tensor]
     references: list[list[str]]
 
@@ -66,7 +69,7 @@ def load_speech(speakers: list[Path], per_speaker: int, cache_dir: Path) -> Spee
 
 
 def cached_log_probs(recordings: list[Path], cache_dir: Path) -> list[Tensor]:
-    """(frames, vocabulary) for each recording, in the order of TOKENIZER's symbols."""
+    """Return (frames, vocabulary) for each recording, in the order of TOKENIZER's symbols."""
     paths = {recording: cache_dir / f"{recording.stem}.pt" for recording in recordings}
     if missing := [recording for recording, path in paths.items() if not path.is_file()]:
         from transformers import AutoProcessor, Wav2Vec2ForCTC
@@ -88,7 +91,7 @@ Search = GreedySearch | BeamSearch
 
 
 def in_batches(search: Search, batch_size: int, log_probs: list[Tensor]) -> list[str]:
-    # Longest first: a batch costs a step per frame of its longest, however few it holds.
+    # The longest go first, since a batch costs a step for each frame of its longest.
     order = sorted(range(len(log_probs)), key=lambda i: -len(log_probs[i]))
     texts: dict[int, str] = {}
     for start in range(0, len(order), batch_size):
@@ -156,13 +159,19 @@ def compare(decoders: dict[str, Decoder], speech: Speech, repeats: int) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus-dir", type=Path, required=True, help="holds dev-clean")
-    parser.add_argument("--cache-dir", type=Path, required=True, help="for log-probs and the LM")
-    parser.add_argument("--lm-part", default="train-clean-5", help="transcripts for the 3-gram")
-    parser.add_argument("--per-speaker", type=int, default=10, help="utterances to take")
-    parser.add_argument("--beam-size", type=int, default=8)
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--corpus-dir", type=Path, required=True, help="Read dev-clean from this folder."
+    )
+    parser.add_argument(
+        "--cache-dir", type=Path, required=True, help="Keep the log-probabilities and the LM here."
+    )
+    parser.add_argument("--lm-part", default="train-clean-5", help="Train the 3-gram on this part.")
+    parser.add_argument(
+        "--per-speaker", type=int, default=10, help="Take so many utterances of a speaker."
+    )
+    parser.add_argument("--beam-size", type=int, default=8, help="Give both decoders this beam.")
+    parser.add_argument("--batch-size", type=int, default=64, help="Search so many at once.")
+    parser.add_argument("--repeats", type=int, default=5, help="Take the median of so many runs.")
     args = parser.parse_args()
 
     arpa_path = args.cache_dir / "3gram.arpa"

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Measure decode.py's code on a prepared work folder's dev set, on the device at hand.
 
-batches: every method gives the same text at batch size 1 and in large batches, in fp32.
-speed: greedy and beam search from stored features to text, after a warm-up.
-lm: errors with an n-gram against greedy search. Half of the speakers tune, the others are scored.
+batches: checks that every method gives the same text at batch size 1 and in batches, in fp32.
+speed: times greedy and beam search from stored features to text, after a warm-up.
+lm: compares an n-gram with greedy search. Half of the speakers tune, and the others are scored.
 """
 
 import sys
@@ -46,24 +46,32 @@ class Options:
     """Benchmark."""
 
     checks: tuple[Literal["batches", "speed", "lm"], ...] = option(
-        ("batches", "speed", "lm"), "What to measure"
+        ("batches", "speed", "lm"), "Run these checks."
     )
-    work_dir: Path = option(Path(), "A folder that has been through stage 2")
-    checkpoint: Path | None = option(None, "The model (default: exp/best-valid-loss.pt)")
-    untrained: str | None = option(None, "Time greedy search on random weights of this config")
-    lm: Path | None = option(None, "An ARPA file (default: stage 2's)")
+    work_dir: Path = option(Path(), "Use this work folder, which has been through stage 2.")
+    checkpoint: Path | None = option(None, "Use this model. The default is exp/best-valid-loss.pt.")
+    untrained: str | None = option(None, "Time greedy search on random weights of this config.")
+    lm: Path | None = option(None, "Use this ARPA file. The default is stage 2's.")
     lm_methods: tuple[Literal["ctc-beam-search", "1best"], ...] = option(
-        ("ctc-beam-search",), "The methods of the lm check"
+        ("ctc-beam-search",), "Score these methods in the lm check."
     )
-    beam_size: int | None = option(None, "Of the beam search (default: 8)", at_least=1)
-    tune_duration: float = option(900.0, "Most seconds of dev to tune on", at_least=1)
-    k2_python: Path | None = option(None, "A Python that has k2")
-    utterances: int = option(100, "For the runs at batch size 1", at_least=1)
-    hours: float | None = option(None, "To time (default: 20 on a GPU, else dev once)", at_least=0)
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute")
+    beam_size: int | None = option(
+        None, "Keep so many hypotheses in the beam. The default is 8.", at_least=1
+    )
+    tune_duration: float = option(900.0, "Tune on at most so many seconds of dev.", at_least=1)
+    k2_python: Path | None = option(None, "Run k2 under this Python.")
+    utterances: int = option(100, "Decode so many utterances at batch size 1.", at_least=1)
+    hours: float | None = option(
+        None,
+        "Time so many hours of audio. The default is 20 on a GPU, and else dev once.",
+        at_least=0,
+    )
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Compute on this device.")
 
 
 class Benchmark:
+    """A model and a dev set, with a method for each check."""
+
     def __init__(self, options: Options, loader: LoaderConfig) -> None:
         self.options, self.loader = options, loader
         self.work = WorkDir(options.work_dir)
@@ -128,7 +136,7 @@ class Benchmark:
         repeats = max(1, int(np.ceil(hours * 3600 / duration(self.dev))))
         cuts, sample = self.dev.select(np.tile(np.arange(len(self.dev)), repeats)), self.sample()
         runs = [("ctc-decoding", None, cuts), ("ctc-decoding", 1, sample)]
-        if not self.options.untrained:  # random weights give the beam search nothing to prune
+        if not self.options.untrained:  # Random weights give the beam search nothing to prune.
             runs.append(("ctc-beam-search", None, cuts))
         print("Times real time, from stored features to text")
         speeds = []

@@ -44,11 +44,15 @@ print(f"{time.process_time() - started:.2f} CPU s without Python's start")
 class Options:
     """Benchmark."""
 
-    word_counts: Path | None = option(None, "A file with a word and its count on each line")
-    words: tuple[int, ...] = option((1_000_000,), "Sizes of the transcripts", at_least=1000)
-    units: Literal["char", "bpe"] = option("bpe", "The tokens")
-    lm_order: int = option(3, "The order of the model", at_least=1)
-    load: bool = option(True, "Also load the model twice, as two decodes would")
+    word_counts: Path | None = option(
+        None, "Draw words from this file, which has a word and its count on each line."
+    )
+    words: tuple[int, ...] = option(
+        (1_000_000,), "Generate transcripts of each of these numbers of words.", at_least=1000
+    )
+    units: Literal["char", "bpe"] = option("bpe", "Use characters or word pieces as tokens.")
+    lm_order: int = option(3, "Train an n-gram model of this order.", at_least=1)
+    load: bool = option(True, "Also load the model twice, as two decodes would.")
 
 
 def sentences(word_counts: Path, total: int) -> Iterator[str]:

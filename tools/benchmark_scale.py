@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Measure what a large corpus costs before and beside training. Linux only.
 
-start: train.py's time to its first step and its peak memory, on generated LibriSpeech-shaped cuts.
-workers: the private memory of two loader workers over many batches of the largest such corpus.
-padding: the share of padded frames, fillers included, on the lengths of --work-dir's training set.
+start: measures train.py's time to its first step and its peak memory, on generated cuts.
+workers: measures two loader workers' private memory over many batches of the largest such corpus.
+padding: counts the padded frames, fillers included, on the lengths of --work-dir's training set.
 """
 
 import multiprocessing
@@ -43,11 +43,15 @@ class Options:
     """Benchmark."""
 
     checks: tuple[Literal["start", "workers", "padding"], ...] = option(
-        ("start", "workers"), "What to measure"
+        ("start", "workers"), "Run these checks."
     )
-    cuts: tuple[int, ...] = option((100_000, 1_000_000), "Sizes of the corpus", at_least=100)
-    batches: int = option(2000, "For workers", at_least=4)
-    work_dir: Path | None = option(None, "For padding: a folder that has been through stage 1")
+    cuts: tuple[int, ...] = option(
+        (100_000, 1_000_000), "Generate a corpus of each of these numbers of cuts.", at_least=100
+    )
+    batches: int = option(2000, "Load so many batches in the workers check.", at_least=4)
+    work_dir: Path | None = option(
+        None, "Count the padding in this work folder, which has been through stage 1."
+    )
 
 
 def _train_to_first_step(work: Path, exp: str, steps: int) -> str:
@@ -78,7 +82,7 @@ def measure_start(work: Path, cuts: int) -> None:
 
 
 def worker_megabytes(work: Path, batches: int) -> list[float]:
-    """The larger worker's private memory after each quarter of the batches."""
+    """Return the larger worker's private memory after each quarter of the batches."""
     module = load_datamodule(RECIPE)
     settings, flags = parse_train_flags(module, None, [*TRAIN_FLAGS, "--work-dir", str(work)])
     group, others = Group(Placement(), torch.device("cpu")), multiprocessing.active_children()

@@ -41,12 +41,16 @@ FLAGS = """--config tiny --device cpu --attention-dim 16 --feedforward-dim 32 --
 class Options:
     """Chaos."""
 
-    recipe: str = option("librispeech", "A recipe's name or folder")
-    work_dir: Path | None = option(None, "Its prepared work folder (default: the recipe's)")
-    kills: int = option(100, "Trials, with one kill each", at_least=1)
-    steps: int = option(24, "Length of a run; let it pass an epoch's end", at_least=1)
-    max_duration: float = option(12.0, "Seconds in a batch", at_least=1)
-    seed: int = option(0, "Chooses the moments and the victims")
+    recipe: str = option("librispeech", "Train this recipe, given by its name or its folder.")
+    work_dir: Path | None = option(
+        None, "Use this prepared work folder. The default is the recipe's folder."
+    )
+    kills: int = option(100, "Run so many trials, with one kill each.", at_least=1)
+    steps: int = option(
+        24, "Train for so many steps, which should pass the end of an epoch.", at_least=1
+    )
+    max_duration: float = option(12.0, "Put so many seconds of audio in a batch.", at_least=1)
+    seed: int = option(0, "This seed decides when a kill comes, and which ranks it hits.")
 
 
 def run_rank(options: Options, exp_dir: Path, rank: int, port: int) -> None:
@@ -90,7 +94,7 @@ def final_tensors(options: Options, exp_dir: Path) -> list[torch.Tensor]:
 def kill_once(
     options: Options, exp_dir: Path, victims: tuple[int, ...], delay: float
 ) -> str | None:
-    """What the run was doing when it was killed, or None if it had already finished."""
+    """Return what the run was doing when it was killed, or None if it had already finished."""
     ranks = start(options, exp_dir)
     time.sleep(delay)
     for victim in victims:
@@ -117,7 +121,7 @@ def main() -> int:
             exp_dir, victims = Path(folder) / "exp", choose.choice(VICTIMS)
             delay = choose.uniform(0, seconds)
             moment = kill_once(options, exp_dir, victims, delay)
-            if moment is None:  # too late to test anything, so it does not count
+            if moment is None:  # The kill came too late to test anything, so it does not count.
                 continue
             wait(start(options, exp_dir), exp_dir, must_succeed=True)
             is_same = all(map(torch.equal, final_tensors(options, exp_dir), wanted))

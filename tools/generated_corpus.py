@@ -1,4 +1,4 @@
-"""Work folders of any size for benchmarks: cuts shaped like a corpus's, with noise for speech.
+"""Makes work folders of any size for benchmarks, with a corpus's lengths and noise for speech.
 
 The cuts differ in id and text, and share a few hundred recordings and their stored features.
 """
@@ -22,12 +22,12 @@ from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePiece
 Corpus = Literal["aishell", "librispeech"]
 
 _CHINESE_TOKENS, _BPE_PIECES, _ENGLISH_WORDS = 4300, 500, 90_000
-_UNITS_PER_SECOND = {"aishell": 3.2, "librispeech": 2.7}  # characters, words
-_BLOCK = 10_000  # cuts drawn at once
+_UNITS_PER_SECOND = {"aishell": 3.2, "librispeech": 2.7}  # These count characters and words.
+_BLOCK = 10_000  # So many cuts are drawn at once.
 
 
 def _durations(corpus: Corpus, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Seconds. AISHELL's lie around 4.5; LibriSpeech's near 14, with a tail of short ones."""
+    """Draw seconds: around 4.5 for AISHELL, and near 14 with some short ones for LibriSpeech."""
     if corpus == "aishell":
         return rng.lognormal(np.log(4.3), 0.3, count).clip(1.2, 14.5).round(2)
     long, short = rng.normal(14.5, 1.3, count), rng.uniform(1.5, 13, count)
@@ -35,7 +35,7 @@ def _durations(corpus: Corpus, count: int, rng: np.random.Generator) -> np.ndarr
 
 
 def _units(corpus: Corpus, rng: np.random.Generator) -> list[str]:
-    """Characters or words, the commonest first."""
+    """Return characters or words, the commonest first."""
     if corpus == "aishell":
         return [chr(0x4E00 + n) for n in range(_CHINESE_TOKENS - len(SPECIAL_SYMBOLS))]
     shares = 1 / np.arange(1, 27) ** 1.2
@@ -45,7 +45,7 @@ def _units(corpus: Corpus, rng: np.random.Generator) -> list[str]:
 
 
 def _write_recordings(work: WorkDir, durations: np.ndarray, rng: np.random.Generator) -> list[str]:
-    """A manifest's line for each, with @id and @text to fill in."""
+    """Write the recordings, and return a manifest line for each, with @id and @text to fill in."""
     config, folder, lines = FeatureConfig(), work.fbank / "generated", []
     folder.mkdir(parents=True, exist_ok=True)
     with LilcomChunkyWriter(folder / "feats.lca") as writer:
@@ -72,14 +72,14 @@ def _texts(
     units: list[str], lengths: np.ndarray, space: str, rng: np.random.Generator
 ) -> Iterator[str]:
     for block in np.split(lengths, range(_BLOCK, len(lengths), _BLOCK)):
-        ranks = (len(units) + 1) ** rng.random(block.sum()) - 1  # Zipf's law
+        ranks = (len(units) + 1) ** rng.random(block.sum()) - 1  # This is Zipf's law.
         drawn, ends = [units[rank] for rank in ranks.astype(int).tolist()], block.cumsum().tolist()
         for start, end in zip([0, *ends], ends, strict=False):
             yield space.join(drawn[start:end])
 
 
 def write_generated(work: WorkDir, corpus: Corpus, cuts: int, recordings: int = 300) -> None:
-    """What stages 1 and 2 would leave for training, with no dev part."""
+    """Write what stages 1 and 2 would leave for training, with no dev part."""
     rng = np.random.default_rng(0)
     durations, units = _durations(corpus, recordings, rng), _units(corpus, rng)
     lines = _write_recordings(work, durations, rng)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Style, types, shell scripts and the direction of imports.
+# Checks style, types, shell scripts and the direction of imports.
 set -euo pipefail
 # shellcheck source=shared/common.sh
 . "$(dirname "$0")/../shared/common.sh"

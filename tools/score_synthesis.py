@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Whisper's word error rate on a synthesised set, and on its true audio after Griffin-Lim.
+"""Measure Whisper's word error rate on a synthesised set, and on its true audio after Griffin-Lim.
 
 Run stage 4 of a text-to-speech recipe first. It needs transformers, and fetches the model.
 """
@@ -27,19 +27,24 @@ from nunatak.text.tts_rules import english
 
 WHISPER_RATE = 16000
 BATCH_SIZE = 8
-LOOP_FACTOR = 3  # a transcript with this many times the text's words is Whisper repeating itself
+LOOP_FACTOR = 3  # With so many times the text's words, Whisper is repeating itself.
 
 
 @dataclass(frozen=True)
 class Options:
     """Scoring."""
 
-    recipe: str = option("ljspeech", "A recipe's name or folder")
-    work_dir: Path | None = option(None, "Holds data/ and exp/ (default: the recipe's folder)")
-    exp_dir: Path | None = option(None, "Holds synthesis/ (default: exp/)")
-    set: str | None = option(None, "The part to score (default: the last one synthesised)")
-    model: str = option("openai/whisper-base", "A multilingual Whisper's name or folder")
-    limit: int | None = option(None, "Score only the first sentences", at_least=1)
+    recipe: str = option("ljspeech", "Score this recipe, given by its name or its folder.")
+    work_dir: Path | None = option(
+        None, "Find data/ and exp/ here. The default is the recipe's folder."
+    )
+    exp_dir: Path | None = option(None, "Find synthesis/ here. The default is exp/.")
+    set: str | None = option(None, "Score this part. The default is the last one synthesised.")
+    model: str = option(
+        "openai/whisper-base",
+        "Listen with this multilingual Whisper, given by its name or its folder.",
+    )
+    limit: int | None = option(None, "Score only so many sentences, from the first.", at_least=1)
 
 
 def words(text: str) -> list[str]:
@@ -60,7 +65,7 @@ class Whisper:
         self._model.to(pick_device(Placement()))
 
     def transcribe(self, clips: Sequence[np.ndarray]) -> list[str]:
-        """Greedy, in English, with no prompt and no guard against a transcript that loops."""
+        """Transcribes English by greedy search, with no prompt and no guard against loops."""
         inputs = self._processor(list(clips), sampling_rate=WHISPER_RATE, return_tensors="pt")
         tokens = self._model.generate(
             inputs.input_features.to(self._model.device, self._model.dtype),

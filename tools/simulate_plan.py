@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Deal an epoch's plan to many ranks, with no model: steps, balance, fillers and padding.
+"""Deal an epoch's plan to many ranks, with no model, and print its steps, balance and padding.
 
 The lengths of a manifest's cuts are drawn again and again until they make up --hours.
 """
@@ -21,11 +21,15 @@ from nunatak.errors import UserError, report_errors
 class Options:
     """Simulation."""
 
-    cuts: Path | None = option(None, "A cut manifest, such as data/fbank/*_cuts_train*.jsonl.gz")
-    hours: float = option(960.0, "Size of the simulated corpus", at_least=0.01)
-    world_sizes: tuple[int, ...] = option((8, 64, 512), "Numbers of ranks", at_least=1)
-    max_duration: float = option(200.0, "Seconds in a batch", at_least=1)
-    num_buckets: int = option(16, "Batch shapes", at_least=1)
+    cuts: Path | None = option(
+        None, "Take the lengths from this cut manifest, such as one in data/fbank/."
+    )
+    hours: float = option(960.0, "Simulate a corpus of so many hours.", at_least=0.01)
+    world_sizes: tuple[int, ...] = option(
+        (8, 64, 512), "Simulate each of these numbers of ranks.", at_least=1
+    )
+    max_duration: float = option(200.0, "Put so many seconds of audio in a batch.", at_least=1)
+    num_buckets: int = option(16, "Use so many batch shapes.", at_least=1)
 
 
 def table_row(plan: Plan, frames: np.ndarray, world_size: int) -> str:

@@ -140,9 +140,8 @@ class AudioDecoder:
         self.sample_rate, self.channels = first.sample_rate, first.layout.nb_channels
         self._layout = first.layout
         assert stream.time_base
-        self._tick = float(
-            stream.time_base * self.sample_rate
-        )  # A timestamp counts so many samples.
+        # One step of a timestamp is so many samples.
+        self._tick = float(stream.time_base * self.sample_rate)
         self._has_exact_clock = self._tick <= 1 and self._kind != "aac"
         is_broadcast = Flags.ts_discont in Flags(container.format.flags)
         self._may_restart = is_broadcast or self._kind == "flac"  # Such files may be joined ones.

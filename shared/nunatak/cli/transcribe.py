@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser(groups, __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="Files and folders")
-    flags, later = parser.read_known(argv)  # `later` has the files that follow a flag
+    flags, later = parser.read_known(argv)  # `later` has the files that follow a flag.
     if any(word.startswith("-") and not os.path.exists(word) for word in later if word != "--"):
         parser.read([word for word in argv if word.startswith("-") or word not in later])
     sources = [*flags.pop("audio"), *(word for word in later if word != "--")]
@@ -91,10 +91,10 @@ def main(argv: Sequence[str]) -> int:
 
 
 def recording_names(paths: Sequence[str]) -> dict[str, str]:
-    """Each file's stem. Files that share one go by their whole path below their common folder."""
+    """Name each file by its stem, or by its path below the common folder if the stem is shared."""
     places = {path: Path(os.path.abspath(path)) for path in paths}
 
-    def key(place: Path) -> str:  # as a CTM file, or a disk that ignores case, would see it
+    def key(place: Path) -> str:  # A CTM file, or a disk that ignores case, sees it so.
         return "_".join(place.stem.split()).casefold()
 
     stems = Counter(map(key, set(places.values())))
@@ -132,14 +132,14 @@ def _refuse_foreign_files(folder: Path, names: Sequence[str]) -> None:
 
 
 def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str | None:
-    """Returns what went wrong with its file, if anything."""
+    """Print or save one transcript. Return what went wrong with its file, if anything did."""
     text = {
         "text": transcript.to_text,
         "jsonl": transcript.to_jsonl,
         "ctm": lambda: transcript.to_ctm(name),
         "srt": transcript.to_srt,
     }[config.format]()
-    data = text.encode(errors="surrogateescape")  # a name keeps its bytes, in any locale
+    data = text.encode(errors="surrogateescape")  # A name keeps its bytes, in any locale.
     if config.output_dir is None:
         with tqdm.external_write_mode():
             sys.stdout.buffer.write(data)

@@ -1,4 +1,4 @@
-"""Choosing the scales that the user left open, on dev, from outputs that are computed once."""
+"""Chooses the scales that the user left open, on dev, from outputs that are computed once."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ from nunatak.text.scoring import Metric, count_errors, scoring_units
 
 logger = logging.getLogger(__name__)
 
-GRIDS = {  # each holds its default
+GRIDS = {  # Each grid holds its flag's default.
     "lm_scale": (0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 3.0),
     "length_bonus": (-4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0),
     "attention_scale": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0),
@@ -90,7 +90,7 @@ class _Cache:
 def _count_errors(
     sets: SetDecoder, cache: _Cache, metric: Metric, bar: tqdm, points: list[Scales]
 ) -> list[float]:
-    """The errors on the cached utterances of all ranks, at each of several scales."""
+    """Count the errors on the cached utterances of all ranks, at each of several scales."""
     errors = [0.0] * len(points)
     with sets.group.apart():
         for encoded in cache:
@@ -110,7 +110,7 @@ def _count_errors(
 def tune(
     sets: SetDecoder, dev: Mapping[str, CutIndex], metric: Metric, max_seconds: float
 ) -> Scales:
-    """The scales with the fewest errors on dev, or on cuts spread evenly over a long one."""
+    """Return the scales with the fewest errors on dev, or on cuts spread evenly over a long one."""
     search, share = sets.search, min(1.0, max_seconds / sum(map(duration, dev.values())))
     with tempfile.TemporaryFile(buffering=0) as file:
         cache = _Cache(file, search.model.device)

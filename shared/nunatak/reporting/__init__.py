@@ -1,1 +1,1 @@
-"""Where figures, pictures and sounds go: logs, TensorBoard, W&B and report.html."""
+"""Sends figures, pictures and sounds to logs, TensorBoard, Weights & Biases and report.html."""

@@ -10,18 +10,21 @@ import soundfile
 
 from nunatak.files import atomic_write
 
-MEDIA_LOG = "media.jsonl"  # in exp/: a line for each validation, with its files and captions
+# This file in exp/ has a line for each validation, with its media files and their captions.
+MEDIA_LOG = "media.jsonl"
 
 
 @dataclass(frozen=True)
 class Picture:
+    """An image that a task shows at validation."""
+
     suffix: ClassVar[str] = ".png"
 
-    pixels: np.ndarray  # (height, width, 3), uint8
+    pixels: np.ndarray  # They are (height, width, 3), in uint8.
     caption: str = ""
 
     def save(self, path: Path) -> None:
-        from matplotlib.image import imsave  # slow to import
+        from matplotlib.image import imsave  # It is slow to import.
 
         buffer = io.BytesIO()
         imsave(buffer, self.pixels, format="png")
@@ -31,21 +34,23 @@ class Picture:
 
 @dataclass(frozen=True)
 class Sound:
+    """A mono recording, such as a synthesised sentence."""
+
     suffix: ClassVar[str] = ".wav"
 
-    samples: np.ndarray  # mono, in [-1, 1]
+    samples: np.ndarray  # They lie in [-1, 1].
     sample_rate: int
     caption: str = ""
 
     def to_wav(self) -> bytes:
-        """16-bit PCM."""
+        """Return the bytes of a WAV file with 16-bit samples."""
         buffer = io.BytesIO()
         soundfile.write(buffer, self.samples, self.sample_rate, "PCM_16", format="WAV")
         return buffer.getvalue()
 
     def save(self, path: Path) -> None:
         with atomic_write(path) as file:
-            file.write(self.to_wav())  # libsndfile would swallow the error of a full disk
+            file.write(self.to_wav())  # libsndfile would swallow the error of a full disk.
 
 
 Sample = str | Picture | Sound

@@ -1,4 +1,4 @@
-"""`report.html`: one self-contained page. A task adds its own sections to the curves here."""
+"""Writes `report.html`, a self-contained page of curves, to which a task adds its sections."""
 
 import base64
 import io
@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from nunatak.files import read_records, write_text
 from nunatak.reporting.media import MEDIA_LOG
 
-VALIDATIONS_SHOWN = 4  # their pictures and sounds take about a megabyte each
+VALIDATIONS_SHOWN = 4  # The pictures and sounds of each take about a megabyte.
 _MEDIA_TYPES = {".png": "image/png", ".wav": "audio/wav"}
-_CHARTS = {  # title: {key in metrics.jsonl: legend}
+# Under each chart's title stand its curves, each as a key of metrics.jsonl and its legend.
+_CHARTS = {
     "Loss": {"loss": "training", "valid_loss": "validation"},
     "Validation error rate (%)": {"valid_wer": "WER", "valid_cer": "CER"},
     "Learning rate": {"lr": ""},
@@ -23,7 +24,7 @@ _CHARTS = {  # title: {key in metrics.jsonl: legend}
 
 
 def _chart(title: str, metrics: Sequence[dict[str, Any]]) -> str | None:
-    """A base64 SVG, or None if the run has none of these figures."""
+    """Return a chart as SVG in base64, or None if the run has none of these figures."""
     figure = Figure(figsize=(5.2, 2.7), layout="constrained")
     axes = figure.subplots()
     for key, legend in _CHARTS[title].items():
@@ -51,14 +52,14 @@ def _chart(title: str, metrics: Sequence[dict[str, Any]]) -> str | None:
 
 
 def embedded(path: Path) -> str:
-    """A picture or a sound as a data URL; "" if it is gone."""
+    """Return a picture or a sound as a data URL, or "" if its file is gone."""
     if path.suffix not in _MEDIA_TYPES or not path.is_file():
         return ""
     return f"data:{_MEDIA_TYPES[path.suffix]};base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
 def _validations(exp_dir: Path) -> list[dict[str, Any]]:
-    """The newest, and others evenly back to the first."""
+    """Choose the validations to show: the newest, and others spaced evenly back to the first."""
     records = read_records(exp_dir / MEDIA_LOG)
     places = {n * (len(records) - 1) // (VALIDATIONS_SHOWN - 1) for n in range(VALIDATIONS_SHOWN)}
     shown = [record for place, record in enumerate(records) if place in places]
@@ -71,7 +72,10 @@ def _validations(exp_dir: Path) -> list[dict[str, Any]]:
 def write_page(
     exp_dir: Path, title: str, template: str = "reporting/report.html.jinja", **values: Any
 ) -> Path:
-    """`template` is a path inside the package. It extends the default, and reads `values`."""
+    """Write the page and return its path.
+
+    `template` is a path inside the package. It may extend the default one, and it gets `values`.
+    """
     metrics = read_records(exp_dir / "metrics.jsonl")
     config = exp_dir / "config.yaml"
     templates = jinja2.Environment(

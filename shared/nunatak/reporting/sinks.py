@@ -1,4 +1,4 @@
-"""Where figures and samples go: files, TensorBoard, W&B. A full disk loses only these."""
+"""Writes figures and samples to files, TensorBoard and W&B. A full disk loses only these."""
 
 import logging
 import os
@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Tolerant:
+    """A writer that warns once if it cannot write, and lets training go on."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._has_failed = path, False
 
@@ -30,7 +32,7 @@ class _Tolerant:
 
 
 class StepLog(_Tolerant):
-    """A JSON line per step."""
+    """A file with one JSON line for each logged step."""
 
     def rewind(self, step: int) -> None:
         """Drop what a crashed run wrote after its last checkpoint, so each step stands once."""
@@ -43,7 +45,9 @@ class StepLog(_Tolerant):
 
     def write(self, record: dict[str, Any]) -> None:
         with self._writing(), self._path.open("a", encoding="utf-8") as file:
-            file.write("\n" * self._has_failed + json_line(record))  # ends a torn line
+            if self._has_failed:
+                file.write("\n")  # The failed write may have left half a line.
+            file.write(json_line(record))
             file.flush()
             self._has_failed = False
 
@@ -53,7 +57,7 @@ def texts_of(samples: Mapping[str, Sample]) -> dict[str, str]:
 
 
 class MediaLog(_Tolerant):
-    """Pictures and sounds as files in `media/`, and in `report.html`."""
+    """Saves pictures and sounds as files in `media/`, and shows them in `report.html`."""
 
     def __init__(self, exp_dir: Path, start_step: int) -> None:
         super().__init__(exp_dir / "media")
@@ -68,7 +72,7 @@ class MediaLog(_Tolerant):
         media = {name: sample for name, sample in samples.items() if not isinstance(sample, str)}
         if not media:
             return
-        from nunatak.reporting.page import write_page  # slow to import
+        from nunatak.reporting.page import write_page  # It is slow to import.
 
         items = []
         with self._writing():
@@ -84,6 +88,7 @@ class MediaLog(_Tolerant):
 
 
 def _tagged(record: Mapping[str, Any]) -> dict[str, float]:
+    """Name each figure as the dashboards group them, such as train/loss and valid/loss."""
     return {
         name.replace("valid_", "valid/") if name.startswith("valid_") else f"train/{name}": value
         for name, value in record.items()
@@ -92,8 +97,10 @@ def _tagged(record: Mapping[str, Any]) -> dict[str, float]:
 
 
 class TensorBoard(_Tolerant):
+    """Writes TensorBoard's event files, and hides any earlier events after `start_step`."""
+
     def __init__(self, folder: Path, start_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow to import
+        from torch.utils.tensorboard import SummaryWriter  # It is slow to import.
 
         super().__init__(folder)
         # Its thread would print a traceback for an error that the next call raises here anyway.
@@ -116,7 +123,7 @@ class TensorBoard(_Tolerant):
             self._writer.add_image(tag, sample.pixels, step, dataformats="HWC")
         elif isinstance(sample, Sound):
             self._writer.add_audio(tag, sample.samples, step, sample.sample_rate)
-        else:  # indented, so that Markdown leaves it alone
+        else:  # The text is indented, so that Markdown leaves it alone.
             self._writer.add_text(tag, f"    {sample}", step)
 
     def close(self) -> None:
@@ -126,7 +133,7 @@ class TensorBoard(_Tolerant):
 
 
 class WeightsAndBiases:
-    """One run for each `exp/`, which a resume continues."""
+    """Logs to Weights & Biases. Each `exp/` folder is one run there, which a resume continues."""
 
     def __init__(self, exp_dir: Path, settings: dict[str, Any]) -> None:
         try:
@@ -157,7 +164,8 @@ class WeightsAndBiases:
     def write(self, record: Mapping[str, Any], samples: Mapping[str, Sample]) -> None:
         entry: dict[str, Any] = {"step": record["step"], **_tagged(record)}
         if texts := texts_of(samples):
-            entry["valid/samples"] = self._table(["cut", "text"], [*map(list, texts.items())])
+            rows = [[name, text] for name, text in texts.items()]
+            entry["valid/samples"] = self._table(["cut", "text"], rows)
         for name, sample in samples.items():
             if isinstance(sample, Picture):
                 entry[f"valid/{name}"] = self._image(sample.pixels, caption=sample.caption)

@@ -1,4 +1,4 @@
-"""Figures of one utterance, as pixels (height, width, 3)."""
+"""Draws one utterance of a text-to-speech model. Each figure is pixels of (height, width, 3)."""
 
 from collections.abc import Mapping
 
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from nunatak.audio.mel import MelConfig
 
-WIDTH = 10  # inches, of 100 pixels
-MOST_LABELS = 48  # tokens that fit beside an axis
+WIDTH = 10  # This is in inches, of 100 pixels each.
+MOST_LABELS = 48  # So many tokens fit beside an axis.
 
 
 def _figure(height: float) -> Figure:
-    # Fixed margins: a layout engine would draw everything twice, at every validation.
+    # The margins are fixed, since a layout engine would draw everything twice, at every validation.
     figure = Figure(figsize=(WIDTH, height), dpi=100)
     figure.subplots_adjust(0.07, 0.5 / height, 0.99, 1 - 0.35 / height, wspace=0.14, hspace=0.3)
     return figure
@@ -27,7 +27,7 @@ def _pixels(figure: Figure) -> np.ndarray:
 
 
 def spectrograms(panels: Mapping[str, Tensor], config: MelConfig) -> np.ndarray:
-    """Each is (frames, bins). All have the colour scale of the first."""
+    """Draw spectrograms of (frames, bins) under their titles, in the colour scale of the first."""
     figure, first = _figure(1.7 * len(panels) + 0.4), next(iter(panels.values()))
     bins = np.linspace(0, config.num_mel_bins - 1, 4).round().astype(int)
     kilohertz = [f"{hertz / 1000:.1f}" for hertz in config.bin_frequencies()[bins]]
@@ -52,6 +52,7 @@ def spectrograms(panels: Mapping[str, Tensor], config: MelConfig) -> np.ndarray:
 
 
 def gate(logits: Tensor, step_seconds: float) -> np.ndarray:
+    """Draw the stop gate's probability at each decoder step, beside the true end."""
     figure = _figure(2.3)
     axes, ends = figure.subplots(), step_seconds * np.arange(1, len(logits) + 1)
     axes.plot(ends, ends == ends[-1], color="0.7", linewidth=4, label="true")
@@ -64,7 +65,10 @@ def gate(logits: Tensor, step_seconds: float) -> np.ndarray:
 
 
 def alignment(heads: Tensor, spelling: str, step_seconds: float) -> np.ndarray:
-    """heads: (heads, steps, tokens). `spelling` has a character for each token but the last."""
+    """Draw attention weights of (heads, steps, tokens).
+
+    `spelling` has a character for each token but the last.
+    """
     figure = _figure(5.2)
     panels = {
         "The sharpest guided head": heads[heads.amax(dim=-1).mean(dim=-1).argmax()],
@@ -84,6 +88,7 @@ def alignment(heads: Tensor, spelling: str, step_seconds: float) -> np.ndarray:
         axes.set_xlabel("seconds")
     left = figure.axes[0]
     left.set_ylabel("token")
-    if len(spelling) <= MOST_LABELS and max(spelling, default="") < "\u0500":  # the font has these
+    is_in_font = all(character < "\u0500" for character in spelling)  # That is up to Cyrillic.
+    if len(spelling) <= MOST_LABELS and is_in_font:
         left.set_yticks(range(len(spelling)), list(spelling), fontsize=7)
     return _pixels(figure)

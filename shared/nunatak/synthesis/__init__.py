@@ -1,1 +1,1 @@
-"""Text to sound with a trained model."""
+"""Turns text into sound with a trained model."""

@@ -9,7 +9,8 @@ from nunatak.errors import UserError
 
 BATCH_SIZE = 32
 MOST_TOKENS = 2000
-LONG_TEXT_FACTOR = 1.5  # of the longest training text; far beyond it, attention loses its place
+# A text may be so many times as long as any in training. Far beyond, attention loses its place.
+LONG_TEXT_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -17,37 +18,53 @@ class SynthesisConfig:
     """Synthesis."""
 
     batch_size: int | None = option(
-        None, f"Sentences in a batch (default: {BATCH_SIZE})", at_least=1
+        None, f"Speak so many sentences at once. The default is {BATCH_SIZE}.", at_least=1
     )
     max_tokens: int | None = option(
         None,
-        f"Refuse a longer text (default: {LONG_TEXT_FACTOR} times the longest in training)",
+        f"Refuse a longer text. The default is {LONG_TEXT_FACTOR} times the longest in training.",
         at_least=1,
         at_most=MOST_TOKENS,
     )
     max_seconds: float | None = option(
         None,
-        "End a sentence here if the gate has not (default: twice its expected length, plus 1)",
+        "Cut a sentence off at this length. The default is twice its expected length, plus 1 s.",
         at_least=0.1,
         at_most=600,
     )
-    unknown: Literal["refuse", "skip"] = option("refuse", "Characters that the model never saw")
-    gate_threshold: float = option(0.5, "Stop above this probability", at_least=0, at_most=1)
-    use_prenet_dropout: bool = option(False, "Keep the pre-net's dropout on, as Tacotron does")
-    seed: int = option(42, "Seeds that dropout", at_least=0, at_most=2**32 - 1)
-    use_cache: bool = option(True, "Keep keys and values; false computes them at every step")
-    griffin_lim_iterations: int = option(32, "Rounds of phase estimation", at_least=0, at_most=1000)
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to compute", scope="call")
+    unknown: Literal["refuse", "skip"] = option(
+        "refuse", "Refuse a text with characters that the model never saw, or skip those."
+    )
+    gate_threshold: float = option(
+        0.5, "End a sentence when the stop gate's probability exceeds this.", at_least=0, at_most=1
+    )
+    use_prenet_dropout: bool = option(False, "Keep the pre-net's dropout on, as Tacotron does.")
+    seed: int = option(
+        42, "This seed decides the pre-net's dropout.", at_least=0, at_most=2**32 - 1
+    )
+    use_cache: bool = option(
+        True, "Keep attention's keys and values between steps. false computes them anew."
+    )
+    griffin_lim_iterations: int = option(
+        32, "Estimate the waveform's phase in so many rounds.", at_least=0, at_most=1000
+    )
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Compute on this device.", scope="call")
 
 
 @dataclass(frozen=True)
 class TextConfig:
     """Text and output."""
 
-    text: str | None = option(None, "What to say", scope="call", verbatim=True)
-    text_file: Path | None = option(None, "A file with a sentence on each line", scope="call")
-    output: Path | None = option(None, "A WAV file, or a folder with --text-file", scope="call")
-    save_mel: bool = option(False, "Also write the frames, as .npy beside each WAV", scope="call")
+    text: str | None = option(None, "Speak this text.", scope="call", verbatim=True)
+    text_file: Path | None = option(
+        None, "Speak this file, which has a sentence on each line.", scope="call"
+    )
+    output: Path | None = option(
+        None, "Write to this WAV file, or with --text-file into this folder.", scope="call"
+    )
+    save_mel: bool = option(
+        False, "Also write the mel spectrogram, as a .npy file beside each WAV file.", scope="call"
+    )
 
     def __post_init__(self) -> None:
         if self.text is not None and self.text_file:
@@ -60,6 +77,8 @@ class TextConfig:
 
 @dataclass(frozen=True)
 class HeldOutConfig:
-    """With no text."""
+    """Speaking the corpus, if no text is given."""
 
-    test_sets: tuple[str, ...] = option((), "Parts to speak (default: test, or else valid)")
+    test_sets: tuple[str, ...] = option(
+        (), "Speak these parts. The default is the test part, or else the valid part."
+    )

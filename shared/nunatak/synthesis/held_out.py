@@ -1,4 +1,4 @@
-"""Synthesis of a prepared part that training never saw, and its place in `report.html`."""
+"""Speaks a prepared part that training never saw, and adds the result to `report.html`."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ from nunatak.synthesis.voice import Voice
 
 logger = logging.getLogger(__name__)
 
-EXAMPLES_SHOWN = 3  # of each set
+EXAMPLES_SHOWN = 3  # The report plays so many sentences of each set.
 
 
 def synthesize_set(
@@ -43,11 +43,12 @@ def synthesize_set(
             "was trained in, or give --text-file."
         )
     spoken, sentences = [], []
-    for cut in map(cuts.__getitem__, range(len(cuts))):
+    for index in range(len(cuts)):
+        cut = cuts[index]
         try:
             sentences.append(voice.tokens(cut_text(cut), f"{name}, {cut['id']}"))
             spoken.append(cut)
-        except UserError as error:  # one rare character must not cost the whole set
+        except UserError as error:  # One rare character must not cost the whole set.
             logger.warning("%s Left out.", error)
     started, records = time.monotonic(), {}
     with progress_bar(name, len(spoken), " sentences") as bar:
@@ -64,11 +65,12 @@ def synthesize_set(
                 "stopped": speech.stopped,
             }
             bar.update()
-    elapsed, rows = time.monotonic() - started, [records[n] for n in range(len(spoken))]
+    elapsed = time.monotonic() - started
+    rows = [records[number] for number in range(len(spoken))]
     for row, cut in zip(rows[:EXAMPLES_SHOWN], spoken, strict=False):
         samples = griffin_lim(torch.from_numpy(load_features(cut, cuts.folder_of(0))), features)
         row["true_audio"] = row["audio"].replace("/", "-true/")
-        Sound(samples, features.sample_rate).save(folder / row["true_audio"])
+        Sound(samples=samples, sample_rate=features.sample_rate).save(folder / row["true_audio"])
     write_text(folder / f"{name}.jsonl", "".join(map(json_line, rows)))
     seconds = sum(row["seconds"] for row in rows)
     result = {

@@ -1,4 +1,4 @@
-"""`exp/synthesis/results.jsonl`: a line for each set, of its newest synthesis."""
+"""Keeps `exp/synthesis/results.jsonl`, which has a line for each set's newest synthesis."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from nunatak.files import json_line, read_records, write_text
 
-FOLDER = "synthesis"  # in exp/
+FOLDER = "synthesis"  # This folder lies in exp/.
 
 
 def read_results(exp_dir: Path) -> list[dict[str, Any]]:
@@ -20,8 +20,8 @@ def record_result(exp_dir: Path, result: dict[str, Any]) -> None:
 
 def result_line(result: Mapping[str, Any]) -> str:
     stopped, total, left_out = result["stopped"], result["sentences"], result["left_out"]
+    omission = f", and {left_out} were left out" if left_out else ""
     return (
         f"{result['set']}: the gate stopped {stopped} of {total} sentences ({stopped / total:.1%})"
-        + f", and {left_out} were left out" * bool(left_out)
-        + f"; {result['length_ratio']:.2f} times the true length; {result['checkpoint']}"
+        f"{omission}; {result['length_ratio']:.2f} times the true length; {result['checkpoint']}"
     )

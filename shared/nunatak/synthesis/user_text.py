@@ -1,4 +1,4 @@
-"""Speaking the text that a user gives, on the command line or in a file."""
+"""Speaks the text that a user gives, on the command line or in a file."""
 
 import logging
 import sys
@@ -25,18 +25,19 @@ class _Line:
     """One sentence to speak, with where it came from and the file that it goes to."""
 
     text: str
-    place: str  # for messages
+    place: str  # Messages name the line by this.
     output: Path
 
 
 def lines_to_speak(config: TextConfig) -> list[_Line]:
+    """Read the sentences, and give each its output file."""
     output = config.output
     if config.text_file is None:
         if config.text is None:
             raise UserError("give what to say with --text TEXT or --text-file FILE.")
         if output is None or output.suffix.lower() != ".wav" or output.is_dir():
             raise UserError("with --text, --output must name a WAV file, such as speech.wav.")
-        return [_Line(config.text, "--text", output)]
+        return [_Line(text=config.text, place="--text", output=output)]
     if output is None or output.suffix.lower() == ".wav" or output.is_file():
         raise UserError("with --text-file, --output must name a folder. It gets a file a line.")
     lines: list[_Line] = []
@@ -44,7 +45,7 @@ def lines_to_speak(config: TextConfig) -> list[_Line]:
         if len(lines) == MOST_LINES:
             raise UserError(f"{config.text_file} has over {MOST_LINES:,} sentences. Split it.")
         place = f"{config.text_file}:{number}"
-        lines.append(_Line(text, place, output / f"{len(lines) + 1:05}.wav"))
+        lines.append(_Line(text=text, place=place, output=output / f"{len(lines) + 1:05}.wav"))
     if not lines:
         raise UserError(f"{config.text_file} is empty. Write a sentence on each line.")
     return lines
@@ -67,6 +68,7 @@ def _checked_tokens(voice: Voice, lines: Sequence[_Line]) -> list[list[int]]:
 
 
 def speak_lines(lines: Sequence[_Line], voice: Voice, *, save_mel: bool) -> None:
+    """Write each line's speech, then print each file's path and text."""
     sentences = _checked_tokens(voice, lines)
     has_bar = len(lines) > 1 and sys.stderr.isatty()
     with progress_bar("speaking", len(lines), " sentences", shown=has_bar) as bar:

@@ -1,4 +1,4 @@
-"""A checkpoint that speaks: text is checked and tokenised, then synthesised in batches."""
+"""Checks and tokenises texts, and synthesises them in batches with a checkpoint's model."""
 
 import logging
 import unicodedata
@@ -21,7 +21,7 @@ from nunatak.text.tokenizer import UNKNOWN_ID
 
 logger = logging.getLogger(__name__)
 
-MOST_CHARACTERS = 10_000  # before normalisation
+MOST_CHARACTERS = 10_000  # This limits a text before it is normalised.
 UNKNOWN_SHOWN = 5
 
 
@@ -29,8 +29,8 @@ class Speech(NamedTuple):
     """One synthesised sentence."""
 
     sound: Sound
-    mel: np.ndarray  # (frames, bins)
-    stopped: bool  # by the gate, and not by the cap
+    mel: np.ndarray  # Its shape is (frames, bins).
+    stopped: bool  # This is true if the stop gate ended it, and false if it was cut off.
 
     @property
     def seconds(self) -> float:
@@ -51,12 +51,13 @@ class Voice:
     def __init__(
         self, checkpoint: Path, config: SynthesisConfig, recipe: Path | None = None
     ) -> None:
-        self._device, self._config = dist.pick_device(dist.Placement(), config.device), config
+        self._config = config
+        self._device = dist.pick_device(dist.Placement(), config.device)
         self.task = load_task(load_checkpoint(checkpoint), checkpoint, TtsTask, recipe)
         self.task.to(self._device)
 
     def tokens(self, text: str, place: str) -> list[int]:
-        """Refuses what cannot be spoken. `place` says where the text is from, for messages."""
+        """Return the text's tokens, or refuse it. `place` tells messages where the text is from."""
         if len(text) > MOST_CHARACTERS:
             raise UserError(
                 f"{place}: the text is too long: {len(text):,} characters, over the limit of "
@@ -94,7 +95,7 @@ class Voice:
         logger.warning("%s: %s. Skipped.", cause, _named(unknown))
 
     def speak(self, sentences: Sequence[Sequence[int]]) -> Iterator[tuple[int, Speech]]:
-        """Each sentence's number and speech, the longest first, so that a batch ends together."""
+        """Yield each sentence's number and speech. The longest come first, so batches are even."""
         order = sorted(range(len(sentences)), key=lambda number: -len(sentences[number]))
         size = self._config.batch_size or BATCH_SIZE
         for start in range(0, len(order), size):
@@ -118,5 +119,5 @@ class Voice:
         )
         for mel, frames, stopped in zip(*generated, strict=True):
             samples = griffin_lim(mel[:frames], task.features, config.griffin_lim_iterations)
-            sound = Sound(samples, task.features.sample_rate)
-            yield Speech(sound, mel[:frames].cpu().numpy(), bool(stopped))
+            sound = Sound(samples=samples, sample_rate=task.features.sample_rate)
+            yield Speech(sound=sound, mel=mel[:frames].cpu().numpy(), stopped=bool(stopped))
