@@ -182,6 +182,23 @@ def test_cover_art_and_other_tracks(make, caplog):
     assert "a.mkv has 2 audio tracks" in caplog.text
 
 
+def test_times_do_not_drift_in_a_bare_stream(make):
+    """At this rate a frame of AC-3 lasts no whole number of FFmpeg's ticks."""
+    path = make("a.ac3", "-ar", "44100", seconds=20)
+    segment, whole = read_channels(path, 18, 1)[0], read_channels(path)[0]
+    assert np.abs(segment - whole[:, 18 * 44100 : 19 * 44100]).max() < 0.01
+
+
+def test_a_broken_recording_is_reported_whatever_its_name(make, tmp_path):
+    data = make("a.m4a").read_bytes()
+    aiff = make("a.aiff", "-f", "aiff", piped=True).read_bytes()
+    for broken, cause in [(data[:5000], "cut short"), (data * 2, "joined"), (aiff, "too short")]:
+        (path := tmp_path / "voice memo").write_bytes(broken)
+        assert holds_audio(path)
+        with pytest.raises(AudioError, match=cause):
+            read_channels(path)
+
+
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "m4a", "ogg", "opus", "mka", "aac", "ts"])
 def test_a_segment_is_exact_and_is_not_decoded_from_the_start(make, kind, monkeypatch):
     flags = ["-aac_pns", "0"] if kind in ("m4a", "aac") else []  # that noise is drawn at random

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 CUT_SHORT = "the audio file is cut short"
+_WRONG_LENGTH = "the header gives too short a length"
+_JOINED = "several MP4 files are joined end to end, and only the first could be read"
+DAMAGED = (CUT_SHORT, _WRONG_LENGTH, _JOINED)  # These causes show that a file is a recording.
 _SLOPPY_HEADER = 1.01  # A file that is a hundredth short of its header has not lost its tail.
 _UNKNOWN_WAV_SIZE = 0x7F000000  # Programs that write to a pipe leave a size above this.
 _LARGEST_OGG_PAGE = 65_307  # This is in bytes.
@@ -49,11 +52,17 @@ def open_container(file: FileIO) -> tuple["InputContainer", "AudioStream"]:
     path, size = Path(file.name), os.fstat(file.fileno()).st_size
     start = id3_tag_size(os.pread(file.fileno(), 10, 0))
     chunk = _sample_chunk(file, start, size)
+    boxes = _mp4_boxes(file)
+    if boxes.count(b"ftyp") > 1:
+        raise AudioError(path, _JOINED)
+    # A recorder writes the index, moov, last. Pictures such as HEIC have meta in its place.
+    if b"mdat" in boxes and not {b"moov", b"meta"}.intersection(boxes):
+        raise AudioError(path, CUT_SHORT)
     # FFmpeg gets the open file and no protocol, so a playlist can open no file and no URL.
     options = {"protocol_whitelist": "none"}
     if chunk:
         if chunk.is_too_short and chunk.format == "aiff":  # FFmpeg would stop at that length.
-            raise AudioError(path, "the header gives too short a length")
+            raise AudioError(path, _WRONG_LENGTH)
         options["ignore_length"] = str(int(chunk.is_too_short))
         options["skip_initial_bytes"] = str(start)
         options["max_probe_packets"] = "1"  # More would triple the cost of a short clip.
@@ -80,6 +89,22 @@ def id3_tag_size(data: bytes) -> int:
         return 0
     # The header has ten bytes. Its last four hold the size of the rest, seven bits in each.
     return 10 + sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False))
+
+
+def _mp4_boxes(file: FileIO) -> list[bytes]:
+    """List the names of an MP4 file's outermost boxes. A file of another format has none."""
+    names: list[bytes] = []
+    offset = 0
+    while len(header := os.pread(file.fileno(), 16, offset)) == 16:
+        size, name, long_size = struct.unpack(">I4sQ", header)
+        if not names and name != b"ftyp":
+            break
+        names.append(name)
+        size = long_size if size == 1 else size
+        if not 8 <= size < 1 << 60:  # A size of 0 means that the box fills the rest of the file.
+            break
+        offset += size
+    return names
 
 
 def _sample_chunk(file: FileIO, start: int, file_size: int) -> _SampleChunk | None:

@@ -29,7 +29,9 @@ _LONGEST_BROADCAST_GAP_SECONDS = 10  # Formats such as MPEG-TS often reset their
 _WARM_UP_SECONDS = 0.5  # A lossy decoder needs some audio before its output is right.
 _SEEK_SECONDS = 3  # Over a shorter distance it is cheaper to go on decoding than to seek.
 _MOST_BAD_PACKETS = 8  # More in a row are damage. The seam of two joined files makes one or two.
-_WITHOUT_CLOCK = ("mp3", "aac")  # FFmpeg makes up their timestamps by counting packets.
+# FFmpeg makes up the timestamps of bare streams by counting packets, and only MP3's are exact.
+_WITHOUT_EXACT_CLOCK = ("aac", "ac3", "eac3", "dts")
+_WITHOUT_CLOCK = ("mp3", *_WITHOUT_EXACT_CLOCK)
 
 
 class _Mark(NamedTuple):
@@ -142,7 +144,7 @@ class AudioDecoder:
         assert stream.time_base
         # One step of a timestamp is so many samples.
         self._tick = float(stream.time_base * self.sample_rate)
-        self._has_exact_clock = self._tick <= 1 and self._kind != "aac"
+        self._has_exact_clock = self._tick <= 1 and self._kind not in _WITHOUT_EXACT_CLOCK
         is_broadcast = Flags.ts_discont in Flags(container.format.flags)
         self._may_restart = is_broadcast or self._kind == "flac"  # Such files may be joined ones.
         longest_gap = _LONGEST_BROADCAST_GAP_SECONDS if is_broadcast else _LONGEST_GAP_SECONDS
@@ -288,7 +290,8 @@ class AudioDecoder:
         if self._seconds is not None and abs(self._seconds - stated) < 0.01:
             return True
         if self._known.is_steady is None:
-            self._known.is_steady = self._kind != "aac" and self._packets_are_steady()
+            may_be_steady = self._kind not in _WITHOUT_EXACT_CLOCK
+            self._known.is_steady = may_be_steady and self._packets_are_steady()
         return self._known.is_steady
 
     def _packets_are_steady(self) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nunatak.audio.container import CUT_SHORT, AudioError
+from nunatak.audio.container import CUT_SHORT, DAMAGED, AudioError
 from nunatak.files import file_state
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def warn_of_other_tracks(audio: "AudioDecoder") -> None:
 def holds_audio(path: Path) -> bool:
     """Tell whether a file in a folder is a recording, and not a transcript, a picture or the like.
 
-    Any file with decodable audio is one, whatever its name. So is a file that is cut short or is
+    Any file with decodable audio is one, whatever its name. So is a file that is damaged or is
     named like a recording, so that it is reported when it is read and is not passed over.
     """
     if _NAMED_LIKE_AUDIO.fullmatch(path.suffix):
@@ -67,7 +67,7 @@ def holds_audio(path: Path) -> bool:
     try:
         open_audio(path).close()
     except AudioError as error:
-        return error.cause == CUT_SHORT
+        return error.cause in DAMAGED
     return True
 
 
