@@ -19,9 +19,11 @@ from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-from nunatak.training import cuda_graphs as graphs
 from nunatak.training import memory
-from nunatak.training.config import SpeedConfig
+from nunatak.training.speed import choice
+from nunatak.training.speed import cuda_graphs as graphs
+from nunatak.training.speed.paths import COMPILE, GRAPHS, FastPaths
+from nunatak.training.speed.trial import Verdict
 from nunatak.training.stepper import Stepper
 from small_models import make_asr_task
 
@@ -51,17 +53,17 @@ def make_batch(shape, seed, cuts=None, tokens=None, inner_levels=0):
     return replace(batch, second_view=batch.features.flip(2))
 
 
-def make_stepper(task, device="cpu", precision="fp32", **speed):
-    group = Group(Placement(), torch.device(device))
-    optimizer = make_optimizer(
-        task, OptimizerConfig(optimizer="sgd", lr=1)
-    )  # Adam magnifies rounding.
+def make_stepper(
+    task, device="cpu", precision="fp32", cuda_graphs=False, compile=False, kernels=()
+):
+    """A stepper that takes the paths with no trial. A graph brings the loss's kernel with it."""
+    taken = [*kernels, *(["ctc", GRAPHS] if cuda_graphs else []), *([COMPILE] if compile else [])]
     stepper = Stepper(
         task,
-        optimizer,
-        group,
+        make_optimizer(task, OptimizerConfig(optimizer="sgd", lr=1)),  # Adam magnifies rounding.
+        Group(Placement(), torch.device(device)),
         precision=PrecisionConfig(precision),
-        speed=SpeedConfig(**speed),
+        paths=FastPaths(taken=tuple(taken)),
         grad_clip=5,
     )
     stepper.speed_up(make_batch(shape, 0, tokens=9) for shape in SHAPES)
@@ -112,7 +114,10 @@ class TapeRecorder:
     def __init__(self, log=None):
         self.replays, self._log = 0, log
 
-    def __call__(self, work):
+    def __call__(self, works):
+        return [self._record(work) for work in works]
+
+    def _record(self, work):
         with _Tape() as tape:
             work()
         return functools.partial(self._replay, tape)
@@ -124,7 +129,18 @@ class TapeRecorder:
             self._log.write_text(str(self.replays))
 
 
+class NoTrial:
+    """Passes every path at once, for tests of the paths themselves. test_trial.py has the rest."""
+
+    def __init__(self, *_):
+        pass
+
+    def judge(self, paths, **_):
+        return Verdict(speed=1.0)
+
+
 def _use_tapes(log, delay):
+    choice.Verdicts = NoTrial
     graphs.recorder_for = lambda _: time.sleep(delay) or TapeRecorder(log)
 
 

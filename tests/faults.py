@@ -70,6 +70,11 @@ def slow_reader(seconds, from_batch=1):
 
 
 @fault
+def variable(name, value):
+    os.environ[name] = str(value)
+
+
+@fault
 def short_default_timeout():
     """A process group that is given no timeout then waits for 2 s, and not for 30 minutes."""
     torch.distributed.distributed_c10d.default_pg_timeout = timedelta(seconds=2)

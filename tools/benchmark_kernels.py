@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 from nunatak.kernels.ctc import ctc_losses
 from nunatak.kernels.depthwise import depthwise_convolution
 
-FRAMES_PER_SECOND = 25  # after the encoder's subsampling
+FRAMES_PER_SECOND = 25  # This is the rate after the encoder's subsampling.
 
 
 @dataclass(frozen=True)

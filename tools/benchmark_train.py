@@ -47,34 +47,46 @@ from nunatak.recipe.train import build_trainer
 from nunatak.run import Run
 from nunatak.tasks.base import Task
 from nunatak.text.tokenizer import SOS_EOS_ID
-from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer
+from nunatak.training.speed.choice import choose_paths
+from nunatak.training.speed.paths import OVERLAP
 from nunatak.training.stepper import Stepper
 
 ICEFALL_RECIPE = "egs/aishell/ASR/conformer_ctc"
 ICEFALL_MODULES = ("label_smoothing", "subsampling", "transformer", "conformer")  # none needs k2
+# Each of our contenders adds these flags. `ours` is the default, and `fast` requires every path.
 FAST_FLAGS = {
-    "compiled": ["--compile", "true"],
-    "graphs": ["--cuda-graphs", "true"],
-    "fast": ["--compile", "true", "--cuda-graphs", "true", "--overlap-copies", "true"],
+    "plain": "--compile false --cuda-graphs false --overlap-copies false --kernels false",
+    "compiled": "--compile true --cuda-graphs false",
+    "graphs": "--compile false --cuda-graphs true",
+    "fast": "--compile true --cuda-graphs true --overlap-copies true",
 }
-Name = Literal["icefall", "icefall-bf16", "ours", "compiled", "graphs", "fast"]
+Name = Literal["icefall", "icefall-bf16", "ours", "plain", "compiled", "graphs", "fast"]
 
 
 @dataclass(frozen=True)
 class Options:
     """Benchmark."""
 
-    icefall_dir: Path | None = option(None, "A checkout of icefall (default: measure ours alone)")
+    icefall_dir: Path | None = option(None, "A checkout of icefall. Without it, ours runs alone.")
     contenders: tuple[Name, ...] = option(
-        (), "fast is compiled with graphs (default: ours and icefall, on a GPU also under bf16)"
+        (),
+        "What to time. ours has the default flags, and plain has no fast path. The default is "
+        "ours and icefall, which on a GPU also runs under bf16.",
     )
-    work_dir: Path | None = option(None, "Past stage 2 (default: generate AISHELL-shaped cuts)")
-    config: str = option("large", "A name in the recipe's conf/, or a YAML file")
-    steps: int | None = option(None, "To time (default: 200 on a GPU, else 4)", at_least=1)
-    untimed_steps: int | None = option(None, "Before them (default: 20, else 1)", at_least=1)
-    generated_cuts: int = option(120_000, "As many as AISHELL has", at_least=10)
-    results: Path | None = option(None, "Also write the figures here, as JSON lines")
+    work_dir: Path | None = option(
+        None, "A prepared work folder. Without it, cuts with AISHELL's lengths are generated."
+    )
+    config: str = option("large", "A config's name, or a YAML file.")
+    steps: int | None = option(
+        None, "Time so many steps. The default is 200 on a GPU, and 4 on a CPU.", at_least=1
+    )
+    untimed_steps: int | None = option(
+        None, "Take so many steps first. The default is 20 on a GPU, and 1 on a CPU.", at_least=1
+    )
+    generated_cuts: int = option(120_000, "Generate so many cuts.", at_least=10)
+    results: Path | None = option(None, "Also write the figures here, as JSON lines.")
 
 
 class Contender(Protocol):
@@ -93,12 +105,15 @@ class Ours:
         self.model: torch.nn.Module = task
         self._device, precision = run.group.device, run[PrecisionConfig]
         self.uses_bf16 = precision.uses_bf16(self._device)
+        paths = choose_paths(run, task, data)
+        if OVERLAP in paths.taken:
+            data.overlap_copies()
         stepper = Stepper(
             task,
             trainer.optimizer,
             run.group,
             precision=precision,
-            speed=run[SpeedConfig],
+            paths=paths,
             grad_clip=run[TrainConfig].grad_clip,
         )
         stepper.speed_up(map(data.dummy_batch, data.shapes))
@@ -116,7 +131,7 @@ class Ours:
 
 
 def _import_icefall(checkout: Path) -> dict[str, ModuleType]:
-    sys.dont_write_bytecode = True  # the checkout is the user's
+    sys.dont_write_bytecode = True  # The checkout is the user's, so nothing is written there.
     warnings.filterwarnings("ignore", "enable_nested_tensor|Support for mismatched")
     for name in ICEFALL_MODULES:
         spec = importlib.util.spec_from_file_location(
@@ -230,7 +245,7 @@ def _run(options: Options, flags: Sequence[str]) -> Run:
 
 def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any]:
     log_to_terminal()
-    run = _run(options, [*flags, *FAST_FLAGS.get(name, ())])
+    run = _run(options, [*flags, *FAST_FLAGS.get(name, "").split()])
     device, trainer = run.group.device, build_trainer(run)
     is_gpu, steps = device.type == "cuda", trainer.data.steps(1)
 

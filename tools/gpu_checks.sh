@@ -4,6 +4,7 @@
 #   tools/gpu_checks.sh --out DIR [--corpus-dir LibriSpeech] [--icefall-dir DIR] [PART...]
 #
 #   tests    tests/gpu
+#   trial    each fast path's verdict and speed, and the kernels against torch's
 #   speed    `large` at --max-duration 200 and 1000, against icefall if its checkout is given
 #   input    data wait with stored and on-the-fly features, --max-duration auto, and a trace
 #   seeds    dev loss of the fast path, beside that of three plain seeds
@@ -20,8 +21,8 @@ set -euo pipefail
 . "$(dirname "$0")/../shared/common.sh"
 
 PART_SECONDS=580
-ALL_PARTS=(tests speed input seeds mini decode tts)
-FAST=(--compile true --cuda-graphs true --overlap-copies true)
+ALL_PARTS=(tests trial speed input seeds mini decode tts)
+PLAIN=(--compile false --cuda-graphs false --overlap-copies false --kernels false)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
 benchmark() { python "$NUNATAK_ROOT/tools/benchmark_train.py" "$@"; }
@@ -41,18 +42,23 @@ part_tests() {
   python -m pytest -q -p no:cacheprovider tests/gpu
 }
 
+part_trial() {
+  python -m nunatak doctor --speed
+  python "$NUNATAK_ROOT/tools/benchmark_kernels.py"
+}
+
 part_speed() {
   local seconds theirs=()
   [[ -z $icefall_dir ]] || theirs=(icefall icefall-bf16)
   for seconds in 200 1000; do
-    benchmark ${icefall_dir:+--icefall-dir "$icefall_dir"} --contenders "${theirs[@]}" ours fast \
+    benchmark ${icefall_dir:+--icefall-dir "$icefall_dir"} --contenders "${theirs[@]}" plain ours \
       --max-duration "$seconds" --steps $((30000 / seconds)) --untimed-steps 10 \
       --results "$out/speed-$seconds.jsonl"
   done
 }
 
 part_input() {
-  local flags=(--contenders fast --max-duration 1000 --steps 120 --on-the-fly-feats true)
+  local flags=(--contenders ours --max-duration 1000 --steps 120 --on-the-fly-feats true)
   benchmark "${flags[@]}" --results "$out/input-workers.jsonl"
   benchmark "${flags[@]}" --device-features true --results "$out/input-device.jsonl"
   prepare
@@ -63,8 +69,10 @@ part_input() {
 part_seeds() {
   local seed short=(--max-steps 400 --warmup-steps 80 --if-changed restart)
   prepare
-  for seed in 1 2 3; do train --exp-dir "$out/seed-$seed" --seed "$seed" "${short[@]}"; done
-  train --exp-dir "$out/seed-1-fast" --seed 1 "${short[@]}" "${FAST[@]}" --device-features true
+  for seed in 1 2 3; do
+    train --exp-dir "$out/seed-$seed" --seed "$seed" "${short[@]}" "${PLAIN[@]}"
+  done
+  train --exp-dir "$out/seed-1-fast" --seed 1 "${short[@]}" --compile true --device-features true
   for seed in "$out"/seed-{1,2,3,1-fast}; do
     echo "${seed##*/}: $(grep -o '"valid_loss": [^,}]*' "$seed/metrics.jsonl" | tail -n 1)"
   done
@@ -128,7 +136,7 @@ for part in "${parts[@]}"; do
   trap 'kill "$!"; wait; exit 130' INT TERM
   wait "$!" || outcome="failed with status $?"
   # A fall-back still trains, but its figures are not those of the fast path.
-  if [[ $part != tests ]] && grep "Training without" "$out/$part.log"; then outcome="fell back"; fi
+  if [[ $part != tests ]] && grep -E "Training without|FAILED" "$out/$part.log"; then outcome="fell back"; fi
   [[ $outcome == passed ]] || failed=1
   tail -n 12 "$out/$part.log"
   echo "$part: $outcome, $((SECONDS - started)) s" | tee -a "$out/summary.txt"

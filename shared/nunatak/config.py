@@ -63,6 +63,8 @@ class Option:
     def __init__(self, field: dataclasses.Field[Any], kind: Any) -> None:
         # The field itself is not kept, because it cannot be pickled for a spawned rank.
         self.name, self.default, self.metadata = field.name, field.default, dict(field.metadata)
+        if self.default is None and self.metadata["takes_auto"]:
+            self.default = "auto"
         self.is_optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
         self.kind = typing.get_args(kind)[0] if self.is_optional else kind
         self.is_list = typing.get_origin(self.kind) is tuple
@@ -94,7 +96,8 @@ class Option:
             raise UserError(f"{source} is {text!r}. Use one of: {', '.join(self.choices)}.")
         if self.kind is bool:
             if text.lower() not in _BOOLEANS:
-                raise UserError(f"{source} is {text!r}. Use true or false.")
+                words = "auto, true" if self.metadata["takes_auto"] else "true"
+                raise UserError(f"{source} is {text!r}. Use {words} or false.")
             return _BOOLEANS[text.lower()]
         if self.kind is Path:
             if not text:

@@ -1,6 +1,6 @@
 """What a recipe's `build` function is given: the settings, the corpus and this process's rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -56,6 +56,8 @@ class Run:
     recipe: Path
     group: "Group"
     starting_model: tuple[dict[str, Any], Path] | None = None  # This is --init-from's checkpoint.
+    # The trial of the fast paths calls this in a process of its own, to get the same trainer there.
+    rebuild: Callable[["Group"], Any] | None = None
     options_read: set[str] = field(default_factory=set)
 
     def __getitem__(self, config_class: type[Config]) -> Config:

@@ -43,10 +43,19 @@ class _FilesBeside:
         return spec
 
 
+def _module_name(path: Path) -> str:
+    return f"{path.stem}_{digest(path)}"
+
+
+def imported_files(folder: Path) -> list[Path]:
+    """The folder's files that `import_file` has run. A new process needs them to unpickle."""
+    return [path for path in sorted(folder.glob("*.py")) if _module_name(path) in sys.modules]
+
+
 @functools.cache
 def import_file(path: Path) -> ModuleType:
     """Run the Python file at an absolute path, once, and return it as a module."""
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{digest(path)}", path)
+    spec = importlib.util.spec_from_file_location(_module_name(path), path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.meta_path.insert(0, hook := _FilesBeside(path))

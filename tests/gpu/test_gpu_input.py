@@ -29,9 +29,9 @@ def test_batches_arrive_whole_while_the_gpu_is_busy(work, on_device, on_the_fly)
     transforms = [MixNoise(cuts), SpecAugment(augmentation)]
     plain = SpeechDataset(cuts, FeatureConfig(), transforms=transforms, on_the_fly=on_the_fly)
     busy, arrived = torch.randn(4096, 4096, device=DEVICE), []
-    for batch in BatchLoader(replace(plain, on_device=on_device), 2, DEVICE, overlaps=True).load(
-        requests
-    ):
+    loader = BatchLoader(replace(plain, on_device=on_device), 2, DEVICE)
+    loader.overlap_copies()
+    for batch in loader.load(requests):
         for _ in range(20):  # a batch whose memory is given away too soon changes meanwhile
             busy @ busy
         arrived.append(batch.features.clone())

@@ -7,14 +7,14 @@ import torch
 import torch.distributed as distributed
 
 from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
-from helpers import last_checkpoint, train_here
+from helpers import NUNATAK, last_checkpoint, run, train_here
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
-from nunatak.tasks import asr as ctc
-from nunatak.training.cuda_graphs import CudaRecorder
+from nunatak.training.speed.cuda_graphs import record_cuda_graphs
 
 DEVICE = "cuda"
-FAST = [{"cuda_graphs": True}, {"compile": True}, {"cuda_graphs": True, "compile": True}]
+FAST = [{"cuda_graphs": True}, {"compile": True}, {"kernels": ["ctc", "depthwise"]}]
+FAST += [{"cuda_graphs": True, "compile": True, "kernels": ["depthwise"]}]
 
 
 @pytest.fixture(autouse=True)
@@ -84,17 +84,15 @@ def test_model_that_reads_on_the_host_falls_back_and_trains(caplog):
 
 
 def test_shapes_share_one_pool():
-    recorder, x = CudaRecorder(), torch.ones(2**26, device=DEVICE)  # 268 MB
-    graphs, reserved = [], []
-    for _ in range(4):
-        graphs.append(recorder(lambda: x.copy_(x + 1)))
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] - reserved[0] < x.nbytes
+    x = torch.ones(2**26, device=DEVICE)  # This takes 268 MB.
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    replays = record_cuda_graphs([lambda: x.copy_(x + 1)] * 4)
+    assert len(replays) == 4 and torch.cuda.memory_reserved() - before < 3 * x.nbytes
 
 
-@pytest.mark.parametrize("speed", [{}, FAST[-1]], ids=str)
-def test_nothing_but_torchs_ctc_loss_waits_for_the_gpu(speed, monkeypatch):
-    monkeypatch.setattr(ctc, "ctc_losses", lambda scores, *_, **__: -scores[:, :, 0].sum(dim=1))
+@pytest.mark.parametrize("speed", FAST[-2:], ids=str)
+def test_nothing_in_a_step_waits_for_the_gpu(speed):
     task, batch = make_task(att_rate=0.3, dropout=0.1), make_batch(SHAPES[0], 1).pin_memory()
     stepper = make_stepper(task, DEVICE, "auto", **speed)
     stepper.warm_up(batch)
@@ -106,8 +104,13 @@ def test_nothing_but_torchs_ctc_loss_waits_for_the_gpu(speed, monkeypatch):
     assert figures.isfinite().all()
 
 
-def test_fast_run_validates_profiles_and_resumes(work):
-    flags = ["--cuda-graphs", "true", "--overlap-copies", "true", "--device-features", "true"]
+def test_every_path_passes_its_trial():
+    report = run(*NUNATAK, "doctor", "--speed")
+    assert report.count("agrees") == 5, report
+
+
+def test_default_run_takes_graphs_validates_profiles_and_resumes(work):
+    flags = ["--device-features", "true"]
     flags += ["--att-rate", 0.3, "--accum-grad", 2, "--valid-interval", 3, "--max-steps", 12]
     flags += ["--optimizer", "sgd", "--save-every-n", 6]
     assert train_here(work, *flags, "--exp-dir", work / "unbroken", "--profile") == 0

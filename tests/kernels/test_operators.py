@@ -36,7 +36,7 @@ def test_one_compilation_serves_all_shapes():
 
 
 def test_a_replayed_step_follows_new_lengths():
-    cases.check_replay("cpu", lambda step: TapeRecorder().record(step)[0])
+    cases.check_replay("cpu", lambda step: TapeRecorder()([step])[0])
 
 
 def test_frozen_parameters_leave_the_gradient_of_x_as_it_is():

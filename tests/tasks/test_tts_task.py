@@ -14,7 +14,7 @@ from nunatak.models.tts.transformer import TransformerTts
 from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import parse_train_flags
-from nunatak.training import cuda_graphs as graphs
+from nunatak.training.speed import cuda_graphs as graphs
 from tts_helpers import TTS_RECIPE, make_tts_task, random_examples
 
 

@@ -9,25 +9,35 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as distributed
 
 import fast_paths
 import faults
-from fast_paths import SHAPES, make_batch, make_task, take_steps
+from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from forked import Ranks
 from helpers import MICRO, ROOT, cuts_by_epoch, last_checkpoint, same_weights, train_here
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.data.cuts import read_manifest
+from nunatak.dist import Placement
 from nunatak.files import read_records
-from nunatak.training import compiled
-from nunatak.training import cuda_graphs as graphs
+from nunatak.ranks.group import Group
+from nunatak.training.speed import choice, compiled
+from nunatak.training.speed import cuda_graphs as graphs
+from nunatak.training.speed.gradient_sum import GradientBuffer
+from tts_helpers import make_tts_task
 
 GRAPHS = ["--cuda-graphs", "true"]
+MODELS = [{"att_rate": 0.3, "cr_ctc": True, "dropout": 0.1}]
+MODELS += [
+    {"model": name} for name in ("inter_ctc", "sc_ctc", "hc_ctc", "deepspeech", "deepspeech2")
+]
 
 
 @pytest.fixture
 def tapes(monkeypatch):
     recorder = fast_paths.TapeRecorder()
     monkeypatch.setattr(graphs, "recorder_for", lambda _: recorder)
+    monkeypatch.setattr(choice, "Verdicts", fast_paths.NoTrial)
     return recorder
 
 
@@ -46,6 +56,22 @@ def test_replay_gives_the_plain_losses_and_gradients(tapes, model):
     fast = take_steps(make_task(**model), steps, cuda_graphs=True)
     assert tapes.replays == 4  # the filler has no graph
     assert_same_steps(fast, take_steps(make_task(**model), steps))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("model", [*MODELS, "tts"], ids=str)
+def test_a_step_reads_nothing_back(model, precision, monkeypatch):
+    """A tensor on the meta device has no values, so any read on the host raises an error."""
+    replays = []
+    monkeypatch.setattr(
+        graphs, "recorder_for", lambda _: lambda works: replays.extend(works) or works
+    )
+    task = make_tts_task() if model == "tts" else make_task(**model)
+    batch = make_batch(SHAPES[0], 1, inner_levels=len(task.tokenizers) - 1)
+    stepper = make_stepper(task, "meta", precision, cuda_graphs=True, kernels=["depthwise"])
+    assert len(replays) == len(SHAPES)
+    figures = stepper.step([batch], [(1,)], task.counts(batch), 1)
+    assert figures.is_meta and figures.shape == (len(task.loss_weights) + 1,)
 
 
 def test_transcript_wider_than_the_graph_runs_plainly(tapes):
@@ -86,13 +112,14 @@ def test_one_compilation_serves_all_layers_and_shapes(tapes, monkeypatch, tmp_pa
 
     monkeypatch.setattr(compiled, "BACKEND", backend)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     torch.compiler.reset()
     task = make_task()
     plain = copy.deepcopy(task)
     steps = [[make_batch(shape, 1)] for shape in (*SHAPES, (5, 77), (1, 30))]
-    fast = take_steps(task, steps, compile=True, compile_cache=tmp_path, cuda_graphs=True)
+    fast = take_steps(task, steps, compile=True, cuda_graphs=True)
     task.eval().evaluate(steps[0][0])
-    assert len(traced) == 1
+    assert len(traced) == 2  # One is the front end, and the other serves both layers.
     assert tapes.replays == len(SHAPES)
     assert task.state_dict().keys() == plain.state_dict().keys()
     assert_same_steps(fast, take_steps(plain, steps))
@@ -124,6 +151,26 @@ def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(w
     fast, plain = (last_checkpoint(work / name) for name in ("exp", "plain"))
     torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-6)
     assert fast["best_valid_loss"] == pytest.approx(plain["best_valid_loss"], rel=1e-4)
+
+
+def test_gradients_summed_in_bf16_stay_close(work):
+    flags = ["--max-steps", 3, "--optimizer", "sgd"]
+    Ranks(work, *flags, "--exp-dir", work / "plain").succeed()
+    Ranks(work, *flags, "--gradient-sum", "bf16").succeed()
+    halved, plain = (last_checkpoint(work / name)["model"] for name in ("exp", "plain"))
+    torch.testing.assert_close(halved, plain, rtol=0, atol=1e-4)
+    assert not same_weights(work / "exp", work / "plain")
+
+
+@pytest.mark.parametrize(("compute_seconds", "sends_bf16"), [(1000, False), (0, True)])
+def test_a_sum_that_is_slow_beside_the_step_is_sent_in_bf16(compute_seconds, sends_bf16):
+    buffer = GradientBuffer(list(make_task().parameters()), sends_bf16=False)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        buffer.choose_format(compute_seconds, Group(Placement(), torch.device("cpu")))
+    finally:
+        distributed.destroy_process_group()
+    assert buffer.sends_bf16 == sends_bf16
 
 
 def test_resume_with_graphs_is_exact(work, tapes, monkeypatch):

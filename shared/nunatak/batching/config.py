@@ -45,7 +45,6 @@ class FeedConfig:
     memory_gb: float = option(
         1.0, "A training set up to this size stays in each rank's memory.", at_least=0, scope="host"
     )
-    overlap_copies: bool = option(False, "Copy a batch to the GPU while it computes.", scope="host")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -17,6 +18,8 @@ from nunatak.batching.dataset import SpeechDataset
 from nunatak.batching.plan import BatchRequest
 from nunatak.batching.raw_batch import RawBatch
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
+
+AnyBatch = TypeVar("AnyBatch", Batch, RawBatch)
 
 
 def _start_worker(parent_id: int, _worker: int) -> None:
@@ -48,21 +51,28 @@ class _Requests:
         return iter(self.current)
 
 
-class BatchLoader:
-    """Loads requested batches in worker processes, and hands them out in order.
+def copy_aside(batch: AnyBatch, stream: torch.cuda.Stream) -> AnyBatch:
+    """Copy a batch to the GPU on `stream`, and make later work on that GPU wait for the copy.
 
-    With `overlaps`, a GPU takes in the next batch while it computes the last.
+    The host is ahead of the GPU, which still works on the last backward pass during the copy.
     """
+    computing = torch.cuda.current_stream(stream.device)
+    with torch.cuda.stream(stream):
+        moved = batch.to(stream.device)
+    computing.wait_stream(stream)
+    fields = [vars(moved), vars(moved.batch)] if isinstance(moved, RawBatch) else vars(moved)
+    for value in tree_leaves(fields):  # Otherwise the next copy could take their memory too soon.
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            value.record_stream(computing)
+    return moved
 
-    def __init__(
-        self,
-        dataset: SpeechDataset,
-        num_workers: int,
-        device: torch.device,
-        overlaps: bool = False,
-    ) -> None:
+
+class BatchLoader:
+    """Loads requested batches in worker processes, and hands them out in order."""
+
+    def __init__(self, dataset: SpeechDataset, num_workers: int, device: torch.device) -> None:
         self._device, self._transforms = device, dataset.transforms
-        self._copy_stream = torch.cuda.Stream(device) if overlaps else None
+        self._copy_stream: torch.cuda.Stream | None = None
         self._requests = _Requests()
         has_workers = num_workers > 0
         with warnings.catch_warnings():
@@ -86,23 +96,12 @@ class BatchLoader:
             warnings.filterwarnings("ignore", "This DataLoader will create")
             return map(self._deliver, self._loader)
 
-    def _deliver(self, batch: Batch | RawBatch) -> Batch:
-        if self._copy_stream is not None:
-            batch = self._copy_aside(batch, self._copy_stream)
-        return (
-            batch.to(self._device).finish(self._transforms)
-            if isinstance(batch, RawBatch)
-            else batch
-        )
+    def overlap_copies(self) -> None:
+        self._copy_stream = torch.cuda.Stream(self._device)
 
-    def _copy_aside(self, batch: Batch | RawBatch, stream: torch.cuda.Stream) -> Batch | RawBatch:
-        """The host is ahead of the GPU here, which still works on the last backward pass."""
-        computing = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(stream):
-            moved = batch.to(self._device)
-        computing.wait_stream(stream)
-        fields = [vars(moved), vars(moved.batch)] if isinstance(moved, RawBatch) else vars(moved)
-        for value in tree_leaves(fields):
-            if isinstance(value, torch.Tensor) and value.is_cuda:
-                value.record_stream(computing)  # or the next copy could take its memory too soon
-        return moved
+    def _deliver(self, batch: AnyBatch) -> Batch:
+        if self._copy_stream is not None:
+            batch = copy_aside(batch, self._copy_stream)
+        if isinstance(batch, RawBatch):
+            return batch.to(self._device).finish(self._transforms)
+        return batch

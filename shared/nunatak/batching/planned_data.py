@@ -123,11 +123,8 @@ class PlannedData:
                 sampler=batching.sampler,
             )
         )
-        device, overlaps = run.group.device, feed.overlap_copies
-        if overlaps and device.type != "cuda":
-            logger.warning("Training without --overlap-copies: the device is no GPU.")
-            overlaps = False
-        self._train_loader = BatchLoader(self._train, loader.num_workers, device, overlaps)
+        device = run.group.device
+        self._train_loader = BatchLoader(self._train, loader.num_workers, device)
         self._valid_cuts, self.can_validate = valid_cuts, bool(valid_cuts)
         if valid_cuts:
             valid = replace(
@@ -167,6 +164,9 @@ class PlannedData:
         position = self.state_dict()
         self._adopt(replace(self._planner.settings, max_frames=frames))
         self.load_state_dict(position)
+
+    def overlap_copies(self) -> None:
+        self._train_loader.overlap_copies()
 
     def identity(self) -> dict[str, Any]:
         cuts = self._train.index

@@ -45,6 +45,9 @@ class TrainData(Protocol):
     def set_max_frames(self, frames: int) -> None:
         """Change the limit of a batch before the first step, as `--max-duration auto` does."""
 
+    def overlap_copies(self) -> None:
+        """From now on, copy each batch to the GPU while that still computes the last one."""
+
     def report(self, exp_dir: Path) -> None:
         """Log what will be trained on, and list in `exp_dir` what will not. The leader calls it."""
 

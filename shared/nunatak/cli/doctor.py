@@ -1,27 +1,54 @@
 """Report devices, back ends and packages. Under a launcher, also test the link between ranks."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nunatak.config import Parser
+from nunatak.config import Parser, Settings, option
 from nunatak.ranks.config import LaunchConfig
 
 if TYPE_CHECKING:  # It brings torch, for which --help must not wait.
     from nunatak.ranks.group import Group
 
 
-def _examine(group: "Group") -> int:
+@dataclass(frozen=True)
+class DoctorConfig:
+    """Further checks."""
+
+    speed: bool = option(
+        False,
+        "Also try each fast path of training against the plain step, and time it. This takes a "
+        "few minutes.",
+        alone="true",
+    )
+
+
+def _print(rows: Iterable[tuple[str, str]]) -> None:
+    for name, value in rows:
+        print(f"{name:<18}{value}", flush=True)
+
+
+def _examine(config: DoctorConfig, group: "Group") -> int:
     from nunatak.ranks.connection import describe_connection
     from nunatak.reporting.machine import describe_machine, has_required_packages
 
     rows = [*describe_machine(), *(describe_connection(group) if group.world_size > 1 else [])]
     if group.is_leader:
-        print("\n".join(f"{name:<15}{value}" for name, value in rows), flush=True)
-    return 0 if has_required_packages() else 1
+        _print(rows)
+    if not has_required_packages():
+        return 1
+    if config.speed:
+        from nunatak.recipe.speed_report import describe_speed
+
+        with group.apart():
+            _print(describe_speed(group) if group.is_leader else [])
+    return 0
 
 
 def main(argv: Sequence[str]) -> int:
-    flags = Parser([LaunchConfig], __doc__, "nunatak doctor").read(argv)
+    groups = [DoctorConfig, LaunchConfig]
+    settings = Settings(groups, Parser(groups, __doc__, "nunatak doctor").read(argv))
     from nunatak.ranks.launch import launch
 
-    return launch(_examine, LaunchConfig(**flags))
+    return launch(functools.partial(_examine, settings[DoctorConfig]), settings[LaunchConfig])

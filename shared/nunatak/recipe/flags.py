@@ -106,7 +106,7 @@ def check_loop_flags(settings: Settings, flags: Flags) -> Settings:
         **dict.fromkeys(("warmup_start", "lr_batches", "lr_epochs"), no_eden),
         "weight_decay": is_scaled and flags.get("weight_decay") and "--optimizer scaled-adam",
         "max_duration": flags.get("batch_size") and "--batch-size",
-        "compile_cache": not speed.compile and "--compile false",
+        "compile_cache": speed.compile is False and "--compile false",
         "warmup_steps": schedule.schedule == "onecycle" and "--schedule onecycle",
         "plateau_patience": no_plateau,
         "plateau_factor": no_plateau,

@@ -1,5 +1,6 @@
 """What each rank does around a recipe's `build`: seed it, check what it built, and train."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,10 +14,12 @@ from nunatak.models.tts.config import TtsModelConfig
 from nunatak.optim.config import OptimizerConfig, ScheduleConfig
 from nunatak.optim.optimizers import make_optimizer
 from nunatak.optim.schedules import Schedule
+from nunatak.ranks.group import Group
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.corpus import AsrCorpus, TtsCorpus
 from nunatak.recipe.finetune import load_starting_model
 from nunatak.recipe.model import initialize, make_encoder
+from nunatak.recipe.scripts import make_run
 from nunatak.run import Run
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.base import Task
@@ -52,8 +55,17 @@ def standard_build(run: Run) -> Trainer:
     return Trainer(task, data, optimizer, Schedule(run[ScheduleConfig]), run)
 
 
+def _rebuild(
+    same_run: Callable[[Group], Run], build: Build | None, options: Sequence[type], group: Group
+) -> Trainer:
+    return build_trainer(same_run(group), build, options)
+
+
 def build_trainer(run: Run, build: Build | None = None, options: Sequence[type] = ()) -> Trainer:
     """Call `build`, and refuse a flag for any part that the recipe has replaced with its own."""
+    alone = run.settings.updated({"num_workers": 0})
+    same_run = functools.partial(make_run, type(run.data_module), alone, run.flags)
+    run.rebuild = functools.partial(_rebuild, same_run, build, options)
     if init_from := run[InitConfig].init_from:
         run.starting_model = load_starting_model(init_from)
         run.options_read.update(options_of(asr_flags.MODEL_GROUPS))  # They were checked against it.

@@ -20,7 +20,7 @@ from nunatak.models.base import CtcModel, Predictions
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
 from nunatak.models.layers import length_mask
-from nunatak.tasks.asr_losses import attention_losses, consistency_losses, ctc_losses
+from nunatak.tasks.asr_losses import ConsistencyLoss, SequenceLoss, attention_losses, ctc_losses
 from nunatak.tasks.base import Evaluation, Task
 from nunatak.tasks.config import LossConfig
 from nunatak.text.scoring import Metric, count_errors, scoring_units
@@ -77,6 +77,7 @@ class AsrTask(Task):
         self.features, self.metric = features, metric
         self.loss_config = loss = loss or LossConfig()
         self.kernels = {"ctc": False} if loss.ctc_loss == "torch" else {}  # See `kernels.switch`.
+        self.why_no_graph = "" if self.kernels else "k2's CTC loss reads tensors on the host"
         self.model = attach_heads(encoder, heads, [each.vocab_size for each in tokenizers])
         att_rate = 0.0 if self.model.decoder is None else heads.att_rate
         weights = {
@@ -86,6 +87,10 @@ class AsrTask(Task):
             "att": att_rate,
         }
         self.loss_weights = {name: weight for name, weight in weights.items() if weight}
+        if "cr" in self.loss_weights:
+            self._consistency_loss = ConsistencyLoss()
+        if "att" in self.loss_weights:
+            self._sequence_loss = SequenceLoss(loss.label_smoothing)
 
     def identity(self) -> dict[str, Any]:
         return self.model.identity() | {
@@ -152,11 +157,13 @@ class AsrTask(Task):
                 for level, logits in enumerate(predicted.inner_logits)
             ]
             losses["inter"] = torch.stack(levels).mean(dim=0)
-        if "cr" in self.loss_weights:  # Validation has one view, which agrees with itself.
-            losses["cr"] = consistency_losses(predicted) if self.training else 0 * batch.weights
+        if "cr" in self.loss_weights and self.training:
+            losses["cr"] = self._consistency_loss(predicted.logits, predicted.mask)
+        elif "cr" in self.loss_weights:  # Validation has one view, which agrees with itself.
+            losses["cr"] = 0 * batch.weights
         if "att" in self.loss_weights:
             losses["att"] = attention_losses(
-                self.model, predicted.hidden, predicted.mask, *final, config.label_smoothing
+                self.model, predicted.hidden, predicted.mask, *final, self._sequence_loss
             )
         return losses
 

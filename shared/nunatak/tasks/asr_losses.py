@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nunatak.errors import UserError, describe
 from nunatak.kernels import ctc
-from nunatak.models.base import CtcModel, Predictions
+from nunatak.models.base import CtcModel
 from nunatak.models.layers import length_mask
 from nunatak.text.tokenizer import BLANK_ID, SOS_EOS_ID
 
@@ -57,15 +57,37 @@ def ctc_losses(
     return losses.masked_fill(losses.isposinf(), 0) if may_not_fit else losses
 
 
-def consistency_losses(predicted: Predictions) -> Tensor:
-    """CR-CTC (Yao et al., 2024): each frame's divergence from the other view's, held fixed.
+class ConsistencyLoss(nn.Module):
+    """CR-CTC (Yao et al., 2024): each frame's divergence from the other view's, held fixed."""
 
-    The batch's second half is the other view of its first half.
-    """
-    log_probs = predicted.log_probs
-    other = log_probs.detach().roll(len(log_probs) // 2, dims=0)
-    divergence = F.kl_div(log_probs, other, reduction="none", log_target=True).sum(dim=-1)
-    return torch.where(predicted.mask, divergence, 0).sum(dim=1)
+    is_compiled = True  # Compiled, it writes no float32 copy of the whole vocabulary's scores.
+
+    def forward(self, logits: Tensor, mask: Tensor) -> Tensor:
+        """The second half of the (rows, frames, vocabulary) logits is the first's other view."""
+        log_probs = logits.float().log_softmax(dim=-1)
+        other = log_probs.detach().roll(len(log_probs) // 2, dims=0)
+        divergence = F.kl_div(log_probs, other, reduction="none", log_target=True).sum(dim=-1)
+        return torch.where(mask, divergence, 0).sum(dim=1)
+
+
+class SequenceLoss(nn.Module):
+    """The cross-entropy of each sequence, with label smoothing."""
+
+    is_compiled = True
+
+    def __init__(self, smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.smoothing = smoothing
+
+    def forward(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        """`logits` is (rows, steps, vocabulary), and the others are (rows, steps)."""
+        losses = F.cross_entropy(
+            logits.float().flatten(0, 1),
+            targets.flatten(),
+            reduction="none",
+            label_smoothing=self.smoothing,
+        )
+        return (losses.view_as(targets) * mask).sum(dim=1)
 
 
 def attention_losses(
@@ -74,7 +96,7 @@ def attention_losses(
     mask: Tensor,
     tokens: Tensor,
     lengths: Tensor,
-    smoothing: float = 0.0,
+    loss: SequenceLoss | None = None,
 ) -> Tensor:
     """Minus the decoder's log-probability of each sequence and its end.
 
@@ -85,8 +107,5 @@ def attention_losses(
     width, lengths = tokens.size(1), lengths.to(tokens.device, non_blocking=True)
     targets = torch.where(length_mask(lengths, width), tokens, SOS_EOS_ID)
     inputs = F.pad(targets[:, :-1], (1, 0), value=SOS_EOS_ID)
-    logits = model.decoder(inputs, hidden, mask).float()
-    losses = F.cross_entropy(
-        logits.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing
-    )
-    return (losses.view_as(targets) * length_mask(lengths + 1, width)).sum(dim=1)
+    logits = model.decoder(inputs, hidden, mask)
+    return (loss or SequenceLoss())(logits, targets, length_mask(lengths + 1, width))

@@ -38,6 +38,7 @@ class Task(nn.Module):
     tokenizers: list[Tokenizer]  # The first makes `batch.tokens`, and others `batch.inter_tokens`.
     step: Tensor  # The number of the current step, from 1. It lies on the device.
     origin = ""  # In fine-tuning, this is a fingerprint of the weights that the run began with.
+    why_no_graph = ""  # If a CUDA graph cannot hold `forward`, this says why, and none is tried.
 
     def __init__(self) -> None:
         super().__init__()

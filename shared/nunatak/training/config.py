@@ -102,13 +102,33 @@ class InitConfig:
 
 @dataclass(frozen=True)
 class SpeedConfig:
-    """Speed."""
+    """Speed. On a GPU, auto takes each path that passes a trial, and true requires it."""
 
-    compile: bool = option(False, "Run the model's layers through torch.compile.", scope="run")
+    # None stands for auto, which takes a path on a GPU if it passes a trial against the plain step.
+    compile: bool | None = option(
+        None, "Run the model and its losses through torch.compile.", scope="run", takes_auto=True
+    )
+    cuda_graphs: bool | None = option(
+        None, "Replay each batch's work from a CUDA graph.", scope="run", takes_auto=True
+    )
+    overlap_copies: bool | None = option(
+        None, "Copy a batch to the GPU while it computes the last.", scope="host", takes_auto=True
+    )
+    kernels: bool | None = option(
+        None,
+        "Use our Triton kernels for the CTC loss and the depthwise convolution.",
+        scope="run",
+        takes_auto=True,
+    )
     compile_cache: Path | None = option(
         None, "Keep compiled kernels here, not in ~/.cache/nunatak/compiled.", scope="call"
     )
-    cuda_graphs: bool = option(False, "Replay each batch's work from a CUDA graph.", scope="run")
+    gradient_sum: Literal["auto", "fp32", "bf16"] = option(
+        "auto",
+        "The format in which ranks sum their gradients. Under CUDA graphs, auto takes bf16 if "
+        "the sum would take over a tenth of a step.",
+        scope="run",
+    )
     profile: bool = option(
         False, "Write a trace of five steps to exp/profile/.", scope="call", alone="true"
     )

@@ -30,6 +30,8 @@ from nunatak.training.monitor import Monitor, StepRecord
 from nunatak.training.profile import Profile
 from nunatak.training.resume import Experiment, RunFacts
 from nunatak.training.saving import announce_disk_use, save_under, tensors_in
+from nunatak.training.speed.choice import choose_paths
+from nunatak.training.speed.paths import OVERLAP
 from nunatak.training.state import Position, Stateful, StepHook, TrainingState
 from nunatak.training.stepper import Stepper
 from nunatak.training.validation import validate
@@ -143,6 +145,9 @@ class Trainer:
             f"{group.world_size} ({group.launcher})."
         )
         logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
+        paths = choose_paths(run, task, data)
+        if OVERLAP in paths.taken:
+            data.overlap_copies()
         with ExitStack() as stack:
             try:
                 self._stepper = Stepper(
@@ -150,8 +155,9 @@ class Trainer:
                     self.optimizer,
                     group,
                     precision=precision,
-                    speed=run[SpeedConfig],
                     grad_clip=self._config.grad_clip,
+                    paths=paths,
+                    gradient_sum=run[SpeedConfig].gradient_sum,
                 )
                 self._load(saved)
                 stack.enter_context(_keeping_buffers(task))
@@ -170,7 +176,7 @@ class Trainer:
                 with try_writing(self._folder / "config.yaml"):
                     write_text(self._folder / "config.yaml", run.settings.to_yaml())
             check_memory(self._stepper, data)
-            self._stepper.speed_up(map(data.dummy_batch, data.shapes))
+            self._stepper.speed_up(map(data.dummy_batch, data.shapes), self._config.accum_grad)
         batches_per_step = group.world_size * self._config.accum_grad
         self._rate_scale = self._schedule.scale(data.batch_size, batches_per_step)
         if self._rate_scale != 1:

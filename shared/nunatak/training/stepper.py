@@ -21,13 +21,12 @@ from nunatak.optim.updater import Updater
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.tasks.base import Task
-from nunatak.training import cuda_graphs
-from nunatak.training.compiled import CompiledLayers
-from nunatak.training.config import SpeedConfig
+from nunatak.training.speed import cuda_graphs
+from nunatak.training.speed.compiled import CompiledParts
+from nunatak.training.speed.gradient_sum import GradientBuffer, seconds_of
+from nunatak.training.speed.paths import COMPILE, GRAPHS, FastPaths, PathFailed
 
 logger = logging.getLogger(__name__)
-
-_ALIGNMENT = 64  # values; fused kernels read aligned tensors in wider steps
 
 
 def seed_device(device: torch.device, *entropy: int) -> None:
@@ -47,14 +46,6 @@ def _data_parallel(task: Task) -> DistributedDataParallel:
     return DistributedDataParallel(task, **switch)
 
 
-def _gradients_in_one_buffer(parameters: Sequence[Tensor]) -> Tensor:
-    sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
-    buffer = parameters[0].new_zeros(sum(sizes))
-    for parameter, room in zip(parameters, buffer.split(sizes), strict=True):
-        parameter.grad = room.as_strided(parameter.shape, parameter.stride())
-    return buffer
-
-
 class Stepper:
     """Takes optimiser steps: it sums a task's gradients over batches and ranks, and updates."""
 
@@ -65,11 +56,12 @@ class Stepper:
         group: Group,
         *,
         precision: PrecisionConfig,
-        speed: SpeedConfig,
         grad_clip: float,
+        paths: FastPaths,
+        gradient_sum: str = "auto",
     ) -> None:
         self.task = task.to(group.device).train()
-        self.precision, self._speed = precision, speed
+        self.precision, self._paths = precision, paths
         self._grad_clip, self._group = grad_clip, group
         precision.tune(group.device, few_shapes=True)
         self.updater = Updater(optimizer)
@@ -78,10 +70,10 @@ class Stepper:
         self._scales = torch.zeros(len(task.loss_weights), device=group.device)
         self._graphs: cuda_graphs.BatchGraphs | None = None
         self._ddp = self._gradients = None
-        # A graph fills all gradients at once, unseen by DDP's hooks. One sum after the step's last
-        # batch takes their place, also on a rank that has no graphs, so all keep one order.
-        if self._speed.cuda_graphs:
-            self._gradients = _gradients_in_one_buffer(self._parameters)
+        # If one rank has graphs, all sum one buffer, so that their collectives stay the same.
+        if any(group.gather(GRAPHS in paths.taken)) or gradient_sum == "bf16":
+            self._gradients = GradientBuffer(self._parameters, sends_bf16=gradient_sum == "bf16")
+        self._times_sum = gradient_sum == "auto" and precision.uses_bf16(group.device)
         if group.world_size > 1:
             with group.watch("sharing the first weights", meets_peers=True):
                 if self._gradients is None:
@@ -92,53 +84,64 @@ class Stepper:
                         torch.distributed.broadcast(shared, src=0)
                         tensor.copy_(shared)
 
-    def speed_up(self, batches: Iterable[Batch]) -> None:
-        """Compile and capture as far as the flags ask, given the widest batch of each shape."""
-        if not (self._speed.compile or self._speed.cuda_graphs):
-            return
-        started = time.monotonic()
-        with self._group.apart():
-            batches = list(batches)
-            kernels.switch(self.task, "ctc", is_on=self._speed.cuda_graphs)
-            if self._speed.compile:
+    def speed_up(self, batches: Iterable[Batch], batches_per_step: int = 1) -> None:
+        """Switch the fast paths on. `batches` has the widest batch of each shape."""
+        started, taken, group = time.monotonic(), self._paths.taken, self._group
+        with group.apart():
+            batches = list(batches) if taken or self._gradients else []
+            for name in kernels.offered(self.task):
+                kernels.switch(self.task, name, is_on=name in taken)
+            if COMPILE in taken:
                 self._compile(batches)
-            if self._speed.cuda_graphs:
+            if GRAPHS in taken:
                 self._capture(batches)
-            self.zero_gradients()
-        logger.info("Warming up took %.0f s.", time.monotonic() - started)
+        if self._gradients and self._times_sum and group.world_size > 1:
+            compute_seconds = batches_per_step * self.seconds_for(batches[len(batches) // 2])
+            self._gradients.choose_format(compute_seconds, group)
+        self.zero_gradients()
+        if taken:
+            logger.info("Warming up took %.0f s.", time.monotonic() - started)
 
     def _compile(self, batches: Sequence[Batch]) -> None:
-        layers = CompiledLayers(self.task, self._speed.compile_cache)
+        parts = CompiledParts(self.task, self._paths)
         try:
             for batch in batches:
                 self.backward(batch, self.task.counts(batch), syncs=False, alone=True)
-        except Exception as error:  # the backward pass is compiled apart, and may fail apart
-            layers.give_up(describe(error))
-        if len(layers):
-            logger.info("Compiled %d layers.", len(layers))
+        except PathFailed:
+            raise
+        except Exception as error:  # The backward pass is compiled apart, and may fail apart.
+            parts.give_up(describe(error))
+        if len(parts):
+            logger.info("Compiled %d modules.", len(parts))
 
     def _capture(self, batches: Sequence[Batch]) -> None:
-        reason = "the device is no GPU"
-        if recorder := cuda_graphs.recorder_for(self._group.device):
-            losses = torch.zeros_like(self._scales)
-            try:
-                self._graphs = cuda_graphs.BatchGraphs(
-                    self._add_gradients, batches, losses, recorder
-                )
-            except Exception as error:
-                reason = describe(error)
-            else:
-                logger.info("Captured graphs for %d batch shapes.", len(self._graphs))
-                return
-        logger.warning("Training without --cuda-graphs: %s.", reason)
-        gc.collect()
-        torch.cuda.empty_cache()
+        recorder = cuda_graphs.recorder_for(self._group.device)
+        assert recorder is not None
+        losses = torch.zeros_like(self._scales)
+        try:
+            self._graphs = cuda_graphs.BatchGraphs(self._add_gradients, batches, losses, recorder)
+        except PathFailed:
+            raise
+        except Exception as error:
+            self._paths.drop(GRAPHS, describe(error))
+        if self._graphs:
+            logger.info("Captured graphs for %d batch shapes.", len(self._graphs))
+        else:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def seconds_for(self, batch: Batch) -> float:
+        """Time this rank's forward and backward pass. The caller must zero the gradients."""
+        counts = self.task.counts(batch)
+        return seconds_of(
+            lambda: self.backward(batch, counts, syncs=False, alone=True), self._group.device
+        )
 
     def zero_gradients(self) -> None:
         if self._gradients is None:
             self.task.zero_grad()
         else:
-            self._gradients.zero_()
+            self._gradients.values.zero_()
 
     def _losses(self, module: torch.nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the batch's summed losses, and the one number whose gradient is wanted."""
@@ -185,7 +188,7 @@ class Stepper:
                 losses, total = self._losses(module, batch.to(self._group.device))
                 total.backward()
         if syncs and self._gradients is not None and torch.distributed.is_initialized():
-            torch.distributed.all_reduce(self._gradients)
+            self._gradients.sum_over_ranks()
         return losses
 
     def step(

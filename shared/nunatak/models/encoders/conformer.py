@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nunatak.kernels.depthwise import depthwise_convolution
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import ConformerConfig
 from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
@@ -19,6 +20,8 @@ from nunatak.models.layers import (
 
 class Subsampling(nn.Module):
     """Two strided convolutions turn T frames into ceil(T / factor), so one frame is enough."""
+
+    is_compiled = True
 
     def __init__(self, bins: int, channels: int, dim: int, factor: int) -> None:
         super().__init__()
@@ -49,10 +52,16 @@ class ConvolutionModule(nn.Module):
         self.depthwise_norm = nn.LayerNorm(dim)  # BatchNorm would let the batch leak in
         self.project_out = nn.Linear(dim, dim)
         self.dropout = nn.Dropout(dropout)
+        self.kernels = {"depthwise": False}  # See `kernels.switch`.
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         x = F.glu(self.project_in(self.norm(x))) * mask[:, :, None]
-        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
+        if self.kernels["depthwise"]:
+            weight, bias = self.depthwise.weight.flatten(1), self.depthwise.bias
+            assert bias is not None
+            x = depthwise_convolution(x, weight, bias, left=weight.size(1) // 2)
+        else:
+            x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
         return self.dropout(self.project_out(F.silu(self.depthwise_norm(x))))
 
 

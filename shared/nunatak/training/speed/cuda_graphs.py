@@ -5,6 +5,7 @@ Nothing in the pool outlives a replay, so all shapes share it and may come in an
 holds a collective.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,19 +16,18 @@ from torch import Tensor
 from nunatak.batching.batch import Batch
 
 Work = Callable[[], None]
-Recorder = Callable[[Work], Work]  # It returns a function that repeats the work's kernels.
+# For each piece of work, a recorder returns a function that repeats that work's kernels.
+Recorder = Callable[[Sequence[Work]], list[Work]]
 
 
-class CudaRecorder:
-    """Captures work into CUDA graphs that share one memory pool."""
-
-    def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def __call__(self, work: Work) -> Work:
-        # Libraries keep a workspace for each stream, so the warm-up uses the capture's stream.
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
+def record_cuda_graphs(works: Sequence[Work]) -> list[Work]:
+    """Capture each piece of work into a CUDA graph. All the graphs share one memory pool."""
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    # All warm-ups come before the first capture, or their memory would add to that of the pool.
+    # Libraries keep a workspace for each stream, so the warm-ups use the captures' stream.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for work in works:
             work()  # This lets kernels be compiled and chosen.
             # A capture that fails can leave CUDA unusable. This finds the usual cause without one.
             mode = torch.cuda.get_sync_debug_mode()
@@ -36,15 +36,22 @@ class CudaRecorder:
                 work()
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        graph = torch.cuda.CUDAGraph()
+    graphs = [torch.cuda.CUDAGraph() for _ in works]
+    for graph, work in zip(graphs, works, strict=True):
         # NCCL's watchdog thread queries events, which the global mode would take for an error.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             work()
-        return graph.replay
+    return [graph.replay for graph in graphs]
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder() if device.type == "cuda" else None
+    return record_cuda_graphs if device.type == "cuda" else None
+
+
+def _own_copy(batch: Batch, device: torch.device) -> Batch:
+    """A copy with every tensor on the device, even the lengths, from which a graph can read."""
+    copies: dict[str, Any] = {name: t.to(device, copy=True) for name, t in batch.tensors().items()}
+    return replace(batch, **copies)
 
 
 class BatchGraphs:
@@ -62,18 +69,17 @@ class BatchGraphs:
         recorder: Recorder,
     ) -> None:
         self._losses = losses
-        self._graphs: dict[torch.Size, tuple[dict[str, Tensor], Work]] = {}
         # The longest go first, so that the pool's first blocks are large enough for all the rest.
-        for example in reversed(examples):
-            inputs: dict[str, Any] = {
-                name: tensor.to(losses.device, copy=True)
-                for name, tensor in example.tensors().items()
-            }
+        inputs = [_own_copy(example, losses.device) for example in reversed(examples)]
 
-            def fill_losses(batch: Batch = replace(example, **inputs)) -> None:  # noqa: B008
-                losses.copy_(work(batch))
+        def fill_losses(batch: Batch) -> None:
+            losses.copy_(work(batch))
 
-            self._graphs[example.features.shape] = inputs, recorder(fill_losses)
+        replays = recorder([functools.partial(fill_losses, batch) for batch in inputs])
+        self._graphs = {
+            batch.features.shape: (batch.tensors(), replay)
+            for batch, replay in zip(inputs, replays, strict=True)
+        }
 
     def __len__(self) -> int:
         return len(self._graphs)

@@ -1,0 +1,178 @@
+"""Deciding which fast paths a run takes, from its flags and the trial's verdicts."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nunatak import kernels
+from nunatak.batching.config import BatchingConfig
+from nunatak.batching.train_data import TrainData
+from nunatak.precision import PrecisionConfig
+from nunatak.ranks.group import Group
+from nunatak.run import Run
+from nunatak.tasks.base import Task
+from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.speed import cuda_graphs
+from nunatak.training.speed.compiled import compilable_parts
+from nunatak.training.speed.paths import COMPILE, GRAPHS, OVERLAP, FastPaths, option_of, title
+from nunatak.training.speed.trial import Trial, Verdict
+from nunatak.training.speed.trial_process import StopRequested, TrialProcess
+from nunatak.training.speed.verdicts import Verdicts
+from nunatak.user_code import imported_files
+
+logger = logging.getLogger(__name__)
+
+MOST_BATCH_SECONDS = 200  # The trial's batch is no larger, since it must also fit in fp32.
+# Compiling takes about a minute and saves about a quarter of a step, so a shorter run loses by it.
+SHORTEST_COMPILED_RUN_SECONDS = 300
+LEAST_GAIN = 0.95  # Timings vary, so only a path that is clearly slower counts as slower.
+
+
+def is_fast_by_default(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def loss_kernels(task: Task) -> list[str]:
+    """The kernels that the task itself offers. A graph needs them, as they read nothing back."""
+    return sorted(getattr(task, "kernels", ()))
+
+
+def all_paths(task: Task) -> list[str]:
+    """The task's fast paths, in the order in which they are tried, each on top of the last.
+
+    The model's kernels come after the graph, because without it the launches hide their speed.
+    """
+    of_model = sorted(kernels.offered(task) - set(loss_kernels(task)))
+    return [*loss_kernels(task), GRAPHS, OVERLAP, *of_model, COMPILE]
+
+
+def obstacle(path: str, task: Task, device: torch.device, sampler: str = "plan") -> str:
+    """Say why a path cannot even be tried here, or return an empty text."""
+    if path == GRAPHS and sampler != "plan":
+        return "a graph needs the few batch shapes of --sampler plan"
+    if path == GRAPHS:
+        return task.why_no_graph if cuda_graphs.recorder_for(device) else "the device is no GPU"
+    if path == OVERLAP and device.type != "cuda":
+        return "the device is no GPU"
+    if path == COMPILE and not compilable_parts(task):
+        return "the model has no layers of its own in an nn.ModuleList"
+    return ""
+
+
+def is_slower(path: str, verdict: Verdict, task: Task) -> bool:
+    """Whether a path loses time. Those that a graph needs, or that cost nothing, always stay."""
+    paths = all_paths(task)
+    return paths.index(path) > paths.index(OVERLAP) and verdict.gain < LEAST_GAIN
+
+
+def _make_trial(
+    rebuild: Callable[[Group], Any] | None,
+    precision: PrecisionConfig,
+    speed: SpeedConfig,
+    group: Group,
+) -> Trial:
+    """This runs in the trial's process, which builds the recipe's task and data for itself."""
+    if rebuild is None:
+        raise RuntimeError("this trainer was not built through train_main")
+    trainer = rebuild(group)
+    data: TrainData = trainer.data
+    data.set_max_frames(min(data.max_frames, round(MOST_BATCH_SECONDS * data.frames_per_second)))
+    batch = next(data.steps(1)).batches[0]
+    on_host: dict[str, Any] = {name: values.cpu() for name, values in batch.tensors().items()}
+    return Trial(
+        trainer.task,
+        replace(batch, **on_host),
+        group,
+        precision=precision,
+        compile_cache=speed.compile_cache,
+    )
+
+
+def _audio_seconds_per_rank(run: Run, data: TrainData) -> float:
+    """Roughly how much audio one rank trains on in the whole run."""
+    config = run[TrainConfig]
+    by_epochs = (config.num_epochs or math.inf) * data.num_frames / run.group.world_size
+    batch_frames = max(shape.rows * shape.frames for shape in data.shapes)
+    by_steps = (config.max_steps or math.inf) * config.accum_grad * batch_frames
+    return min(by_epochs, by_steps) / data.frames_per_second
+
+
+def _wanted_paths(run: Run, task: Task) -> FastPaths:
+    """The paths that the flags ask for, as far as they can be tried here."""
+    speed, device, sampler = run[SpeedConfig], run.group.device, run[BatchingConfig].sampler
+    if speed.kernels and not kernels.offered(task):
+        logger.warning("Training without --kernels: this model can use none of them.")
+    requires_graphs = speed.cuda_graphs and not obstacle(GRAPHS, task, device, sampler)
+    wanted, required = [], {}
+    for path in all_paths(task):
+        option = option_of(path)
+        if requires_graphs and speed.kernels is None and path in loss_kernels(task):
+            option = GRAPHS
+        asked = getattr(speed, option)
+        if asked is False or (asked is None and not is_fast_by_default(device)):
+            continue
+        if reason := obstacle(path, task, device, sampler):
+            level = logging.WARNING if asked else logging.INFO
+            logger.log(level, "Training without %s: %s.", title(path), reason)
+            continue
+        wanted.append(path)
+        if asked:
+            required[path] = option
+    return FastPaths(taken=tuple(wanted), required=required, compile_cache=speed.compile_cache)
+
+
+def _passing_paths(
+    wanted: FastPaths, verdicts: Verdicts, run: Run, task: Task, data: TrainData
+) -> tuple[str, ...]:
+    """Those wanted paths that pass the trial, and are either required or worth their cost."""
+    plain = last = verdicts.judge(())
+    if plain.fault:
+        untried = ", ".join(map(title, wanted.required)) or "none of the fast paths"
+        logger.warning("The trial cannot run: %s. Training with %s.", plain.fault, untried)
+        return tuple(wanted.required)
+    kept: tuple[str, ...] = ()
+    for path in wanted.taken:
+        is_optional = path not in wanted.required
+        run_seconds = _audio_seconds_per_rank(run, data) / last.speed
+        if path == COMPILE and is_optional and run_seconds < SHORTEST_COMPILED_RUN_SECONDS:
+            logger.info("Leaving --compile off, as this run is too short to repay it.")
+            continue
+        if path == GRAPHS and (missing := set(loss_kernels(task)) - set(kept)):
+            wanted.drop(path, f"a graph needs {title(min(missing))}")
+            continue
+        verdict = verdicts.judge((*kept, path), retries_fault=not is_optional)
+        if verdict.fault:
+            wanted.drop(path, verdict.fault)
+        elif is_optional and is_slower(path, verdict, task):
+            logger.info(f"Leaving {title(path)} off, as it has {verdict.gain:.2f} times the speed.")
+        else:
+            kept, last = (*kept, path), verdict
+    if kept:
+        logger.info(
+            f"Training with {', '.join(map(title, kept))}. In the trial, that had "
+            f"{last.speed / plain.speed:.2f} times the speed of the plain step."
+        )
+    return kept
+
+
+def choose_paths(run: Run, task: Task, data: TrainData) -> FastPaths:
+    """Return the paths that this rank takes. All ranks call this, and their answers may differ."""
+    group, precision, wanted = run.group, run[PrecisionConfig], _wanted_paths(run, task)
+    with group.apart():
+        if not wanted.taken:
+            return wanted
+        logger.info("Checking the fast paths against the plain step.")
+        make_trial = functools.partial(_make_trial, run.rebuild, precision, run[SpeedConfig])
+        log = run.folders.exp / "log" / f"log-trial-rank-{group.rank}.txt"
+        with closing(TrialProcess(make_trial, group, log, imported_files(run.recipe))) as trial:
+            verdicts = Verdicts(trial, task, precision, group.device)
+            try:
+                return replace(wanted, taken=_passing_paths(wanted, verdicts, run, task, data))
+            except StopRequested:  # The run takes one plain step, and saves.
+                return FastPaths()

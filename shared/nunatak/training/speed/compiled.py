@@ -1,0 +1,70 @@
+"""torch.compile on a model's repeated layers, its front end and its losses.
+
+Modules of one class share their compiled code. Sizes are symbolic, so that batch shapes can share
+it too, but inductor may still specialise: on the CPU it compiles each shape anew.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nunatak.errors import describe
+from nunatak.files import cache_folder
+from nunatak.training.speed.paths import COMPILE, FastPaths
+
+BACKEND = "inductor"
+_MOST_VARIANTS = 128  # With torch's limit of 8 for each class, further shapes would run uncompiled.
+
+
+def compilable_parts(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules that lie in an `nn.ModuleList` or that set `is_compiled = True`.
+
+    torch's own modules are passed over, because each of them is a single kernel already.
+    """
+    found = []
+    for child in module.children():
+        is_from_torch = type(child).__module__.startswith("torch.")
+        is_layer = isinstance(module, nn.ModuleList) and not is_from_torch
+        found += [child] if getattr(child, "is_compiled", is_layer) else compilable_parts(child)
+    return found
+
+
+class CompiledParts:
+    """Makes a task's parts run compiled code in training, and leaves its state dict as it is."""
+
+    def __init__(self, task: nn.Module, paths: FastPaths) -> None:
+        # torch's own place is under /tmp, which a cluster clears between jobs.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(paths.compile_cache or cache_folder("compiled"))
+        # Only sizes vary. Left to find that out of dropout rates, torch traces each layer twice.
+        torch._dynamo.config.specialize_float = True
+        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+        self._parts, self._paths = compilable_parts(task), paths
+        kinds = {type(part) for part in self._parts}
+        compiled = {k: torch.compile(k.forward, backend=BACKEND, dynamic=True) for k in kinds}
+        for part in self._parts:
+            part.forward = functools.partial(self._call, compiled[type(part)], part)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def _call(
+        self, compiled: Callable[..., Any], part: nn.Module, *inputs: Any, **named: Any
+    ) -> Any:
+        # Validation, and a filler's single row, would each cost a compilation of their own.
+        is_one_row = bool(inputs) and isinstance(inputs[0], Tensor) and len(inputs[0]) == 1
+        if part.training and not is_one_row:
+            try:
+                return compiled(part, *inputs, **named)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.give_up(describe(error))
+        return type(part).forward(part, *inputs, **named)
+
+    def give_up(self, reason: str) -> None:
+        """Go back to the plain code, unless the user has required the compiled one."""
+        self._paths.drop(COMPILE, reason)
+        while self._parts:
+            del self._parts.pop().forward

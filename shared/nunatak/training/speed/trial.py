@@ -1,0 +1,179 @@
+"""Comparing fast paths with the plain step, in losses, gradients and speed."""
+
+import copy
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import torch._inductor.config
+from torch import Tensor, nn
+
+from nunatak.batching.batch import Batch
+from nunatak.batching.loader import copy_aside
+from nunatak.precision import PrecisionConfig
+from nunatak.ranks.group import Group
+from nunatak.tasks.base import Task
+from nunatak.training.speed.gradient_sum import seconds_of
+from nunatak.training.speed.paths import OVERLAP, FastPaths, option_of
+from nunatak.training.stepper import Stepper, seed_device
+
+# A fast path may lie this many times further from the fp32 result than the plain step does.
+NOISE_FACTOR = 4
+# Beyond that, a loss or a gradient may be off by this share of its own size.
+OWN_SHARE = 0.01
+# A gradient that is nearly zero has no size to go by. It may also be off by these shares of the
+# whole gradient's rounding error, and of the whole gradient.
+WHOLE_NOISE_SHARE, WHOLE_SHARE = 0.1, 1e-4
+# The rounding error of fewer values is too much a matter of chance, so such tensors are pooled.
+FEWEST_VALUES = 64
+_TIMED_BATCHES_ON_GPU = 5  # Several run back to back, so that one's copy can overlap the last.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """What the trial found of one path, taken on top of those that passed before it."""
+
+    fault: str = ""  # This is empty if the path works and agrees with the plain step.
+    may_pass_later: bool = False  # A fault such as a lack of memory is not remembered.
+    speed: float = 0.0  # This is in seconds of audio for each second, without the optimiser.
+    gain: float = 1.0  # This is the speed over that of the same step without this path.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Outcome:
+    """One batch's losses and gradients on the host, under the words that name them in a message."""
+
+    losses: dict[str, Tensor]
+    gradients: dict[str, Tensor]
+
+
+def _distance(values: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, float]:
+    return {name: float((values[name] - others[name]).norm()) for name in values}
+
+
+def _disagreement(fast: _Outcome, plain: _Outcome, exact: _Outcome) -> str:
+    """Say which loss or gradient of `fast` rounding cannot explain, or return an empty text."""
+    whole_noise = torch.tensor([*_distance(plain.gradients, exact.gradients).values()]).norm()
+    whole = torch.nn.utils.get_total_norm(list(exact.gradients.values()))
+    floor = float(WHOLE_NOISE_SHARE * whole_noise + WHOLE_SHARE * whole)
+    for got, usual, wanted, slack in (
+        (fast.losses, plain.losses, exact.losses, 0.0),
+        (fast.gradients, plain.gradients, exact.gradients, floor),
+    ):
+        noise = _distance(usual, wanted)
+        for name, error in _distance(got, wanted).items():
+            size = float(wanted[name].norm())
+            if not got[name].isfinite().all():
+                return f"{name} is not finite"
+            if error > NOISE_FACTOR * noise[name] + OWN_SHARE * size + slack:
+                return f"{name} differs from the plain step's by {error / max(size, 1e-30):.1%}"
+    return ""
+
+
+class Trial:
+    """Tries fast paths on copies of `task`, with one real `batch` that lies on the host."""
+
+    def __init__(
+        self,
+        task: Task,
+        batch: Batch,
+        group: Group,
+        *,
+        precision: PrecisionConfig,
+        compile_cache: Path | None,
+    ) -> None:
+        self._task, self._group = task, group
+        self._batch = batch.pin_memory() if group.device.type == "cuda" else batch
+        self._precision, self._compile_cache = precision, compile_cache
+        self._speeds: dict[tuple[str, ...], float] = {}
+        self._exact = self._outcome((), PrecisionConfig(precision="fp32"))
+        self._plain = self._outcome((), precision)
+        results = [*self._plain.losses.values(), *self._plain.gradients.values()]
+        if not all(values.isfinite().all() for values in results):
+            raise ArithmeticError("the plain step's loss or gradient is not finite")
+
+    def judge(self, paths: tuple[str, ...]) -> Verdict:
+        """Judge the last of `paths`, with the others on. With no path, time the plain step."""
+        if paths:
+            outcome = self._outcome(paths, self._precision)
+            if fault := _disagreement(outcome, self._plain, self._exact):
+                return Verdict(fault=fault)
+        return Verdict(speed=self._speed(paths), gain=self._speed(paths) / self._speed(paths[:-1]))
+
+    def _start(self, task: Task, paths: Sequence[str], precision: PrecisionConfig) -> Stepper:
+        gc.collect()  # The last stepper's graphs hold memory until then.
+        torch.compiler.reset()
+        stepper = Stepper(
+            task,
+            torch.optim.SGD([p for p in task.parameters() if p.requires_grad]),  # It never steps.
+            self._group,
+            precision=precision,
+            grad_clip=0,
+            paths=FastPaths(
+                taken=tuple(paths),
+                required={path: option_of(path) for path in paths},
+                compile_cache=self._compile_cache,
+            ),
+        )
+        # A graph is captured on other values, so that it disagrees if it does not read its inputs.
+        batch = self._batch
+        example = replace(
+            batch,
+            features=batch.features * 0,
+            weights=batch.weights * 0,
+            feature_lengths=torch.full_like(batch.feature_lengths, batch.features.size(1)),
+            token_lengths=batch.token_lengths // 2,
+        )
+        stepper.speed_up([example])
+        # Running statistics must not remember the example, which the plain step never sees.
+        for buffer, original in zip(task.buffers(), self._task.buffers(), strict=True):
+            buffer.copy_(original)
+        return stepper
+
+    def _backward(self, stepper: Stepper, stream: torch.cuda.Stream | None) -> Tensor:
+        batch = copy_aside(self._batch, stream) if stream else self._batch
+        return stepper.backward(batch, stepper.task.counts(self._batch), syncs=False)
+
+    def _outcome(self, paths: Sequence[str], precision: PrecisionConfig) -> _Outcome:
+        """Run the batch with the same random numbers, or none, whichever paths are on.
+
+        Dropout is off, since its masks depend on the number format. For any other random choice,
+        the compiler is told to draw as plain torch does.
+        """
+        task = copy.deepcopy(self._task)
+        for module in task.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        with torch._inductor.config.patch(fallback_random=True):
+            stepper = self._start(task, paths, precision)
+            seed_device(self._group.device, 0)
+            losses = self._backward(stepper, torch.cuda.Stream() if OVERLAP in paths else None)
+        gradients, small = {}, []
+        for name, parameter in task.named_parameters():
+            values = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if values.numel() < FEWEST_VALUES:
+                small.append(values.flatten().cpu())
+            else:
+                gradients[f"the gradient of {name}"] = values.cpu()
+        if small:
+            gradients["the gradient of the smallest parameters"] = torch.cat(small)
+        names = [f"the {name} loss" for name in task.loss_weights]
+        return _Outcome(losses=dict(zip(names, losses.cpu(), strict=True)), gradients=gradients)
+
+    def _speed(self, paths: tuple[str, ...]) -> float:
+        """Time the very code that training would run, which also fills the compiler's cache."""
+        if paths not in self._speeds:
+            device = self._group.device
+            stepper = self._start(copy.deepcopy(self._task), paths, self._precision)
+            stream = torch.cuda.Stream() if OVERLAP in paths else None
+            count = _TIMED_BATCHES_ON_GPU if device.type == "cuda" else 1
+
+            def work() -> None:
+                for _ in range(count):
+                    self._backward(stepper, stream)
+                    stepper.zero_gradients()
+
+            self._speeds[paths] = count * self._batch.seconds / seconds_of(work, device)
+        return self._speeds[paths]
