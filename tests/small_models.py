@@ -19,3 +19,30 @@ def make_asr_task(tokenizers, bins=80, loss=None, **options):
 
 def load_asr_task(state, path):
     return load_task(state, path, AsrTask)
+
+
+ZIPFORMER = {
+    "encoder": "zipformer",
+    "downsampling_factor": (1, 4, 2),
+    "num_encoder_layers": (1, 2, 1),
+    "encoder_dim": (8, 16, 12),
+    "encoder_unmasked_dim": (8,),
+    "feedforward_dim": (16,),
+    "num_heads": (2,),
+    "query_head_dim": (4,),
+    "value_head_dim": (3,),
+    "pos_dim": 8,
+    "cnn_module_kernel": (7, 5, 3),
+    "subsampling_channels": 4,
+    "attention_decoder_dim": 8,
+    "attention_decoder_attention_dim": 12,
+    "attention_decoder_num_heads": 2,
+    "attention_decoder_feedforward_dim": 16,
+    "num_decoder_layers": 1,
+}
+CAUSAL_ZIPFORMER = ZIPFORMER | {"causal": True, "chunk_size": (8,), "left_context_frames": (16,)}
+
+
+def case_name(options):
+    """A short id for a test's parameter, which is a dict of options."""
+    return "-".join(str(v) for k, v in options.items() if k == "encoder" or k not in ZIPFORMER)

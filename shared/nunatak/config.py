@@ -40,16 +40,18 @@ def option(
     alone: str | None = None,
     takes_auto: bool = False,
     verbatim: bool = False,
+    or_list: bool = False,
 ) -> Any:
     """Declare a field of an option group. `tdnn_dim: int = option(...)` gives `--tdnn-dim`.
 
     Setting the option unsets the option named by `replaces`, if a config had set that one.
     `alone` is what the flag means with no value. With `takes_auto`, the word `auto` leaves the
     field at its default, and `Settings.is_auto` reports it. With `verbatim`, the word `none` is
-    text and does not unset the option.
+    text and does not unset the option. With `or_list`, a later group declares the same name as a
+    list, so values with commas are taken too, and only that group gets them.
     """
     metadata = {"help": help, "range": (at_least, at_most), "scope": scope, "replaces": replaces}
-    forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim}
+    forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim, "or_list": or_list}
     return dataclasses.field(default=default, metadata=metadata | forms)
 
 
@@ -78,7 +80,8 @@ class Option:
             if self.is_optional:
                 return None
             raise UserError(f"{source} needs a value.")
-        if self.is_list:
+        has_several = isinstance(text, list) or "," in text
+        if self.is_list or (self.metadata["or_list"] and has_several):
             items = [text] if isinstance(text, str) else text
             words = " ".join(items).replace(",", " ").split()
             return tuple(self._convert_one(word, source) for word in words)
@@ -200,7 +203,21 @@ class Settings:
         return Settings(self._groups, *self._layers[:last])
 
     def __getitem__(self, group: type[Group]) -> Group:
-        return from_values(group, {k: v for k, v in self._values.items() if not self.is_auto(k)})
+        values = {name: value for name, value in self._values.items() if not self.is_auto(name)}
+        for field in dataclasses.fields(group):  # type: ignore[arg-type]
+            if field.name in self._options and self._options[field.name].metadata["or_list"]:
+                values[field.name] = self._in_own_form(field)
+        return from_values(group, values)
+
+    def _in_own_form(self, field: dataclasses.Field[Any]) -> Any:
+        """An `or_list` option's value as one group declares it, or else that group's default."""
+        if not any(field.name in layer for layer in self._layers):
+            return field.default
+        value = self._values[field.name]
+        values = value if isinstance(value, tuple) else (value,)
+        if isinstance(field.default, tuple):
+            return values
+        return values[0] if len(values) == 1 else field.default
 
     def is_auto(self, name: str) -> bool:
         return self._options[name].metadata["takes_auto"] and self._values[name] == "auto"

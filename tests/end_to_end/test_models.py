@@ -26,7 +26,8 @@ from nunatak.batching.batch import Example, collate
 from nunatak.batching.plan import Shape
 from nunatak.errors import UserError
 from nunatak.files import read_records
-from nunatak.models.config import MODELS, ModelConfig
+from nunatak.models.config import MODELS, EncoderConfig, ModelConfig
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.ranks.config import LaunchConfig
 from nunatak.ranks.launch import launch
 from nunatak.recipe.find import load_datamodule
@@ -208,13 +209,14 @@ CONFIGS = [
 
 
 @functools.cache
-def check_builds(config, loss):
+def check_builds(config, loss, zipformer=None):
+    options = vars(config) | (vars(zipformer) | {"encoder": "zipformer"} if zipformer else {})
     levels = len(config.inter_layers) or 2 if config.model == "hc_ctc" else 0
     tokenizers = [CharTokenizer.train(["A B"])] * (1 + levels)
     with torch.device("meta"):  # large models at no cost
-        task = make_asr_task(tokenizers, loss=loss, **vars(config))
+        task = make_asr_task(tokenizers, loss=loss, **options)
     if sum(parameter.numel() for parameter in task.parameters()) < 2e6:
-        task = make_asr_task(tokenizers, loss=loss, **vars(config)).eval()
+        task = make_asr_task(tokenizers, loss=loss, **options).eval()
         example = Example(torch.randn(30, 80).numpy(), tokens=[3], inter_tokens=[[3]] * levels)
         assert sum(task(collate([example], Shape(1, 30), 80, levels)).values()).isfinite()
 
@@ -226,7 +228,8 @@ def test_every_config_builds(path, tmp_path):
     for choice in choices:
         flags = ["--work-dir", str(tmp_path), "--config", path.stem, *choice]
         settings, _ = parse_train_flags(module, None, flags)
-        check_builds(settings[ModelConfig], settings[LossConfig])
+        zipformer = settings[EncoderConfig].encoder == "zipformer" and settings[ZipformerConfig]
+        check_builds(settings[ModelConfig], settings[LossConfig], zipformer)
         if choice[1:] in (["deepspeech"], ["deepspeech2"]):  # the default is sized for a GPU
             assert settings[ModelConfig].rnn_dim < ModelConfig().rnn_dim
 

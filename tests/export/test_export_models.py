@@ -12,7 +12,7 @@ from nunatak.export.folder import export_model
 from nunatak.models.config import MODELS
 from nunatak.models.encoders.conformer import Conformer
 from nunatak.text.tokenizer import CharTokenizer
-from small_models import load_asr_task, make_asr_task
+from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, load_asr_task, make_asr_task
 
 SMALL = {
     "attention_dim": 16,
@@ -31,7 +31,7 @@ SMALL = {
 def saved(path, **config):
     torch.manual_seed(0)
     inner = [CharTokenizer.train(["a b"])] * (config.get("model") == "hc_ctc")
-    task = make_asr_task([CharTokenizer.train(["ab cd"]), *inner], **SMALL, **config).eval()
+    task = make_asr_task([CharTokenizer.train(["ab cd"]), *inner], **SMALL | config).eval()
     save_checkpoint(path, {**task.description(), "model": task.model.state_dict(), "optimizer": {}})
     return task
 
@@ -39,8 +39,9 @@ def saved(path, **config):
 @pytest.mark.parametrize(
     "config",
     [{"model": name} for name in MODELS]
-    + [{"model": "deepspeech2", "rnn_cell": "lstm"}, {"subsampling_factor": 6, "att_rate": 0.3}],
-    ids=str,
+    + [{"model": "deepspeech2", "rnn_cell": "lstm"}, {"subsampling_factor": 6, "att_rate": 0.3}]
+    + [ZIPFORMER | {"model": "sc_ctc", "att_rate": 0.3}, CAUSAL_ZIPFORMER],
+    ids=case_name,
 )
 @torch.no_grad()
 def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
@@ -48,7 +49,7 @@ def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
     export_model(tmp_path / "in.pt", tmp_path, ["onnx", "safetensors"])
     reloaded = load_asr_task(load_checkpoint(tmp_path / "model.safetensors"), tmp_path)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    for lengths in ([1], [40, 1, 17, 2, 33]):
+    for lengths in ([1], [70, 1, 17, 2, 33]):
         x = torch.randn(len(lengths), max(lengths), 80)
         found, counts = session.run(None, {"x": x.numpy(), "x_lens": np.array(lengths)})
         for row, length in enumerate(lengths):

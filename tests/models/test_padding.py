@@ -6,7 +6,7 @@ import torch
 
 from nunatak.models.config import MODELS
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-from small_models import make_asr_task
+from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, make_asr_task
 
 BINS = 20
 SIZES = {"attention_dim": 16, "nhead": 2, "feedforward_dim": 16, "num_encoder_layers": 3}
@@ -16,6 +16,10 @@ CASES = [{"model": name} for name in MODELS] + [
     {"model": "ctc", "subsampling_factor": 6},
     {"model": "deepspeech", "rnn_cell": "lstm", "rnn_stride": 3},
     {"model": "deepspeech2", "rnn_stride": 4},
+    ZIPFORMER | {"model": "ctc"},
+    ZIPFORMER | {"model": "sc_ctc"},
+    CAUSAL_ZIPFORMER | {"model": "ctc"},
+    CAUSAL_ZIPFORMER | {"model": "hc_ctc", "chunk_size": (-1,)},
 ]
 
 
@@ -31,7 +35,7 @@ def build(**changes):
     return model
 
 
-@pytest.fixture(params=CASES, ids=lambda case: "-".join(map(str, case.values())))
+@pytest.fixture(params=CASES, ids=case_name)
 def model(request):
     return build(**request.param)
 

@@ -5,11 +5,13 @@ from typing import Literal
 
 from nunatak.config import option
 from nunatak.errors import UserError
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
 
 INNER_CTC_MODELS = ("inter_ctc", "sc_ctc", "hc_ctc")
 # As values of --model, these mean the encoder of that name under a CTC output and no other head.
 PLAIN_MODELS = ("deepspeech", "deepspeech2")
 MODELS = ("ctc", *INNER_CTC_MODELS, *PLAIN_MODELS)
+_PER_STACK = " A Zipformer takes a list with commas, and has defaults of its own."
 
 
 def check_heads(attention_dim: int, heads: int) -> None:
@@ -25,7 +27,7 @@ class EncoderConfig:
     """The choice of encoder."""
 
     encoder: str | None = option(
-        None, "The encoder is conformer (the default), deepspeech or deepspeech2."
+        None, "The encoder is conformer (the default), zipformer, deepspeech or deepspeech2."
     )
 
 
@@ -41,7 +43,9 @@ class _AttentionConfig(_DropoutConfig):
     """The sizes that the Conformer and the attention decoder share."""
 
     nhead: int = option(4, "The number of attention heads.", at_least=1)
-    feedforward_dim: int = option(1024, "The width of the feed-forward layers.", at_least=1)
+    feedforward_dim: int = option(
+        1024, "The width of the feed-forward layers." + _PER_STACK, at_least=1, or_list=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +53,12 @@ class ConformerConfig(_AttentionConfig):
     """The Conformer encoder."""
 
     attention_dim: int = option(256, "The width of the encoder's layers.", at_least=2)
-    num_encoder_layers: int = option(12, "The number of encoder layers.", at_least=1)
-    cnn_module_kernel: int = option(31, "The odd number of frames in a convolution.", at_least=1)
+    num_encoder_layers: int = option(
+        12, "The number of encoder layers." + _PER_STACK, at_least=1, or_list=True
+    )
+    cnn_module_kernel: int = option(
+        31, "The odd number of frames in a convolution." + _PER_STACK, at_least=1, or_list=True
+    )
     subsampling_factor: int = option(4, "Reduce the frame rate 2, 4 or 6 times.", at_least=2)
     subsampling_channels: int = option(128, "The channels of the subsampling.", at_least=1)
 
@@ -84,6 +92,7 @@ class DeepSpeech2Config(DeepSpeechConfig):
 
 ENCODER_CONFIGS: dict[str, type] = {
     "conformer": ConformerConfig,
+    "zipformer": ZipformerConfig,
     "deepspeech": DeepSpeechConfig,
     "deepspeech2": DeepSpeech2Config,
 }

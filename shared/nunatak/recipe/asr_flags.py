@@ -1,6 +1,7 @@
 """The flags of a speech-recognition recipe's train.py, and the checks between them."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from nunatak.models.config import (
     HeadsConfig,
     ModelConfig,
 )
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.optim.config import OptimizerConfig, ScheduleConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.config import LaunchConfig
@@ -76,6 +78,9 @@ def _model_options_in_use(settings: Settings) -> list[str]:
             "start from an imported model with --init-from, or see docs/changing-a-recipe.md."
         )
     names = ["encoder", *vars(settings[ENCODER_CONFIGS[encoder]]), *heads.options_in_use]
+    if encoder == "zipformer":  # Its attention decoder has sizes of its own.
+        idle = ["nhead", *settings[ZipformerConfig].idle_options(has_decoder=heads.has_decoder)]
+        names = [name for name in names if name not in idle]
     return [*names, "inter_tokenizers"] if heads.model == "hc_ctc" else names
 
 
@@ -91,7 +96,21 @@ def _check_model_flags(settings: Settings, flags: Flags) -> Settings:
     for name, value in vars(settings[InitConfig]).items():
         if value != getattr(InitConfig, name):
             raise UserError(f"{flag(name)} applies only with --init-from. Add that.")
-    return settings.updated({"model": with_absolute_file(model)})
+    return _with_stack_sizes(settings, in_use).updated({"model": with_absolute_file(model)})
+
+
+def _with_stack_sizes(settings: Settings, in_use: Collection[str]) -> Settings:
+    """Settle the sizes that are a list for the Zipformer, and one number for other models."""
+    if chosen_encoder(settings) == "zipformer":
+        return settings.updated(vars(settings[ZipformerConfig]))
+    values = settings.plain("result")
+    for name in options_of([ConformerConfig]):
+        if name in in_use and isinstance(values[name], list) and len(values[name]) != 1:
+            raise UserError(
+                f"{flag(name)} is a list, which only a Zipformer takes. Give one number, or "
+                "--encoder zipformer."
+            )
+    return settings
 
 
 def _absolute(tokenizer: str) -> str:

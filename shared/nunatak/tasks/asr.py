@@ -16,6 +16,7 @@ from nunatak.config import from_values
 from nunatak.data.index import TokenCounts
 from nunatak.files import digest
 from nunatak.models.asr.assembly import WholeModel, attach_heads, rebuild_encoder
+from nunatak.models.asr.model import AsrModel
 from nunatak.models.base import CtcModel, Predictions
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
@@ -133,6 +134,8 @@ class AsrTask(Task):
         return {name: tokens + ends.get(name, 0) for name in self.loss_weights}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if isinstance(self.model, AsrModel):
+            self.model.encoder.step = self.step
         if self.loss_config.cr_ctc and self.training:
             batch = _both_views(batch)
         return self._summed(batch, self.model.predict(batch.features, batch.feature_lengths))

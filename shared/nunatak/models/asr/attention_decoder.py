@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from nunatak.errors import UserError
 from nunatak.models.config import HeadsConfig
 from nunatak.models.layers import (
     CrossAttention,
@@ -33,6 +34,11 @@ class AttentionDecoder(nn.Module):
 
     def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
         super().__init__()
+        if dim % (2 * config.nhead):
+            raise UserError(
+                f"the attention decoder is as wide as the encoder, {dim}, which must be a multiple "
+                f"of twice --nhead {config.nhead}. Change one of them."
+            )
         self.head_dim = dim // config.nhead
         self.embedding = nn.Embedding(vocab_size, dim)
         self.layers = nn.ModuleList(

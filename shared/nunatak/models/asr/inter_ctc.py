@@ -32,7 +32,8 @@ class InterCtc(nn.Module):
         if depth < 2:
             raise UserError(
                 f"--model {config.model} needs an encoder with inner layers, and this one offers "
-                "none. Use --model ctc, or a Conformer with --num-encoder-layers 2 or more."
+                "none. Use --model ctc, a Conformer of two layers or more, or a Zipformer of two "
+                "stacks or more."
             )
         if not layers:
             parts = min((levels or cls.default_levels) + 1, depth)

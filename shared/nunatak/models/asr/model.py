@@ -34,14 +34,8 @@ class AsrModel(CtcModel):
         self.encoder = encoder
         self.output = ctc_output(encoder.dim, vocab_sizes[0])
         if config.has_decoder:
-            if encoder.dim % (2 * config.nhead):
-                raise UserError(
-                    f"the attention decoder is as wide as the encoder, {encoder.dim}, which must "
-                    f"be a multiple of twice --nhead {config.nhead}. Change one of them."
-                )
-            self.decoder = (encoder.decoder_class or AttentionDecoder)(
-                vocab_sizes[0], encoder.dim, config
-            )
+            own = encoder.make_decoder(vocab_sizes[0], config)
+            self.decoder = own or AttentionDecoder(vocab_sizes[0], encoder.dim, config)
         inner_class = INNER_HEADS.get(config.model)
         self.inner = inner_class(config, encoder, vocab_sizes) if inner_class else None
         self.inter_weight = self.inner.weight if self.inner else 0.0

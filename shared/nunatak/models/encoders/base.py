@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from nunatak.models.base import Lengths
+from nunatak.models.config import HeadsConfig
 
 # An inner CTC head passes this to the encoder. It is called with a layer's number, from 1, and
 # that layer's output, and it returns what the next layer should take.
@@ -27,7 +28,8 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type]  # This dataclass holds the encoder's sizes, and declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
-    decoder_class: ClassVar[type[nn.Module] | None] = None  # Imported weights may need their own.
+    # In training, the task puts the number of the step here, as a tensor on the device.
+    step: Tensor | None = None
 
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:
         """`dim` is the width of the hidden states.
@@ -48,6 +50,10 @@ class Encoder(nn.Module):
     def output_lengths(self, lengths: Lengths) -> Lengths:
         """The number of output frames for so many input frames. More input never gives fewer."""
         return lengths
+
+    def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module | None:
+        """An attention decoder of the encoder's own kind, or None for the usual one."""
+        return None
 
     def settings(self) -> dict[str, Any]:
         """Plain data beyond the config, which a checkpoint keeps and hands back as keywords."""

@@ -167,7 +167,6 @@ class IcefallConformer(Encoder):
     """The encoder of icefall's conformer_ctc. Only an imported checkpoint can hold one."""
 
     Config = ConformerConfig
-    decoder_class = IcefallDecoder
 
     def __init__(
         self,
@@ -184,6 +183,9 @@ class IcefallConformer(Encoder):
             EncoderLayer(config, has_convolution_norm) for _ in range(config.num_encoder_layers)
         )
         self.norm = nn.LayerNorm(self.dim)
+
+    def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module:
+        return IcefallDecoder(vocab_size, self.dim, heads)
 
     def settings(self) -> dict[str, Any]:
         return {

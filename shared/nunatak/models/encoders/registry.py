@@ -8,6 +8,7 @@ from nunatak.user_code import class_path
 # Each is imported when it is chosen, so it may need a package that the others do without.
 ENCODERS = {
     "conformer": "nunatak.models.encoders.conformer:Conformer",
+    "zipformer": "nunatak.models.encoders.zipformer.encoder:Zipformer",
     "deepspeech": "nunatak.models.encoders.deepspeech:DeepSpeech",
     "deepspeech2": "nunatak.models.encoders.deepspeech:DeepSpeech2",
     "icefall_conformer": "nunatak.models.encoders.icefall_conformer:IcefallConformer",

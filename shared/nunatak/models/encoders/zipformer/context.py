@@ -1,0 +1,99 @@
+"""What each frame of a stack may see: the padding, and in a causal model the chunks.
+
+A chunk's size is a tensor, and no shape depends on its value. So training can draw a size for each
+batch inside one CUDA graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nunatak.models.encoders.zipformer.config import UNLIMITED
+from nunatak.models.layers import length_mask
+
+_LONGER_THAN_ANY_INPUT = 2**30
+_HIDDEN = -1e30  # This is finite, so that a frame of padding that sees nothing gives no NaN.
+
+
+def as_frames(limit: int) -> int:
+    """A chunk size or a left context as a number that can be compared with others."""
+    return _LONGER_THAN_ANY_INPUT if limit == UNLIMITED else limit
+
+
+class Chunking(NamedTuple):
+    """How one batch is cut into chunks, in frames of 20 ms."""
+
+    size: Tensor
+    left_chunks: Tensor  # Attention sees so many chunks before a frame's own.
+    smallest_size: int  # This is the least that `size` could have been.
+
+
+def _draw(limits: tuple[int, ...], device: torch.device) -> Tensor:
+    # A graph cannot hold a copy from the host, so the choices are filled in on the device.
+    choices = torch.stack([torch.full((), as_frames(n), device=device) for n in limits])
+    if len(limits) == 1:
+        return choices[0]
+    return choices.gather(0, torch.randint(len(limits), (1,), device=device))[0]
+
+
+def draw_chunking(
+    sizes: tuple[int, ...], left_contexts: tuple[int, ...], device: torch.device
+) -> Chunking:
+    """Choose a size and a left context, which is rounded down to whole chunks but at least one."""
+    size = _draw(sizes, device)
+    return Chunking(
+        size=size,
+        left_chunks=(_draw(left_contexts, device) // size).clamp(min=1),
+        smallest_size=min(map(as_frames, sizes)),
+    )
+
+
+class ChunkLayout(NamedTuple):
+    """Where a stack's frames lie in their chunks, for a convolution that stays inside each."""
+
+    # Each frame's place in a longer sequence, in which half a kernel of zeros parts the chunks.
+    places: Tensor  # (frames,)
+    spread_frames: int  # This is the length of that sequence.
+    # One-hot: a frame's place among its chunk's first `kernel` frames, and then among the last.
+    edges: Tensor  # (rows, frames, 2 * kernel)
+
+
+class Context(NamedTuple):
+    """What all layers of a stack share for one batch."""
+
+    is_real: Tensor  # (rows, frames, 1), false on padding
+    attention_bias: Tensor  # (rows, 1, frames or 1, frames), very low where attention may not look
+    distances: Tensor  # (2 * frames, pos_dim), from `encode_distances`
+    chunks: ChunkLayout | None  # Only a causal model has this.
+
+
+def stack_context(
+    lengths: Tensor, distances: Tensor, chunking: Chunking | None, *, factor: int, kernel: int
+) -> Context:
+    """`lengths` counts the frames of the stack, which is downsampled by `factor`."""
+    frames = distances.size(0) // 2
+    is_real = length_mask(lengths, frames)
+    is_seen, layout = is_real[:, None, None, :], None
+    if chunking is not None:
+        time, size = torch.arange(frames, device=lengths.device), chunking.size // factor
+        chunk = time // size
+        chunks_back = chunk[:, None] - chunk
+        is_seen = is_seen & (chunks_back >= 0) & (chunks_back <= chunking.left_chunks)
+
+        # An utterance that is shorter than a chunk is a chunk of its own length.
+        own_size = torch.minimum(lengths, size)[:, None]
+        from_start = (time % own_size)[:, :, None]
+        among_last = from_start - own_size[:, :, None] + kernel
+        taps, gap = torch.arange(kernel, device=lengths.device), kernel // 2
+        layout = ChunkLayout(
+            places=time + chunk * gap,
+            spread_frames=frames + (frames - 1) // (chunking.smallest_size // factor) * gap,
+            edges=torch.cat([from_start == taps, among_last == taps], dim=2).float(),
+        )
+    return Context(
+        is_real=is_real[:, :, None],
+        attention_bias=torch.where(is_seen, 0.0, _HIDDEN),
+        distances=distances,
+        chunks=layout,
+    )

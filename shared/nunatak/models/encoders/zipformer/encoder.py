@@ -1,0 +1,152 @@
+"""The Zipformer: a front end, and stacks of layers that each have a frame rate and a width."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nunatak.errors import UserError
+from nunatak.models.base import Lengths, divide_up
+from nunatak.models.config import HeadsConfig
+from nunatak.models.encoders.base import AfterLayer, Encoder
+from nunatak.models.encoders.zipformer.attention import encode_distances
+from nunatak.models.encoders.zipformer.config import (
+    OUTPUT_DOWNSAMPLING,
+    ZipformerConfig,
+    check_chunk_sizes,
+)
+from nunatak.models.encoders.zipformer.context import (
+    Chunking,
+    as_frames,
+    draw_chunking,
+    stack_context,
+)
+from nunatak.models.encoders.zipformer.decoder import ZipformerDecoder
+from nunatak.models.encoders.zipformer.front_end import FrontEnd, subsampled_lengths
+from nunatak.models.encoders.zipformer.layer import ZipformerLayer
+from nunatak.models.encoders.zipformer.parts import Bypass, Downsample, upsample
+from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, rates_at
+from nunatak.models.layers import FeatureNorm
+
+
+def _with_width(x: Tensor, dim: int) -> Tensor:
+    """Cut off the last channels of `x`, or add channels of zeros, so that it has `dim`."""
+    return F.pad(x, (0, dim - x.size(2)))
+
+
+class Stack(nn.Module):
+    """Layers that run on downsampled frames. It takes and gives 50 frames a second."""
+
+    def __init__(self, config: ZipformerConfig, index: int) -> None:
+        super().__init__()
+        self.sizes, self.pos_dim = config.stacks[index], config.pos_dim
+        self.first_layer = sum(stack.num_encoder_layers for stack in config.stacks[:index])
+        factor = self.sizes.downsampling_factor
+        self.downsample = Downsample(factor) if factor > 1 else None
+        self.layers = nn.ModuleList(
+            ZipformerLayer(self.sizes, config.pos_dim, is_causal=config.causal)
+            for _ in range(self.sizes.num_encoder_layers)
+        )
+        self.bypass = Bypass(self.sizes.encoder_dim) if factor > 1 else None
+
+    def _channel_mask(self, kept_parts: Tensor) -> Tensor:
+        """A (rows, 1, dim) mask of the unmasked channels, and of so many halves of the rest."""
+        dim, unmasked = self.sizes.encoder_dim, self.sizes.encoder_unmasked_dim
+        width = unmasked + (dim - unmasked) * kept_parts.long() // 2
+        return torch.arange(dim, device=width.device) < width
+
+    def forward(
+        self,
+        x: Tensor,
+        lengths: Tensor,
+        chunking: Chunking | None,
+        rates: Rates | None,
+        kept_parts: Tensor | None,
+    ) -> Tensor:
+        factor, kernel = self.sizes.downsampling_factor, self.sizes.cnn_module_kernel
+        y = x if self.downsample is None else self.downsample(x, lengths)
+        distances = encode_distances(y.size(1), self.pos_dim, y.device)
+        if rates is not None:
+            is_kept = torch.rand_like(distances) >= rates.position_dropout
+            distances = distances * is_kept / (1 - rates.position_dropout)
+        context = stack_context(
+            divide_up(lengths, factor), distances, chunking, factor=factor, kernel=kernel
+        )
+        if rates is None or kept_parts is None:
+            for layer in self.layers:
+                y = layer(y, context, None, None)
+        else:
+            channel_mask = self._channel_mask(kept_parts)
+            y = y * channel_mask
+            for index, layer in enumerate(self.layers, self.first_layer):
+                y = layer(y, context, rates, kept_rows(y, rates.skip_layer[index])) * channel_mask
+        return y if self.bypass is None else self.bypass(x, upsample(y, factor, x.size(1)), rates)
+
+
+class Zipformer(Encoder):
+    """The Zipformer. For inner CTC losses, each of its stacks counts as one layer."""
+
+    Config = ZipformerConfig
+    config: ZipformerConfig
+
+    def __init__(self, config: ZipformerConfig, num_features: int) -> None:
+        count = len(config.stacks)
+        super().__init__(config, dim=max(config.encoder_dim), num_layers=count)
+        self.feature_norm = FeatureNorm(num_features)
+        self.subsampling = FrontEnd(
+            num_features, config.subsampling_channels, config.encoder_dim[0]
+        )
+        # --compile takes the members of a ModuleList, which should be layers and not whole stacks.
+        self.stacks = nn.ModuleDict({str(index): Stack(config, index) for index in range(count)})
+        self.downsample = Downsample(OUTPUT_DOWNSAMPLING)
+        self.chunk_size = max(config.chunk_size, key=as_frames)
+        self.left_context_frames = max(config.left_context_frames, key=as_frames)
+
+    def limit_context(self, chunk_size: int, left_context_frames: int) -> None:
+        """Set the chunks of a causal model outside training, in frames of 20 ms. -1 is no limit.
+
+        Until this is called, they are the largest that the model was trained with.
+        """
+        if not self.config.causal:
+            raise UserError("this Zipformer cannot run in chunks. Train one with --causal true.")
+        check_chunk_sizes((chunk_size,), (left_context_frames,), self.config.downsampling_factor)
+        self.chunk_size, self.left_context_frames = chunk_size, left_context_frames
+
+    def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module:
+        return ZipformerDecoder(vocab_size, self.dim, heads.num_decoder_layers, self.config)
+
+    def output_lengths(self, lengths: Lengths) -> Lengths:
+        return divide_up(subsampled_lengths(lengths), OUTPUT_DOWNSAMPLING)
+
+    def _chunking(self, device: torch.device) -> Chunking | None:
+        if not self.config.causal:
+            return None
+        if self.training:
+            return draw_chunking(self.config.chunk_size, self.config.left_context_frames, device)
+        return draw_chunking((self.chunk_size,), (self.left_context_frames,), device)
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, after_layer: AfterLayer | None = None
+    ) -> tuple[Tensor, Tensor]:
+        rates = kept_parts = None
+        if self.training:
+            step = torch.zeros((), device=features.device) if self.step is None else self.step
+            rates = rates_at(step, self.config)
+        x = self.subsampling(self.feature_norm(features), lengths, rates)
+        inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)
+        if rates is not None:  # A row keeps 0, 1 or 2 halves of each stack's maskable channels.
+            kept_parts = kept_rows(x, rates.mask_channels) * (1 + kept_rows(x, rates.mask_channels))
+
+        # Each channel of the output comes from the latest stack that is wide enough to have it.
+        output = _with_width(x, self.dim)
+        for number, (stack, sizes) in enumerate(
+            zip(self.stacks.values(), self.config.stacks, strict=True), 1
+        ):
+            x = stack(_with_width(x, sizes.encoder_dim), inner_lengths, chunking, rates, kept_parts)
+            output = torch.cat([x, output[:, :, sizes.encoder_dim :]], dim=2)
+            if after_layer is not None and number < self.num_layers:
+                # An inner head sees what the output would be here, and may add to it.
+                so_far = self.downsample(output, inner_lengths)
+                added = after_layer(number, so_far) - so_far
+                output = output + upsample(added, OUTPUT_DOWNSAMPLING, x.size(1))
+                x = output[:, :, : sizes.encoder_dim]
+        return self.downsample(output, inner_lengths), self.output_lengths(lengths)

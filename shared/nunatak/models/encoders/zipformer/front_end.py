@@ -1,0 +1,69 @@
+"""The Zipformer's convolutional front end, which halves the frame rate to 50 a second."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nunatak.errors import UserError
+from nunatak.models.base import Lengths
+from nunatak.models.encoders.zipformer.parts import BiasNorm, small_linear, swoosh_l, swoosh_r
+from nunatak.models.encoders.zipformer.regularizers import Rates, drop_channels, kept_rows
+from nunatak.models.layers import length_mask
+
+REACH = 9  # The three convolutions have no padding in time, and need so many frames to give one.
+_FEWEST_BINS = 7
+_FIRST_CHANNELS = 8
+
+
+def subsampled_lengths(lengths: Lengths) -> Lengths:
+    """icefall cannot take fewer than `REACH` frames. Here they are padded, and give one."""
+    return (lengths - (REACH - 2)) // 2 * (lengths >= REACH) + (lengths < REACH)
+
+
+class ConvNeXt(nn.Module):
+    """A residual block of a wide depthwise convolution and two pointwise ones."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(channels, channels, 7, padding=3, groups=channels)
+        self.project_in = nn.Linear(channels, 3 * channels)
+        self.project_out = small_linear(3 * channels, channels, 0.01)
+
+    def forward(self, x: Tensor, rates: Rates | None) -> Tensor:
+        """`x` is (rows, frames, bins, channels), and its padding must be zero."""
+        mixed = self.depthwise(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        change = self.project_out(swoosh_l(self.project_in(mixed)))
+        if rates is None:
+            return x + change
+        return torch.addcmul(x, change, kept_rows(change, rates.skip_convnext))
+
+
+class FrontEnd(nn.Module):
+    """Three convolutions and a ConvNeXt block over time and frequency, and a projection."""
+
+    def __init__(self, bins: int, channels: int, dim: int) -> None:
+        super().__init__()
+        if bins < _FEWEST_BINS:
+            raise UserError(f"a Zipformer needs {_FEWEST_BINS} or more mel bins, and got {bins}.")
+        middle = max(channels // 4, _FIRST_CHANNELS)
+        self.first = nn.Conv2d(1, _FIRST_CHANNELS, 3, padding=(0, 1))
+        self.second = nn.Conv2d(_FIRST_CHANNELS, middle, 3, stride=2)
+        self.third = nn.Conv2d(middle, channels, 3, stride=(1, 2))
+        self.convnext = ConvNeXt(channels)
+        self.project = nn.Linear((bins - 3) // 4 * channels, dim)
+        self.norm = BiasNorm(dim)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, features: Tensor, lengths: Tensor, rates: Rates | None) -> Tensor:
+        """Map (rows, frames, bins) to (rows, subsampled frames, dim)."""
+        frames = features.size(1)
+        x = torch.where(length_mask(lengths, frames)[:, :, None], features, 0)
+        # This is arithmetic and no branch, so that an ONNX export holds for every length.
+        x = F.pad(x, (0, 0, 0, (REACH - frames) * (frames < REACH)))
+        x = x[..., None].permute(0, 3, 1, 2)
+        for convolution in (self.first, self.second, self.third):
+            x = swoosh_r(convolution(x))
+        is_real = length_mask(subsampled_lengths(lengths), x.size(2))
+        x = self.convnext(x.permute(0, 2, 3, 1) * is_real[:, :, None, None], rates)
+        x = self.norm(self.project(x.flatten(2)))
+        return x if rates is None else drop_channels(x, rates.dropout)
