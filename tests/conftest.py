@@ -43,11 +43,12 @@ def build_once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_data(build_once):
-    """Real speech from ../shared/data: fsdd/, aishell/, mls/, lm/, icefall/ and LJSpeech-1.1/."""
+    """Real speech from ../shared/data: a folder for each corpus, and icefall/ and zipformer/."""
     unpack = ROOT.parent / "shared/data/unpack.py"
     if not unpack.is_file():
         unavailable("real speech is not there: it is looked for in ../shared/data")
-    return build_once("real", lambda folder: run(sys.executable, unpack, folder, "small", "inputs"))
+    archives = ("small", "inputs", "zipformer")
+    return build_once("real", lambda folder: run(sys.executable, unpack, folder, *archives))
 
 
 @pytest.fixture(scope="session")

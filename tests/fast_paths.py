@@ -141,7 +141,7 @@ class NoTrial:
 
 def _use_tapes(log, delay):
     choice.Verdicts = NoTrial
-    graphs.recorder_for = lambda _: time.sleep(delay) or TapeRecorder(log)
+    graphs.recorder_for = lambda _: lambda works: time.sleep(delay) or TapeRecorder(log)(works)
 
 
 def with_tapes(log, delay):

@@ -49,7 +49,9 @@ class Options:
         ("batches", "speed", "lm"), "Run these checks."
     )
     work_dir: Path = option(Path(), "Use this work folder, which has been through stage 2.")
-    checkpoint: Path | None = option(None, "Use this model. The default is exp/best-valid-loss.pt.")
+    checkpoint: Path | None = option(
+        None, "Use this model. The default is exp/best-valid-error.pt."
+    )
     untrained: str | None = option(None, "Time greedy search on random weights of this config.")
     lm: Path | None = option(None, "Use this ARPA file. The default is stage 2's.")
     lm_methods: tuple[Literal["ctc-beam-search", "1best"], ...] = option(
@@ -84,7 +86,7 @@ class Benchmark:
             raise UserError(f"{self.work.fbank} has no dev part. Prepare one.")
         self.dev = CutIndex([manifests.path(part) for part in parts])
         self.device = pick_device(Placement(), options.device)
-        self.path = options.checkpoint or self.work.root / "exp/best-valid-loss.pt"
+        self.path = options.checkpoint or self.work.root / "exp/best-valid-error.pt"
         self.group = Group(Placement(), self.device)
         if options.untrained:
             self.task = self._untrained(options.untrained)

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Measure training speed, loading included, against icefall's AISHELL conformer_ctc.
+"""Measure training speed, loading included, against icefall's model of the same kind.
 
+That is its AISHELL conformer_ctc, or with a config such as `medium` its Zipformer with CTC.
 All contenders get the same batches from one loader, the same width and depth, and a process of
 their own. icefall's batches lose their fillers, and are padded only to their longest cut.
 Other flags are train.py's, such as --max-duration or --on-the-fly-feats.
@@ -12,18 +13,18 @@ import resource
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, Protocol
 
 import torch
-import torch.nn.functional as F
 from generated_corpus import write_generated
+from icefall_peers import ICEFALL_MODULES, ICEFALL_RECIPE, LATE_STEP, Icefall, IcefallWithZipformer
+from icefall_zipformer import MODULES as ZIPFORMER_MODULES
+from icefall_zipformer import RECIPE as ZIPFORMER_RECIPE
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -41,20 +42,18 @@ from nunatak.models.config import ModelConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.config import LaunchConfig
 from nunatak.ranks.group import Group
+from nunatak.recipe.asr_flags import chosen_encoder
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.run import Run
-from nunatak.tasks.base import Task
-from nunatak.text.tokenizer import SOS_EOS_ID
+from nunatak.tasks.config import LossConfig
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer
 from nunatak.training.speed.choice import choose_paths
 from nunatak.training.speed.paths import OVERLAP
 from nunatak.training.stepper import Stepper
 
-ICEFALL_RECIPE = "egs/aishell/ASR/conformer_ctc"
-ICEFALL_MODULES = ("label_smoothing", "subsampling", "transformer", "conformer")  # none needs k2
 # Each of our contenders adds these flags. `ours` is the default, and `fast` requires every path.
 FAST_FLAGS = {
     "plain": "--compile false --cuda-graphs false --overlap-copies false --kernels false",
@@ -121,6 +120,7 @@ class Ours:
             for shape in data.shapes:
                 stepper.warm_up(data.dummy_batch(shape))
         self._stepper = stepper
+        task.step.fill_(LATE_STEP)
 
     def step(self, step: StepBatches) -> Tensor:
         counts = self._stepper.task.counts(step.batches[0])
@@ -128,84 +128,6 @@ class Ours:
 
     def forward(self, batch: Batch) -> object:
         return self.model.eval()(batch.to(self._device))
-
-
-def _import_icefall(checkout: Path) -> dict[str, ModuleType]:
-    sys.dont_write_bytecode = True  # The checkout is the user's, so nothing is written there.
-    warnings.filterwarnings("ignore", "enable_nested_tensor|Support for mismatched")
-    for name in ICEFALL_MODULES:
-        spec = importlib.util.spec_from_file_location(
-            name, checkout / ICEFALL_RECIPE / f"{name}.py"
-        )
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return {name: sys.modules[name] for name in ICEFALL_MODULES}
-
-
-class Icefall:
-    """Its model and optimiser, with the settings and the read-backs of its train.py."""
-
-    def __init__(self, checkout: Path, task: Task, run: Run, bf16: bool) -> None:
-        modules, config, device = _import_icefall(checkout), run[ModelConfig], run.group.device
-        self.model = modules["conformer"].Conformer(
-            num_features=task.features.num_mel_bins,
-            num_classes=task.tokenizers[0].vocab_size,
-            subsampling_factor=config.subsampling_factor,
-            d_model=config.attention_dim,
-            nhead=config.nhead,
-            dim_feedforward=config.feedforward_dim,
-            num_encoder_layers=config.num_encoder_layers,
-            num_decoder_layers=config.num_decoder_layers if config.att_rate else 0,
-            dropout=config.dropout,
-            cnn_module_kernel=config.cnn_module_kernel,
-            use_feat_batchnorm=True,
-        )
-        self.model.to(device)
-        self._optimizer = modules["transformer"].Noam(
-            self.model.parameters(), config.attention_dim, 5.0, 36_000, weight_decay=1e-5
-        )
-        self._device, self.uses_bf16, self._att_rate = device, bf16, config.att_rate
-        self._k2 = importlib.import_module("k2") if importlib.util.find_spec("k2") else None
-
-    def forward(self, batch: Batch) -> Tensor:
-        rows = len(batch.ids)
-        frames, counts = batch.feature_lengths[:rows], batch.token_lengths[:rows]
-        features = batch.features[:rows, : int(frames.max())].to(self._device)
-        tokens = [row[:n] for row, n in zip(batch.tokens.tolist(), counts.tolist(), strict=False)]
-        spans = {
-            "sequence_idx": torch.arange(rows),
-            "start_frame": frames * 0,
-            "num_frames": frames,
-        }
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.uses_bf16):
-            log_probs, memory, mask = self.model(features, spans)
-            losses = [(1 - self._att_rate) * self._ctc(log_probs.float(), frames // 4, tokens)]
-            if self._att_rate:
-                attention = self.model.decoder_forward(memory, mask, tokens, SOS_EOS_ID, SOS_EOS_ID)
-                losses.append(self._att_rate * attention)
-        for loss in losses:
-            loss.item()
-        return torch.stack(losses).sum()
-
-    def _ctc(self, log_probs: Tensor, lengths: Tensor, tokens: list[list[int]]) -> Tensor:
-        if k2 := self._k2:
-            order = lengths.argsort(descending=True)
-            segments = torch.stack([order, order * 0, lengths[order]], dim=1).int()
-            graphs = k2.ctc_graph([tokens[row] for row in order], device=self._device)
-            scores = k2.DenseFsaVec(log_probs, segments, allow_truncate=3)
-            return k2.ctc_loss(graphs, scores, output_beam=10, reduction="sum")
-        flat = torch.tensor([token for row in tokens for token in row], device=self._device)
-        lengths, counts = lengths.clamp(max=log_probs.size(1)), torch.tensor([*map(len, tokens)])
-        return F.ctc_loss(log_probs.transpose(0, 1), flat, lengths, counts, 0, "sum", True)
-
-    def step(self, step: StepBatches) -> Tensor:
-        loss = self.forward(step.batches[0])
-        self._optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 5.0)
-        self._optimizer.step()
-        return loss.detach()
 
 
 def _clock(device: torch.device) -> float:
@@ -243,6 +165,10 @@ def _run(options: Options, flags: Sequence[str]) -> Run:
     return make_run(module, settings, given, Group(Placement(), device))
 
 
+def _is_zipformer(settings: Settings) -> bool:
+    return chosen_encoder(settings) == "zipformer"
+
+
 def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any]:
     log_to_terminal()
     run = _run(options, [*flags, *FAST_FLAGS.get(name, "").split()])
@@ -252,7 +178,8 @@ def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any
     started = _clock(device)
     contender: Contender
     if options.icefall_dir and name.startswith("icefall"):
-        contender = Icefall(options.icefall_dir, trainer.task, run, name.endswith("bf16"))
+        peer = IcefallWithZipformer if _is_zipformer(run.settings) else Icefall
+        contender = peer(options.icefall_dir, trainer.task, run, name.endswith("bf16"))
     else:
         contender = Ours(trainer, run)
     del trainer
@@ -295,12 +222,15 @@ def _contenders(options: Options, settings: Settings, device: torch.device) -> S
     if any(name.startswith("icefall") for name in names):
         if not options.icefall_dir:
             raise UserError("to measure icefall, give its checkout with --icefall-dir.")
-        for name in ICEFALL_MODULES:
-            if not (path := options.icefall_dir / ICEFALL_RECIPE / f"{name}.py").is_file():
+        config, is_zipformer = settings[ModelConfig], _is_zipformer(settings)
+        recipe = options.icefall_dir / (ZIPFORMER_RECIPE if is_zipformer else ICEFALL_RECIPE)
+        for name in ZIPFORMER_MODULES if is_zipformer else ICEFALL_MODULES:
+            if not (path := recipe / f"{name}.py").is_file():
                 raise UserError(f"{path} is missing. --icefall-dir must be a checkout of icefall.")
-        config = settings[ModelConfig]
         if config.model != "ctc" or config.subsampling_factor != 4:
             raise UserError("icefall's model is like --model ctc with --subsampling-factor 4 only.")
+        if is_zipformer and (config.att_rate or settings[LossConfig].cr_ctc):
+            raise UserError("icefall's Zipformer is timed with plain CTC. Give --att-rate 0.")
     if settings.is_auto("max_duration") or settings.plain("result")["accum_grad"] > 1:
         raise UserError(
             "a step is one batch here. Give --max-duration a number, and no --accum-grad."
@@ -345,7 +275,7 @@ def main() -> None:
         f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}; {source}, "
         f"--config {options.config} --max-duration {settings[LoaderConfig].max_duration:g}"
     )
-    if any(name.startswith("icefall") for name in names):
+    if any(name.startswith("icefall") for name in names) and not _is_zipformer(settings):
         print(f"icefall's CTC loss: {'k2' if importlib.util.find_spec('k2') else 'torch'}")
     print(_table(rows))
     if options.results:

@@ -85,7 +85,7 @@ part_mini() {
 }
 
 part_decode() {
-  [[ -f $out/librispeech/exp/best-valid-loss.pt ]] || die "decode needs the model of the part mini."
+  [[ -f $out/librispeech/exp/best-valid-error.pt ]] || die "decode needs the model of the part mini."
   python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --utterances 20 --hours 5
   python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --checks speed \
     --untrained large

@@ -15,5 +15,6 @@ mypy shared/nunatak local tools
 for recipe in egs/*/*/; do # one at a time, since their modules have the same names
   mypy "$recipe"*.py
 done
+mypy egs/librispeech/ASR/zipformer/*.py
 shellcheck -x run.sh .ci/run shared/*.sh tools/*.sh tools/*.sbatch egs/*/*/prepare.sh
 lint-imports

@@ -40,8 +40,13 @@ was_signalled=false
 trap 'was_signalled=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM
 
 # --gpus-per-task would hide each task's GPU from the others, and NCCL must see them all.
-srun --gpu-bind="${SLURM_GPU_BIND:-none}" \
-  ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$python" "$@" &
+gpus=
+if [[ -n ${SLURM_GPUS_PER_TASK:-} ]]; then
+  gpus=--gpus-per-node=$SLURM_GPUS_ON_NODE
+  unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_GPU_BIND
+fi
+srun ${gpus:+"$gpus"} ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+  "$python" "$@" &
 srun_id=$!
 # A signal ends `wait` early, while the ranks are still saving.
 while kill -0 "$srun_id" 2>/dev/null; do wait "$srun_id"; done

@@ -8,3 +8,12 @@ encoder-unmasked-dim: 192,192,256,256,256,192
 num-epochs: 50
 max-duration: 600
 num-workers: 8
+
+# This is how icefall trains it. Its epoch is three of ours, and its --lr-epochs is 3.5.
+optimizer: scaled-adam
+schedule: eden
+warmup-steps: 500
+warmup-start: 0.1
+lr-epochs: 10.5
+grad-clip: 0
+ref-duration: 600

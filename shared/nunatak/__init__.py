@@ -1,6 +1,6 @@
 """Speech-recognition recipes in the style of icefall, on one library.
 
-    recognizer = nunatak.Recognizer("exp/best-valid-loss.pt")
+    recognizer = nunatak.Recognizer("exp/best-valid-error.pt")
     recognizer.transcribe("talk.mp3").text
 
 `__init__.pyi` lists the stable names, and docs/python-api.md describes them. Each is imported when

@@ -122,13 +122,13 @@ class Option:
             raise UserError(f"{source} is {text}. It must be {bound}.")
         return self.kind(value)
 
-    def add_to(self, parser: "argparse._ActionsContainer") -> None:
+    def add_to(self, parser: "argparse._ActionsContainer") -> argparse.Action:
         default = _plain(self.default)
         if isinstance(default, list):
             default = ",".join(map(str, default)) or None
         suffix = "" if default is None else f" (default: {str(default).lower()})"
         names = {bool: "BOOL", int: "N", float: "X", Path: "PATH", str: "TEXT"}
-        parser.add_argument(
+        return parser.add_argument(
             flag(self.name),
             action="extend" if self.is_list else "append",  # Repeats are kept, to be refused.
             nargs="+" if self.is_list else "?" if self.metadata["alone"] else None,
@@ -156,9 +156,24 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def as_text(value: Any) -> str:
+    """Write a value as its flag would. A list of equal values means the same as one of them."""
+    values = value if isinstance(value, tuple) else (value,)
+    words = [str(each).lower() if isinstance(each, bool) else str(each) for each in values]
+    return ",".join(words if len(set(words)) > 1 else words[:1])
+
+
 def suggestion(name: str, known: Iterable[str], prefix: str) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {prefix}{close[0].replace('_', '-')}?" if close else "See --help."
+
+
+def refuse_all(faults: Sequence[str]) -> None:
+    """Report all the faults of a command line at once, so that one edit can mend it."""
+    if len(faults) > 1:
+        raise UserError("\n  ".join([f"{len(faults)} flags cannot be used:", *faults]))
+    if faults:
+        raise UserError(faults[0])
 
 
 def from_values(group: type[Group], values: Mapping[str, Any]) -> Group:
@@ -240,7 +255,8 @@ class Settings:
 class Parser(argparse.ArgumentParser):
     """Parses the flags of option groups. The first line of a group's docstring is its heading.
 
-    --help opens with the options that `common` names, in that order.
+    --help opens with the options that `common` names, in that order, and leaves out the groups
+    in `unlisted`.
     """
 
     def __init__(
@@ -250,35 +266,42 @@ class Parser(argparse.ArgumentParser):
         prog: str | None = None,
         *,
         common: Sequence[str] = (),
+        unlisted: Sequence[type] = (),
     ) -> None:
         super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False, add_help=False)
-        self._options = options_of(groups)
+        self._options = options_of([*groups, *unlisted])
         sections = [("The flags that most people need", list(common))]
         for group in groups:
             sections.append(((group.__doc__ or "").split("\n")[0], list(options_of([group]))))
-        unlisted = dict(self._options)
+        waiting = dict(self._options)
         for heading, names in sections:
             section = self.add_argument_group(heading.rstrip("."))
-            for name in filter(unlisted.__contains__, names):
-                unlisted.pop(name).add_to(section)
+            for name in filter(waiting.__contains__, names):
+                waiting.pop(name).add_to(section)
+        for entry in waiting.values():
+            entry.add_to(self).help = argparse.SUPPRESS
         self.last_section = self.add_argument_group("Information")
         self.last_section.add_argument("-h", "--help", action="help", help="Show this and exit.")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
-    def read(
-        self, argv: Sequence[str] | None, advice: Mapping[str, str] | None = None
-    ) -> dict[str, Any]:
-        """The values of the flags that were given. `advice` says what to do about unknown ones."""
+    def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        """The values of the flags that were given."""
         values, unknown = self.read_known(argv)
-        if unknown:
-            given = unknown[0].partition("=")[0]
-            name = given.lstrip("-").replace("-", "_")
-            hint = (advice or {}).get(name) or suggestion(name, self._options, "--")
-            kind = "flag" if given.startswith("-") else "argument"
-            raise UserError(f"unknown {kind} {given}. {hint}")
+        refuse_all(self.describe_unknown(unknown, {}))
         return values
+
+    def describe_unknown(self, words: Sequence[str], advice: Mapping[str, str]) -> list[str]:
+        """Return a message for each unknown flag in `words`. `advice` says what to use instead."""
+        messages = []
+        for word in [*words[:1], *(word for word in words[1:] if word.startswith("--"))]:
+            given = word.partition("=")[0]
+            name = given.lstrip("-").replace("-", "_")
+            hint = advice.get(name) or suggestion(name, self._options, "--")
+            kind = "flag" if given.startswith("-") else "argument"
+            messages.append(f"unknown {kind} {given}. {hint}")
+        return messages
 
     def read_known(self, argv: Sequence[str] | None) -> tuple[dict[str, Any], list[str]]:
         """The values of the known flags that were given, and the words that are left."""

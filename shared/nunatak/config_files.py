@@ -68,15 +68,24 @@ def read_config(
 
 
 def config_layers(
-    path: Path, groups: Sequence[type], conf_dir: Path, flags: Mapping[str, Any]
+    path: Path,
+    groups: Sequence[type],
+    conf_dir: Path,
+    flags: Mapping[str, Any],
+    *,
+    keeps_adamw: bool,
 ) -> list[dict[str, Any]]:
-    """A config's layers, bases first, with `NAME-MODEL.yaml` laid on top of each `NAME.yaml`.
+    """A config's layers, bases first, with `NAME-CHOICE.yaml` laid on top of each `NAME.yaml`.
 
-    MODEL is the value of --encoder, and then that of --model, from the flags or else the config.
+    CHOICE is the value of --optimizer, then of --encoder and then of --model, from the flags or
+    else the config. With `keeps_adamw`, a shared config that chooses Muon gives AdamW instead.
     """
     files = read_config(path, groups, conf_dir)
+    for file, values in files.items():
+        if keeps_adamw and file.parent == SHARED_CONFIGS and values.get("optimizer") == "muon":
+            values["optimizer"] = "adamw"
     chosen = ChainMap(dict(flags), *reversed(files.values()))
-    models = (chosen.get("encoder"), chosen.get("model", "ctc"))
+    models = (chosen.get("optimizer"), chosen.get("encoder"), chosen.get("model", "ctc"))
     layers: list[dict[str, Any]] = []
     waiting: list[Path] = []
     for file, values in files.items():

@@ -157,7 +157,7 @@ def check_slurm_binding(
     if placement.local_rank == torch.cuda.device_count():  # This holds for one task of a node.
         logger.warning(
             "Slurm hides some of this node's GPUs from each task. If NCCL fails with "
-            "'invalid device ordinal', give srun --gpu-bind=none."
+            "'invalid device ordinal', ask for --gpus-per-node, and bind no GPU to a task."
         )
 
 

@@ -1,6 +1,6 @@
 """The number formats in which a model runs. torch is imported late, so that --help is quick."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -36,4 +36,6 @@ class PrecisionConfig:
     def autocast(self, device: "torch.device") -> AbstractContextManager[Any]:
         import torch
 
-        return torch.autocast(device.type, torch.bfloat16, enabled=self.uses_bf16(device))
+        if not self.uses_bf16(device):
+            return nullcontext()
+        return torch.autocast(device.type, torch.bfloat16)

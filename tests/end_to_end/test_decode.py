@@ -96,8 +96,8 @@ def test_bad_checkpoints_are_refused(trained, tmp_path):
     place = data.index(state["model"]["output.weight"].numpy().tobytes())
     bad.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
     assert "damaged" in refusal()
-    save_checkpoint(bad, {**state, "extra": MakesFolder()})
+    torch.save({**state, "extra": MakesFolder()}, bad)
     assert "could run code" in refusal() and not (tmp_path / "ran").exists()
-    del state["model"]["output.bias"]
+    del state["model"]["output.bias"], state["average"]["weights"]["output.bias"]
     save_checkpoint(bad, state)
     assert "output.bias is missing" in refusal()

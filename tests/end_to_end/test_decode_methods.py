@@ -19,6 +19,7 @@ from nunatak.lm.train import train_ngram
 from nunatak.precision import PrecisionConfig
 from nunatak.reporting import page as report
 from nunatak.text.tokenizer import BLANK_ID, tokenizer_from_state
+from small_models import load_asr_task
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +102,8 @@ def test_hotwords_nbest_and_a_users_lm(decode, weak, trained_copy, tmp_path):
 
 def test_attention_scores_are_those_of_one_sequence_alone(trained, monkeypatch):
     path = trained / "exp/best-valid-loss.pt"
-    model = AcousticModel(load_checkpoint(path), path, torch.device("cpu"), PrecisionConfig())
+    task = load_asr_task(load_checkpoint(path), path)
+    model = AcousticModel(task, path, torch.device("cpu"), PrecisionConfig())
     torch.manual_seed(0)
     noise = [torch.randn(samples).numpy() for samples in (9000, 200, 4000)]
     lists = [

@@ -13,12 +13,12 @@ import os, sys, time
 from pathlib import Path
 from nunatak.cli.decode import decode_main
 from nunatak.cli.recipes import load_datamodule
-from nunatak.decoding.decoder import Decoder
+from nunatak.decoding.ctc.searches import PrefixBeam
 
 if os.environ["RANK"] == "1":
     sys.argv += ["--exp-dir", str(Path(__file__).with_name("other-disk"))]
-    search, pauses = Decoder.search, [{TIMEOUT + 5}]
-    Decoder.search = lambda *a: time.sleep(pauses.pop() if pauses else 0) or search(*a)
+    search, pauses = PrefixBeam.at_scales, [{TIMEOUT + 5}]
+    PrefixBeam.at_scales = lambda *a: time.sleep(pauses.pop() if pauses else 0) or search(*a)
 decode_main(load_datamodule(Path({str(RECIPE)!r})))
 """
 

@@ -16,7 +16,7 @@ from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.files import read_records
 from nunatak.prepare.records import write_manifest
-from nunatak.pretrained import icefall as icefall_weights
+from nunatak.pretrained.icefall.checkpoint import read_checkpoint
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.tasks.asr_losses import attention_losses
@@ -100,7 +100,8 @@ def test_fine_tuning_on_its_manifests_does_not_perturb_twice(icefall, task):
     before = task.model.state_dict()
     assert not torch.equal(state["model"]["decoder.output.weight"], before["decoder.output.weight"])
     assert torch.equal(
-        state["model"]["feature_norm.running_var"], before["feature_norm.running_var"]
+        state["model"]["encoder.feature_norm.running_var"],
+        before["encoder.feature_norm.running_var"],
     )
     assert AsrDataModule().train_parts(["dev", "train-all-shuf"]) == ["train-all-shuf"]
 
@@ -115,7 +116,7 @@ class RunsCode:
 
 def test_refusals(icefall, tmp_path):
     lang_dir, output = icefall / "data/lang_char", tmp_path / "out.pt"
-    weights = icefall_weights._read(icefall / "exp/epoch-10.pt")["model"]
+    weights = read_checkpoint(icefall / "exp/epoch-10.pt")["model"]
 
     def refused(state, message):
         torch.save(state, tmp_path / "in.pt")

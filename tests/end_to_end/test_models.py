@@ -34,13 +34,15 @@ from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.tasks.config import LossConfig
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
 from small_models import load_asr_task, make_asr_task
 
 # The example in the manual, so that it is known to work.
 USER_MODEL = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]
 DEEP = ["--num-encoder-layers", 3]
 NARROW = ["--rnn-dim", 12, "--rnn-stride", 3]
+ZIPFORMER = ["--encoder", "zipformer", "--downsampling-factor", "1,2", "--encoder-dim", "12,16"]
+ZIPFORMER += ["--encoder-unmasked-dim", 8, "--num-heads", 2, "--regularizer-steps", 4]
 FLAGS = {
     "ctc": [],
     "inter_ctc": DEEP,
@@ -49,12 +51,15 @@ FLAGS = {
     "deepspeech": [*NARROW, "--cr-ctc", "true"],
     "deepspeech2": [*NARROW, "--num-rnn-layers", 1, "--num-cnn-blocks", 1, "--cnn-channels", 2],
     "user": [],
+    "zipformer": [*ZIPFORMER, "--optimizer", "scaled-adam", "--schedule", "eden", "--lr", 0.03],
+    "causal": [*ZIPFORMER, "--optimizer", "muon", "--causal", "true", "--cr-ctc", "true"],
 }
 RESUMED_AT = 2
 
 
 def model_flag(root, name):
-    return f"{root / 'model.py'}:Convolutional" if name == "user" else name
+    others = {"user": f"{root / 'model.py'}:Convolutional", "zipformer": "ctc", "causal": "sc_ctc"}
+    return others.get(name, name)
 
 
 def train_all_twice(root, group):
@@ -87,7 +92,7 @@ def runs(build_once, prepared):
 
 
 def test_no_model_is_left_out():
-    assert {*FLAGS} == {*MODELS, "user"}
+    assert {*FLAGS} == {*MODELS, "user", "zipformer", "causal"}
 
 
 @pytest.mark.parametrize("name", FLAGS)
@@ -102,13 +107,14 @@ def test_two_ranks_exact_resume_and_decoding_in_any_batch(runs, name, work, monk
     monkeypatch.setenv("NUNATAK_TRUST_MODEL", model_flag(runs, "user"))
     task = load_asr_task(state, whole)
     for key, parameter in task.model.named_parameters():
-        assert not torch.equal(parameter, earlier["model"][key]), key
+        assert torch.equal(parameter, earlier["model"][key]) != parameter.requires_grad, key
     assert task.tokenizer.is_characters == (name == "deepspeech")
 
     features, lengths = torch.randn(2, 100, 80), torch.tensor([37, 100])
     alone = task.model(features[:1, :37], lengths[:1]).log_probs[0]
     assert (task.model(features, lengths).log_probs[0, : len(alone)] - alone).abs().max() < 1e-4
-    if name in ("hc_ctc", "deepspeech", "user"):  # each needs more than the flags to be rebuilt
+    # Each of these needs more than the flags to be rebuilt.
+    if name in ("hc_ctc", "deepspeech", "user", "causal"):
         assert decode_here(work, "--checkpoint", whole / "epoch-1.pt", "--num-workers", 0) == 0
         assert read_records(work / "exp/results.jsonl")[-1]["utterances"] == 9
 
@@ -160,6 +166,11 @@ def test_a_faulty_user_model_is_explained(work, old, new, message):
         ("--cr-ctc true --enable-spec-aug false", "by masking"),
         ("--cr-loss-scale 0.1", "only with --cr-ctc true"),
         ("--tokenizer missing.json", "no such tokenizer file"),
+        ("--encoder zipformer --encoder-dim 8,8", "has 2 values"),
+        ("--encoder zipformer --attention-dim 8", "--attention-dim does not apply"),
+        ("--encoder zipformer --chunk-size 16", "--chunk-size does not apply"),
+        ("--encoder zipformer --model deepspeech", "has its own encoder"),
+        ("--num-encoder-layers 2,2", "only a Zipformer takes"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(work, flags, message):
@@ -232,6 +243,19 @@ def test_every_config_builds(path, tmp_path):
         check_builds(settings[ModelConfig], settings[LossConfig], zipformer)
         if choice[1:] in (["deepspeech"], ["deepspeech2"]):  # the default is sized for a GPU
             assert settings[ModelConfig].rnn_dim < ModelConfig().rnn_dim
+
+
+@pytest.mark.parametrize(
+    ("config", "parameters"),
+    [("small", 22_118_279), ("medium", 64_250_603), ("large", 147_010_094)],
+)
+def test_the_zipformers_sizes_are_icefalls(tmp_path, config, parameters):
+    flags = ["--work-dir", str(tmp_path), "--config", config, "--encoder", "zipformer"]
+    settings, _ = parse_train_flags(librispeech(), None, flags)
+    tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *map(chr, range(0x4E00, 0x4E00 + 497))])
+    with torch.device("meta"):
+        task = make_asr_task([tokenizer], encoder="zipformer", **vars(settings[ZipformerConfig]))
+    assert sum(parameter.numel() for parameter in task.parameters()) == parameters
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def test_min_input_frames_is_the_least_that_is_enough(model):
     wanted = np.array([7, 1, 2, 300, 7], np.int32)
     frames = model.min_input_frames(wanted)
     assert (model.output_lengths(frames) == wanted).all()
-    assert (model.output_lengths(frames - 1) < wanted).all()
+    assert ((frames == 1) | (model.output_lengths(frames - 1) < wanted)).all()
 
 
 @pytest.mark.parametrize("name", ["deepspeech", "deepspeech2"])

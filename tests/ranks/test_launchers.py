@@ -146,7 +146,7 @@ sys.exit(launch(work, LaunchConfig(), stops_cleanly=True))
 HASTY_NODE = """
 import os, runpy
 get = os.environ.get
-os.environ.get = lambda name, default=None: get(name, "1" if "SHUTDOWN" in name else default)
+os.environ.get = lambda name, default=None: get(name, "1" if "ELASTIC_SHUT" in name else default)
 from torch.distributed.launcher import LaunchConfig
 assert LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1).shutdown_timeout == 1
 runpy.run_module("nunatak.ranks.node", run_name="__main__")

@@ -116,7 +116,7 @@ def test_each_task_gets_a_gpu_of_its_own_however_slurm_binds_them(slurm, tmp_pat
     srun = ["srun", "-N1", "-n2"]
     output = slurm(*srun, "--gpus=2", "--gpu-bind=single:1", sys.executable, script)
     assert sorted(re.findall(r"card (\d of \d)", output)) == ["0 of 1", "1 of 1"]
-    assert output.count("--gpu-bind=none") == 1
+    assert output.count("hides some of this node's GPUs") == 1
 
     assert "were given the same GPU" in slurm(*srun, "--gpus=1", sys.executable, script)
 

@@ -20,7 +20,8 @@ def say(tmp_path, monkeypatch):
     save_task(make_tts_task(prenet_dropout=0.5), tmp_path / "model.pt")
 
     def call(*flags):
-        common = ["--checkpoint", "model.pt", "--gate-threshold", 1, "--griffin-lim-iterations", 2]
+        common = ["--gate-threshold", 1, "--griffin-lim-iterations", 2]
+        common += [] if "--checkpoint" in flags else ["--checkpoint", "model.pt"]
         with redirect_stdout(io.TextIOWrapper(io.BytesIO())) as printed:
             assert synthesize.main([str(word) for word in (*common, *flags)]) == 0
         return [row.split("\t") for row in printed.buffer.getvalue().decode().splitlines()]
@@ -91,7 +92,7 @@ def test_seed_decides_the_dropout(say, tmp_path):
 )
 def test_bad_input_writes_nothing(say, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        say("--output", "a.wav", *flags)
+        say(*flags, *([] if "--output" in flags else ["--output", "a.wav"]))
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
 
 

@@ -24,6 +24,7 @@ from nunatak.ranks.group import Group
 from nunatak.training.speed import choice, compiled
 from nunatak.training.speed import cuda_graphs as graphs
 from nunatak.training.speed.gradient_sum import GradientBuffer
+from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name
 from tts_helpers import make_tts_task
 
 GRAPHS = ["--cuda-graphs", "true"]
@@ -31,6 +32,7 @@ MODELS = [{"att_rate": 0.3, "cr_ctc": True, "dropout": 0.1}]
 MODELS += [
     {"model": name} for name in ("inter_ctc", "sc_ctc", "hc_ctc", "deepspeech", "deepspeech2")
 ]
+MODELS += [ZIPFORMER | {"att_rate": 0.3, "cr_ctc": True}, CAUSAL_ZIPFORMER | {"model": "sc_ctc"}]
 
 
 @pytest.fixture
@@ -58,17 +60,16 @@ def test_replay_gives_the_plain_losses_and_gradients(tapes, model):
     assert_same_steps(fast, take_steps(make_task(**model), steps))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("model", [*MODELS, "tts"], ids=str)
-def test_a_step_reads_nothing_back(model, precision, monkeypatch):
+@pytest.mark.parametrize("model", [*MODELS, {"model": "tts"}], ids=case_name)
+def test_a_step_reads_nothing_back(model, monkeypatch):
     """A tensor on the meta device has no values, so any read on the host raises an error."""
     replays = []
     monkeypatch.setattr(
         graphs, "recorder_for", lambda _: lambda works: replays.extend(works) or works
     )
-    task = make_tts_task() if model == "tts" else make_task(**model)
+    task = make_tts_task() if model == {"model": "tts"} else make_task(**model)
     batch = make_batch(SHAPES[0], 1, inner_levels=len(task.tokenizers) - 1)
-    stepper = make_stepper(task, "meta", precision, cuda_graphs=True, kernels=["depthwise"])
+    stepper = make_stepper(task.to("meta"), "meta", cuda_graphs=True, kernels=["depthwise"])
     assert len(replays) == len(SHAPES)
     figures = stepper.step([batch], [(1,)], task.counts(batch), 1)
     assert figures.is_meta and figures.shape == (len(task.loss_weights) + 1,)
@@ -87,6 +88,20 @@ def test_replayed_dropout_follows_the_seed_of_the_batch(tapes):
     fast = take_steps(make_task(dropout=0.3), steps, lr=0, cuda_graphs=True)
     assert fast[0]["figures"][0] != fast[1]["figures"][0]
     assert_same_steps(fast, take_steps(make_task(dropout=0.3), steps, lr=0))
+
+
+def test_a_zipformers_replay_draws_anew_and_follows_its_schedules(tapes):
+    """The tape is made at step 0, and must still give the regularisers of a later step."""
+    options = CAUSAL_ZIPFORMER | {"chunk_size": (4, 8, -1), "regularizer_steps": 4, "dropout": 0.1}
+    batch, figures = make_batch(SHAPES[0], 1), {}
+    for has_graphs in (True, False):
+        task = make_task(**options)
+        stepper, figures[has_graphs] = make_stepper(task, cuda_graphs=has_graphs), []
+        for step, seed in ((0, 1), (0, 2), (9, 2)):
+            task.step.fill_(step)
+            figures[has_graphs].append(stepper.step([batch], [(seed,)], task.counts(batch), 0))
+    assert tapes.replays == len({float(each[0]) for each in figures[True]}) == 3
+    assert_same_steps(figures[True], figures[False])
 
 
 def test_replay_under_bf16_sees_the_new_weights(tapes):

@@ -80,6 +80,12 @@ class AugmentConfig:
     """Augmentation, as asr_datamodule.py lists it."""
 
     speed_perturb: bool = option(True, "Play each cut at a speed that is drawn for each epoch.")
+    passes_per_epoch: int = option(
+        1,
+        "Use each cut so many times in an epoch. icefall's epoch has 3.",
+        at_least=1,
+        at_most=1000,
+    )
     enable_musan: bool | None = option(None, "Mix in noise. By default it is used if prepared.")
     enable_spec_aug: bool = option(True, "Apply SpecAugment.")
     spec_aug_time_warp_factor: int = option(80, "The largest time warp in frames; under 1 is none.")

@@ -8,6 +8,18 @@ from nunatak.errors import UserError
 
 
 @dataclass(frozen=True)
+class AverageConfig:
+    """The running average."""
+
+    use_averaged_model: bool | None = option(
+        None,
+        "Use the checkpoint's running average of the weights. By default it is used if it was "
+        "better on dev.",
+        takes_auto=True,
+    )
+
+
+@dataclass(frozen=True)
 class WeightsConfig:
     """The weights to use."""
 

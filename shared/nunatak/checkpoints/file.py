@@ -17,7 +17,8 @@ from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write
 
 FORMAT_VERSION = 2
-BEST_NAME = "best-valid-loss.pt"
+BEST_ERROR_NAME, BEST_LOSS_NAME = "best-valid-error.pt", "best-valid-loss.pt"
+BEST_NAMES = (BEST_ERROR_NAME, BEST_LOSS_NAME)  # Decoding takes the first that is there.
 
 
 class DamagedCheckpoint(UserError):
@@ -105,7 +106,7 @@ def deserialize(data: bytes, path: Path) -> dict[str, Any]:
         ) from None
     except (MemoryError, UserError):
         raise
-    except Exception as error:  # damage shows as almost any error
+    except Exception as error:  # Damage can show as almost any error.
         raise DamagedCheckpoint(
             f"{path}: damaged, or not a checkpoint ({describe(error)}). Use another one."
         ) from None

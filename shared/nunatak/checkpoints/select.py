@@ -6,7 +6,7 @@ from pathlib import Path
 from nunatak.checkpoints.average import average_checkpoints
 from nunatak.checkpoints.config import WeightsConfig
 from nunatak.checkpoints.file import (
-    BEST_NAME,
+    BEST_NAMES,
     DamagedCheckpoint,
     load_checkpoint,
     numbered_checkpoints,
@@ -43,7 +43,8 @@ def _best(exp_dir: Path) -> Path:
         p for kind in ("epoch", "checkpoint") for p in numbered_checkpoints(exp_dir, kind).values()
     ]
     damage = None
-    for path in [*exp_dir.glob(BEST_NAME), *sorted(numbered, key=lambda p: -p.stat().st_mtime)]:
+    best = [path for name in BEST_NAMES for path in exp_dir.glob(name)]
+    for path in [*best, *sorted(numbered, key=lambda p: -p.stat().st_mtime)]:
         try:
             load_checkpoint(path)
         except DamagedCheckpoint as error:

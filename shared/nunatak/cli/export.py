@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nunatak.checkpoints.config import WeightsConfig
+from nunatak.checkpoints.config import AverageConfig, WeightsConfig
 from nunatak.config import Parser, Settings, option
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
@@ -29,7 +29,7 @@ class ExportConfig:
 
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
-    groups = ExportConfig, WeightsConfig
+    groups = ExportConfig, WeightsConfig, AverageConfig
     flags = Parser(groups, __doc__, "nunatak export").read(argv)
     settings = Settings(groups, flags)
     config = settings[ExportConfig]
@@ -53,6 +53,9 @@ def main(argv: Sequence[str]) -> int:
         else None
     )
     checkpoint = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
-    for path in export_model(checkpoint, folder, config.format, int8=config.int8, recipe=recipe):
+    averaged = settings[AverageConfig].use_averaged_model
+    for path in export_model(
+        checkpoint, folder, config.format, int8=config.int8, recipe=recipe, averaged=averaged
+    ):
         print(path)
     return 0

@@ -40,7 +40,7 @@ from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamo
 _SHARED_WITH_SYNTHESIS = ("manifest_dir", "device")
 _SHARED_WITH_DECODE = (*_SHARED_WITH_SYNTHESIS, "lang_dir", "num_workers")
 # These flags of stage 4 choose the weights, so stage 5 exports the same ones.
-_SHARED_WITH_EXPORT = ("checkpoint", "epoch", "avg")
+_SHARED_WITH_EXPORT = ("checkpoint", "epoch", "avg", "use_averaged_model")
 
 
 class Pipeline:

@@ -11,6 +11,7 @@ from pathlib import Path
 from nunatak.config import Option, Parser, flag, option, options_of
 from nunatak.data.corpus import NoOptions
 from nunatak.data.workdir import WorkDir
+from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
 from nunatak.recipe.find import is_tts, load_datamodule, script_environment
 
@@ -118,7 +119,8 @@ def script_options(recipe: Path) -> tuple[dict[str, Option], dict[str, Option]]:
     own = load_datamodule(recipe).Options
     if is_tts(recipe):
         return options_of([own, *tts_flags.TRAIN_GROUPS]), options_of(tts_flags.SYNTHESIS_GROUPS)
-    return options_of([own, *asr_flags.TRAIN_GROUPS]), options_of(decode_flags.DECODE_GROUPS)
+    decoding = [*decode_flags.DECODE_GROUPS, *decode_flags.DECODE_SCRIPT.spellings]
+    return options_of([own, *asr_flags.TRAIN_GROUPS]), options_of(decoding)
 
 
 def route_flags(recipe: Path, before: Flags, after: Flags, work: WorkDir, stages: range) -> Flags:
@@ -139,8 +141,11 @@ def route_flags(recipe: Path, before: Flags, after: Flags, work: WorkDir, stages
     found: Flags = {}
     if others or after:
         training, decoding = script_options(recipe)
-        _move_flags(before, found, others & (decoding.keys() - training.keys()))
-        _move_flags(after, found, decoding.keys() - training.keys())
+        only_decoding = decoding.keys() - training.keys()
+        # Both scripts have the chunks' flags, so their side of the `--` decides.
+        chunks = decoding.keys() & options_of([ChunkConfig])
+        _move_flags(before, found, others & (only_decoding | chunks))
+        _move_flags(after, found, only_decoding)
     return found
 
 

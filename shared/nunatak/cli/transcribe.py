@@ -30,7 +30,7 @@ LEDGER_NAME = ".nunatak-transcribed.jsonl"
 class TranscribeConfig:
     """Transcribing."""
 
-    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-loss.pt.")
+    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-error.pt.")
     format: Literal["text", "jsonl", "ctm", "srt"] = option(
         "text", "The form of the output. text has a line for each file: its path, a tab, its text."
     )
@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
 
     config = from_values(TranscribeConfig, flags)
     if config.checkpoint is None:
-        raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
+        raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-error.pt.")
     if flags.get("nbest") and config.format != "jsonl":
         raise UserError(f"--format {config.format} has no room for --nbest. Use --format jsonl.")
     paths = [path for source in sources for path in expand(source)]

@@ -17,6 +17,7 @@ Method = Literal[
     "whole-lattice-rescoring",
     "attention-decoder",
     "nbest-oracle",
+    "greedy_search",
     "rnn-lm",
 ]
 
@@ -25,7 +26,8 @@ LATTICE_ONLY = {"k2_python", "nbest_scale", "search_beam"}
 _LM = {"lm", "lm_dir", "lm_scale"}
 _GRAPH = _LM | {"k2_python", "search_beam"}
 _PATHS = _GRAPH | {"num_paths", "nbest_scale", "nbest"}
-_READS: dict[str, set[str]] = {
+# These are the options that each method reads.
+READS: dict[str, set[str]] = {
     "ctc-decoding": {"k2_python"},
     "ctc-beam-search": _LM | BEAM_ONLY | {"nbest"},
     "1best": _GRAPH,
@@ -34,6 +36,7 @@ _READS: dict[str, set[str]] = {
     "whole-lattice-rescoring": _GRAPH | {"rescoring_lm"},
     "attention-decoder": _PATHS | BEAM_ONLY | {"attention_scale"},
     "nbest-oracle": _PATHS,
+    "greedy_search": set(),
 }
 
 
@@ -75,10 +78,10 @@ class SearchConfig:
                 "--method rnn-lm needs a neural language model, which nunatak does not train or "
                 "load. Use attention-decoder, or ctc-beam-search with an n-gram (--lm)."
             )
-        unread = self.given() - _READS[self.method]
+        unread = self.given() - READS[self.method]
         if refused := sorted(unread.intersection(flags)):
             name = refused[0]
-            readers = ", ".join(method for method, names in _READS.items() if name in names)
+            readers = ", ".join(method for method, names in READS.items() if name in names)
             raise UserError(
                 f"--method {self.method} does not use {flag(name)}. Leave the flag out, or give "
                 f"--method one of: {readers}."
@@ -104,3 +107,28 @@ class DecodeConfig:
     tune_duration: float = option(
         7200.0, "Tune the scales that are not given on at most so many seconds of dev.", at_least=1
     )
+
+
+@dataclass(frozen=True)
+class ChunkConfig:
+    """The chunks of a causal model."""
+
+    # These are lists only because a config may hold train.py's options of the same names.
+    chunk_size: tuple[int, ...] = option(
+        (),
+        "Let the model hear chunks of so many frames of 20 ms. -1 is no limit. The default is the "
+        "largest that it was trained with.",
+        at_least=-1,
+    )
+    left_context_frames: tuple[int, ...] = option(
+        (), "Let attention see so many frames before a chunk, with the same default.", at_least=-1
+    )
+
+    def __post_init__(self) -> None:
+        for name, values in vars(self).items():
+            if len(values) > 1:
+                raise UserError(f"decoding takes one value for {flag(name)}. Choose one.")
+
+    @property
+    def limits(self) -> tuple[int | None, int | None]:
+        return next(iter(self.chunk_size), None), next(iter(self.left_context_frames), None)

@@ -15,7 +15,8 @@ from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
 from nunatak.decoding.config import DecodeConfig, SearchConfig
 from nunatak.decoding.methods import open_search
-from nunatak.decoding.model import AcousticModel
+from nunatak.decoding.model import AcousticModel, load_model
+from nunatak.decoding.repeated_flags import check_repeated_flags
 from nunatak.decoding.results import record_result, result_label, result_line
 from nunatak.decoding.search import SearchFolders
 from nunatak.decoding.sets import Decoded, SetDecoder, duration
@@ -26,8 +27,6 @@ from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.run import Folders, Run
-from nunatak.tasks.asr import AsrTask
-from nunatak.tasks.loading import load_task
 from nunatak.text.scoring import Metric, align, scoring_units
 from nunatak.text.tokenizer import load_tokenizer
 
@@ -45,12 +44,13 @@ def evaluate(run: Run) -> int:
         log_to_file(folders.exp / "log" / "log-decode.txt")
     with group.apart():
         places = SearchFolders(lm=folders.work.data / "lm", graphs=_graph_dir(folders, model))
-        search = open_search(model, run[SearchConfig], places)
+        search = open_search(model, run[SearchConfig], places, is_named="method" in run.flags)
         dev = dev if search.open_scales else []
         cuts = {part: CutIndex([folders.cuts(module).path(part)]) for part in dev + parts}
         identity = search.identity()
     with closing(search):
         facts = {name: getattr(search.config, name) for name in ("method", *search.scales)}
+        facts |= {"its weights or chunks": model.variant}
         facts |= {"test_sets": parts, "tune_duration": config.tune_duration}
         facts |= {"its search settings or files": identity}
         facts |= {"its cuts": [index.fingerprint for index in cuts.values()]}
@@ -67,7 +67,8 @@ def evaluate(run: Run) -> int:
         )
         tuning = _tune(sets, {part: cuts[part] for part in dev}, module.metric, config)
         others = identity | _other_settings(run)
-        label = result_label(folders.exp, search.config.method, model.path, search.scales, others)
+        named = model.variant | search.scales
+        label = result_label(folders.exp, search.config.method, model.path, named, others)
         for part in parts:
             group.barrier()
             started = time.perf_counter()
@@ -114,8 +115,10 @@ def _load_model(run: Run) -> AcousticModel:
             data = path.read_bytes() if group.world_size > 1 else b""
     path, data = group.broadcast(path), group.broadcast_bytes(data)
     with group.apart():
-        task = load_task(deserialize(data, path) if data else state, path, AsrTask, run.recipe)
-        return AcousticModel(task, path, group.device, run[PrecisionConfig])
+        state = deserialize(data, path) if data else state
+        model = load_model(state, path, group.device, run.settings, run.recipe)
+        check_repeated_flags(run.flags, model, state.get("settings", {}))
+        return model
 
 
 def _graph_dir(folders: Folders, model: AcousticModel) -> Path:
@@ -167,7 +170,7 @@ def _record(
     details: dict[str, Any],
 ) -> None:
     search = sets.search
-    details = {**details, "backend": search.backend, **search.scales}
+    details = {**details, "backend": search.backend, **search.model.variant, **search.scales}
     if search.lm_files:
         details["lm"] = str(search.lm_files.first)
     details["fallbacks"] = lost = [row.id for row in decoded if row.hypotheses[0].fallback]

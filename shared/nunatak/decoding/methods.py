@@ -1,6 +1,7 @@
 """The table of searches that each kind of head provides, by the name that --method gives."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.ctc.searches import (
@@ -12,6 +13,7 @@ from nunatak.decoding.ctc.searches import (
 from nunatak.decoding.graph.search import GRAPH_METHODS
 from nunatak.decoding.model import AcousticModel
 from nunatak.decoding.search import Search, SearchFolders
+from nunatak.decoding.transducer.greedy import TransducerGreedy
 from nunatak.errors import UserError
 
 SEARCHES: dict[str, dict[str, Callable[[AcousticModel, SearchConfig, SearchFolders], Search]]] = {
@@ -21,15 +23,28 @@ SEARCHES: dict[str, dict[str, Callable[[AcousticModel, SearchConfig, SearchFolde
         "ctc-beam-search": PrefixBeam,
     },
     "attention": {"attention-decoder": AttentionRescoring},
+    "transducer": {"greedy_search": TransducerGreedy},
 }
 _WITHOUT_HEAD = {
     "ctc": "no CTC output",
     "attention": "no attention decoder. Train with --att-rate 0.3",
+    "transducer": "no transducer. Import a model that has one",
 }
 
 
-def open_search(model: AcousticModel, config: SearchConfig, folders: SearchFolders) -> Search:
-    """The search that `config` names, which must have been through `SearchConfig.for_method`."""
+def open_search(
+    model: AcousticModel, config: SearchConfig, folders: SearchFolders, *, is_named: bool = True
+) -> Search:
+    """The search that `config` names, which must have been through `SearchConfig.for_method`.
+
+    If the user has not named the method, a model without a CTC output gets its own greedy search.
+    """
+    if (
+        not is_named
+        and config.method == SearchConfig.method
+        and "ctc" not in model.task.model.heads
+    ):
+        config = replace(config, method="greedy_search")
     head = next(head for head, searches in SEARCHES.items() if config.method in searches)
     if head not in model.task.model.heads:
         methods = ", ".join(method for head in model.task.model.heads for method in SEARCHES[head])

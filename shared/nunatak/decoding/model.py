@@ -1,8 +1,9 @@
 """A trained model, and all that decoding knows of its features and its frame rate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,19 @@ from torch.nn.utils.rnn import pad_sequence
 from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_features
 from nunatak.batching.batch import Batch, Example, collate
 from nunatak.batching.plan import Shape
+from nunatak.checkpoints.average import uses_average
+from nunatak.checkpoints.config import AverageConfig
+from nunatak.config import Settings
+from nunatak.decoding.config import ChunkConfig
+from nunatak.errors import UserError
+from nunatak.models.encoders.base import Encoder
 from nunatak.models.layers import length_mask
 from nunatak.precision import PrecisionConfig
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.asr_losses import attention_losses
+from nunatak.tasks.loading import load_task
 
-_LONG_INPUT = 60_000  # feature frames; so many that the edges do not sway the frame rate
+_LONG_INPUT = 60_000  # Over so many feature frames, the edges do not sway the frame rate.
 
 
 @dataclass(frozen=True)
@@ -51,15 +59,20 @@ class AcousticModel:
     """A trained recogniser on its device, which turns batches into outputs for a search."""
 
     def __init__(
-        self, task: AsrTask, path: Path, device: torch.device, precision: PrecisionConfig
+        self,
+        task: AsrTask,
+        path: Path,
+        device: torch.device,
+        precision: PrecisionConfig,
+        variant: Mapping[str, Any] | None = None,
     ) -> None:
-        """`path` is the checkpoint that `task` was loaded from."""
-        self.task = task.to(device)
+        """`path` is the checkpoint of `task`. `variant` has the choices that were made in it."""
+        self.task, self.variant = task.to(device), dict(variant or {})
         self.path, self.device, self.precision = path, device, precision
         self.tokenizer = self.task.tokenizer
         self.sample_rate = self.task.features.sample_rate
         frames = int(self.task.model.output_lengths(torch.tensor([_LONG_INPUT])))
-        self.frame_seconds = round(_LONG_INPUT / frames) / FRAMES_PER_SECOND  # of an output frame
+        self.frame_seconds = round(_LONG_INPUT / frames) / FRAMES_PER_SECOND
         precision.tune(device, few_shapes=False)
 
     def batch(self, recordings: Sequence[np.ndarray]) -> Batch:
@@ -91,3 +104,21 @@ class AcousticModel:
                 self.task.model, outputs["hidden"], mask, tokens.to(self.device), lengths
             )
         return (-losses).tolist()
+
+
+def load_model(
+    state: dict[str, Any], path: Path, device: torch.device, settings: Settings, recipe: Path | None
+) -> AcousticModel:
+    """The recogniser in the checkpoint `state`, with the weights and chunks that flags choose."""
+    averaged = uses_average(state, path, settings[AverageConfig].use_averaged_model)
+    task = load_task(state, path, AsrTask, recipe, averaged=averaged)
+    variant: dict[str, Any] = {"averaged": True} if averaged else {}
+    chunks, encoder = settings[ChunkConfig], getattr(task.model, "encoder", None)
+    if chunks.chunk_size or chunks.left_context_frames:
+        if not (isinstance(encoder, Encoder) and encoder.is_causal):
+            raise UserError(
+                f"{path} is not causal, so it cannot run in chunks. Leave out --chunk-size and "
+                "--left-context-frames, or train a Zipformer with --causal true."
+            )
+        variant |= encoder.limit_context(*chunks.limits)
+    return AcousticModel(task, path, device, settings[PrecisionConfig], variant)

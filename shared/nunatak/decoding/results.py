@@ -26,17 +26,18 @@ def result_label(
     exp_dir: Path,
     method: str,
     checkpoint: Path,
-    scales: Mapping[str, float],
+    named: Mapping[str, float],
     others: Mapping[str, Any],
 ) -> str:
     """The part of a decode's file names that tells it from other decodes.
 
-    Settings that do not fit in a name, such as `others`, are represented by a hash.
+    `named` is spelled out. Settings that do not fit in a name, `others`, are represented by a hash.
     """
     place = checkpoint.resolve()
     if place != exp_dir.resolve() / f"{checkpoint.stem}.pt":
         others = {**others, "checkpoint": place}
-    words = [method, checkpoint.stem[:80], *(f"{name}_{value}" for name, value in scales.items())]
+    words = [method, checkpoint.stem[:80]]
+    words += [name if value is True else f"{name}_{value}" for name, value in named.items()]
     return "-".join([*words, digest(others)[:8]] if others else words)
 
 

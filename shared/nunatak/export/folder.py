@@ -17,6 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 def _onnx_files(task: AsrTask, checkpoint: Path, int8: bool) -> dict[str, bytes]:
+    if "ctc" not in task.model.heads:
+        raise UserError(
+            f"{checkpoint} has no CTC output, and a transducer cannot be written as ONNX. Use "
+            "--format safetensors, or fine-tune it with --init-from, which adds a CTC output."
+        )
     onnx_model.require_packages()
     files = {"model.onnx": onnx_model.to_onnx(task, checkpoint)}
     agreement = onnx_model.compare(task, files["model.onnx"], checkpoint)
@@ -41,8 +46,9 @@ def export_model(
     *,
     int8: bool = False,
     recipe: Path | None = None,
+    averaged: bool | None = None,
 ) -> list[Path]:
-    task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe)
+    task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe, averaged=averaged)
     table = "".join(f"{symbol} {i}\n" for i, symbol in enumerate(task.tokenizer.symbols))
     files = {"tokens.txt": table.encode()}
     if "onnx" in formats:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import _k2
 import k2
 import torch
 from torch import Tensor
@@ -59,6 +58,8 @@ class K2Decoder:
         """Tell whether this k2 and its torch both have machine code for a GPU, such as `cuda:0`."""
         if not (k2.with_cuda and torch.cuda.is_available()):
             return False
+        import _k2  # This is k2's extension, which alone knows the flags that it was built with.
+
         major, minor = torch.cuda.get_device_capability(device)
         # Machine code runs on cards of its own major version, from its minor version on.
         fitting = re.compile(rf"sm_{major}[0-{minor}](?!\d)")

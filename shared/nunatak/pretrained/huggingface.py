@@ -38,7 +38,7 @@ _OLD_NAMES = {
 
 def local_checkpoint(path: Path) -> Path:
     """The file for what a user named: a checkpoint, an export's folder, or a Hugging Face model."""
-    if name := _hub_name(path):
+    if name := hub_name(path):
         return _converted(_download(name), name)
     if (path / "config.json").is_file():
         return _converted(path, path.resolve().name)
@@ -47,7 +47,7 @@ def local_checkpoint(path: Path) -> Path:
     return path
 
 
-def _hub_name(path: Path) -> str | None:
+def hub_name(path: Path) -> str | None:
     """The OWNER/NAME that the user typed, or None if it looks like a path, even a mistyped one.
 
     A flag's value has been made absolute by now, so it is first made relative again.

@@ -77,9 +77,11 @@ def freeze(model: nn.Module, first_layers: int | None, patterns: Sequence[str]) 
     parameters = {short_names[name]: parameter for name, parameter in full_names.items()}
     names, frozen = list(parameters), []
     if first_layers is not None:
-        matches = [re.match(r"(?:encoder\.)?layers\.(\d+)\.", name) for name in names]
-        layers = {place: int(match[1]) for place, match in enumerate(matches) if match}
-        count = len(set(layers.values()))
+        # A Zipformer's layers are counted through all its stacks.
+        matches = [re.match(r"(encoder\.|stacks\.\d+\.)?layers\.\d+\.", name) for name in names]
+        order = list(dict.fromkeys(match[0] for match in matches if match))
+        layers = {place: order.index(match[0]) for place, match in enumerate(matches) if match}
+        count = len(order)
         if not count or first_layers > count:
             raise UserError(
                 f"--freeze-layers is {first_layers}, and the model has {count} encoder layers. "

@@ -29,6 +29,12 @@ from nunatak.optim.config import OptimizerConfig, ScheduleConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
+from nunatak.recipe.icefall.train_flags import (
+    TRANSDUCER_ADVICE,
+    IcefallModelFlags,
+    IcefallTrainingFlags,
+    translate_train_flags,
+)
 from nunatak.tasks.config import LossConfig, TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.user_code import import_class, is_import_path, with_absolute_file
@@ -122,7 +128,7 @@ def _check_loss_flags(settings: Settings, flags: Flags) -> None:
     loss = settings[LossConfig]
     if loss.cr_ctc and not settings[AugmentConfig].enable_spec_aug:
         raise UserError("--cr-ctc true makes its views by masking. Give --enable-spec-aug true.")
-    for name in ("cr_loss_scale", "time_mask_ratio"):
+    for name in ("cr_loss_scale", "cr_warmup_steps", "time_mask_ratio"):
         if name in flags and not loss.cr_ctc:
             raise UserError(f"{flag(name)} applies only with --cr-ctc true. Add that, or drop it.")
     if loss.ctc_loss == "k2":
@@ -182,7 +188,9 @@ TRAIN_GROUPS = (
 )
 TRAIN_SCRIPT = Script(
     groups=TRAIN_GROUPS,
-    common="config work_dir exp_dir world_size num_epochs max_duration lr model att_rate init_from",
+    common="config work_dir exp_dir world_size num_epochs max_duration lr encoder model init_from",
     check=_check,
-    advice=TRAIN_ADVICE,
+    advice=TRAIN_ADVICE | TRANSDUCER_ADVICE,
+    spellings=(IcefallModelFlags, IcefallTrainingFlags),
+    translate=translate_train_flags,
 )

@@ -65,6 +65,13 @@ class AsrCorpus(_Corpus):
             self.features = FeatureConfig(**run.starting_model[0]["features"])
         self._text = TrainingText(self.train_cuts.texts, len(self.train_cuts))
 
+    def train_sources(self) -> list[Source]:
+        """The training cuts that the data module keeps, weighted by --passes-per-epoch."""
+        passes = float(self._run[AugmentConfig].passes_per_epoch)
+        if passes > 1 and self._has_speed_copies():  # Those are three passes already.
+            passes = max(1, passes / 3)
+        return [source._replace(weight=passes) for source in super().train_sources()]
+
     def tokenizers(self, encoder: Encoder | WholeModel) -> list[Tokenizer]:
         """The final tokenizer, and then one for each inner layer that has its own vocabulary."""
         run, text = self._run, self._text

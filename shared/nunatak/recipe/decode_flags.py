@@ -3,13 +3,21 @@
 from dataclasses import asdict
 
 from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
-from nunatak.checkpoints.config import WeightsConfig
-from nunatak.config import Settings
-from nunatak.decoding.config import DecodeConfig, SearchConfig
+from nunatak.checkpoints.config import AverageConfig, WeightsConfig
+from nunatak.config import Settings, options_of
+from nunatak.decoding.config import ChunkConfig, DecodeConfig, SearchConfig
 from nunatak.errors import UserError
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script
+from nunatak.recipe.icefall.decode_flags import (
+    DECODE_ADVICE,
+    IcefallDecodeFlags,
+    TransducerFlags,
+    translate_decode_flags,
+)
+from nunatak.recipe.icefall.train_flags import IcefallModelFlags
 
 _DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
 _IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."
@@ -25,14 +33,19 @@ _ADVICE = (
 def _check(settings: Settings, flags: Flags) -> Settings:
     """One config serves every method, so only flags are refused for having no effect."""
     search = settings[SearchConfig].for_method(flags)
-    if "tune_duration" in flags and search.method == "ctc-decoding":
-        raise UserError("--method ctc-decoding has no scale to tune. Leave out --tune-duration.")
-    return settings.updated(asdict(search))
+    if "tune_duration" in flags and search.method in ("ctc-decoding", "greedy_search"):
+        raise UserError(
+            f"--method {search.method} has no scale to tune. Leave out --tune-duration."
+        )
+    chunks = ChunkConfig(**{name: flags.get(name, ()) for name in options_of([ChunkConfig])})
+    return settings.updated(asdict(search) | asdict(chunks))  # A config's chunks are training's.
 
 
 DECODE_GROUPS = (
     WeightsConfig,
+    AverageConfig,
     SearchConfig,
+    ChunkConfig,
     DecodeConfig,
     LoaderConfig,
     OnTheFlyConfig,
@@ -43,5 +56,8 @@ DECODE_SCRIPT = Script(
     groups=DECODE_GROUPS,
     common="method epoch avg checkpoint test_sets work_dir exp_dir max_duration lm hotwords",
     check=_check,
-    advice=_ADVICE,
+    advice=_ADVICE | DECODE_ADVICE,
+    spellings=(IcefallDecodeFlags,),
+    unlisted=(ZipformerConfig, IcefallModelFlags, TransducerFlags),
+    translate=translate_decode_flags,
 )

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from nunatak.checkpoints.file import load_checkpoint
-from nunatak.config import Settings, flag, from_values
+from nunatak.config import Settings, as_text, flag, from_values
 from nunatak.errors import UserError
 from nunatak.models.config import HeadsConfig
+from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.optim.config import OptimizerConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.pretrained.transfer import freeze, shared_tokens, transfer_weights
@@ -54,14 +55,19 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
         | encoder["config"]
     )
     shape = {name: tuple(v) if isinstance(v, list) else v for name, v in shape.items()}
+    if "regularizer_steps" in shape:  # A trained model has no need of their strong start.
+        shape["regularizer_steps"] = 0
     takes_samples = not state["features"]["num_mel_bins"]
     free = set() if takes_samples else {"dropout", "att_rate"}
     if not (takes_samples or shape["att_rate"]):  # A decoder that is added may have any depth.
         free.add("num_decoder_layers")
+    free |= shape.keys() & TRAINING_ONLY
     for name in sorted(flags.keys() & {*model_options, "inter_tokenizers"}):
         if name in free:
             shape[name] = flags[name]
-        elif flags[name] != (encoder["name"] if name == "encoder" else shape.get(name)):
+        elif as_text(flags[name]) != as_text(
+            encoder["name"] if name == "encoder" else shape.get(name)
+        ):
             raise UserError(
                 f"{flag(name)} cannot change with --init-from: the model's shape is that of "
                 f"{path}. Leave the flag out."
@@ -79,6 +85,8 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
         )
     if config.init_vocabulary == "checkpoint" and (flags.get("tokenizer") or flags.get("lang_dir")):
         raise UserError("--init-vocabulary checkpoint takes no --tokenizer or --lang-dir.")
+    if config.init_optimizer and "optimizer" not in flags:
+        shape["optimizer"] = state["settings"].get("optimizer", "adamw")
     settings = settings.updated(shape)
     return _without_filterbanks(settings, flags) if takes_samples else settings
 
@@ -118,12 +126,16 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
     """Copy the starting model's weights into `task`, and freeze what the flags name."""
     assert run.starting_model
     (state, path), config = run.starting_model, run[InitConfig]
-    old = load_task(state, path, AsrTask, run.recipe)
+    # An optimiser's state belongs to the plain weights.
+    averaged = False if config.init_optimizer else None
+    old = load_task(state, path, AsrTask, run.recipe, averaged=averaged)
     if not _has_same_encoder(old, task):
         raise UserError(
             f"{path} has another encoder than {run.recipe / 'train.py'} builds. Start from a "
             "checkpoint of this recipe, with the same sizes."
         )
+    if "transducer" in old.model.heads:
+        logger.info("The transducer of %s is left behind, and a CTC output is trained.", path)
     transfer_weights(old, task)
     freeze(task.model, config.freeze_layers, config.freeze)
     if config.init_optimizer:

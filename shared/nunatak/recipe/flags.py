@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nunatak.batching.config import NO_CONCATENATION, BatchingConfig
-from nunatak.config import Parser, Settings, flag, options_of
+from nunatak.config import Parser, Settings, flag, from_values, options_of, refuse_all
 from nunatak.config_files import config_layers, find_config
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
+from nunatak.files import read_lines
 from nunatak.optim.config import SCALED_ADAM_LR, OptimizerConfig, ScheduleConfig
 from nunatak.recipe.find import recipe_folder
 from nunatak.run import Folders
@@ -22,7 +23,9 @@ TRAIN_ADVICE = {
     "duration_factor": NO_CONCATENATION,
     "gap": NO_CONCATENATION,
     "return_cuts": "To see which cuts a step used, give --log-cut-ids true.",
-    "use_fp16": "GPUs train in bf16 by default. See --precision.",
+    "use_fp16": "GPUs compute in bf16 by default. See --precision.",
+    "inf_check": "Every step is checked, and one that is not finite is skipped. Leave it out.",
+    "print_diagnostics": "metrics.jsonl has the gradient's norm, and --profile writes a trace.",
     "start_batch": "The same command resumes from the newest checkpoint by itself.",
 }
 
@@ -35,6 +38,11 @@ class Script:
     common: str  # --help opens with these options, which spaces separate.
     check: Callable[[Settings, Flags], Settings]  # It refuses or completes the settings.
     advice: Mapping[str, str] = field(default_factory=dict)  # These answer icefall's other flags.
+    # These groups are flags only, and no settings. `translate` turns them into the script's own
+    # flags, and appends to a list of faults what it cannot.
+    spellings: Sequence[type] = ()
+    unlisted: Sequence[type] = ()
+    translate: Callable[[dict[str, Any], list[str]], None] = lambda flags, faults: None
 
     def parse(
         self,
@@ -44,30 +52,51 @@ class Script:
         *,
         own_groups: Sequence[type] = (),
         other_groups: Sequence[type] = (),
+        keeps_adamw: bool | None = None,
     ) -> tuple[Settings, Flags]:
         """Lay the flags over the config, and the config over the defaults.
 
         `own_groups` are the recipe's own options. `other_groups` are those of its other script,
-        which the config may hold too.
+        which the config may hold too. `keeps_adamw` overrules `_keeps_adamw`.
         """
         groups = [module.Options, *own_groups, Folders, *self.groups]
-        parser = Parser(groups, description, common=self.common.split())
+        parser = Parser(
+            [*groups, *self.spellings],
+            description,
+            common=self.common.split(),
+            unlisted=self.unlisted,
+        )
         parser.last_section.add_argument(
             "--print-config", action="store_true", help="Print the settings in force, and exit."
         )
-        flags, recipe = parser.read(argv, self.advice), recipe_folder(module)
-        flags["work_dir"] = flags.get("work_dir") or recipe
-        name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
-        conf = recipe / "conf"
-        layers = config_layers(find_config(name, conf), [*groups, *other_groups], conf, flags)
+        flags, unknown = parser.read_known(argv)
+        faults, recipe = parser.describe_unknown(unknown, self.advice), recipe_folder(module)
         # What a flag of the recipe's own means is for the recipe to judge.
-        own_names = options_of(own_groups)
-        shared_flags = {name: value for name, value in flags.items() if name not in own_names}
+        own_names = options_of([module.Options, *own_groups])
+        own_flags = {name: flags.pop(name) for name in own_names if name in flags}
+        self.translate(flags, faults)
+        refuse_all(faults)
+        flags["work_dir"] = flags.get("work_dir") or recipe
+        shared_flags, flags = flags, flags | own_flags
+        name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
+        path, all_groups = find_config(name, recipe / "conf"), [*groups, *other_groups]
+        keeps_adamw = _keeps_adamw(flags) if keeps_adamw is None else keeps_adamw
+        layers = config_layers(path, all_groups, recipe / "conf", flags, keeps_adamw=keeps_adamw)
         settings = self.check(Settings(groups, *layers, flags), shared_flags)
         if flags["print_config"]:
             print(settings.to_yaml(), end="")
             sys.exit(0)
         return settings, flags
+
+
+def _keeps_adamw(flags: Flags) -> bool:
+    """Muon is the default of new runs from scratch. One that began with AdamW must resume."""
+    exp = from_values(Folders, flags).exp
+    if "optimizer" in flags or flags.get("init_from"):
+        return "optimizer" not in flags
+    if not ((exp / "config.yaml").is_file() and any(exp.glob("*.pt"))):
+        return False
+    return any(line == "optimizer: adamw" for _, line in read_lines(exp / "config.yaml"))
 
 
 def default_config(work: WorkDir, module: type[DataModule]) -> str:

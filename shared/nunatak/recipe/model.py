@@ -14,6 +14,7 @@ from nunatak.models.base import Encoded
 from nunatak.models.config import EncoderConfig, HeadsConfig, ModelConfig
 from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.registry import encoder_class
+from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.models.layers import FeatureNorm
 from nunatak.recipe.asr_flags import chosen_encoder
 from nunatak.recipe.finetune import take_over_weights
@@ -27,11 +28,11 @@ def make_encoder(run: Run, features: FeatureConfig) -> Encoder | WholeModel:
     """The untrained encoder that --encoder or --model names, or that of --init-from's model."""
     if run.starting_model:
         state, path = run.starting_model
-        dropout = {"dropout": run.flags["dropout"]} if "dropout" in run.flags else {}
         if "encoder" in state:
-            changes = {
-                "encoder": state["encoder"] | {"config": state["encoder"]["config"] | dropout}
-            }
+            config, now = state["encoder"]["config"], run.settings.plain("result")
+            free = config.keys() & {"dropout", *TRAINING_ONLY}
+            config = config | {name: now[name] for name in free}
+            changes = {"encoder": state["encoder"] | {"config": config}}
         else:
             changes = {"model_config": asdict(run[ModelConfig])}
         return rebuild_encoder(state | changes, path, run.recipe)

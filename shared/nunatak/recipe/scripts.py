@@ -14,6 +14,7 @@ from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.errors import report_errors
 from nunatak.logs import log_to_terminal
+from nunatak.optim.config import OptimizerConfig
 from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import DECODE_GROUPS, DECODE_SCRIPT
@@ -32,12 +33,13 @@ def parse_train_flags(
     description: str | None,
     argv: Sequence[str] | None,
     options: Sequence[type] = (),
+    keeps_adamw: bool | None = None,
 ) -> tuple[Settings, Flags]:
     is_tts = issubclass(module, TtsDataModule)
     script = tts_flags.TRAIN_SCRIPT if is_tts else asr_flags.TRAIN_SCRIPT
     others = tts_flags.SYNTHESIS_GROUPS if is_tts else DECODE_GROUPS
     settings, flags = script.parse(
-        module, description, argv, own_groups=options, other_groups=others
+        module, description, argv, own_groups=options, other_groups=others, keeps_adamw=keeps_adamw
     )
     for group in {*script.groups, *options} - {*asr_flags.MODEL_GROUPS}:
         settings[group]  # Building a group checks its values, before any process starts.
@@ -64,6 +66,21 @@ def _on_rank(
     return work(make_run(module, settings, flags, group))
 
 
+def _train_on_rank(
+    work: Callable[[Run], int],
+    module: type[DataModule],
+    settings: Settings,
+    flags: Flags,
+    parse: Callable[..., tuple[Settings, Flags]],
+    group: "Group",
+) -> int:
+    """The default optimiser depends on what exp/ holds, and perhaps only the leader sees that."""
+    own = settings[OptimizerConfig].optimizer
+    if (leaders := group.broadcast(own)) != own:
+        settings, flags = parse(keeps_adamw=leaders == "adamw")
+    return _on_rank(work, module, settings, flags, group)
+
+
 def train_main(
     module: type[DataModule],
     description: str | None = None,
@@ -78,12 +95,15 @@ def train_main(
     of flags, whose values `build` reads as `run[TheDataclass]`.
     """
     with report_errors():
-        settings, flags = parse_train_flags(module, description, argv, options)
+        log_to_terminal()
+        words = list(sys.argv[1:] if argv is None else argv)
+        parse = functools.partial(parse_train_flags, module, description, words, options)
+        settings, flags = parse()
         from nunatak.ranks.launch import launch
         from nunatak.recipe.train import train
 
         work = functools.partial(train, build=build, options=options)
-        on_rank = functools.partial(_on_rank, work, module, settings, flags)
+        on_rank = functools.partial(_train_on_rank, work, module, settings, flags, parse)
         sys.exit(launch(on_rank, settings[LaunchConfig], stops_cleanly=True))
 
 
@@ -99,6 +119,7 @@ def decode_main(
     `train_options` are train.py's own options, which a config for both scripts may hold.
     """
     with report_errors():
+        log_to_terminal()
         others = [*train_options, *asr_flags.TRAIN_GROUPS]
         settings, flags = DECODE_SCRIPT.parse(module, description, argv, other_groups=others)
         from nunatak.decoding.evaluate import evaluate

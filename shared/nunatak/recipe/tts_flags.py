@@ -24,6 +24,18 @@ class TtsFeedConfig(FeedConfig):
     )
 
 
+@dataclass(frozen=True)
+class TtsTrainConfig(TrainConfig):
+    """Training."""
+
+    average_period: int = option(  # A lower loss need not sound better, so this is off by default.
+        0,
+        "Take the weights into their running average every so many steps; 0 keeps no average.",
+        at_least=0,
+        scope="run",
+    )
+
+
 def check_synthesis_flags(settings: Settings, flags: Flags) -> Settings:
     has_text = settings[TextConfig].is_given
     causes = {
@@ -38,7 +50,7 @@ def check_synthesis_flags(settings: Settings, flags: Flags) -> Settings:
 
 RECIPE_GROUPS = (TtsModelConfig, TtsLossConfig, OptimizerConfig, ScheduleConfig)
 TRAIN_GROUPS = (
-    TrainConfig,
+    TtsTrainConfig,
     *RECIPE_GROUPS,
     LoaderConfig,
     BatchingConfig,

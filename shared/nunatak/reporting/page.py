@@ -17,7 +17,12 @@ _MEDIA_TYPES = {".png": "image/png", ".wav": "audio/wav"}
 # Under each chart's title stand its curves, each as a key of metrics.jsonl and its legend.
 _CHARTS = {
     "Loss": {"loss": "training", "valid_loss": "validation"},
-    "Validation error rate (%)": {"valid_wer": "WER", "valid_cer": "CER"},
+    "Validation error rate (%)": {
+        "valid_wer": "WER",
+        "valid_cer": "CER",
+        "valid_averaged_wer": "WER of the running average",
+        "valid_averaged_cer": "CER of the running average",
+    },
     "Learning rate": {"lr": ""},
     "Seconds of audio per second": {"audio_s_per_s": ""},
 }

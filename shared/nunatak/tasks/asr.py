@@ -17,6 +17,7 @@ from nunatak.data.index import TokenCounts
 from nunatak.files import digest
 from nunatak.models.asr.assembly import WholeModel, attach_heads, rebuild_encoder
 from nunatak.models.asr.model import AsrModel
+from nunatak.models.asr.transducer import TransducerSizes
 from nunatak.models.base import CtcModel, Predictions
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
@@ -63,6 +64,7 @@ class AsrTask(Task):
     """
 
     model: CtcModel
+    metric: Metric
 
     def __init__(
         self,
@@ -116,17 +118,25 @@ class AsrTask(Task):
     @classmethod
     def from_description(cls, state: dict[str, Any], path: Path, recipe: Path | None) -> Self:
         tokenizers = [state["tokenizer"], *state.get("inter_tokenizers", ())]
-        return cls(
+        task = cls(
             rebuild_encoder(state, path, recipe),
             tokenizers=[tokenizer_from_state(each) for each in tokenizers],
             features=FeatureConfig(**state["features"]),
             heads=from_values(HeadsConfig, state["model_config"]),
             metric=state["metric"],
         )
+        if (stored := state.get("transducer")) and isinstance(task.model, AsrModel):
+            sizes = from_values(TransducerSizes, stored)
+            task.model.add_transducer(sizes, has_ctc=stored["has_ctc"])
+        return task
 
     def min_frames(self, counts: TokenCounts) -> np.ndarray:
         """CTC needs an output frame for each token, and one more between equal neighbours."""
         return self.model.min_input_frames(np.maximum(1, counts.tokens + counts.repeats))
+
+    def ramps(self) -> dict[str, Tensor]:
+        steps = self.loss_config.cr_warmup_steps
+        return {"cr": (self.step / steps).clamp(max=1)} if steps else {}
 
     def counts(self, batch: Batch) -> dict[str, float]:
         tokens = float(batch.token_lengths[: len(batch.ids)].sum())
@@ -135,7 +145,7 @@ class AsrTask(Task):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if isinstance(self.model, AsrModel):
-            self.model.encoder.step = self.step
+            self.model.encoder.follow_training(self.step, self.step_seconds)
         if self.loss_config.cr_ctc and self.training:
             batch = _both_views(batch)
         return self._summed(batch, self.model.predict(batch.features, batch.feature_lengths))

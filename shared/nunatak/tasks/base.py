@@ -38,6 +38,8 @@ class Task(nn.Module):
     tokenizers: list[Tokenizer]  # The first makes `batch.tokens`, and others `batch.inter_tokens`.
     step: Tensor  # The number of the current step, from 1. It lies on the device.
     origin = ""  # In fine-tuning, this is a fingerprint of the weights that the run began with.
+    metric = ""  # This names the error rate among `evaluate`'s figures, which picks the best model.
+    step_seconds = 0.0  # A step holds at most so much audio, over all ranks.
     why_no_graph = ""  # If a CUDA graph cannot hold `forward`, this says why, and none is tried.
 
     def __init__(self) -> None:

@@ -28,6 +28,7 @@ class LossConfig:
     ctc_loss: Literal["torch", "k2"] = option("torch", "The library that computes the CTC loss.")
     cr_ctc: bool = option(False, "Train on two views of each cut, and make their outputs agree.")
     cr_loss_scale: float = option(0.2, "The weight of CR-CTC's consistency loss.", at_least=0)
+    cr_warmup_steps: int = option(0, "That weight rises from 0 over so many steps.", at_least=0)
     time_mask_ratio: float = option(2.5, "CR-CTC multiplies the time masking by this.", at_least=0)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from nunatak.checkpoints.average import averaged_weights, uses_average
 from nunatak.checkpoints.file import load_weights
 from nunatak.errors import UserError
 from nunatak.tasks.asr import AsrTask
@@ -20,11 +21,17 @@ _REFUSALS: dict[type[Task], str] = {
 
 
 def load_task(
-    state: dict[str, Any], path: Path, wanted: type[Kind], recipe: Path | None = None
+    state: dict[str, Any],
+    path: Path,
+    wanted: type[Kind],
+    recipe: Path | None = None,
+    *,
+    averaged: bool | None = None,
 ) -> Kind:
     """The trained task in the checkpoint `state`, which was read from `path`, ready to evaluate.
 
     It must be a `wanted`. Classes that are not the library's are taken from the `recipe` folder.
+    `averaged` chooses between the running average and the plain weights. None lets dev choose.
     """
     try:
         name = state["task"]
@@ -38,5 +45,6 @@ def load_task(
             f"{path}: the model's settings are incomplete or unknown ({error}). Use an unedited "
             "checkpoint, and a release as new as the one that wrote it."
         ) from None
-    load_weights(task.model, state["model"], path)
+    weights = averaged_weights(state) if uses_average(state, path, averaged) else state["model"]
+    load_weights(task.model, weights, path)
     return cast(Kind, task.eval())

@@ -288,22 +288,26 @@ def load_tokenizer(lang_dir: Path) -> Tokenizer:
             return tokenizer_from_state(json.loads(path.read_bytes()))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path}: damaged ({describe(error)}). Run stage 2 again.") from None
-    path = lang_dir / "bpe.model"
-    if path.is_file():
-        try:
-            tokenizer = SentencePieceTokenizer(path.read_bytes())
-        except (RuntimeError, IndexError) as error:
-            raise UserError(
-                f"{path}: not a SentencePiece model ({describe(error)}). Run stage 2 again."
-            ) from None
-        _check_special_symbols(tokenizer.symbols, path)
-        return tokenizer
+    if (path := lang_dir / "bpe.model").is_file():
+        return read_sentencepiece(path)
     path = lang_dir / "tokens.txt"
     if not path.is_file():
         raise UserError(f"{path} is missing. Run stage 2 first: prepare.sh --stage 2")
     symbols = read_symbols(path)
     _check_special_symbols(symbols, path)
     return CharTokenizer(symbols)
+
+
+def read_sentencepiece(path: Path) -> Tokenizer:
+    """Read a SentencePiece model that is numbered as ours and icefall's are."""
+    try:
+        tokenizer = SentencePieceTokenizer(path.read_bytes())
+    except (RuntimeError, IndexError) as error:
+        raise UserError(
+            f"{path}: not a SentencePiece model ({describe(error)}). Run stage 2 again."
+        ) from None
+    _check_special_symbols(tokenizer.symbols, path)
+    return tokenizer
 
 
 def read_symbols(path: Path) -> list[str]:

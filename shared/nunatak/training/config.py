@@ -27,6 +27,12 @@ class TrainConfig:
     seed: int = option(42, "Seed the weights, batches and dropout.", at_least=0, at_most=2**32 - 1)
     accum_grad: int = option(1, "The number of batches per rank in one step.", at_least=1)
     grad_clip: float = option(5.0, "Clip the gradient to this norm; 0 does not clip.", at_least=0)
+    average_period: int = option(
+        10,
+        "Take the weights into their running average every so many steps; 0 keeps no average.",
+        at_least=0,
+        scope="run",
+    )
     log_interval: int = option(50, "Log a line every so many steps.", at_least=1, scope="run")
     valid_interval: int = option(
         0, "Also validate every so many steps; 0 does not.", at_least=0, scope="run"

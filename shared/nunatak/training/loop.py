@@ -14,7 +14,7 @@ import torch
 
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.batching.train_data import StepBatches, TrainData
-from nunatak.checkpoints.file import BEST_NAME, deserialize
+from nunatak.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize
 from nunatak.config import from_values
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import try_writing, write_text
@@ -24,6 +24,7 @@ from nunatak.optim.schedules import Progress, Schedule
 from nunatak.precision import PrecisionConfig
 from nunatak.run import Run
 from nunatak.tasks.base import Task
+from nunatak.training.average import RunningAverage
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
@@ -175,9 +176,10 @@ class Trainer:
                 data.report(self._folder)
                 with try_writing(self._folder / "config.yaml"):
                     write_text(self._folder / "config.yaml", run.settings.to_yaml())
+            batches_per_step = group.world_size * self._config.accum_grad
+            task.step_seconds = batches_per_step * data.max_frames / data.frames_per_second
             check_memory(self._stepper, data)
             self._stepper.speed_up(map(data.dummy_batch, data.shapes), self._config.accum_grad)
-        batches_per_step = group.world_size * self._config.accum_grad
         self._rate_scale = self._schedule.scale(data.batch_size, batches_per_step)
         if self._rate_scale != 1:
             peak = self._stepper.updater.peak_rate * self._rate_scale
@@ -194,7 +196,8 @@ class Trainer:
             "schedule": self._schedule,
             "data": self.data,
         }
-        self._state = TrainingState(self.task, parts, self._hooks)
+        self._average = RunningAverage(self.task.model) if self._config.average_period else None
+        self._state = TrainingState(self.task, parts, self._hooks, self._average)
         if saved:
             self._state.load(*saved)
         elif self._run.starting_model:
@@ -233,6 +236,7 @@ class Trainer:
         self._count_unreadable(int(lost), unreadable, step)
 
         position.step, position.epoch = position.step + 1, step.epoch
+        position.prefers_average = False
         position.epochs_done = step.epoch - 1 if step.steps_left else step.epoch
         self.task.step.fill_(position.step)
         epochs = step.epoch - 1 + step.epoch_share + 0.5 / step.epoch_steps
@@ -301,6 +305,12 @@ class Trainer:
         validates |= ends_epoch and _is_due(step.epoch, config.valid_every_n_epochs)
         saves_epoch = ends_epoch and _is_due(step.epoch, config.save_every_n_epochs)
         names = [f"epoch-{step.epoch}.pt"] if saves_epoch else []
+        if self._average:
+            if self._position.restarts_average:
+                self._average.restart()
+            if ends_epoch or is_last or _is_due(number, config.average_period):
+                self._average.add()
+        self._position.restarts_average = saves_epoch if config.save_every_n_epochs else ends_epoch
         if is_last or stops or _is_due(number, config.save_every_n):
             names.append(f"checkpoint-{number}.pt")
         if not (names or validates or number == 1 or _is_due(number, config.log_interval)):
@@ -322,17 +332,21 @@ class Trainer:
         A launcher kills a run soon after it asks it to stop, so the checkpoint cannot wait.
         """
         position = self._position
-        result = None if stops else validate(self._stepper, self.data.valid_batches(), self._group)
+        batches = self.data.valid_batches
+        result = None if stops else validate(self._stepper, batches, self._average, self._group)
         position.unvalidated = record if result is None else None
         if result is None:
             self._save(list({*names, f"checkpoint-{position.step}.pt"}), must_succeed=True)
             return True
-        figures, samples = result
-        if (loss := figures["valid_loss"]) is not None and loss < position.best_valid_loss:
+        position.prefers_average = result.prefers_average
+        if (loss := result.figures["valid_loss"]) is not None and loss < position.best_valid_loss:
             position.best_valid_loss = loss
-            names.append(BEST_NAME)
-        self._schedule.after_validation(is_best=BEST_NAME in names)
-        self._monitor.report(record | figures, samples)
+            names.append(BEST_LOSS_NAME)
+        if self.task.metric and result.score < position.best_valid_error:
+            position.best_valid_error = result.score
+            names.append(BEST_ERROR_NAME)
+        self._schedule.after_validation(is_best=BEST_LOSS_NAME in names)
+        self._monitor.report(record | result.figures, result.samples)
         self._save(names, must_succeed=self._is_finished())
         return False
 

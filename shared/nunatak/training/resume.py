@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nunatak.checkpoints.file import (
-    BEST_NAME,
+    BEST_NAMES,
     DamagedCheckpoint,
     deserialize,
     load_checkpoint,
@@ -25,7 +25,7 @@ from nunatak.training.saving import write_checkpoint
 logger = logging.getLogger(__name__)
 
 _LOCK_NAME = ".lock"
-_LOCK_WAIT_SECONDS = 4  # a run that was just killed may take a moment to die
+_LOCK_WAIT_SECONDS = 4  # A run that was just killed may take a moment to die.
 
 
 class Saved(NamedTuple):
@@ -51,6 +51,12 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         f"{name} (changed)" if " " in name else f"{flag(name)} {now[name]} (was {before[name]})"
         for name in changed
     )
+
+
+def _changed_settings(saved: Saved, facts: RunFacts) -> str:
+    """An option that is part of the identity is compared there, with its default filled in."""
+    others = {name: value for name, value in facts.settings.items() if name not in facts.identity}
+    return _changes(saved.state["settings"], others)
 
 
 def _free_name(folder: Path, stem: str) -> Path:
@@ -93,7 +99,7 @@ class Experiment:
             self._set_aside_after(saved.state["step"] if saved else 0)
         remove_unfinished_writes(self.folder)
         if saved:
-            if changes := _changes(saved.state["settings"], facts.settings):
+            if changes := _changed_settings(saved, facts):
                 logger.warning("Going on with other settings: %s.", changes)
             self._finish_saving(saved)
         return saved
@@ -118,7 +124,8 @@ class Experiment:
     def _series(self) -> list[list[Path]]:
         """Each kind of checkpoint, newest first."""
         numbered = [numbered_checkpoints(self.folder, kind) for kind in ("checkpoint", "epoch")]
-        return [*(list(files.values())[::-1] for files in numbered), [*self.folder.glob(BEST_NAME)]]
+        best = [[*self.folder.glob(name)] for name in BEST_NAMES]
+        return [*(list(files.values())[::-1] for files in numbered), *best]
 
     def _newest(self) -> Saved | None:
         newest = None
@@ -148,10 +155,10 @@ class Experiment:
         state = saved.state
         identity = dict(state["identity"])
         if original := facts.identity.get("the first release's audio"):
-            identity.setdefault("the training audio", original)  # that release did not record it
+            identity.setdefault("the training audio", original)  # That release did not record it.
         if changes := _changes(identity, facts.identity):
             return f"is of another model or other data: {changes}"
-        changes = _changes(state["settings"], facts.settings)
+        changes = _changed_settings(saved, facts)
         if changes and self._config.is_finished(state["step"], state["epochs_done"]):
             return f"is already at step {state['step']}, so nothing would be trained with {changes}"
         return None
@@ -182,5 +189,6 @@ class Experiment:
     def _finish_saving(self, saved: Saved) -> None:
         """A kill can fall between the files that one step is saved under."""
         for name in saved.state["saved_as"]:
-            if not (self.folder / name).exists():
-                write_checkpoint(self.folder / name, saved.data)
+            path = self.folder / name
+            if not path.exists() or (name in BEST_NAMES and path.read_bytes() != saved.data):
+                write_checkpoint(path, saved.data)

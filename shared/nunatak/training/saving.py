@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from nunatak.checkpoints.file import BEST_NAME, load_checkpoint, numbered_checkpoints, serialize
+from nunatak.checkpoints.average import shrink_average
+from nunatak.checkpoints.file import BEST_NAMES, load_checkpoint, numbered_checkpoints, serialize
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write
 from nunatak.training.config import TrainConfig
@@ -39,8 +40,9 @@ def announce_disk_use(
     epoch_files = min(epoch_files, config.keep_last_epochs or epoch_files)
     stripped = max(0, epoch_files - _epochs_with_optimizer(state, config))
     step_files = min(config.keep_last_k, 1 + steps // (config.save_every_n or steps + 1))
-    files, each = epoch_files + step_files + 1, _gigabytes(state)  # One more is the best so far.
-    total = files * each - stripped * _gigabytes(state["optimizer"])
+    files, each = epoch_files + step_files + len(BEST_NAMES), _gigabytes(state)
+    saving = _gigabytes(state["optimizer"]) + _gigabytes(state.get("average")) / 2
+    total = files * each - stripped * saving
     logger.info(
         f"Checkpoints will take about {total:.3g} GB of disk: {files} files of up to {each:.3g} GB."
     )
@@ -70,8 +72,7 @@ def save_under(
     folder: Path, names: Sequence[str], state: dict[str, Any], config: TrainConfig
 ) -> bool:
     """Save one state under each name, then prune older files. Return whether all were written."""
-    # The best goes first. It replaces a file, so a resumed run could not tell that it is missing.
-    names = sorted(names, key=lambda name: name != BEST_NAME)
+    names = sorted(names, key=lambda name: (name not in BEST_NAMES, name))
     data = serialize({**state, "saved_as": names, "start_epoch": config.start_epoch})
     if not all(write_checkpoint(folder / name, data) for name in names):
         return False
@@ -93,5 +94,6 @@ def _drop_optimizer(path: Path) -> None:
         return
     # What an earlier release wrote was promised to stay whole.
     if not state.get("migrated") and state.pop("optimizer", None):
+        shrink_average(state)
         write_checkpoint(path, serialize(state))
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # It must not look new.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nunatak.checkpoints.file import load_weights
 from nunatak.tasks.base import Task
+from nunatak.training.average import RunningAverage
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Stateful(Protocol):
 
 
 class StepHook(Stateful, Protocol):
-    """An object that follows the training, such as a running average of the weights."""
+    """An object that follows the training, such as a teacher whose weights trail the model's."""
 
     def after_step(self, task: Task, skipped: Tensor) -> None:
         """Every rank calls this. `skipped` lies on the device, and is true after a bad step."""
@@ -38,6 +39,9 @@ class Position:
     epoch: int = 1  # The last step belonged to this epoch.
     epochs_done: int = 0
     best_valid_loss: float = math.inf
+    best_valid_error: tuple[float, ...] = (math.inf,)  # A tie in the rate goes to the lower loss.
+    prefers_average: bool = False  # At this step the running average was better on dev.
+    restarts_average: bool = False  # The running average begins anew with the next step.
     bad_streak: int = 0  # So many steps in a row were not finite.
     unreadable: int = 0  # So many cuts could not be read in this epoch.
     max_frames: int = 0  # This was the limit of a batch.
@@ -48,14 +52,20 @@ class TrainingState:
     """Gathers a task's weights and the state of each named part, and puts them back."""
 
     def __init__(
-        self, task: Task, parts: Mapping[str, Stateful], hooks: Mapping[str, Stateful]
+        self,
+        task: Task,
+        parts: Mapping[str, Stateful],
+        hooks: Mapping[str, Stateful],
+        average: RunningAverage | None,
     ) -> None:
-        self._task = task
+        self._task, self._average = task, average
         self._parts = {**parts, **{f"hooks/{name}": hook for name, hook in hooks.items()}}
 
     def gather(self) -> dict[str, Any]:
         weights = self._task.state_dict()
+        average = self._average
         return {
+            **({"average": average.state_dict()} if average and average.count else {}),
             **self._task.description(),
             "model": self._task.model.state_dict(),
             "task_weights": {
@@ -67,6 +77,8 @@ class TrainingState:
     def load(self, state: dict[str, Any], path: Path) -> None:
         weights = {f"model.{name}": tensor for name, tensor in state["model"].items()}
         load_weights(self._task, weights | state.get("task_weights", {}), path)
+        if self._average:
+            self._average.load(state)
         for name, part in self._parts.items():
             if name in state:
                 part.load_state_dict(state[name])

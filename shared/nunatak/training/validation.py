@@ -3,13 +3,15 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
 from nunatak.batching.batch import Batch
 from nunatak.ranks.group import Group
 from nunatak.reporting.media import Picture, Sample, Sound
+from nunatak.training.average import RunningAverage
 from nunatak.training.monitor import weighted_loss
 from nunatak.training.stepper import Stepper
 
@@ -18,14 +20,45 @@ logger = logging.getLogger(__name__)
 SAMPLES_SHOWN = 3
 
 
-@torch.no_grad()
+class Validation(NamedTuple):
+    """The outcome of a validation. All but the samples are the same on every rank."""
+
+    figures: dict[str, float | None]  # They are named `valid_*`, and None where not finite.
+    samples: dict[str, Sample]
+    score: tuple[float, float]  # This is the error rate and the loss of the better weights.
+    prefers_average: bool = False
+
+
 def validate(
-    stepper: Stepper, batches: Iterator[Batch], group: Group
-) -> tuple[dict[str, float | None], dict[str, Sample]] | None:
-    """Return figures named `valid_*`, the same on all ranks, and a few of this rank's samples.
+    stepper: Stepper,
+    batches: Callable[[], Iterator[Batch]],
+    average: RunningAverage | None,
+    group: Group,
+) -> Validation | None:
+    """Score the plain weights, and then their running average.
 
     If any rank is asked to stop meanwhile, all return None, so that the run can save at once.
     """
+    plain = _score(stepper, batches(), group, "valid")
+    if plain is None or average is None or average.count < 2:
+        return plain
+    with average.applied():
+        averaged = _score(stepper, batches(), group, "valid_averaged")
+    if averaged is None:
+        return None
+    return Validation(
+        figures=plain.figures | averaged.figures,
+        samples=plain.samples,
+        score=min(plain.score, averaged.score),
+        prefers_average=averaged.score < plain.score,
+    )
+
+
+@torch.no_grad()
+def _score(
+    stepper: Stepper, batches: Iterator[Batch], group: Group, prefix: str
+) -> Validation | None:
+    is_first = prefix == "valid"
     task = stepper.task.eval()
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
@@ -37,12 +70,12 @@ def validate(
             batch = next(batches, None)
             if batch is None:
                 break
-            for message in batch.unreadable:
+            for message in batch.unreadable if is_first else ():
                 logger.warning("%s Skipped in validation.", message)
             batch = batch.to(group.device)
             with stepper.precision.autocast(group.device):
                 result = task.evaluate(batch)
-            if group.is_leader and batch.ids and not utterances:
+            if is_first and group.is_leader and batch.ids and not utterances:
                 previews = task.preview(batch)
         sums.update(result.sums)
         counts.update(result.counts)
@@ -66,6 +99,11 @@ def validate(
             named[name] = value
         elif len(task.loss_weights) > 1:
             named[f"{name}_loss"] = value
-    named["utterances"] = utterances
-    finite = {f"valid_{k}": v if math.isfinite(v) else None for k, v in named.items()}
-    return finite, {**samples, **previews}
+    if is_first:
+        named["utterances"] = utterances
+    score = (named.get(task.metric, 0.0), loss) if math.isfinite(loss) else (math.inf, math.inf)
+    return Validation(
+        figures={f"{prefix}_{k}": v if math.isfinite(v) else None for k, v in named.items()},
+        samples={**samples, **previews},
+        score=score,
+    )

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from nunatak.checkpoints.config import AverageConfig
 from nunatak.config import option
-from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.config import ChunkConfig, SearchConfig
 from nunatak.errors import UserError
 from nunatak.precision import PrecisionConfig
 
@@ -37,4 +38,4 @@ class RecognizerConfig:
             raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
 
 
-RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, PrecisionConfig)
+RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)

@@ -20,15 +20,12 @@ from nunatak.decoding.ctc.alignment import AlignedWord
 from nunatak.decoding.ctc.seams import join_at_seams
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.methods import open_search
-from nunatak.decoding.model import AcousticModel, Outputs
+from nunatak.decoding.model import Outputs, load_model
 from nunatak.decoding.search import SearchFolders
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
-from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
-from nunatak.tasks.asr import AsrTask
-from nunatak.tasks.loading import load_task
 from nunatak.transcribe.config import (
     RECOGNIZER_GROUPS,
     WHOLE_SECONDS,
@@ -58,7 +55,7 @@ class _Recording:
 class Recognizer:
     """Transcribes with a checkpoint. Options are the flags of `nunatak transcribe`.
 
-    >>> recognizer = Recognizer("exp/best-valid-loss.pt", method="ctc-beam-search", lm="lm.arpa")
+    >>> recognizer = Recognizer("exp/best-valid-error.pt", method="ctc-beam-search", lm="lm.arpa")
     >>> recognizer.transcribe("talk.mp3").text
 
     Bad options and bad audio raise `nunatak.UserError`.
@@ -72,11 +69,11 @@ class Recognizer:
             raise UserError("--method nbest-oracle needs references. Use nbest, or decode.py.")
         path = local_checkpoint(Path(checkpoint).expanduser())
         device = pick_device(Placement(), self._config.device)
-        task = load_task(load_checkpoint(path), path, AsrTask, self._config.recipe)
-        model = AcousticModel(task, path, device, settings[PrecisionConfig])
-        work = WorkDir(path.resolve().parent.parent)  # if the checkpoint is still in its exp/
+        model = load_model(load_checkpoint(path), path, device, settings, self._config.recipe)
+        work = WorkDir(path.resolve().parent.parent)  # The checkpoint may still lie in its exp/.
         folders = SearchFolders(lm=work.data / "lm", graphs=_graphs(work))
-        self._model, self._search = model, open_search(model, search, folders)
+        self._model = model
+        self._search = open_search(model, search, folders, is_named="method" in flags)
         window = self._config.window or WINDOW_SECONDS
         whole = self._config.window or WHOLE_SECONDS
         step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)

@@ -34,7 +34,7 @@ def align_words(
     Memory grows as batch * frames * tokens, so cut long recordings into windows.
     """
     if not any(map(len, tokens)) or not log_probs.size(1):
-        return [_words(row, _spread(len(row), 0), tokenizer) for row in tokens]
+        return [words_of_spans(row, _spread(len(row), 0), tokenizer) for row in tokens]
     # Even states are blanks, and state 2i + 1 is token i.
     states = np.full((len(tokens), 2 * max(map(len, tokens)) + 1), BLANK_ID)
     for row, sequence in zip(states, tokens, strict=True):
@@ -51,7 +51,7 @@ def align_words(
             spans = _spans(paths[i, :length], path_scores[i, :length], len(sequence))
         else:
             spans = _spread(len(sequence), length)
-        results.append(_words(sequence, spans, tokenizer))
+        results.append(words_of_spans(sequence, spans, tokenizer))
     return results
 
 
@@ -102,7 +102,10 @@ def _spread(count: int, frames: int) -> list[_Span]:
     return [(i * frames // count, -(-(i + 1) * frames // count), 0.0) for i in range(count)]
 
 
-def _words(tokens: Sequence[int], spans: list[_Span], tokenizer: Tokenizer) -> list[AlignedWord]:
+def words_of_spans(
+    tokens: Sequence[int], spans: list[_Span], tokenizer: Tokenizer
+) -> list[AlignedWord]:
+    """Join tokens into words, given each token's first frame, its end and its probability."""
     words: list[AlignedWord] = []
     follows_space = False
     for token, (first, end, confidence) in zip(tokens, spans, strict=True):

@@ -10,12 +10,12 @@ from nunatak.text.words import continues_word, has_unspaced
 
 
 def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
-    """Choose the frame at which to change windows, from their overlap's (frames, tokens) outputs.
+    """Choose the frame at which to change windows, from each one's best token in each shared frame.
 
     Two windows may place a token a frame apart, so a fixed seam would repeat some tokens and lose
     others. This one is in the longest pause between words that both hear, away from the edges.
     """
-    paths = np.stack([window.argmax(dim=1).cpu().numpy() for window in (earlier, later)])
+    paths = np.stack([window.cpu().numpy() for window in (earlier, later)])
     frames = paths.shape[1]
     symbols = tokenizer.symbols
     is_space = paths == (symbols.index(WORD_START) if WORD_START in symbols else -1)

@@ -38,7 +38,8 @@ class CtcSearch(Search):
         return align_words(outputs["log_probs"], outputs.lengths, tokens, self.model.tokenizer)
 
     def find_seam(self, earlier: Outputs, later: Outputs) -> int:
-        return find_seam(earlier["log_probs"][0], later["log_probs"][0], self.model.tokenizer)
+        paths = [window["log_probs"][0].argmax(dim=1) for window in (earlier, later)]
+        return find_seam(paths[0], paths[1], self.model.tokenizer)
 
 
 class BestPath(CtcSearch):

@@ -9,6 +9,7 @@ from torch import Tensor
 from nunatak.errors import UserError
 from nunatak.models.asr.attention_decoder import AttentionDecoder
 from nunatak.models.asr.inter_ctc import INNER_HEADS
+from nunatak.models.asr.transducer import Transducer, TransducerSizes
 from nunatak.models.base import CtcModel, Encoded, Lengths, Predictions
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
@@ -39,6 +40,22 @@ class AsrModel(CtcModel):
         inner_class = INNER_HEADS.get(config.model)
         self.inner = inner_class(config, encoder, vocab_sizes) if inner_class else None
         self.inter_weight = self.inner.weight if self.inner else 0.0
+        self.transducer: Transducer | None = None
+        self.has_ctc = True
+
+    def add_transducer(self, sizes: TransducerSizes, *, has_ctc: bool) -> None:
+        """An imported model may have a transducer, beside its CTC output or in place of it."""
+        self.transducer = Transducer(self.encoder.dim, self.output.out_features, sizes)
+        self.has_ctc = has_ctc
+        if not has_ctc:
+            del self.output
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        others = (
+            super().heads if self.has_ctc else ()
+        )  # The attention decoder rescores CTC's texts.
+        return others if self.transducer is None else (*others, "transducer")
 
     def description(self) -> dict[str, Any]:
         encoder = {
@@ -46,7 +63,10 @@ class AsrModel(CtcModel):
             "config": asdict(self.encoder.config),
             "settings": self.encoder.settings(),
         }
-        return {"model_config": asdict(self.config), "encoder": encoder}
+        parts: dict[str, Any] = {"model_config": asdict(self.config), "encoder": encoder}
+        if self.transducer:
+            parts["transducer"] = asdict(self.transducer.sizes) | {"has_ctc": self.has_ctc}
+        return parts
 
     def identity(self) -> dict[str, Any]:
         heads = {name: getattr(self.config, name) for name in self.config.options_in_use}
@@ -66,7 +86,7 @@ class AsrModel(CtcModel):
         else:
             hidden, lengths = self.encoder(features, lengths)
         mask = length_mask(lengths, hidden.size(1))
-        logits = self.output(hidden)
+        logits = self.output(hidden) if self.has_ctc else hidden[:, :, :0]
         return Predictions(logits=logits, hidden=hidden, mask=mask, inner_logits=inner_logits)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoded:

@@ -28,8 +28,7 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type]  # This dataclass holds the encoder's sizes, and declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
-    # In training, the task puts the number of the step here, as a tensor on the device.
-    step: Tensor | None = None
+    is_causal = False  # If this is true, no frame sees a later chunk, and `limit_context` works.
 
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:
         """`dim` is the width of the hidden states.
@@ -50,6 +49,16 @@ class Encoder(nn.Module):
     def output_lengths(self, lengths: Lengths) -> Lengths:
         """The number of output frames for so many input frames. More input never gives fewer."""
         return lengths
+
+    def follow_training(self, step: Tensor, step_seconds: float) -> None:
+        """The task calls this before each training batch, for the sake of any schedules.
+
+        `step` lies on the device. A step holds at most `step_seconds` of audio, over all ranks.
+        """
+
+    def limit_context(self, chunk_size: int | None, left_frames: int | None) -> dict[str, int]:
+        """Set a causal encoder's chunks outside training, and return the limits now in force."""
+        raise NotImplementedError
 
     def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module | None:
         """An attention decoder of the encoder's own kind, or None for the usual one."""

@@ -8,6 +8,8 @@ from nunatak.errors import UserError
 
 UNLIMITED = -1  # As a chunk size or a left context, this means the whole utterance.
 OUTPUT_DOWNSAMPLING = 2  # The stacks pass on 50 frames a second, and the encoder gives out 25.
+# These options change no weight's shape, so a fine-tuning run may set them anew.
+TRAINING_ONLY = {"regularizer_steps", "ref_duration", "chunk_size", "left_context_frames"}
 PER_STACK = (
     "num_encoder_layers",
     "encoder_dim",
@@ -100,6 +102,9 @@ class ZipformerConfig:
     dropout: float = option(0.1, "The dropout rate.", at_least=0, at_most=0.9)
     regularizer_steps: int = option(
         20_000, "The regularisers start strong, and relax over so many steps.", at_least=0
+    )
+    ref_duration: float | None = option(
+        None, "Count those steps as if each held so many seconds of audio.", at_least=1
     )
 
     attention_decoder_dim: int = option(512, "The even width of --att-rate's decoder.", at_least=2)

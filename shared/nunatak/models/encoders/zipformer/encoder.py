@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.errors import UserError
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import AfterLayer, Encoder
@@ -98,18 +97,22 @@ class Zipformer(Encoder):
         # --compile takes the members of a ModuleList, which should be layers and not whole stacks.
         self.stacks = nn.ModuleDict({str(index): Stack(config, index) for index in range(count)})
         self.downsample = Downsample(OUTPUT_DOWNSAMPLING)
+        self.is_causal = config.causal
+        self._step: Tensor | None = None
         self.chunk_size = max(config.chunk_size, key=as_frames)
         self.left_context_frames = max(config.left_context_frames, key=as_frames)
 
-    def limit_context(self, chunk_size: int, left_context_frames: int) -> None:
-        """Set the chunks of a causal model outside training, in frames of 20 ms. -1 is no limit.
+    def limit_context(self, chunk_size: int | None, left_frames: int | None) -> dict[str, int]:
+        """Limits are in frames of 20 ms, and -1 is none. At first they are training's largest."""
+        size = self.chunk_size if chunk_size is None else chunk_size
+        left = self.left_context_frames if left_frames is None else left_frames
+        check_chunk_sizes((size,), (left,), self.config.downsampling_factor)
+        self.chunk_size, self.left_context_frames = size, left
+        return {"chunk_size": size, "left_context_frames": left}
 
-        Until this is called, they are the largest that the model was trained with.
-        """
-        if not self.config.causal:
-            raise UserError("this Zipformer cannot run in chunks. Train one with --causal true.")
-        check_chunk_sizes((chunk_size,), (left_context_frames,), self.config.downsampling_factor)
-        self.chunk_size, self.left_context_frames = chunk_size, left_context_frames
+    def follow_training(self, step: Tensor, step_seconds: float) -> None:
+        reference = self.config.ref_duration
+        self._step = step * (step_seconds / reference) if reference else step
 
     def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module:
         return ZipformerDecoder(vocab_size, self.dim, heads.num_decoder_layers, self.config)
@@ -129,7 +132,7 @@ class Zipformer(Encoder):
     ) -> tuple[Tensor, Tensor]:
         rates = kept_parts = None
         if self.training:
-            step = torch.zeros((), device=features.device) if self.step is None else self.step
+            step = torch.zeros((), device=features.device) if self._step is None else self._step
             rates = rates_at(step, self.config)
         x = self.subsampling(self.feature_norm(features), lengths, rates)
         inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)

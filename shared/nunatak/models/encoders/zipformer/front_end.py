@@ -41,6 +41,8 @@ class ConvNeXt(nn.Module):
 class FrontEnd(nn.Module):
     """Three convolutions and a ConvNeXt block over time and frequency, and a projection."""
 
+    is_compiled = True
+
     def __init__(self, bins: int, channels: int, dim: int) -> None:
         super().__init__()
         if bins < _FEWEST_BINS:

@@ -1,27 +1,21 @@
 """From the state dict of icefall's conformer_ctc to IcefallConformer's config and weights."""
 
-import pathlib
-import pickle
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from nunatak.audio.fbank import FeatureConfig
 from nunatak.checkpoints.file import load_weights
 from nunatak.checkpoints.migrate import split_weight_name
-from nunatak.errors import UserError, describe
+from nunatak.errors import UserError
 from nunatak.models.config import ConformerConfig, HeadsConfig
+from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.icefall_conformer import IcefallConformer
 from nunatak.tasks.asr import AsrTask
-from nunatak.text.scoring import Metric
-from nunatak.text.tokenizer import load_tokenizer
 
-_DEFAULT_ATT_RATE = 0.7  # icefall's; its exported files hold no settings
+_DEFAULT_ATT_RATE = 0.7  # This is icefall's, whose exported files hold no settings.
 _OUTER = {
     "feat_batchnorm": "feature_norm",
     "encoder_embed.conv.0": "subsampling.first",
@@ -57,7 +51,7 @@ _DECODER_LAYER = {
     "self_attn.in_proj": "project_in",
     "self_attn.out_proj": "project_out",
     "norm2": "cross_attention.norm",
-    "src_attn.in_proj": "cross_attention.project_query",  # and project_memory
+    "src_attn.in_proj": "cross_attention.project_query",  # It also holds project_memory.
     "src_attn.out_proj": "cross_attention.project_out",
     "norm3": "feed_forward.0",
     "linear1": "feed_forward.1",
@@ -116,45 +110,19 @@ def read_shape(
         num_decoder_layers=count("decoder"),
     )
     scale = None
-    if "feat_batchnorm.weight" not in theirs:  # its setting is then False, or a factor
+    if "feat_batchnorm.weight" not in theirs:  # Its setting is then False, or a factor.
         scale = float(training.get("use_feat_batchnorm") or 1.0)
     has_norm = "encoder.layers.0.conv_module.norm.weight" in theirs
     return config, heads_config, {"feature_scale": scale, "has_convolution_norm": has_norm}
 
 
-# icefall stores its flags and its environment beside the weights.
-_HARMLESS: list[Any] = [(pathlib.PosixPath, "pathlib.PosixPath"), torch.torch_version.TorchVersion]
-_HARMLESS += [(pathlib.PosixPath, "pathlib._local.PosixPath")]  # Python 3.13 names it so.
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UserError(f"{path}: there is no such checkpoint. Check the path.")
-    try:
-        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise UserError(
-            f"{path}: it is no checkpoint, or holds Python objects whose loading could run code. "
-            "Use an epoch-N.pt, or the pretrained.pt that icefall's export.py writes."
-        ) from None
-    except Exception as error:  # damage shows as almost any error
-        raise UserError(
-            f"{path}: damaged, or not a checkpoint ({describe(error)}). Use an epoch-N.pt or a "
-            "pretrained.pt."
-        ) from None
-    weights = state.get("model") if isinstance(state, dict) else None
-    if not (isinstance(weights, dict) and all(map(torch.is_tensor, weights.values()))):
-        raise UserError(f"{path}: it holds no model. Use an epoch-N.pt or a pretrained.pt.")
-    if "format_version" in state:
-        raise UserError(f"{path} is a nunatak checkpoint already. Use it as it is.")
-    return {**state, "model": {str(k).removeprefix("module."): t for k, t in weights.items()}}
-
-
-def import_checkpoint(
-    path: Path, lang_dir: Path, *, sample_rate: int, feature_scale: float | None
+def import_conformer(
+    state: dict[str, Any],
+    path: Path,
+    make_task: Callable[[Encoder, HeadsConfig, int], AsrTask],
+    feature_scale: float | None,
 ) -> AsrTask:
-    state, tokenizer = _read(path), load_tokenizer(lang_dir)
+    """`make_task` puts the heads on an encoder, given the number of tokens in the weights."""
     theirs = state["model"]
     if feature_scale:
         state["use_feat_batchnorm"] = feature_scale
@@ -165,20 +133,13 @@ def import_checkpoint(
     except (KeyError, ValueError, IndexError) as error:
         raise UserError(
             f"{path} is not of icefall's conformer_ctc with its default front end ({error} is "
-            "missing). Zipformers and transducers cannot be imported."
+            "missing), nor of its zipformer recipe. Models of its other recipes cannot be imported."
         ) from None
     if settings["feature_scale"] is None and feature_scale:
         raise UserError(f"{path} normalises its features. Leave out --feature-scale.")
     if settings["feature_scale"] is not None and "use_feat_batchnorm" not in state:
         raise UserError(f"{path} does not say how it scales features. Give --feature-scale, or 1.")
-    if vocab_size != tokenizer.vocab_size:
-        raise UserError(
-            f"{path} has {vocab_size} tokens, and {lang_dir} has {tokenizer.vocab_size}. Give the "
-            "--lang-dir that it was trained with."
-        )
-    features = FeatureConfig(sample_rate, int(state.get("feature_dim", 80)))
-    metric: Metric = "wer" if tokenizer.has_words else "cer"
-    encoder = IcefallConformer(config, features.num_mel_bins, **settings)
-    task = AsrTask(encoder, [tokenizer], features, heads, metric=metric)
+    encoder = IcefallConformer(config, int(state.get("feature_dim", 80)), **settings)
+    task = make_task(encoder, heads, vocab_size)
     load_weights(task.model, convert_weights(theirs, with_decoder=heads.has_decoder), path)
     return task

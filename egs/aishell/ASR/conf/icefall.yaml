@@ -1,0 +1,3 @@
+# What differs from shared/conf/icefall.yaml for AISHELL.
+base: icefall
+warmup-start: 0.5

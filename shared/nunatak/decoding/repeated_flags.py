@@ -1,0 +1,49 @@
+"""icefall's decoding commands repeat the model's flags. Here they must match the checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from nunatak.config import as_text, flag, options_of, refuse_all
+from nunatak.decoding.config import ChunkConfig
+from nunatak.decoding.model import AcousticModel
+from nunatak.models.asr.model import AsrModel
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
+from nunatak.text.tokenizer import read_sentencepiece
+
+
+def _known_values(model: AcousticModel, trained_with: Mapping[str, Any]) -> dict[str, Any]:
+    """What the checkpoint says of each flag. None stands for a part that the model lacks."""
+    network = model.task.model
+    values: dict[str, Any] = dict.fromkeys(options_of([ZipformerConfig])) | {"causal": False}
+    values |= {f"use_{head}": head in network.heads for head in ("ctc", "transducer")}
+    values["use_attention_decoder"] = network.decoder is not None
+    if network.decoder is not None:
+        values["attention_decoder_num_layers"] = network.config.num_decoder_layers
+    if isinstance(network, AsrModel):
+        values |= asdict(network.encoder.config)
+        values |= asdict(network.transducer.sizes) if network.transducer else {}
+    if "cr_ctc" in trained_with:  # An imported model does not say how it was trained.
+        values["use_cr_ctc"] = trained_with["cr_ctc"]
+        if rate := trained_with["att_rate"]:
+            values |= {"attention_decoder_loss_scale": rate, "ctc_loss_scale": round(1 - rate, 9)}
+    return {name: value for name, value in values.items() if name not in options_of([ChunkConfig])}
+
+
+def check_repeated_flags(
+    flags: Mapping[str, Any], model: AcousticModel, trained_with: Mapping[str, Any]
+) -> None:
+    """Refuse, all at once, the flags that describe another model than the checkpoint's."""
+    faults = []
+    for name, value in _known_values(model, trained_with).items():
+        if flags.get(name) is not None and as_text(flags[name]) != as_text(value):
+            has = "no such setting" if value is None else as_text(value)
+            faults.append(
+                f"{flag(name)} is {as_text(flags[name])}, and {model.path} has {has}. Leave the "
+                "flag out, or name another checkpoint."
+            )
+    if (path := flags.get("bpe_model")) and read_sentencepiece(
+        path
+    ).symbols != model.tokenizer.symbols:
+        faults.append(f"--bpe-model {path} has other tokens than {model.path}. Leave the flag out.")
+    refuse_all(faults)

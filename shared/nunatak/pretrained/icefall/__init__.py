@@ -1,0 +1,1 @@
+"""Importing the checkpoints of icefall. `checkpoint` is the way in."""

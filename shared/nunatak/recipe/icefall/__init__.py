@@ -1,0 +1,1 @@
+"""The flags and scripts of icefall's Zipformer recipe, turned into ours."""

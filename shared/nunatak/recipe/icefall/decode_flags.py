@@ -1,0 +1,94 @@
+"""The flags of icefall's zipformer/ctc_decode.py and decode.py that are spelled otherwise here."""
+
+import logging
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from nunatak.config import flag, option
+from nunatak.decoding.config import READS, Method
+from nunatak.recipe.icefall.train_flags import give
+
+logger = logging.getLogger(__name__)
+
+_NO_LM = {"lm_scale": 0.0, "length_bonus": 0.0}
+# Each of icefall's names stands for one of our methods, with some defaults of icefall's.
+_METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name: (name, {}) for name in typing.get_args(Method)},
+    "ctc-greedy-search": ("ctc-decoding", {}),
+    "ctc-prefix-beam-search": ("ctc-beam-search", _NO_LM | {"beam_size": 4}),
+    "attention-decoder-rescoring-no-ngram": ("attention-decoder", _NO_LM),
+    "attention-decoder-rescoring-with-ngram": ("attention-decoder", {}),
+    "ctc-prefix-beam-search-attention-decoder-rescoring": (
+        "attention-decoder",
+        _NO_LM | {"beam_size": 8},
+    ),
+}
+_NO_NEURAL_LM = "Neural language models are not used. Give an n-gram with --lm."
+DECODE_ADVICE = {
+    **dict.fromkeys(
+        ("nnlm_type", "nnlm_scale", "use_shallow_fusion", "lm_type", "backoff_id", "tokens_ngram"),
+        _NO_NEURAL_LM,
+    ),
+    **dict.fromkeys(("lodr_ngram", "lodr_lm_scale"), _NO_NEURAL_LM),
+    **dict.fromkeys(
+        ("beam", "ngram_lm_scale", "max_contexts", "max_states", "max_sym_per_frame"),
+        "A transducer has only greedy_search, with one token a frame. Leave it out.",
+    ),
+    "context_file": "Give --hotwords FILE, with --method ctc-beam-search.",
+    "context_score": "Give --hotword-boost.",
+    "skip_scoring": "`nunatak transcribe` writes texts without scoring them.",
+    "num_decode_streams": "Live streams are not offered. --chunk-size simulates them.",
+}
+
+
+@dataclass(frozen=True)
+class IcefallDecodeFlags:
+    """icefall's flags. Those for the model's sizes and heads are checked against the checkpoint."""
+
+    decoding_method: str | None = option(
+        None, "This is --method, and also takes icefall's names, such as ctc-greedy-search."
+    )
+    hlg_scale: float | None = option(
+        None, "This is --lm-scale, for 1best and nbest.", at_least=0, at_most=100
+    )
+
+
+@dataclass(frozen=True)
+class TransducerFlags:
+    """The sizes of an imported transducer, which icefall repeats at decoding."""
+
+    decoder_dim: int | None = option(None, "The width of the predictor.", at_least=1)
+    joiner_dim: int | None = option(None, "The width of the joiner.", at_least=1)
+
+
+def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
+    """Replace icefall's flags by ours."""
+    name, hlg_scale = flags.pop("decoding_method", None), flags.pop("hlg_scale", None)
+    if name in _METHODS:
+        method, defaults = _METHODS[name]
+        give(flags, "method", method, "decoding_method", faults)
+        flags.update(defaults | flags)
+    elif name:
+        nearest = "greedy_search" if "_" in name else "ctc-beam-search"
+        faults.append(
+            f"--decoding-method {name} is not offered. The nearest is {nearest}, and "
+            "docs/from-icefall.md lists the others."
+        )
+        return
+    method = flags.get("method", "ctc-decoding")
+    idle = []
+    if hlg_scale is not None and method in ("1best", "nbest", "nbest-oracle"):
+        give(flags, "lm_scale", hlg_scale, "hlg_scale", faults)
+    elif hlg_scale is not None and name:
+        idle.append("hlg_scale")
+    elif hlg_scale is not None:
+        faults.append(f"--method {method} does not use --hlg-scale. See --lm-scale.")
+    # icefall's results loop over several methods with one set of flags.
+    if name and method in READS:
+        unread = [n for n in ("num_paths", "nbest_scale") if n in flags and n not in READS[method]]
+        for each in unread:
+            del flags[each]
+        idle += unread
+    if idle:
+        logger.warning("%s does not use %s.", name, " or ".join(map(flag, idle)))

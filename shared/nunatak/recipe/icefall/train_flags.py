@@ -1,0 +1,144 @@
+"""The flags of icefall's zipformer/train.py that are spelled or weighed otherwise here."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nunatak.config import flag, option, options_of
+from nunatak.models.config import ModelConfig
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
+from nunatak.tasks.config import LossConfig
+
+logger = logging.getLogger(__name__)
+
+# These are icefall's defaults.
+_CTC_LOSS_SCALE, _CR_WARMUP_STEPS, _EDEN_WARMUP_STEPS = 0.2, 2000, 500
+_NO_TRANSDUCER = "Transducers cannot be trained yet."
+TRANSDUCER_ADVICE = dict.fromkeys(
+    ("prune_range", "lm_scale", "am_scale", "simple_loss_scale", "decoder_dim", "joiner_dim"),
+    f"{_NO_TRANSDUCER} Leave it out, and give --use-transducer 0 --use-ctc 1.",
+)
+
+
+@dataclass(frozen=True)
+class IcefallModelFlags:
+    """icefall's flags for the heads. A config takes the flags that they stand for."""
+
+    use_ctc: bool | None = option(None, "This must be true, as every model has a CTC output.")
+    use_transducer: bool | None = option(None, "This must be false. See docs/from-icefall.md.")
+    use_attention_decoder: bool | None = option(
+        None, "Add an attention decoder, as --att-rate does."
+    )
+    use_cr_ctc: bool | None = option(
+        None, "This is --cr-ctc with icefall's ramp, and --cr-loss-scale as a share of the total."
+    )
+    ctc_loss_scale: float | None = option(
+        None, "Beside an attention decoder, this is 1 minus --att-rate.", at_least=0.01, at_most=1
+    )
+    attention_decoder_loss_scale: float | None = option(
+        None, "This is --att-rate.", at_least=0.01, at_most=0.99
+    )
+    attention_decoder_num_layers: int | None = option(
+        None, "This is --num-decoder-layers.", at_least=1
+    )
+    context_size: int | None = option(None, "This is for a transducer alone.", at_least=1)
+    bpe_model: Path | None = option(None, "This is --tokenizer, for a SentencePiece model.")
+
+
+@dataclass(frozen=True)
+class IcefallTrainingFlags:
+    """icefall's flags for the rate and the arithmetic."""
+
+    base_lr: float | None = option(
+        None, "This is --lr, with --optimizer scaled-adam and --schedule eden.", at_least=0
+    )
+    use_fp16: bool | None = option(None, "True is --precision auto, and false is fp32.")
+    use_bf16: bool | None = option(None, "True is --precision bf16.")
+
+
+def give(flags: dict[str, Any], name: str, value: Any, source: str, faults: list[str]) -> None:
+    """Set our flag `name` for icefall's flag `source`, unless the user gave it another value."""
+    if flags.setdefault(name, value) != value:
+        faults.append(f"{flag(source)} and {flag(name)} disagree. Leave one of them out.")
+
+
+def translate_train_flags(flags: dict[str, Any], faults: list[str]) -> None:
+    """Replace icefall's flags by ours."""
+    theirs = {name: flags.pop(name, None) for name in options_of([IcefallModelFlags])}
+    _translate_heads(IcefallModelFlags(**theirs), flags, faults)
+    theirs = {name: flags.pop(name, None) for name in options_of([IcefallTrainingFlags])}
+    _translate_training(IcefallTrainingFlags(**theirs), flags, faults)
+    only_zipformer = options_of([ZipformerConfig]).keys() - options_of([ModelConfig]).keys()
+    if only_zipformer & flags.keys() and not flags.keys() & {"init_from", "encoder"}:
+        if flags.get("causal") is False and only_zipformer & flags.keys() == {"causal"}:
+            del flags["causal"]  # No other encoder is causal either.
+        else:
+            flags["encoder"] = "zipformer"
+
+
+def _translate_heads(theirs: IcefallModelFlags, flags: dict[str, Any], faults: list[str]) -> None:
+    if theirs.use_transducer:
+        faults.append(
+            f"--use-transducer 1, which is icefall's default: {_NO_TRANSDUCER} Give "
+            "--use-transducer 0 --use-ctc 1, and --use-cr-ctc 1 for icefall's best CTC model."
+        )
+    else:
+        if theirs.use_ctc is False:
+            faults.append("--use-ctc 0 leaves the model without an output. Give --use-ctc 1.")
+        if theirs.context_size is not None:
+            logger.warning("As in icefall, --context-size does nothing without a transducer.")
+        _translate_weights(theirs, flags, faults)
+    if theirs.use_cr_ctc is not None:
+        give(flags, "cr_ctc", theirs.use_cr_ctc, "use_cr_ctc", faults)
+    if theirs.use_cr_ctc:
+        # icefall turns the loader's masks off, because CR-CTC masks each of its views itself.
+        flags["enable_spec_aug"] = True
+        flags.setdefault("cr_warmup_steps", _CR_WARMUP_STEPS)
+        scale = flags.get("cr_loss_scale", LossConfig.cr_loss_scale)
+        flags["cr_loss_scale"] = round(scale / (1 - flags.get("att_rate", 0)), 9)
+    if theirs.attention_decoder_num_layers:
+        layers = theirs.attention_decoder_num_layers
+        give(flags, "num_decoder_layers", layers, "attention_decoder_num_layers", faults)
+    if theirs.bpe_model:
+        give(flags, "tokenizer", str(theirs.bpe_model), "bpe_model", faults)
+
+
+def _translate_weights(theirs: IcefallModelFlags, flags: dict[str, Any], faults: list[str]) -> None:
+    ctc, attention = theirs.ctc_loss_scale, theirs.attention_decoder_loss_scale
+    if theirs.use_attention_decoder:
+        rate = attention or flags.get("att_rate") or round(1 - (ctc or _CTC_LOSS_SCALE), 9)
+        if not rate or (ctc and not math.isclose(ctc + rate, 1)):
+            faults.append(
+                "--ctc-loss-scale and --attention-decoder-loss-scale must add up to 1, as in "
+                "icefall. Change one, or leave one out."
+            )
+        give(flags, "att_rate", rate, "attention_decoder_loss_scale", faults)
+        return
+    if theirs.use_attention_decoder is False:
+        give(flags, "att_rate", 0.0, "use_attention_decoder", faults)
+    for name, value in (("ctc_loss_scale", ctc), ("attention_decoder_loss_scale", attention)):
+        if value not in (None, 1):
+            faults.append(
+                f"{flag(name)} weighs one loss against another, and CTC's is the only one. Leave "
+                "it out, or give --use-attention-decoder 1."
+            )
+
+
+def _translate_training(
+    theirs: IcefallTrainingFlags, flags: dict[str, Any], faults: list[str]
+) -> None:
+    if theirs.base_lr is not None:
+        give(flags, "lr", theirs.base_lr, "base_lr", faults)
+        flags.setdefault("optimizer", "scaled-adam")
+    implies_eden = theirs.base_lr is not None or flags.keys() & {"lr_batches", "lr_epochs"}
+    if implies_eden and "schedule" not in flags:
+        flags["schedule"] = "eden"
+        flags.setdefault("warmup_steps", _EDEN_WARMUP_STEPS)
+    if theirs.use_fp16 and theirs.use_bf16:
+        faults.append("--use-fp16 1 and --use-bf16 1 exclude each other. Leave one of them out.")
+    elif theirs.use_bf16:
+        give(flags, "precision", "bf16", "use_bf16", faults)
+    elif theirs.use_fp16 is not None:
+        give(flags, "precision", "auto" if theirs.use_fp16 else "fp32", "use_fp16", faults)

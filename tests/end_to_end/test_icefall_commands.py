@@ -1,0 +1,85 @@
+"""The flags of the Zipformer commands in icefall's LibriSpeech and AISHELL results."""
+
+import sys
+
+import pytest
+import yaml
+
+from helpers import RECIPE, ROOT, last_checkpoint, refused, run
+from nunatak.files import read_records
+
+AISHELL = ROOT / "egs/aishell/ASR"
+COMMON = "--world-size 2 --num-epochs 50 --start-epoch 1 --use-fp16 1 --master-port 12345"
+CTC = "--use-ctc 1 --use-transducer 0"
+CR_CTC = f"{CTC} --use-cr-ctc 1 --enable-spec-aug 0"
+SMALL = (
+    "--num-encoder-layers 1,1,1,1,1,1 --feedforward-dim 16,16,16,16,16,16 --encoder-dim "
+    "8,8,16,16,8,8 --encoder-unmasked-dim 8,8,8,8,8,8 --attention-decoder-dim 16 "
+    "--attention-decoder-attention-dim 16 --attention-decoder-feedforward-dim 16 "
+    "--attention-decoder-num-layers 1"
+)
+
+
+def command(recipe, script, work, flags):
+    return [sys.executable, recipe / "zipformer" / script, "--work-dir", work, *flags.split()]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "wanted"),
+    [
+        (
+            RECIPE,
+            f"{CR_CTC} --use-attention-decoder 0 --base-lr 0.04 --cr-loss-scale 0.2 "
+            "--time-mask-ratio 2.5 --full-libri 1 --max-duration 850",
+            {"lr": 0.04, "cr-loss-scale": 0.2, "cr-warmup-steps": 2000, "att-rate": 0},
+        ),
+        (
+            RECIPE,
+            f"{CR_CTC} --use-attention-decoder 1 --ctc-loss-scale 0.1 --cr-loss-scale 0.02 "
+            "--attention-decoder-loss-scale 0.9",
+            {"lr": 0.045, "cr-loss-scale": 0.2, "att-rate": 0.9, "enable-spec-aug": True},
+        ),
+        (
+            AISHELL,
+            f"{CR_CTC} --context-size 1 --enable-musan 0 --enable-musan 0 --base-lr 0.045 "
+            "--lr-batches 7500 --lr-epochs 18 --spec-aug-time-warp-factor 20",
+            {"lr-epochs": 18, "warmup-start": 0.5, "passes-per-epoch": 3, "cr-ctc": True},
+        ),
+    ],
+)
+def test_training_flags_mean_what_they_do_there(tmp_path, recipe, flags, wanted):
+    output = run(*command(recipe, "train.py", tmp_path, f"{COMMON} {flags} --print-config"))
+    printed = yaml.safe_load(output.split("transducer.\n")[-1])
+    wanted |= {"encoder": "zipformer", "optimizer": "scaled-adam", "schedule": "eden"}
+    assert {name: printed[name] for name in wanted} == wanted
+
+
+def test_all_that_cannot_work_is_refused_at_once(tmp_path):
+    flags = "--prune-range 5 --inf-check 1 --use-fp16 1 --use-bf16 1"
+    output = refused(*command(RECIPE, "train.py", tmp_path, flags))
+    for named in ("--use-transducer 0 --use-ctc 1", "--prune-range", "--inf-check", "--use-bf16"):
+        assert named in output
+    flags = "--decoding-method fast_beam_search --max-states 8"
+    output = refused(*command(RECIPE, "decode.py", tmp_path, flags))
+    assert "The nearest is greedy_search" in output and "--max-states" in output
+
+
+def test_a_run_trains_and_decodes_with_its_sizes_repeated(work):
+    heads = f"{CTC} --use-cr-ctc 1 --use-attention-decoder 1 {SMALL} --max-duration 60"
+    heads += f" --bpe-model {work}/data/lang_bpe_80/bpe.model --num-workers 0"
+    training = "--num-epochs 2 --average-period 1 --enable-spec-aug 0 --use-fp16 1"
+    training += " --subsampling-channels 4 --num-buckets 2 --tensorboard 0"
+    run(*command(RECIPE, "train.py", work, f"{heads} {training}"), cwd=work)
+    assert last_checkpoint(work / "zipformer/exp")["epochs_done"] == 2
+
+    decoding = f"{heads} --epoch 2 --avg 1 --causal 0 --num-paths 3 --test-sets test-clean"
+    for method in ("ctc-greedy-search", "attention-decoder-rescoring-no-ngram"):
+        run(
+            *command(RECIPE, "ctc_decode.py", work, f"{decoding} --decoding-method {method}"),
+            cwd=work,
+        )
+    results = read_records(work / "zipformer/exp/results.jsonl")
+    assert [result["method"] for result in results] == ["ctc-decoding", "attention-decoder"]
+
+    output = refused(*command(RECIPE, "ctc_decode.py", work, "--num-heads 2 --causal 1"), cwd=work)
+    assert "--num-heads is 2" in output and "--causal is true" in output

@@ -1,0 +1,118 @@
+#!/usr/bin/env python3
+"""Compare our Zipformer with the one in an icefall checkout, whose code is imported and run.
+
+  tools/compare_zipformer.py CHECKOUT outputs
+  tools/compare_zipformer.py CHECKOUT train --work-dir W --encoder zipformer [FLAGS]
+
+`outputs` imports random weights of the medium size, and compares the outputs on single utterances.
+`train` is LibriSpeech's train.py with icefall's encoder in place of ours. The same flags then give
+both encoders the same cuts, steps and optimiser.
+"""
+
+import functools
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from icefall_zipformer import IcefallZipformer
+
+import nunatak
+from nunatak.batching.batch import Batch
+from nunatak.errors import report_errors
+from nunatak.models.encoders.zipformer.config import ZipformerConfig
+from nunatak.pretrained.icefall.checkpoint import import_checkpoint
+from nunatak.pretrained.icefall.config import ImportConfig
+from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.tasks.base import Evaluation
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+
+TOLERANCE, VOCABULARY, BINS = 1e-3, 500, 80
+FRAMES = (9, 40, 333, 1002)
+_SHORTEST_INPUT = 9  # icefall's front end cannot take fewer frames.
+
+
+@torch.no_grad()
+def compare_outputs(checkout: Path, config: ZipformerConfig, folder: Path) -> float:
+    """Return the largest difference in the encoder's output or in a log-probability."""
+    torch.manual_seed(0)
+    theirs = IcefallZipformer(config, BINS, str(checkout)).eval()
+    output = torch.nn.Linear(theirs.dim, VOCABULARY)
+    for parameter in theirs.parameters():  # Many start at zero, which would hide a mistake.
+        parameter.add_(0.02 * torch.randn_like(parameter))
+    weights = theirs.state_dict() | output.state_dict(prefix="ctc_output.1.")
+    torch.save({"model": weights}, folder / "pretrained.pt")
+    symbols = [*SPECIAL_SYMBOLS, *(chr(ord("一") + n) for n in range(VOCABULARY))][:VOCABULARY]
+    lines = [f"{symbol} {number}\n" for number, symbol in enumerate(symbols)]
+    (folder / "tokens.txt").write_text("".join(lines), encoding="utf-8")
+    ours = import_checkpoint(folder / "pretrained.pt", folder, ImportConfig()).model.eval()
+    if config.causal:
+        ours.encoder.limit_context(*config.chunk_size, *config.left_context_frames)  # type: ignore[union-attr, operator]
+
+    differences = []
+    for frames in FRAMES:
+        features, lengths = 3 * torch.randn(1, frames, BINS) - 5, torch.tensor([frames])
+        hidden, found = theirs(features, lengths)[0], ours(features, lengths)
+        differences.append((found.hidden - hidden).abs().max())
+        differences.append((found.log_probs - output(hidden).log_softmax(dim=-1)).abs().max())
+    counts = [sum(p.numel() for p in model.parameters()) for model in (theirs, output, ours)]
+    largest = float(torch.stack(differences).max())
+    print(
+        f"causal={config.causal}: icefall has {counts[0] + counts[1]:,} parameters and ours "
+        f"{counts[2]:,}. The largest difference is {largest:.1e}."
+    )
+    return largest
+
+
+class WithLongFillers(nunatak.AsrTask):
+    """A filler has one frame, which is too few for icefall. It weighs nothing at any length."""
+
+    def _padded(self, batch: Batch) -> Batch:
+        missing = max(0, _SHORTEST_INPUT - batch.features.size(1))
+        return replace(
+            batch,
+            features=torch.nn.functional.pad(batch.features, (0, 0, 0, missing)),
+            feature_lengths=batch.feature_lengths.clamp(min=_SHORTEST_INPUT),
+        )
+
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        return super().forward(self._padded(batch))
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        return super().evaluate(self._padded(batch))
+
+
+def build(checkout: Path, run: nunatak.Run) -> nunatak.Trainer:
+    corpus = nunatak.AsrCorpus(run)
+    run.options_read.add("encoder")
+    encoder = IcefallZipformer(run[ZipformerConfig], corpus.features.num_mel_bins, str(checkout))
+    heads, loss = run[nunatak.HeadsConfig], run[nunatak.LossConfig]
+    task = WithLongFillers(encoder, corpus.tokenizers(encoder), corpus.features, heads, loss)
+    data = nunatak.PlannedData(
+        corpus.train_sources(), corpus.valid_cuts, corpus.transforms(), task, run
+    )
+    optimizer = nunatak.make_optimizer(task, run[nunatak.OptimizerConfig])
+    return nunatak.Trainer(
+        task, data, optimizer, nunatak.Schedule(run[nunatak.ScheduleConfig]), run
+    )
+
+
+def main() -> None:
+    if len(sys.argv) < 3 or sys.argv[2] not in ("outputs", "train"):
+        print(__doc__)
+        sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
+    checkout = Path(sys.argv[1]).resolve()
+    if sys.argv[2] == "train":
+        module = load_datamodule(find_recipe("librispeech"))
+        nunatak.train_main(module, __doc__, sys.argv[3:], build=functools.partial(build, checkout))
+    causal = ZipformerConfig(causal=True, chunk_size=(16,), left_context_frames=(64,))
+    with tempfile.TemporaryDirectory() as folder:
+        found = [compare_outputs(checkout, c, Path(folder)) for c in (ZipformerConfig(), causal)]
+    if not max(found) < TOLERANCE:
+        sys.exit(f"error: the outputs differ by more than {TOLERANCE}.")
+
+
+if __name__ == "__main__":
+    with report_errors():
+        main()

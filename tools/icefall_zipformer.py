@@ -1,0 +1,155 @@
+"""icefall's own Zipformer from a checkout, as a peer for benchmarks and comparisons.
+
+It needs no k2. k2 computes each Swoosh activation in one kernel, so the stand-ins here are compiled
+into one kernel each too. Otherwise icefall would look slower than it is.
+"""
+
+import functools
+import importlib.util
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import nunatak
+from nunatak.errors import UserError
+from nunatak.models.base import Lengths
+from nunatak.models.encoders.base import AfterLayer
+from nunatak.models.encoders.zipformer.config import PER_STACK, ZipformerConfig
+from nunatak.models.layers import length_mask
+
+RECIPE = "egs/librispeech/ASR/zipformer"
+MODULES = ("encoder_interface", "scaling", "subsampling", "zipformer", "optim")
+_SCHEDULE_STEPS = 20_000  # icefall's regularisers relax over so many steps.
+
+
+def _swoosh(x: Tensor, shift: float, offset: float) -> tuple[Tensor]:
+    return (nn.functional.softplus(x - shift) - 0.08 * x - offset,)
+
+
+def _swoosh_and_derivative(x: Tensor, shift: float, offset: float) -> tuple[Tensor, Tensor]:
+    return _swoosh(x, shift, offset)[0], torch.sigmoid(x - shift) - 0.08
+
+
+def _as_one_kernel(function: Callable[..., Any], *constants: float) -> Callable[..., Any]:
+    """The kernel runs over the input's memory in order, so one compilation serves all shapes."""
+    compiled = torch.compile(lambda flat: function(flat, *constants), dynamic=True)
+
+    def call(x: Tensor) -> tuple[Tensor, ...]:
+        order = sorted(range(x.dim()), key=x.stride, reverse=True)
+        in_order = x.detach().permute(order)
+        back = [order.index(axis) for axis in range(x.dim())]
+        with torch.no_grad():
+            results = compiled(in_order.flatten().detach())
+        return tuple(each.view(in_order.shape).permute(back) for each in results)
+
+    return call
+
+
+class _WithDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Callable[[Tensor], tuple[Tensor, ...]]) -> Tensor:
+        y, derivative = kernel(x)
+        ctx.save_for_backward(derivative)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.saved_tensors[0], None
+
+
+def _k2_stand_in() -> SimpleNamespace:
+    torch._dynamo.config.specialize_float = True
+    torch._dynamo.config.recompile_limit = 64
+    functions: dict[str, Callable[..., Any]] = {}
+    for name, constants in (("swoosh_l", (4.0, 0.035)), ("swoosh_r", (1.0, 0.313261687))):
+        forward = _as_one_kernel(_swoosh, *constants)
+        both = _as_one_kernel(_swoosh_and_derivative, *constants)
+        functions[name] = lambda x, both=both: _WithDerivative.apply(x, both)
+        functions[f"{name}_forward"] = lambda x, forward=forward: forward(x)[0]
+        functions[f"{name}_forward_and_deriv"] = both
+    return SimpleNamespace(**functions)
+
+
+@functools.cache
+def import_zipformer(checkout: Path) -> dict[str, ModuleType]:
+    """Run the checkout's modules, and return them by name."""
+    sys.dont_write_bytecode = True  # The checkout is the user's, so nothing is written there.
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    logging.getLogger().addHandler(logging.NullHandler())  # Its modules log to the root logger.
+    autocast = functools.partial(torch.autocast, "cuda" if torch.cuda.is_available() else "cpu")
+    stand_ins: dict[str, Any] = {"icefall.utils": SimpleNamespace(torch_autocast=autocast)}
+    if not importlib.util.find_spec("k2"):
+        stand_ins["k2"] = _k2_stand_in()
+    sys.modules.update(stand_ins)
+    for name in MODULES:
+        if not (path := checkout / RECIPE / f"{name}.py").is_file():
+            raise UserError(f"{path} is missing. Give the root of a checkout of icefall.")
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    for name in stand_ins:
+        del sys.modules[name]
+    return {name: sys.modules[name] for name in MODULES}
+
+
+class IcefallZipformer(nunatak.Encoder):
+    """icefall's front end and encoder, under the names that they have in its checkpoints."""
+
+    Config = ZipformerConfig
+
+    def __init__(self, config: ZipformerConfig, num_features: int, checkout: str) -> None:
+        super().__init__(config, dim=max(config.encoder_dim))
+        modules, self._checkout = import_zipformer(Path(checkout)), checkout
+        schedule = modules["scaling"].ScheduledFloat((0.0, 0.3), (_SCHEDULE_STEPS, 0.1))
+        self.encoder_embed = modules["subsampling"].Conv2dSubsampling(
+            num_features,
+            config.encoder_dim[0],
+            layer2_channels=max(config.subsampling_channels // 4, 8),
+            layer3_channels=config.subsampling_channels,
+            dropout=schedule,
+        )
+        self.encoder = modules["zipformer"].Zipformer2(
+            downsampling_factor=config.downsampling_factor,
+            **{name: tuple(getattr(stack, name) for stack in config.stacks) for name in PER_STACK},
+            pos_dim=config.pos_dim,
+            dropout=schedule,
+            warmup_batches=4000.0,
+            causal=config.causal,
+            chunk_size=config.chunk_size,
+            left_context_frames=config.left_context_frames,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {"checkout": self._checkout}
+
+    def set_batch_count(self, count: float) -> None:
+        """icefall's schedules follow this number, which its train.py sets every ten steps."""
+        for module in self.modules():
+            if hasattr(module, "batch_count"):
+                module.batch_count = count  # type: ignore[assignment]
+
+    def follow_training(self, step: Tensor, step_seconds: float) -> None:
+        """Its schedules run at the pace that --regularizer-steps and --ref-duration give ours."""
+        steps = float(step) * (step_seconds / (self.config.ref_duration or step_seconds))
+        self.set_batch_count(steps * _SCHEDULE_STEPS / max(self.config.regularizer_steps, 1))
+
+    def output_lengths(self, lengths: Lengths) -> Lengths:
+        return ((lengths - 7) // 2 + 1) // 2
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, after_layer: AfterLayer | None = None
+    ) -> tuple[Tensor, Tensor]:
+        frames = features.size(1)
+        x, inner_lengths = self.encoder_embed(features[:, : int(lengths.max())], lengths)
+        is_padding = ~length_mask(inner_lengths, x.size(1))
+        x, output_lengths = self.encoder(x.transpose(0, 1), inner_lengths, is_padding)
+        missing = self.output_lengths(frames) - len(x)
+        return nn.functional.pad(x.transpose(0, 1), (0, 0, 0, missing)), output_lengths
