@@ -54,13 +54,22 @@ def make_batch(shape, seed, cuts=None, tokens=None, inner_levels=0):
 
 
 def make_stepper(
-    task, device="cpu", precision="fp32", cuda_graphs=False, compile=False, kernels=()
+    task,
+    device="cpu",
+    precision="fp32",
+    cuda_graphs=False,
+    compile=False,
+    kernels=(),
+    optimizer="sgd",
 ):
-    """A stepper that takes the paths with no trial. A graph brings the loss's kernel with it."""
+    """A stepper that takes the paths with no trial. A graph brings the loss's kernel with it.
+
+    The optimiser is SGD unless a test names one, because Adam magnifies rounding.
+    """
     taken = [*kernels, *(["ctc", GRAPHS] if cuda_graphs else []), *([COMPILE] if compile else [])]
     stepper = Stepper(
         task,
-        make_optimizer(task, OptimizerConfig(optimizer="sgd", lr=1)),  # Adam magnifies rounding.
+        make_optimizer(task, OptimizerConfig(optimizer=optimizer, lr=1)),
         Group(Placement(), torch.device(device)),
         precision=PrecisionConfig(precision),
         paths=FastPaths(taken=tuple(taken)),

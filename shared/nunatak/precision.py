@@ -39,3 +39,12 @@ class PrecisionConfig:
         if not self.uses_bf16(device):
             return nullcontext()
         return torch.autocast(device.type, torch.bfloat16)
+
+
+def without_autocast(device: "torch.device") -> AbstractContextManager[Any]:
+    """Within this, each operation keeps the format of its inputs."""
+    import torch
+
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)

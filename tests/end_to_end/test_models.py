@@ -160,7 +160,7 @@ def test_a_faulty_user_model_is_explained(work, old, new, message):
         ("--model deepspeech2 --att-rate 0.3", "--att-rate does not apply"),
         ("--model deepspeech --tokenizer 60", "trains on characters"),
         ("--model sc_ctc --num-encoder-layers 2 --inter-tokenizers char", "does not apply"),
-        ("--model inter_ctc", "--num-encoder-layers 2 or more"),
+        ("--model inter_ctc", "a Conformer of two layers or more"),
         ("--model sc_ctc --num-encoder-layers 3 --inter-layers 3", "stay below"),
         ("--model hc_ctc --num-encoder-layers 2 --inter-tokenizers char,40", "2 for 1 inner"),
         ("--cr-ctc true --enable-spec-aug false", "by masking"),

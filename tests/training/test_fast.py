@@ -69,7 +69,9 @@ def test_a_step_reads_nothing_back(model, monkeypatch):
     )
     task = make_tts_task() if model == {"model": "tts"} else make_task(**model)
     batch = make_batch(SHAPES[0], 1, inner_levels=len(task.tokenizers) - 1)
-    stepper = make_stepper(task.to("meta"), "meta", cuda_graphs=True, kernels=["depthwise"])
+    stepper = make_stepper(
+        task.to("meta"), "meta", optimizer="scaled-adam", cuda_graphs=True, kernels=["depthwise"]
+    )
     assert len(replays) == len(SHAPES)
     figures = stepper.step([batch], [(1,)], task.counts(batch), 1)
     assert figures.is_meta and figures.shape == (len(task.loss_weights) + 1,)

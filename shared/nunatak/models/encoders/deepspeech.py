@@ -8,6 +8,7 @@ from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import DeepSpeech2Config, DeepSpeechConfig
 from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
 from nunatak.models.layers import FeatureNorm, length_mask
+from nunatak.precision import without_autocast
 
 CONTEXT_FRAMES = 9  # that Deep Speech's first layer sees on each side
 RELU_CEILING = 20.0
@@ -39,7 +40,7 @@ class BidirectionalRnn(nn.Module):
         times = torch.arange(x.size(1), device=x.device)
         mirrored = torch.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
         mirrored = mirrored[:, :, None].expand_as(x)
-        with torch.autocast(x.device.type, enabled=False):  # rounding adds up along a recurrence
+        with without_autocast(x.device):  # rounding adds up along a recurrence
             x = x.float()
             backward = self.backwards(x.gather(1, mirrored))[0].gather(1, mirrored)
             return self.forwards(x)[0] + backward

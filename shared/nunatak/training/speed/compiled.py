@@ -57,7 +57,7 @@ class CompiledParts:
         # Validation, and a filler's single row, would each cost a compilation of their own.
         is_one_row = bool(inputs) and isinstance(inputs[0], Tensor) and len(inputs[0]) == 1
         if part.training and not is_one_row:
-            if getattr(part, "is_compiled", False) and inputs[0].dim() == 3:
+            if getattr(part, "is_compiled", False) and inputs[0].dim() > 2:
                 # Inductor cannot order a convolution's strides if the number of bins is a symbol.
                 torch._dynamo.mark_static(inputs[0], 2)
             try:

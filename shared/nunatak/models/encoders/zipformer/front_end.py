@@ -23,6 +23,9 @@ def subsampled_lengths(lengths: Lengths) -> Lengths:
 class ConvNeXt(nn.Module):
     """A residual block of a wide depthwise convolution and two pointwise ones."""
 
+    # This is most of the front end's work. Inductor fails on the whole front end's symbolic sizes.
+    is_compiled = True
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.depthwise = nn.Conv2d(channels, channels, 7, padding=3, groups=channels)
@@ -40,8 +43,6 @@ class ConvNeXt(nn.Module):
 
 class FrontEnd(nn.Module):
     """Three convolutions and a ConvNeXt block over time and frequency, and a projection."""
-
-    is_compiled = True
 
     def __init__(self, bins: int, channels: int, dim: int) -> None:
         super().__init__()
