@@ -160,8 +160,8 @@ def test_lm_text_is_split_by_script(tokenizer, tmp_path):
 @pytest.mark.parametrize("path", ["..A......A..天.", "..天......่..天."])
 def test_a_seam_takes_a_shorter_pause_rather_than_part_a_word(space, path):
     tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, "A", "天", "่", *space])
-    outputs = torch.eye(tokenizer.vocab_size)[[".__A天่".index(c) for c in path]]
-    assert find_seam(outputs, outputs, tokenizer) == 11
+    tokens = torch.tensor([".__A天่".index(c) for c in path])
+    assert find_seam(tokens, tokens, tokenizer) == 11
 
 
 def test_texts_are_joined_across_seams():

@@ -146,12 +146,14 @@ def test_an_empty_lattice_is_flagged(decode, trained_copy, tmp_path, capsys):
     (tmp_path / "lm.arpa").write_text(
         f"\\data\\\nngram 1=3\n\\1-grams:\n-99 <s>\n-1 </s>\n-1 {long_word}\n\\end\\\n"
     )
-    state = load_checkpoint(trained_copy / "exp/best-valid-loss.pt")
+    state = load_checkpoint(trained_copy / "exp/best-valid-error.pt")
     state["model"]["output.bias"][BLANK_ID] -= 30  # the empty sentence falls out of the beam
-    save_checkpoint(trained_copy / "exp/best-valid-loss.pt", state)
-    result, rows = decode("--method", "1best", "--lm", tmp_path / "lm.arpa", "--lm-scale", 0.5)
+    save_checkpoint(trained_copy / "exp/best-valid-error.pt", state)
+    plain = ["--use-averaged-model", "false"]
+    graph = ["--method", "1best", "--lm", tmp_path / "lm.arpa", "--lm-scale", 0.5]
+    result, rows = decode(*plain, *graph)
     assert result["fallbacks"] and "fell back to greedy" in capsys.readouterr().out
-    greedy = {row.id: row for row in decode()[1]}
+    greedy = {row.id: row for row in decode(*plain)[1]}
     assert all(row == greedy[row.id] for row in rows if row.id in result["fallbacks"])
 
 

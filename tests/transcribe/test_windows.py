@@ -51,20 +51,20 @@ def test_an_array_that_is_not_audio_is_refused(array, rate):
         list(array_windows(array, rate, Windowing(16000, 30, 24)))
 
 
-def outputs(path):
+def best_tokens(path):
     ids = [{".": 0, "A": 3, "B": 4, " ": 5}[c] for c in path]
-    return torch.eye(TOKENIZER.vocab_size)[ids]
+    return torch.tensor(ids, dtype=torch.long)
 
 
 def test_the_seam_is_between_words_where_both_windows_pause():
     earlier = "AB...A......B.. ..A..B.A"
     later = "..A...A.....B... .A..B.A"  # the longer pause is inside a word
-    assert 13 <= find_seam(outputs(earlier), outputs(later), TOKENIZER) <= 16
+    assert 13 <= find_seam(best_tokens(earlier), best_tokens(later), TOKENIZER) <= 16
 
 
 def test_with_no_pause_the_seam_is_in_the_middle():
-    assert find_seam(outputs("AB" * 6), outputs("BA" * 6), TOKENIZER) == 6
-    assert find_seam(outputs(""), outputs(""), TOKENIZER) == 0
+    assert find_seam(best_tokens("AB" * 6), best_tokens("BA" * 6), TOKENIZER) == 6
+    assert find_seam(best_tokens(""), best_tokens(""), TOKENIZER) == 0
 
 
 def test_formats():

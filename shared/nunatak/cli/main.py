@@ -21,7 +21,7 @@ COMMANDS = {
     "transcribe": "Turn audio files into text.",
     "synthesize": "Turn text into speech.",
     "export": "Write a model as ONNX or safetensors.",
-    "import-icefall": "Convert a checkpoint of icefall's conformer_ctc.",
+    "import-icefall": "Convert a checkpoint of icefall's zipformer or conformer_ctc.",
     "doctor": "Report devices, back ends and packages, and test the link between ranks.",
 }
 _SCRIPTS = {"prepare": "prepare.sh", "train": "train.py", "decode": "decode.py"}
