@@ -9,4 +9,6 @@ install_requirements "$NUNATAK_ROOT/.venv" requirements-dev.txt
 use_own_library
 # The tests start hundreds of processes, which should not each compile the library.
 .venv/bin/python -m compileall -q shared/nunatak
-exec .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
+# Many tests wait for a timeout or a scheduler, so one more process than cores keeps all cores busy.
+processes=$(($(env -u OMP_NUM_THREADS nproc) + 1))
+exec .venv/bin/python -m pytest -q --numprocesses "$processes" --maxprocesses 8 --dist worksteal "$@"

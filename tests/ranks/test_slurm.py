@@ -91,7 +91,7 @@ def slurm(need, tmp_path_factory):
 
 # A task's torch sees the cards that Slurm shows it. The script prints the one that it takes.
 PICK_GPU = """
-import os, types, torch
+import datetime, os, types, torch
 from nunatak import dist
 from nunatak.errors import UserError
 from nunatak.ranks.roll_call import roll_call
@@ -103,6 +103,7 @@ init = torch.distributed.init_process_group
 torch.distributed.init_process_group = lambda backend, **options: init("gloo", **options)
 placement = dist.find_placement()
 store, device = roll_call(placement, 100), dist.pick_device(placement)
+store.set_timeout(datetime.timedelta(seconds=5))  # No watchdog is here to end a wait for a peer.
 try:
     dist.init_group(placement, device, store, 5)
     print(f"took card {cards[device.index]} of {len(cards)}")

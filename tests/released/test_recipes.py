@@ -18,6 +18,8 @@ from released.scripts import RECIPES, help_commands, help_text, listed_flags, ru
 pytestmark = pytest.mark.usefixtures("stored")
 
 ASR_FLAGS = ["--config", "asr.yaml", "--work-dir", "new"]
+# The release had these off. No config names them, and they change a run's speed but not its model.
+FAST_PATHS = dict.fromkeys(("compile", "cuda-graphs", "overlap-copies"), "auto")
 
 
 def clips():
@@ -77,7 +79,7 @@ def test_the_configs_of_a_copy_have_the_released_values(recipe, expected):
     for config in configs:
         flags = ["--config", config.stem, "--print-config"]
         printed = yaml.safe_load(run_script(Path("egs", recipe, "train.py"), *flags))
-        wanted = expected["configs"][str(config)]
+        wanted = expected["configs"][str(config)] | FAST_PATHS
         assert {key: printed.get(key, "missing") for key in wanted} == wanted, config
 
 

@@ -25,6 +25,7 @@ def test_max_steps_runs_across_epochs_and_writes_the_promised_files(work):
         "epoch-2.pt",
         "checkpoint-24.pt",
         "checkpoint-25.pt",
+        "best-valid-error.pt",
         "best-valid-loss.pt",
     }
     assert {path.name for path in exp.glob("*.pt")} - {"epoch-3.pt"} == names

@@ -282,7 +282,10 @@ class Trainer:
         if self._last_step == math.inf and self._group.is_leader:
             # Only after a step is it known how much state an optimiser keeps.
             epochs = step.epoch + (last - epoch_end) // step.epoch_steps
-            announce_disk_use(self._folder, self._state.gather(), config, steps=last, epochs=epochs)
+            state = self._state.gather()
+            if self._average:  # It has no sample yet, but every later checkpoint will hold it.
+                state["average"] = self._average.state_dict()
+            announce_disk_use(self._folder, state, config, steps=last, epochs=epochs)
         self._last_step = last
         return last
 
