@@ -11,6 +11,7 @@ from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.logs import log_to_terminal
 from nunatak.recipe.find import find_recipe
+from nunatak.startup import heavy_imports
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ def main(argv: Sequence[str]) -> int:
     if folder.is_file() or folder.suffix in (".onnx", ".safetensors"):
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
     # These bring torch, for which --help must not wait.
-    from nunatak.checkpoints.select import choose_checkpoint
-    from nunatak.export.folder import export_model
-    from nunatak.pretrained.huggingface import local_checkpoint
+    with heavy_imports():
+        from nunatak.checkpoints.select import choose_checkpoint
+        from nunatak.export.folder import export_model
+        from nunatak.pretrained.huggingface import local_checkpoint
 
     remembered = WorkDir(config.work_dir).remembered().get("recipe")
     recipe = (

@@ -12,6 +12,7 @@ from nunatak.config import Parser, from_values
 from nunatak.errors import UserError
 from nunatak.logs import log_to_terminal
 from nunatak.pretrained.icefall.config import ImportConfig
+from nunatak.startup import heavy_imports
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,10 @@ def main(argv: Sequence[str]) -> int:
     if config.output is None:
         raise UserError("give --output FILE, the checkpoint to write.")
     # These bring torch, for which --help must not wait.
-    from nunatak.checkpoints.file import save_checkpoint
-    from nunatak.pretrained.icefall.checkpoint import import_checkpoint
-    from nunatak.pretrained.icefall.repository import find_files
+    with heavy_imports():
+        from nunatak.checkpoints.file import save_checkpoint
+        from nunatak.pretrained.icefall.checkpoint import import_checkpoint
+        from nunatak.pretrained.icefall.repository import find_files
 
     path, lang_dir = find_files(flags["source"].expanduser(), config.lang_dir)
     if config.output.is_dir() or config.output.resolve() == path.resolve():

@@ -9,6 +9,7 @@ from nunatak.errors import UserError
 from nunatak.logs import log_to_terminal
 from nunatak.recipe.scripts import synthesize_main as synthesize_main  # Released recipes import it.
 from nunatak.recipe.tts_flags import check_synthesis_flags
+from nunatak.startup import heavy_imports
 from nunatak.synthesis.config import SynthesisConfig, TextConfig
 
 
@@ -29,8 +30,9 @@ def main(argv: Sequence[str]) -> int:
     if (checkpoint := settings[VoiceConfig].checkpoint) is None:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
     # These bring torch, for which --help must not wait.
-    from nunatak.synthesis.user_text import lines_to_speak, speak_lines
-    from nunatak.synthesis.voice import Voice
+    with heavy_imports():
+        from nunatak.synthesis.user_text import lines_to_speak, speak_lines
+        from nunatak.synthesis.voice import Voice
 
     text = settings[TextConfig]
     lines = lines_to_speak(text)

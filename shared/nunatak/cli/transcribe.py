@@ -17,6 +17,7 @@ from nunatak.config import Parser, from_values, option
 from nunatak.errors import UserError, user_message
 from nunatak.files import atomic_write, read_records
 from nunatak.logs import log_to_terminal, progress_bar
+from nunatak.startup import heavy_imports
 from nunatak.transcribe.config import RECOGNIZER_GROUPS
 from nunatak.transcribe.transcript import Transcript
 
@@ -51,7 +52,8 @@ def main(argv: Sequence[str]) -> int:
     if any(word.startswith("-") and not os.path.exists(word) for word in later if word != "--"):
         parser.read([word for word in argv if word.startswith("-") or word not in later])
     sources = [*flags.pop("audio"), *(word for word in later if word != "--")]
-    from nunatak.transcribe.recognizer import Recognizer, expand  # --help must not wait for torch.
+    with heavy_imports():
+        from nunatak.transcribe.recognizer import Recognizer, expand
 
     config = from_values(TranscribeConfig, flags)
     if config.checkpoint is None:

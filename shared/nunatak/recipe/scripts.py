@@ -21,6 +21,7 @@ from nunatak.recipe.decode_flags import DECODE_GROUPS, DECODE_SCRIPT
 from nunatak.recipe.find import recipe_folder
 from nunatak.recipe.flags import Flags
 from nunatak.run import Folders, Run
+from nunatak.startup import heavy_imports
 from nunatak.synthesis.config import SynthesisConfig, TextConfig
 
 if TYPE_CHECKING:
@@ -99,8 +100,9 @@ def train_main(
         words = list(sys.argv[1:] if argv is None else argv)
         parse = functools.partial(parse_train_flags, module, description, words, options)
         settings, flags = parse()
-        from nunatak.ranks.launch import launch
-        from nunatak.recipe.train import train
+        with heavy_imports():
+            from nunatak.ranks.launch import launch
+            from nunatak.recipe.train import train
 
         work = functools.partial(train, build=build, options=options)
         on_rank = functools.partial(_train_on_rank, work, module, settings, flags, parse)
@@ -122,8 +124,9 @@ def decode_main(
         log_to_terminal()
         others = [*train_options, *asr_flags.TRAIN_GROUPS]
         settings, flags = DECODE_SCRIPT.parse(module, description, argv, other_groups=others)
-        from nunatak.decoding.evaluate import evaluate
-        from nunatak.ranks.launch import launch
+        with heavy_imports():
+            from nunatak.decoding.evaluate import evaluate
+            from nunatak.ranks.launch import launch
 
         on_rank = functools.partial(_on_rank, evaluate, module, settings, flags)
         sys.exit(launch(on_rank, settings[LaunchConfig]))
@@ -143,11 +146,12 @@ def synthesize_main(
         settings, _ = tts_flags.SYNTHESIS_SCRIPT.parse(
             module, description, argv, other_groups=others
         )
-        from nunatak.checkpoints.select import choose_checkpoint
-        from nunatak.pretrained.huggingface import local_checkpoint
-        from nunatak.synthesis.held_out import speak_held_out
-        from nunatak.synthesis.user_text import lines_to_speak, speak_lines
-        from nunatak.synthesis.voice import Voice
+        with heavy_imports():
+            from nunatak.checkpoints.select import choose_checkpoint
+            from nunatak.pretrained.huggingface import local_checkpoint
+            from nunatak.synthesis.held_out import speak_held_out
+            from nunatak.synthesis.user_text import lines_to_speak, speak_lines
+            from nunatak.synthesis.voice import Voice
 
         text, recipe = settings[TextConfig], recipe_folder(module)
         if not text.is_given:
