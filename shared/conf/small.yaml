@@ -9,5 +9,6 @@ num-decoder-layers: 3
 num-epochs: 50
 max-duration: 300
 num-workers: 4
+optimizer: muon
 lr: 0.0015
 warmup-steps: 2000

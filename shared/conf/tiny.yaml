@@ -12,7 +12,8 @@ num-epochs: 7
 max-duration: 20
 num-buckets: 8
 num-workers: 0
-lr: 0.003
+optimizer: muon
+lr: 0.003 # This is for the other optimisers. Muon's rate is in tiny-muon.yaml.
 warmup-steps: 100
 spec-aug-freq-width: 10
 spec-aug-time-share: 0.05

@@ -78,11 +78,12 @@ def config_layers(
     """A config's layers, bases first, with `NAME-CHOICE.yaml` laid on top of each `NAME.yaml`.
 
     CHOICE is the value of --optimizer, then of --encoder and then of --model, from the flags or
-    else the config. With `keeps_adamw`, a shared config that chooses Muon gives AdamW instead.
+    else the config. With `keeps_adamw`, a shared config's default of Muon gives way to AdamW.
     """
     files = read_config(path, groups, conf_dir)
     for file, values in files.items():
-        if keeps_adamw and file.parent == SHARED_CONFIGS and values.get("optimizer") == "muon":
+        is_default = file.parent == SHARED_CONFIGS and not file.stem.endswith("-muon")
+        if keeps_adamw and is_default and values.get("optimizer") == "muon":
             values["optimizer"] = "adamw"
     chosen = ChainMap(dict(flags), *reversed(files.values()))
     models = (chosen.get("optimizer"), chosen.get("encoder"), chosen.get("model", "ctc"))

@@ -212,6 +212,29 @@ def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_
     assert printed(MICRO, "--model", "deepspeech")["rnn-dim"] == ModelConfig().rnn_dim
 
 
+@pytest.mark.parametrize(
+    ("flags", "optimizer", "rate"),
+    [
+        ("--config tiny", "muon", 0.008),
+        ("--config tiny --encoder zipformer", "muon", 0.008),
+        ("--config tiny --lr 0.001", "muon", 0.001),
+        ("--config tiny --optimizer adamw", "adamw", 0.003),
+        ("--config tiny --optimizer scaled-adam", "scaled-adam", 0.045),
+        ("--config tiny --model deepspeech2", "adamw", 0.003),
+        ("--config tiny --init-from start.pt", "adamw", 0.003),
+        ("--config tiny --init-from start.pt --optimizer muon", "muon", 0.008),
+        ("--config tiny-muon --init-from start.pt", "muon", 0.008),
+        ("--config small", "muon", 0.0015),
+    ],
+)
+def test_each_optimiser_gets_its_own_rate(tmp_path, capsys, monkeypatch, flags, optimizer, rate):
+    monkeypatch.chdir(tmp_path)
+    Path("start.pt").touch()
+    assert train_here(tmp_path, *flags.split(), "--print-config") == 0
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert (printed["optimizer"], printed["lr"]) == (optimizer, rate)
+
+
 CONFIGS = [
     recipe / "conf" / name
     for recipe in sorted(ROOT.glob("egs/*/ASR"))

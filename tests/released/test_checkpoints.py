@@ -116,6 +116,26 @@ def test_a_run_resumes_from_its_own_config(name, expected):
     assert_same_steps(step_figures(exp, after=run["step"]), run["next_steps"])
 
 
+def test_a_run_on_a_config_whose_default_is_now_muon_resumes_with_adamw(expected):
+    run, exp = expected["runs"]["ctc"], exp_of("ctc")
+    values = yaml.safe_load((exp / "config.yaml").read_text())
+    assert values.pop("optimizer") == "adamw"
+    Path("on-tiny.yaml").write_text(yaml.safe_dump({"base": "tiny", **values}))
+    flags = ["--work-dir", "asr", "--exp-dir", exp, "--config", "on-tiny.yaml"]
+    output = run_script(recipe_of(ROOT, "ctc") / "train.py", *flags)
+    assert "warning" not in output, output
+    assert_same_steps(step_figures(exp, after=run["step"]), run["next_steps"])
+
+
+@pytest.mark.parametrize("config", ["tiny", "small"])
+def test_a_begun_run_gets_the_released_values_of_a_shared_config(config, expected):
+    flags = ["--work-dir", "asr", "--exp-dir", exp_of("ctc"), "--config", config, "--print-config"]
+    printed = yaml.safe_load(run_script(recipe_of(ROOT, "ctc") / "train.py", *flags))
+    wanted = expected["configs"][f"egs/librispeech/ASR/conf/{config}.yaml"]
+    changed = {key for key in wanted if printed.get(key) != wanted[key]}
+    assert changed <= {"compile", "cuda-graphs", "overlap-copies"}  # These change only the speed.
+
+
 def test_old_results_are_kept_and_shown_beside_a_new_one():
     exp = Path("asr/exp")
     old = read_jsonl(exp / "results.jsonl")

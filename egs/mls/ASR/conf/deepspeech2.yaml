@@ -5,4 +5,5 @@ tokenizer: char
 rnn-dim: 512
 num-rnn-layers: 5
 num-cnn-blocks: 3
+optimizer: adamw
 lr: 0.0005
