@@ -227,9 +227,11 @@ def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_
         ("--config small", "muon", 0.0015),
     ],
 )
-def test_each_optimiser_gets_its_own_rate(tmp_path, capsys, monkeypatch, flags, optimizer, rate):
+def test_each_optimiser_gets_its_own_rate(
+    trained, tmp_path, capsys, monkeypatch, flags, optimizer, rate
+):
     monkeypatch.chdir(tmp_path)
-    Path("start.pt").touch()
+    shutil.copy(trained / "exp/best-valid-loss.pt", "start.pt")
     assert train_here(tmp_path, *flags.split(), "--print-config") == 0
     printed = yaml.safe_load(capsys.readouterr().out)
     assert (printed["optimizer"], printed["lr"]) == (optimizer, rate)
