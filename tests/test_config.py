@@ -66,6 +66,7 @@ def test_config_as_people_save_it(tmp_path, saved):
         ("lr: [1", "not valid YAML"),
         ("base: c.yaml", "its own base"),
         ("base: other", "c.yaml:1: there is no config 'other'"),
+        ("base:", "c.yaml:1: base takes one config"),
         ("name: caf\udce9", "c.yaml:1: this is not UTF-8"),
     ],
 )

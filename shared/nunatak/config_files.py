@@ -58,6 +58,8 @@ def read_config(
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
             layers |= read_config(base, groups, conf_dir, users)
+        elif name == "base":
+            raise UserError(f"{place}: base takes one config, as in `base: tiny`.")
         elif name not in options:
             raise UserError(f"{place}: unknown key {key!r}. {suggestion(name, options, '')}")
         elif name in values:
