@@ -19,6 +19,9 @@ SAME_OUTPUT = 1e-5
 # Training goes on within rounding only, since sums may be taken in another order.
 SAME_STEP = 1e-4
 SAME_TRAINED_OUTPUT = 2e-3
+# A gradient jumps at the kink of a ReLU or an L1 loss. On another kind of CPU, the release's own
+# code gives text-to-speech gradient norms that are 1.2 % from the recorded ones.
+SAME_GRADIENT_NORM = 0.05
 
 
 def checkpoint_of(name, expected):
@@ -36,7 +39,9 @@ def assert_same_outputs(checkpoint, wanted, tolerance):
 def assert_same_steps(found, wanted):
     assert [record["step"] for record in found] == [record["step"] for record in wanted]
     for record, figures in zip(found, wanted, strict=True):
-        assert {key: record.get(key) for key in figures} == pytest.approx(figures, rel=SAME_STEP)
+        for key, value in figures.items():
+            tolerance = SAME_GRADIENT_NORM if key == "grad_norm" else SAME_STEP
+            assert record.get(key) == pytest.approx(value, rel=tolerance), (record["step"], key)
 
 
 def decode(*flags):
