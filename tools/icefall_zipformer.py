@@ -138,7 +138,8 @@ class IcefallZipformer(nunatak.Encoder):
 
     def follow_training(self, step: Tensor, step_seconds: float) -> None:
         """Its schedules run at the pace that --regularizer-steps and --ref-duration give ours."""
-        steps = float(step) * (step_seconds / (self.config.ref_duration or step_seconds))
+        reference = self.config.ref_duration
+        steps = float(step) * (step_seconds / reference if reference else 1)
         self.set_batch_count(steps * _SCHEDULE_STEPS / max(self.config.regularizer_steps, 1))
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
