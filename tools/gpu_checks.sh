@@ -6,6 +6,7 @@
 #   tests    tests/gpu
 #   trial    each fast path's verdict and speed, and the kernels against torch's
 #   speed    `large` at --max-duration 200 and 1000, against icefall if its checkout is given
+#   medium   the same for the `medium` Zipformer
 #   input    data wait with stored and on-the-fly features, --max-duration auto, and a trace
 #   seeds    dev loss of the fast path, beside that of three plain seeds
 #   mini     Mini LibriSpeech with conf/mini.yaml, and its greedy WER
@@ -21,7 +22,7 @@ set -euo pipefail
 . "$(dirname "$0")/../shared/common.sh"
 
 PART_SECONDS=580
-ALL_PARTS=(tests trial speed input seeds mini decode tts)
+ALL_PARTS=(tests trial speed medium input seeds mini decode tts)
 PLAIN=(--compile false --cuda-graphs false --overlap-copies false --kernels false)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
@@ -47,15 +48,19 @@ part_trial() {
   python "$NUNATAK_ROOT/tools/benchmark_kernels.py"
 }
 
-part_speed() {
-  local seconds theirs=()
+time_config() {
+  local config=$1 part=$2 seconds theirs=()
   [[ -z $icefall_dir ]] || theirs=(icefall icefall-bf16)
   for seconds in 200 1000; do
     benchmark ${icefall_dir:+--icefall-dir "$icefall_dir"} --contenders "${theirs[@]}" plain ours \
-      --max-duration "$seconds" --steps $((30000 / seconds)) --untimed-steps 10 \
-      --results "$out/speed-$seconds.jsonl"
+      --config "$config" --max-duration "$seconds" --steps $((30000 / seconds)) --untimed-steps 10 \
+      --results "$out/$part-$seconds.jsonl"
   done
 }
+
+part_speed() { time_config large speed; }
+
+part_medium() { time_config medium medium; }
 
 part_input() {
   local flags=(--contenders ours --max-duration 1000 --steps 120 --on-the-fly-feats true)

@@ -11,6 +11,7 @@ from helpers import NUNATAK, last_checkpoint, run, train_here
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
 from nunatak.training.speed.cuda_graphs import record_cuda_graphs
+from small_models import CAUSAL_ZIPFORMER, ZIPFORMER
 
 DEVICE = "cuda"
 FAST = [{"cuda_graphs": True}, {"compile": True}, {"kernels": ["ctc", "depthwise"]}]
@@ -52,6 +53,28 @@ def test_fast_step_follows_the_plain_one(speed, precision, share, caplog):
     )
     assert "Training without" not in caplog.text
     assert_near(fast, plain, share)
+
+
+@pytest.mark.parametrize("speed", FAST, ids=str)
+@pytest.mark.parametrize("model", [ZIPFORMER, CAUSAL_ZIPFORMER], ids=["whole", "causal"])
+def test_a_zipformers_fast_step_follows_the_cpu(model, speed, caplog):
+    fast = take_steps(make_task(**model), some_steps(), device=DEVICE, **speed)
+    assert "Training without" not in caplog.text
+    assert_near(fast, take_steps(make_task(**model), some_steps()), 1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "scaled-adam"])
+def test_an_optimiser_learns_and_never_waits_for_the_gpu(optimizer):
+    task, batch = make_task(**ZIPFORMER), make_batch(SHAPES[0], 1).pin_memory()
+    stepper = make_stepper(task, DEVICE, "auto", cuda_graphs=True, optimizer=optimizer)
+    first = stepper.step([batch], [(0,)], task.counts(batch), 0.01)[0].item()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for seed in range(1, 30):
+            figures = stepper.step([batch], [(seed,)], task.counts(batch), 0.01)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures[0].item() < first
 
 
 @pytest.mark.parametrize("model", [{"model": "sc_ctc", "cr_ctc": True}, {"model": "deepspeech2"}])
