@@ -84,7 +84,8 @@ def take_steps(task, steps, lr=0.05, **options):
     stepper, results = make_stepper(task, **options), []
 
     def keep(*_):
-        results.append({name: p.grad.to("cpu", copy=True) for name, p in task.named_parameters()})
+        trained = {name: p for name, p in task.named_parameters() if p.requires_grad}
+        results.append({name: p.grad.to("cpu", copy=True) for name, p in trained.items()})
 
     stepper.updater.optimizer.register_step_pre_hook(keep)
     for number, batches in enumerate(steps):
