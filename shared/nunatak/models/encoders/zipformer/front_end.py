@@ -13,6 +13,9 @@ from nunatak.models.layers import length_mask
 REACH = 9  # The three convolutions have no padding in time, and need so many frames to give one.
 _FEWEST_BINS = 7
 _FIRST_CHANNELS = 8
+# Normalised features are small, and SwooshR has a slope of 0.2 near zero. With torch's usual
+# weights, the speech would fade in each convolution, until the output was nearly all bias.
+_INITIAL_GAIN = 3.0
 
 
 def subsampled_lengths(lengths: Lengths) -> Lengths:
@@ -52,6 +55,9 @@ class FrontEnd(nn.Module):
         self.first = nn.Conv2d(1, _FIRST_CHANNELS, 3, padding=(0, 1))
         self.second = nn.Conv2d(_FIRST_CHANNELS, middle, 3, stride=2)
         self.third = nn.Conv2d(middle, channels, 3, stride=(1, 2))
+        with torch.no_grad():
+            for convolution in (self.first, self.second, self.third):
+                convolution.weight.mul_(_INITIAL_GAIN)
         self.convnext = ConvNeXt(channels)
         self.project = nn.Linear((bins - 3) // 4 * channels, dim)
         self.norm = BiasNorm(dim)
