@@ -26,6 +26,8 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         name = model if model in _OWN_ENCODER else "conformer"
         state["encoder"] = {"name": name, "config": state.get("model_config"), "settings": settings}
         state["model"] = {split_weight_name(key): tensor for key, tensor in state["model"].items()}
+    if "identity" in state and state.get("task") == "ctc":
+        state["identity"] = {"use_transducer": False, **state["identity"]}
     if "data" in state:
         state["epochs_done"] = state["data"]["epoch"] - 1
         state["max_frames"] = state["data"]["trained"][-1][0]["max_frames"]

@@ -18,6 +18,7 @@ Method = Literal[
     "attention-decoder",
     "nbest-oracle",
     "greedy_search",
+    "modified_beam_search",
     "rnn-lm",
 ]
 
@@ -36,7 +37,8 @@ READS: dict[str, set[str]] = {
     "whole-lattice-rescoring": _GRAPH | {"rescoring_lm"},
     "attention-decoder": _PATHS | BEAM_ONLY | {"attention_scale"},
     "nbest-oracle": _PATHS,
-    "greedy_search": set(),
+    "greedy_search": {"blank_penalty"},
+    "modified_beam_search": _LM | BEAM_ONLY | {"nbest", "blank_penalty"},
 }
 
 
@@ -44,7 +46,9 @@ READS: dict[str, set[str]] = {
 class SearchConfig:
     """The search."""
 
-    method: Method = option("ctc-decoding", "The search. docs/decoding.md describes each one.")
+    method: Method = option(
+        "ctc-decoding", "The search. A transducer's default is greedy_search. See docs/decoding.md."
+    )
     lm: Path | None = option(None, "A language model, as an ARPA file that may be compressed.")
     lm_dir: Path | None = option(None, "The folder of stage 2's language model, such as data/lm.")
     rescoring_lm: Path | None = option(None, "The second ARPA file of the rescoring methods.")
@@ -53,7 +57,18 @@ class SearchConfig:
         None, "The beam search adds this for each word or token.", at_least=-100, at_most=100
     )
     attention_scale: float | None = option(None, "The attention decoder's weight.", at_least=0)
-    beam_size: int | None = option(None, "Keep so many prefixes, not 8.", at_least=1, at_most=1024)
+    blank_penalty: float | None = option(
+        None,
+        "Lower a transducer's blank by this, so that it drops fewer words.",
+        at_least=0,
+        at_most=100,
+    )
+    beam_size: int | None = option(
+        None,
+        "Keep so many hypotheses, not 8 for CTC and 4 for a transducer.",
+        at_least=1,
+        at_most=1024,
+    )
     nbest: int | None = option(None, "Also write up to so many hypotheses.", at_least=1)
     hotwords: Path | None = option(None, "A file of phrases to favour, one on each line.")
     hotword_boost: float | None = option(
@@ -78,6 +93,8 @@ class SearchConfig:
                 "--method rnn-lm needs a neural language model, which nunatak does not train or "
                 "load. Use attention-decoder, or ctc-beam-search with an n-gram (--lm)."
             )
+        if "blank_penalty" in flags and "method" not in flags and self.method == "ctc-decoding":
+            return replace(self, method="greedy_search").for_method(flags)
         unread = self.given() - READS[self.method]
         if refused := sorted(unread.intersection(flags)):
             name = refused[0]
@@ -121,7 +138,10 @@ class ChunkConfig:
         at_least=-1,
     )
     left_context_frames: tuple[int, ...] = option(
-        (), "Let attention see so many frames before a chunk, with the same default.", at_least=-1
+        (),
+        "Let attention see so many frames before a chunk. The default is the most that it was "
+        "trained with, short of no limit.",
+        at_least=-1,
     )
 
     def __post_init__(self) -> None:

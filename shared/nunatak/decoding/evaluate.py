@@ -45,6 +45,10 @@ def evaluate(run: Run) -> int:
     with group.apart():
         places = SearchFolders(lm=folders.work.data / "lm", graphs=_graph_dir(folders, model))
         search = open_search(model, run[SearchConfig], places, is_named="method" in run.flags)
+        if "tune_duration" in run.flags and search.config.method == "ctc-decoding":
+            raise UserError(
+                "--method ctc-decoding has no scale to tune. Leave out --tune-duration."
+            )
         dev = dev if search.open_scales else []
         cuts = {part: CutIndex([folders.cuts(module).path(part)]) for part in dev + parts}
         identity = search.identity()
@@ -171,6 +175,8 @@ def _record(
 ) -> None:
     search = sets.search
     details = {**details, "backend": search.backend, **search.model.variant, **search.scales}
+    if search.model.hears_chunks:
+        details["latency_ms"] = search.model.latency_ms
     if search.lm_files:
         details["lm"] = str(search.lm_files.first)
     details["fallbacks"] = lost = [row.id for row in decoded if row.hypotheses[0].fallback]

@@ -1,7 +1,19 @@
 """What every search returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+from nunatak.text.tokenizer import Tokenizer
+
+
+class TimedToken(NamedTuple):
+    """A token, with the frames in which the model gave it out."""
+
+    token: int
+    start: int
+    end: int  # This is one past its last frame.
+    probability: float  # This is its highest in those frames.
 
 
 @dataclass(frozen=True)
@@ -11,10 +23,18 @@ class Hypothesis:
     text: str
     tokens: tuple[int, ...]  # without blanks and CTC repeats
     score: float = 0.0  # what the search ranked by; scores are natural logs
-    am_score: float = 0.0  # the CTC model's part
+    am_score: float = 0.0  # the acoustic model's part
     lm_score: float = 0.0  # the language model's part, before scaling
     fallback: bool = False  # the search found nothing, so this is the greedy result
     attention_score: float = 0.0  # the attention decoder's part, before scaling
+    timed: tuple[TimedToken, ...] = ()  # only from a search that goes frame by frame
+
+    @classmethod
+    def from_timed(cls, timed: Sequence[TimedToken], tokenizer: Tokenizer, *scores: float) -> Self:
+        """`scores` are `score`, `am_score` and perhaps `lm_score`."""
+        tokens = tuple(each.token for each in timed)
+        named: dict[str, Any] = dict(zip(("score", "am_score", "lm_score"), scores, strict=False))
+        return cls(tokenizer.decode(tokens), tokens, timed=tuple(timed), **named)
 
     def record(self) -> dict[str, Any]:
         scores = ("score", "am_score", "lm_score", "attention_score")

@@ -13,6 +13,7 @@ from nunatak.decoding.ctc.searches import (
 from nunatak.decoding.graph.search import GRAPH_METHODS
 from nunatak.decoding.model import AcousticModel
 from nunatak.decoding.search import Search, SearchFolders
+from nunatak.decoding.transducer.beam_search import TransducerBeam
 from nunatak.decoding.transducer.greedy import TransducerGreedy
 from nunatak.errors import UserError
 
@@ -23,12 +24,12 @@ SEARCHES: dict[str, dict[str, Callable[[AcousticModel, SearchConfig, SearchFolde
         "ctc-beam-search": PrefixBeam,
     },
     "attention": {"attention-decoder": AttentionRescoring},
-    "transducer": {"greedy_search": TransducerGreedy},
+    "transducer": {"greedy_search": TransducerGreedy, "modified_beam_search": TransducerBeam},
 }
 _WITHOUT_HEAD = {
     "ctc": "no CTC output",
     "attention": "no attention decoder. Train with --att-rate 0.3",
-    "transducer": "no transducer. Import a model that has one",
+    "transducer": "no transducer. Train with --use-transducer true",
 }
 
 
@@ -37,13 +38,10 @@ def open_search(
 ) -> Search:
     """The search that `config` names, which must have been through `SearchConfig.for_method`.
 
-    If the user has not named the method, a model without a CTC output gets its own greedy search.
+    If the user has not named the method, a model with a transducer gets that one's greedy search.
     """
-    if (
-        not is_named
-        and config.method == SearchConfig.method
-        and "ctc" not in model.task.model.heads
-    ):
+    is_default = not is_named and config.method == SearchConfig.method and not config.given()
+    if is_default and "transducer" in model.task.model.heads:
         config = replace(config, method="greedy_search")
     head = next(head for head, searches in SEARCHES.items() if config.method in searches)
     if head not in model.task.model.heads:

@@ -18,7 +18,8 @@ from nunatak.checkpoints.config import AverageConfig
 from nunatak.config import Settings
 from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
-from nunatak.models.encoders.base import Encoder
+from nunatak.models.encoders.base import causal_encoder
+from nunatak.models.encoders.zipformer.config import UNLIMITED
 from nunatak.models.layers import length_mask
 from nunatak.precision import PrecisionConfig
 from nunatak.tasks.asr import AsrTask
@@ -75,6 +76,19 @@ class AcousticModel:
         self.frame_seconds = round(_LONG_INPUT / frames) / FRAMES_PER_SECOND
         precision.tune(device, few_shapes=False)
 
+    @property
+    def hears_chunks(self) -> bool:
+        """True if the encoder runs under the mask that simulates a live stream."""
+        return self.variant.get("chunk_size", UNLIMITED) != UNLIMITED
+
+    @property
+    def latency_ms(self) -> int:
+        """How long the first sound of a chunk waits for the audio that the encoder needs with it."""
+        encoder = causal_encoder(self.task.model)
+        assert encoder is not None
+        chunks = encoder.live_chunks(self.variant["chunk_size"], 0)
+        return (chunks.shift + chunks.lookahead) * 1000 // FRAMES_PER_SECOND
+
     def batch(self, recordings: Sequence[np.ndarray]) -> Batch:
         """A batch for `encode`, from mono samples at `sample_rate`."""
         config = self.task.features
@@ -113,12 +127,14 @@ def load_model(
     averaged = uses_average(state, path, settings[AverageConfig].use_averaged_model)
     task = load_task(state, path, AsrTask, recipe, averaged=averaged)
     variant: dict[str, Any] = {"averaged": True} if averaged else {}
-    chunks, encoder = settings[ChunkConfig], getattr(task.model, "encoder", None)
-    if chunks.chunk_size or chunks.left_context_frames:
-        if not (isinstance(encoder, Encoder) and encoder.is_causal):
-            raise UserError(
-                f"{path} is not causal, so it cannot run in chunks. Leave out --chunk-size and "
-                "--left-context-frames, or train a Zipformer with --causal true."
-            )
-        variant |= encoder.limit_context(*chunks.limits)
+    limits, encoder = settings[ChunkConfig].limits, causal_encoder(task.model)
+    if encoder is not None:
+        in_force = encoder.limit_context(*limits)
+        if limits != (None, None) or in_force["chunk_size"] != UNLIMITED:
+            variant |= in_force
+    elif limits != (None, None):
+        raise UserError(
+            f"{path} is not causal, so it cannot run in chunks. Leave out --chunk-size and "
+            "--left-context-frames, or train a Zipformer with --causal true."
+        )
     return AcousticModel(task, path, device, settings[PrecisionConfig], variant)

@@ -8,6 +8,7 @@ from nunatak.config import as_text, flag, options_of, refuse_all
 from nunatak.decoding.config import ChunkConfig
 from nunatak.decoding.model import AcousticModel
 from nunatak.models.asr.model import AsrModel
+from nunatak.models.config import TRANSDUCER_SIZES
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.text.tokenizer import read_sentencepiece
 
@@ -22,11 +23,14 @@ def _known_values(model: AcousticModel, trained_with: Mapping[str, Any]) -> dict
         values["attention_decoder_num_layers"] = network.config.num_decoder_layers
     if isinstance(network, AsrModel):
         values |= asdict(network.encoder.config)
-        values |= asdict(network.transducer.sizes) if network.transducer else {}
+        if network.transducer:
+            values |= {name: getattr(network.config, name) for name in TRANSDUCER_SIZES}
     if "cr_ctc" in trained_with:  # An imported model does not say how it was trained.
         values["use_cr_ctc"] = trained_with["cr_ctc"]
         if rate := trained_with["att_rate"]:
             values |= {"attention_decoder_loss_scale": rate, "ctc_loss_scale": round(1 - rate, 9)}
+        if "transducer" in network.heads:
+            values["ctc_loss_scale"] = trained_with["ctc_loss_scale"]
     return {name: value for name, value in values.items() if name not in options_of([ChunkConfig])}
 
 

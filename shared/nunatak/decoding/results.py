@@ -137,11 +137,16 @@ def read_recogs(path: Path) -> list[Scored]:
 
 
 def result_notes(result: Result) -> str:
-    """Describe the scales, the sets that they were tuned on, and any fallbacks to greedy search."""
-    names = ("lm_scale", "length_bonus", "attention_scale")
+    """Describe the scales, the sets that they were tuned on, the chunks, and any fallbacks."""
+    names = ("lm_scale", "length_bonus", "attention_scale", "blank_penalty")
     notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in names if name in result]
     if "tuned_on" in result:
         notes.append(f"tuned on {' and '.join(result['tuned_on'])}")
+    if "latency_ms" in result:
+        notes.append(
+            f"chunk-size {result['chunk_size']}, left-context-frames "
+            f"{result['left_context_frames']}, latency {result['latency_ms']} ms"
+        )
     if result.get("fallbacks"):
         notes.append(f"{len(result['fallbacks'])} fell back to greedy")
     return ", ".join(notes)

@@ -14,7 +14,12 @@ from nunatak.lm.files import LmFiles
 
 Scales = Mapping[str, float]
 Lists = list[list[Hypothesis]]  # Each utterance has at least one hypothesis, and the best is first.
-DEFAULT_SCALES: Scales = {"lm_scale": 0.5, "length_bonus": 0.0, "attention_scale": 0.5}
+DEFAULT_SCALES: Scales = {
+    "lm_scale": 0.5,
+    "length_bonus": 0.0,
+    "attention_scale": 0.5,
+    "blank_penalty": 0.0,
+}
 
 
 class SearchFolders(NamedTuple):
@@ -63,8 +68,8 @@ class Search(ABC):
         """
 
     @abstractmethod
-    def align(self, outputs: Outputs, tokens: Sequence[Sequence[int]]) -> list[list[AlignedWord]]:
-        """Return the words of each utterance's tokens, with their frames and confidences."""
+    def align(self, outputs: Outputs, best: Sequence[Hypothesis]) -> list[list[AlignedWord]]:
+        """Return the words of each utterance's hypothesis, with their frames and confidences."""
 
     @abstractmethod
     def find_seam(self, earlier: Outputs, later: Outputs) -> int:

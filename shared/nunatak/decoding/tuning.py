@@ -27,6 +27,7 @@ GRIDS = {  # Each grid holds its flag's default.
     "lm_scale": (0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 3.0),
     "length_bonus": (-4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0),
     "attention_scale": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0),
+    "blank_penalty": (0.0, 0.5, 1.0, 1.5, 2.0, 3.0),
 }
 CountErrors = Callable[[list[Scales]], list[float]]
 

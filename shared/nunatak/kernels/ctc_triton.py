@@ -83,7 +83,7 @@ def score_frames(
 
 
 @triton.jit
-def _log_add(a, b):
+def log_add(a, b):
     """log(exp(a) + exp(b)) of float64 values. Most GPUs are slow at exp and log in float64, and
     the term that needs them is at most log 2, so float32 is enough for it."""
     return tl.maximum(a, b) + tl.log(1 + tl.exp(-tl.abs((a - b).to(tl.float32))))
@@ -148,9 +148,9 @@ def sum_alignments(
         token_score = tl.load(scores + frame * (1 + width) + 1 + place, is_token, 0)
         normalizer += tl.load(normalizers + frame)
 
-        in_either = _log_add(in_blank, in_token)
+        in_either = log_add(in_blank, in_token)
         handed_on = tl.gather(tl.where(is_repeated, in_blank, in_either), previous, 0)
-        arrived = _log_add(in_token, tl.where(u == 0, leading, handed_on))
+        arrived = log_add(in_token, tl.where(u == 0, leading, handed_on))
         in_token = arrived + token_score
         in_blank = in_either + blank_score
         leading += blank_score
@@ -158,7 +158,7 @@ def sum_alignments(
         step += 1
 
     if tl.program_id(1) == 0:
-        ended = tl.sum(tl.where(u == count - 1, _log_add(in_blank, in_token), 0))
+        ended = tl.sum(tl.where(u == count - 1, log_add(in_blank, in_token), 0))
         total = tl.where(count > 0, ended, leading)
         tl.store(totals + row, total)
         # A NaN anywhere in a real frame is in its normalizer, and so makes the loss NaN.

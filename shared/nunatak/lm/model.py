@@ -48,6 +48,11 @@ class LanguageModel(Tables):
         self.token_word_ids, self.token_penalties = np.array(word_ids), np.array(penalties)
         return vars(self)
 
+    @property
+    def needs_breaks(self) -> bool:
+        """True if the text does not show where its words end, so that a search must try both."""
+        return self.lexicon is not None and self.lexicon.needs_breaks
+
     def score_words(self, sentences: Sequence[Sequence[str]]) -> list[float]:
         """Return the natural log of each sentence's probability, from <s> to </s>.
 

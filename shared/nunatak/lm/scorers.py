@@ -1,4 +1,4 @@
-"""What the search adds to a prefix's CTC score. Scores are fixed-point."""
+"""What the search adds to a prefix's acoustic score. Scores are fixed-point."""
 
 from abc import ABC, abstractmethod
 
@@ -19,7 +19,7 @@ class Scorer(Tables, ABC):
 
     @abstractmethod
     def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
-        """Score each prefix followed by each of `tokens`, of shape (candidates, 1, utterances)."""
+        """Score each prefix followed by each of `tokens`, (candidates, 1 or beam, utterances)."""
 
     @abstractmethod
     def advance(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
@@ -179,3 +179,17 @@ class WordScorer(Scorer):
         sentence = state[self._after]
         totals = sentence[0] + self._ngrams.end_scores(sentence[2:])
         return self._weigh(totals, sentence[1]), totals
+
+
+def make_scorers(
+    lm: LanguageModel | None, lm_scale: float, length_bonus: float, hotwords: Scorer | None
+) -> list[Scorer]:
+    """The scorers of a beam search. Length is in the model's units, or else in tokens."""
+    scorer: Scorer
+    if lm is None:
+        scorer = LengthScorer(length_bonus)
+    elif lm.lexicon is None:
+        scorer = TokenScorer(lm, lm_scale, length_bonus)
+    else:
+        scorer = WordScorer(lm.ngrams, lm.lexicon, lm_scale, length_bonus)
+    return [scorer] if hotwords is None else [scorer, hotwords]

@@ -11,6 +11,8 @@ INNER_CTC_MODELS = ("inter_ctc", "sc_ctc", "hc_ctc")
 # As values of --model, these mean the encoder of that name under a CTC output and no other head.
 PLAIN_MODELS = ("deepspeech", "deepspeech2")
 MODELS = ("ctc", *INNER_CTC_MODELS, *PLAIN_MODELS)
+PREDICTOR_GROUP = 4  # A transducer's predictor mixes its channels in groups of so many.
+TRANSDUCER_SIZES = ("decoder_dim", "joiner_dim", "context_size")
 _PER_STACK = " A Zipformer takes a list with commas, and has defaults of its own."
 
 
@@ -121,7 +123,32 @@ class HeadsConfig(_AttentionConfig):
         at_most=0.99,
     )
 
+    use_transducer: bool = option(False, "Train a transducer: a stateless predictor and a joiner.")
+    use_ctc: bool | None = option(
+        None,
+        "Keep the CTC output beside a transducer. By default it stays if another loss needs it.",
+    )
+    decoder_dim: int = option(512, "The width of the transducer's predictor.", at_least=4)
+    joiner_dim: int = option(512, "The width of the transducer's joiner.", at_least=1)
+    context_size: int = option(
+        2, "The predictor sees so many of the latest tokens.", at_least=1, at_most=16
+    )
+
     def __post_init__(self) -> None:
+        if self.use_ctc is False and not self.use_transducer:
+            raise UserError(
+                "--use-ctc false leaves the model without an output. Give --use-ctc true, or "
+                "--use-transducer true."
+            )
+        if self.use_ctc is False and self._builds_on_ctc:
+            raise UserError(
+                "an attention decoder and inner CTC losses build on the CTC output. Give --use-ctc "
+                "true, or train the transducer alone, with --att-rate 0 and --model ctc."
+            )
+        if self.use_transducer and self.context_size > 1 and self.decoder_dim % PREDICTOR_GROUP:
+            raise UserError(
+                f"--decoder-dim {self.decoder_dim} must be a multiple of {PREDICTOR_GROUP}."
+            )
         if self.att_rate and not self.num_decoder_layers:
             raise UserError(
                 f"--att-rate {self.att_rate} needs a decoder. Raise --num-decoder-layers, or use "
@@ -133,9 +160,19 @@ class HeadsConfig(_AttentionConfig):
         return self.att_rate > 0 and self.model not in PLAIN_MODELS
 
     @property
+    def _builds_on_ctc(self) -> bool:
+        return self.has_decoder or self.model in INNER_CTC_MODELS
+
+    @property
+    def has_ctc(self) -> bool:
+        return bool(self.use_ctc) or not self.use_transducer or self._builds_on_ctc
+
+    @property
     def options_in_use(self) -> list[str]:
         """The fields that have an effect with the heads that were chosen."""
-        names = ["model"]
+        names = ["model", "use_transducer", "use_ctc"]
+        if self.use_transducer:
+            names += TRANSDUCER_SIZES
         if self.model not in PLAIN_MODELS:
             names += ["att_rate", "num_decoder_layers"]
         if self.has_decoder:

@@ -11,7 +11,9 @@ from nunatak.optim.muon import Muon
 from nunatak.optim.scaled_adam import ScaledAdam
 
 # These layers have a row or a column for each token or mel bin, and rare ones must stay rare.
-_OUTPUT_LAYER = re.compile(r"(.*\.)?(output|inter_outputs|feedbacks?|to_frames)(\.\d+)?")
+_OUTPUT_LAYER = re.compile(
+    r"(.*\.)?(output|inter_outputs|feedbacks?|simple_frames|simple_context|to_frames)(\.\d+)?"
+)
 
 
 def optimizer_name(optimizer: torch.optim.Optimizer) -> str:

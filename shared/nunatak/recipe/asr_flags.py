@@ -19,6 +19,7 @@ from nunatak.models.config import (
     ENCODER_CONFIGS,
     MODELS,
     PLAIN_MODELS,
+    TRANSDUCER_SIZES,
     ConformerConfig,
     EncoderConfig,
     HeadsConfig,
@@ -30,12 +31,11 @@ from nunatak.precision import PrecisionConfig
 from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
 from nunatak.recipe.icefall.train_flags import (
-    TRANSDUCER_ADVICE,
     IcefallModelFlags,
     IcefallTrainingFlags,
     translate_train_flags,
 )
-from nunatak.tasks.config import LossConfig, TokenizerConfig
+from nunatak.tasks.config import TRANSDUCER_LOSS_OPTIONS, LossConfig, TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.user_code import import_class, is_import_path, with_absolute_file
 
@@ -67,7 +67,12 @@ def _model_options_in_use(settings: Settings) -> list[str]:
         from nunatak.models.base import CtcModel  # It brings torch, for which --help must not wait.
 
         kind = import_class(heads.model, CtcModel)
-        names = ["model", *(kind.options or options_of([ModelConfig]))]
+        if heads.use_transducer:
+            raise UserError(
+                f"--model {heads.model} has its own outputs, so it takes no transducer. Leave out "
+                "--use-transducer, or write the model as an encoder: docs/changing-a-recipe.md."
+            )
+        names = ["model", "use_transducer", "use_ctc", *(kind.options or options_of([ModelConfig]))]
         return (
             [*names, "inter_tokenizers"]
             if kind.inter_vocabularies(settings[ModelConfig])
@@ -124,6 +129,26 @@ def _absolute(tokenizer: str) -> str:
     return str(Path(tokenizer).expanduser().absolute()) if is_file else tokenizer
 
 
+def _check_transducer_flags(settings: Settings, flags: Flags) -> Settings:
+    """Refuse the flags of a head that the model lacks, and keep CTC if CR-CTC needs it."""
+    heads, loss = settings[HeadsConfig], settings[LossConfig]
+    if not heads.use_transducer:
+        idle = flags.keys() & {*TRANSDUCER_SIZES, *TRANSDUCER_LOSS_OPTIONS}
+        if flags.get("ctc_loss_scale", 1) != 1:
+            idle.add("ctc_loss_scale")
+        if idle:
+            raise UserError(
+                f"{flag(min(idle))} applies only with --use-transducer true. Add that, or drop it."
+            )
+        return settings
+    if loss.cr_ctc and flags.get("use_ctc") is False:
+        raise UserError("CR-CTC needs the CTC output. Give --use-ctc true, or --cr-ctc false.")
+    has_ctc = heads.has_ctc or loss.cr_ctc
+    no_ctc = not has_ctc and "a transducer that lacks --use-ctc true"
+    refuse_idle_flags(flags, dict.fromkeys(("ctc_loss", "ctc_loss_scale"), no_ctc))
+    return settings.updated({"use_ctc": True}) if loss.cr_ctc else settings
+
+
 def _check_loss_flags(settings: Settings, flags: Flags) -> None:
     loss = settings[LossConfig]
     if loss.cr_ctc and not settings[AugmentConfig].enable_spec_aug:
@@ -142,7 +167,9 @@ def _check(settings: Settings, flags: Flags) -> Settings:
         from nunatak.recipe.finetune import adopt_model_flags
 
         settings = adopt_model_flags(settings, flags, options_of(MODEL_GROUPS))
+        settings = _check_transducer_flags(settings, flags)
     else:
+        settings = _check_transducer_flags(settings, flags)
         tokens = settings[TokenizerConfig]
         paths = {
             "tokenizer": tokens.tokenizer and _absolute(tokens.tokenizer),
@@ -188,9 +215,10 @@ TRAIN_GROUPS = (
 )
 TRAIN_SCRIPT = Script(
     groups=TRAIN_GROUPS,
-    common="config work_dir exp_dir world_size num_epochs max_duration lr encoder model init_from",
+    common="config work_dir exp_dir world_size num_epochs max_duration lr encoder model "
+    "use_transducer causal init_from",
     check=_check,
-    advice=TRAIN_ADVICE | TRANSDUCER_ADVICE,
+    advice=TRAIN_ADVICE,
     spellings=(IcefallModelFlags, IcefallTrainingFlags),
     translate=translate_train_flags,
 )

@@ -6,7 +6,6 @@ from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
 from nunatak.checkpoints.config import AverageConfig, WeightsConfig
 from nunatak.config import Settings, options_of
 from nunatak.decoding.config import ChunkConfig, DecodeConfig, SearchConfig
-from nunatak.errors import UserError
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.config import LaunchConfig
@@ -14,7 +13,7 @@ from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script
 from nunatak.recipe.icefall.decode_flags import (
     DECODE_ADVICE,
     IcefallDecodeFlags,
-    TransducerFlags,
+    RepeatedHeadFlags,
     translate_decode_flags,
 )
 from nunatak.recipe.icefall.train_flags import IcefallModelFlags
@@ -33,10 +32,6 @@ _ADVICE = (
 def _check(settings: Settings, flags: Flags) -> Settings:
     """One config serves every method, so only flags are refused for having no effect."""
     search = settings[SearchConfig].for_method(flags)
-    if "tune_duration" in flags and search.method in ("ctc-decoding", "greedy_search"):
-        raise UserError(
-            f"--method {search.method} has no scale to tune. Leave out --tune-duration."
-        )
     chunks = ChunkConfig(**{name: flags.get(name, ()) for name in options_of([ChunkConfig])})
     return settings.updated(asdict(search) | asdict(chunks))  # A config's chunks are training's.
 
@@ -58,6 +53,6 @@ DECODE_SCRIPT = Script(
     check=_check,
     advice=_ADVICE | DECODE_ADVICE,
     spellings=(IcefallDecodeFlags,),
-    unlisted=(ZipformerConfig, IcefallModelFlags, TransducerFlags),
+    unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags),
     translate=translate_decode_flags,
 )

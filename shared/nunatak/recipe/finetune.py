@@ -10,7 +10,7 @@ from typing import Any
 from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import Settings, as_text, flag, from_values
 from nunatak.errors import UserError
-from nunatak.models.config import HeadsConfig
+from nunatak.models.config import TRANSDUCER_SIZES, HeadsConfig
 from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.optim.config import OptimizerConfig
 from nunatak.pretrained.huggingface import local_checkpoint
@@ -61,6 +61,12 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
     free = set() if takes_samples else {"dropout", "att_rate"}
     if not (takes_samples or shape["att_rate"]):  # A decoder that is added may have any depth.
         free.add("num_decoder_layers")
+    if "encoder" in state:  # Heads may come and go on any encoder.
+        free |= {"use_transducer", "use_ctc"}
+        if not shape["use_transducer"]:  # A transducer that is added has the config's sizes.
+            free |= {*TRANSDUCER_SIZES}
+            shape = {name: value for name, value in shape.items() if name not in TRANSDUCER_SIZES}
+        shape["use_ctc"] = shape["use_ctc"] or None  # The flags may add a loss that needs CTC.
     free |= shape.keys() & TRAINING_ONLY
     for name in sorted(flags.keys() & {*model_options, "inter_tokenizers"}):
         if name in free:
@@ -134,8 +140,9 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
             f"{path} has another encoder than {run.recipe / 'train.py'} builds. Start from a "
             "checkpoint of this recipe, with the same sizes."
         )
-    if "transducer" in old.model.heads:
-        logger.info("The transducer of %s is left behind, and a CTC output is trained.", path)
+    if old.model.heads != task.model.heads:
+        heads = (" and ".join(each.model.heads) for each in (old, task))
+        logger.info("The heads of %s are %s, and this run trains %s.", path, *heads)
     transfer_weights(old, task)
     freeze(task.model, config.freeze_layers, config.freeze)
     if config.init_optimizer:
@@ -148,7 +155,7 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
             or _trained(old) != _trained(task)
         ):
             raise UserError(
-                f"the optimiser state of {path} fits only the same tokens, decoder, frozen layers "
+                f"the optimiser state of {path} fits only the same tokens, heads, frozen layers "
                 "and --optimizer. Give those and --init-vocabulary checkpoint, or drop "
                 "--init-optimizer."
             )

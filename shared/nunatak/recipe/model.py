@@ -64,7 +64,8 @@ def _check_model(task: AsrTask) -> None:
     own: Any = model.encoder if isinstance(model, AsrModel) else model
     if type(own).__module__.startswith("nunatak."):
         return
-    wanted = (2, int(model.output_lengths(lengths).max()), task.tokenizer.vocab_size)
+    outputs = task.tokenizer.vocab_size if "ctc" in model.heads else 0
+    wanted = (2, int(model.output_lengths(lengths).max()), outputs)
     encoded = model.eval()(torch.zeros(2, 101, task.features.num_mel_bins), lengths)
     model.train()
     if not isinstance(encoded, Encoded):
@@ -74,7 +75,7 @@ def _check_model(task: AsrTask) -> None:
             f"for 101 frames its log_probs are {tuple(encoded.log_probs.shape)}, but by "
             f"output_lengths and vocab_size they should be {wanted}"
         )
-    elif not encoded.log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2:
+    elif outputs and not encoded.log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2:
         fault = "its log_probs are not normalised, as log_softmax makes them"
     elif own is not model and not _can_be_rebuilt(own, task.features):
         fault = (

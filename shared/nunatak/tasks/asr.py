@@ -1,4 +1,4 @@
-"""Speech recognition with CTC, and the losses that a model or the flags add to it."""
+"""Speech recognition with CTC or a transducer, and the losses that the flags add to them."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from nunatak.data.index import TokenCounts
 from nunatak.files import digest
 from nunatak.models.asr.assembly import WholeModel, attach_heads, rebuild_encoder
 from nunatak.models.asr.model import AsrModel
-from nunatak.models.asr.transducer import TransducerSizes
+from nunatak.models.asr.transducer import Transducer
 from nunatak.models.base import CtcModel, Predictions
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
@@ -25,6 +25,7 @@ from nunatak.models.layers import length_mask
 from nunatak.tasks.asr_losses import ConsistencyLoss, SequenceLoss, attention_losses, ctc_losses
 from nunatak.tasks.base import Evaluation, Task
 from nunatak.tasks.config import LossConfig
+from nunatak.tasks.transducer_loss import TransducerLoss
 from nunatak.text.scoring import Metric, count_errors, scoring_units
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
 
@@ -58,9 +59,10 @@ def _both_views(batch: Batch) -> Batch:
 class AsrTask(Task):
     """Trains an encoder and its heads to recognise speech. Override `losses` to change the loss.
 
-    The losses are `ctc` and, where they apply, `inter`, `cr` and `att`. All but `att` are divided
-    by the same number of tokens, so their weights mean what they do in the papers. `tokenizers`
-    has the final tokenizer, and then one for each inner layer of `--model hc_ctc`.
+    The losses are those of `ctc`, `inter`, `cr`, `att`, and a transducer's `simple` and `pruned`,
+    that apply. All but `att` are divided by the same number of tokens, so their weights mean what
+    they do in the papers. `tokenizers` has the final tokenizer, and then one for each inner layer
+    of `--model hc_ctc`.
     """
 
     model: CtcModel
@@ -79,21 +81,33 @@ class AsrTask(Task):
         self.tokenizers, self.tokenizer = list(tokenizers), tokenizers[0]
         self.features, self.metric = features, metric
         self.loss_config = loss = loss or LossConfig()
-        self.kernels = {"ctc": False} if loss.ctc_loss == "torch" else {}  # See `kernels.switch`.
-        self.why_no_graph = "" if self.kernels else "k2's CTC loss reads tensors on the host"
         self.model = attach_heads(encoder, heads, [each.vocab_size for each in tokenizers])
+        has_ctc, has_transducer = (head in self.model.heads for head in ("ctc", "transducer"))
+        uses_k2 = has_ctc and loss.ctc_loss == "k2"
+        self.why_no_graph = "k2's CTC loss reads tensors on the host" if uses_k2 else ""
+        offers = {"ctc": has_ctc and not uses_k2, "transducer": has_transducer}
+        self.kernels = {name: False for name in offers if offers[name]}  # See `kernels.switch`.
         att_rate = 0.0 if self.model.decoder is None else heads.att_rate
+        ctc_share = loss.ctc_loss_scale * has_ctc if has_transducer else 1 - att_rate
         weights = {
-            "ctc": (1 - att_rate) * (1 - self.model.inter_weight),
-            "inter": (1 - att_rate) * self.model.inter_weight,
-            "cr": (1 - att_rate) * loss.cr_loss_scale if loss.cr_ctc else 0.0,
+            "pruned": float(has_transducer),
+            "simple": loss.simple_loss_scale * has_transducer,
+            "ctc": ctc_share * (1 - self.model.inter_weight),
+            "inter": ctc_share * self.model.inter_weight,
+            "cr": ctc_share * loss.cr_loss_scale if loss.cr_ctc else 0.0,
             "att": att_rate,
         }
         self.loss_weights = {name: weight for name, weight in weights.items() if weight}
+        if has_transducer:
+            self._transducer_loss = TransducerLoss(loss)
         if "cr" in self.loss_weights:
             self._consistency_loss = ConsistencyLoss()
         if "att" in self.loss_weights:
             self._sequence_loss = SequenceLoss(loss.label_smoothing)
+
+    @property
+    def transducer(self) -> Transducer | None:
+        return self.model.transducer if isinstance(self.model, AsrModel) else None
 
     def identity(self) -> dict[str, Any]:
         return self.model.identity() | {
@@ -118,25 +132,29 @@ class AsrTask(Task):
     @classmethod
     def from_description(cls, state: dict[str, Any], path: Path, recipe: Path | None) -> Self:
         tokenizers = [state["tokenizer"], *state.get("inter_tokenizers", ())]
-        task = cls(
+        return cls(
             rebuild_encoder(state, path, recipe),
             tokenizers=[tokenizer_from_state(each) for each in tokenizers],
             features=FeatureConfig(**state["features"]),
             heads=from_values(HeadsConfig, state["model_config"]),
             metric=state["metric"],
         )
-        if (stored := state.get("transducer")) and isinstance(task.model, AsrModel):
-            sizes = from_values(TransducerSizes, stored)
-            task.model.add_transducer(sizes, has_ctc=stored["has_ctc"])
-        return task
 
     def min_frames(self, counts: TokenCounts) -> np.ndarray:
-        """CTC needs an output frame for each token, and one more between equal neighbours."""
-        return self.model.min_input_frames(np.maximum(1, counts.tokens + counts.repeats))
+        """A search needs an output frame for each token, and CTC one more between equal ones."""
+        needed = counts.tokens + counts.repeats if "ctc" in self.model.heads else counts.tokens
+        return self.model.min_input_frames(np.maximum(1, needed))
 
     def ramps(self) -> dict[str, Tensor]:
-        steps = self.loss_config.cr_warmup_steps
-        return {"cr": (self.step / steps).clamp(max=1)} if steps else {}
+        config, ramps = self.loss_config, {}
+        if config.cr_warmup_steps:
+            ramps["cr"] = (self.step / config.cr_warmup_steps).clamp(max=1)
+        if self.transducer and config.transducer_warmup_steps:
+            # The band means little until the simple joiner has learned to align.
+            progress = (self.step / config.transducer_warmup_steps).clamp(max=1)
+            ramps["simple"] = progress + (1 - progress) / config.simple_loss_scale
+            ramps["pruned"] = 0.1 + 0.9 * progress
+        return ramps
 
     def counts(self, batch: Batch) -> dict[str, float]:
         tokens = float(batch.token_lengths[: len(batch.ids)].sum())
@@ -160,8 +178,15 @@ class AsrTask(Task):
         backend = "kernel" if self.kernels.get("ctc") else config.ctc_loss
         ctc = functools.partial(ctc_losses, lengths=lengths, backend=backend)
         final = batch.tokens, batch.token_lengths
+        losses = {}
         # Training leaves out the cuts that are too short, so there an infinity must show.
-        losses = {"ctc": ctc(predicted.logits, *final, may_not_fit=not self.training)}
+        if self.transducer:
+            problem = self.transducer, predicted.hidden, batch.tokens, lengths, batch.token_lengths
+            losses = self._transducer_loss(*problem, use_kernel=self.kernels["transducer"])
+            if not self.training:
+                losses["pruned"] = losses["pruned"].masked_fill(losses["pruned"].isposinf(), 0)
+        if "ctc" in self.model.heads:
+            losses["ctc"] = ctc(predicted.logits, *final, may_not_fit=not self.training)
         if "inter" in self.loss_weights:
             finer = list(zip(batch.inter_tokens, batch.inter_token_lengths, strict=True))
             may_not_fit = bool(finer) or not self.training  # Finer tokens need more frames.
@@ -180,14 +205,22 @@ class AsrTask(Task):
             )
         return losses
 
+    def _greedy_tokens(self, predicted: Predictions, lengths: Tensor) -> list[Sequence[int]]:
+        """A model with both heads is judged by its transducer, as decoding judges it by default."""
+        if self.transducer is None:
+            return [tokens for tokens, _ in best_paths(predicted.log_probs, lengths)]
+        context = self.transducer.first_context(len(lengths), predicted.hidden.device)
+        paths = self.transducer.greedy_paths(predicted.hidden, lengths, context)[0].cpu()
+        return [path[path != BLANK_ID].tolist() for path in paths]
+
     def evaluate(self, batch: Batch) -> Evaluation:
         """Score a batch by its losses, and by the error rate of greedy search."""
         predicted = self.model.predict(batch.features, batch.feature_lengths)
         sums = {name: loss.item() for name, loss in self._summed(batch, predicted).items()}
         result = Evaluation(sums=sums, counts=self.counts(batch))
         result.sums[self.metric] = result.counts[self.metric] = 0
-        paths = best_paths(predicted.log_probs, self.model.output_lengths(batch.feature_lengths))
-        for name, text, (tokens, _) in zip(batch.ids, batch.texts, paths, strict=False):
+        paths = self._greedy_tokens(predicted, self.model.output_lengths(batch.feature_lengths))
+        for name, text, tokens in zip(batch.ids, batch.texts, paths, strict=False):
             decoded = self.tokenizer.decode(tokens)
             reference, hypothesis = (scoring_units(t, self.metric) for t in (text, decoded))
             result.sums[self.metric] += 100 * count_errors(reference, hypothesis)

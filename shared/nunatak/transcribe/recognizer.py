@@ -168,8 +168,8 @@ class Recognizer:
         for rows in self._batches(lengths, _BATCHES_AHEAD / model.frame_seconds):
             outputs = Outputs.join([pieces[row][2] for row in rows])
             lists = search(outputs)
-            tokens = [best.tokens if words else () for best, *_ in lists]
-            aligned = search.align(outputs, tokens)
+            best = [found[0] for found in lists]
+            aligned = search.align(outputs, best) if words else [[] for _ in lists]
             found |= zip(rows, zip(lists, aligned, strict=True), strict=True)
         for row, (recording, first, _) in enumerate(pieces):
             recording.lists.append(found[row][0][: search.config.nbest or 1])

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nunatak.decoding.hypothesis import TimedToken
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
 from nunatak.text.words import continues_word, split_words
 
@@ -100,6 +101,10 @@ def _spans(path: NDArray[np.int64], scores: NDArray[np.float32], count: int) -> 
 
 def _spread(count: int, frames: int) -> list[_Span]:
     return [(i * frames // count, -(-(i + 1) * frames // count), 0.0) for i in range(count)]
+
+
+def words_of_timed(timed: Sequence[TimedToken], tokenizer: Tokenizer) -> list[AlignedWord]:
+    return words_of_spans([each.token for each in timed], [each[1:] for each in timed], tokenizer)
 
 
 def words_of_spans(

@@ -1,10 +1,13 @@
 """The best path through CTC outputs."""
 
+import math
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.hypothesis import Hypothesis, TimedToken
 from nunatak.tasks.asr import best_paths
-from nunatak.text.tokenizer import Tokenizer
+from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 
 
 class GreedySearch:
@@ -16,3 +19,25 @@ class GreedySearch:
             [Hypothesis(self._tokenizer.decode(tokens), tokens, score, score)]
             for tokens, score in best_paths(log_probs, lengths)
         ]
+
+
+class PathSoFar:
+    """Follows the best path of one stream, whose latest token may go on in the next chunk."""
+
+    def __init__(self) -> None:
+        self.frames = 0
+        self._latest: TimedToken | None = None
+
+    def extend(self, path: Sequence[int], scores: Sequence[float]) -> list[TimedToken]:
+        """Take each further frame's best token and its log-probability. Return the tokens in them."""
+        by_start: dict[int, TimedToken] = {}
+        for frame, (token, score) in enumerate(zip(path, scores, strict=False), self.frames):
+            if token == BLANK_ID:
+                continue
+            timed, latest = TimedToken(token, frame, frame + 1, math.exp(score)), self._latest
+            if latest and (latest.token, latest.end) == (token, frame):
+                probability = max(latest.probability, timed.probability)
+                timed = timed._replace(start=latest.start, probability=probability)
+            self._latest = by_start[timed.start] = timed
+        self.frames += len(path)
+        return list(by_start.values())

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nunatak.decoding.beam import search_device
 from nunatak.decoding.ctc.candidates import Candidates
 from nunatak.decoding.ctc.prefixes import Prefixes, extend
 from nunatak.decoding.hypothesis import Hypothesis
@@ -11,7 +12,7 @@ from nunatak.errors import UserError
 from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, Device, library, place
 from nunatak.lm.hotwords import Hotwords
 from nunatak.lm.model import LanguageModel
-from nunatak.lm.scorers import LengthScorer, Scorer, TokenScorer, WordScorer
+from nunatak.lm.scorers import make_scorers
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 
 # These keep fixed-point scores inside int64.
@@ -51,16 +52,8 @@ class BeamSearch:
         self._tokenizer = tokenizer
         self._beam_size, self._nbest = beam_size, nbest
         self._tokens_per_frame, self._token_beam = tokens_per_frame, token_beam
-        self._try_breaks = lm is not None and lm.lexicon is not None and lm.lexicon.needs_breaks
-        self._scorers: list[Scorer] = []
-        if lm is None:
-            self._scorers.append(LengthScorer(length_bonus))
-        elif lm.lexicon is None:
-            self._scorers.append(TokenScorer(lm, lm_scale, length_bonus))
-        else:
-            self._scorers.append(WordScorer(lm.ngrams, lm.lexicon, lm_scale, length_bonus))
-        if hotwords is not None:
-            self._scorers.append(hotwords)
+        self._try_breaks = lm is not None and lm.needs_breaks
+        self._scorers = make_scorers(lm, lm_scale, length_bonus, hotwords)
 
     def __call__(self, log_probs: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
         """Up to `nbest` hypotheses for each utterance, which differ in their text."""
@@ -68,7 +61,7 @@ class BeamSearch:
             raise ValueError(f"{log_probs.size(2)} outputs for {self._tokenizer.vocab_size} tokens")
         if not len(log_probs):
             return []
-        device = _search_device(log_probs)
+        device = search_device(log_probs)
         candidates = Candidates(
             log_probs.detach().float(), lengths, self._tokens_per_frame, self._token_beam
         )
@@ -109,10 +102,6 @@ class BeamSearch:
             text = self._tokenizer.decode(tokens)
             found.setdefault(text, Hypothesis(text, tokens, total / ONE, am / ONE, lm / ONE))
         return list(found.values())
-
-
-def _search_device(log_probs: Tensor) -> Device:
-    return None if log_probs.is_cpu else log_probs.device
 
 
 def _trace_back(moves: list[tuple[Array, Array]], beam_size: int, utterances: int) -> Array:

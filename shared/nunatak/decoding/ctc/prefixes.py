@@ -8,21 +8,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nunatak.decoding.beam import (
+    EMPTY_HASH,
+    NO_HASH,
+    NO_LABEL,
+    best_options,
+    count_to,
+    longer_hash,
+    split_labels,
+)
 from nunatak.decoding.ctc.candidates import FrameCandidates
 from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, library, log_add, place
 from nunatak.lm.scorers import Scorer
-
-_HASH_MULTIPLIER = 0x5851F42D4C957F2D  # It is odd, so no bit is lost when the product wraps.
-_NO_LABEL, _NO_HASH = -2, 0
 
 
 @dataclass(slots=True)
 class Prefixes:
     """The beams of a batch, as arrays of (beam, utterances) with the best prefix first.
 
-    An empty place scores IMPOSSIBLE.
-    A prefix is a sequence of labels. A label is a token times 2, plus 1 if the search has put a
-    word boundary before it, which it does only where the text does not show the LM's words.
+    An empty place scores IMPOSSIBLE. A prefix is a sequence of labels; see `decoding/beam.py`.
     """
 
     am: Array  # The CTC score over all alignments.
@@ -48,9 +52,9 @@ class Prefixes:
             am_blank=column(0, IMPOSSIBLE),
             am_token=column(IMPOSSIBLE, IMPOSSIBLE),
             bonus=column(0, 0),
-            last_label=column(_NO_LABEL, _NO_LABEL),
-            hash=column(1, _NO_HASH),
-            parent_hash=column(_NO_HASH, _NO_HASH),
+            last_label=column(NO_LABEL, NO_LABEL),
+            hash=column(EMPTY_HASH, NO_HASH),
+            parent_hash=column(NO_HASH, NO_HASH),
             states=[
                 place(np.array(s.start)[:, None, None], device) + column(0, 0) for s in scorers
             ],
@@ -79,21 +83,21 @@ def extend(
     """
     xp = library(old.am)
     beam_size, count = old.am.shape
-    numbers = _numbers(max(count, len(step.labels) * beam_size), like=old.am)
+    numbers = count_to(max(count, len(step.labels) * beam_size), like=old.am)
     utterances = numbers[:count]
 
     am, am_blank, am_token = _ctc_scores(old, step, numbers)  # am: (candidates, beam, utterances)
     bonus = xp.zeros_like(am)
     bonus[0] = old.bonus
     for scorer, state in zip(scorers, old.states, strict=True):
-        bonus[1:] += scorer.peek(state, *_split(step.labels[1:], step.has_breaks))
-    options, is_empty = _best_options((am + bonus).reshape(-1, count), beam_size, numbers)
+        bonus[1:] += scorer.peek(state, *split_labels(step.labels[1:], step.has_breaks))
+    options, is_empty = best_options((am + bonus).reshape(-1, count), beam_size, numbers)
 
     candidates = options // beam_size
     parents = options - candidates * beam_size
     cells, parent_cells = options * count + utterances, parents * count + utterances
     labels = step.labels.take(candidates * count + utterances)
-    tokens, breaks = _split(labels, step.has_breaks)
+    tokens, breaks = split_labels(labels, step.has_breaks)
     is_new = candidates > 0
     states = []
     for scorer, state in zip(scorers, old.states, strict=True):
@@ -104,29 +108,19 @@ def extend(
     am = xp.where(is_empty, IMPOSSIBLE, am.take(cells))
     is_kept = ~(is_new | is_empty)
     old_hash = old.hash.take(parent_cells)
-    new_hash = ((old_hash ^ (old_hash >> 29)) + labels) * _HASH_MULTIPLIER
+    new_hash = longer_hash(old_hash, labels)
     last_label = xp.where(is_new, labels, old.last_label.take(parent_cells))
     new = Prefixes(
         am=am,
         am_blank=xp.where(is_kept, am_blank.take(parent_cells), IMPOSSIBLE),
         am_token=xp.where(is_kept, am_token.take(parent_cells), am),
         bonus=bonus.take(cells),
-        last_label=xp.where(is_empty, _NO_LABEL, last_label),
-        hash=xp.where(is_empty, _NO_HASH, xp.where(is_new, new_hash, old_hash)),
+        last_label=xp.where(is_empty, NO_LABEL, last_label),
+        hash=xp.where(is_empty, NO_HASH, xp.where(is_new, new_hash, old_hash)),
         parent_hash=xp.where(is_new, old_hash, old.parent_hash.take(parent_cells)),
         states=states,
     )
     return new, parents, tokens
-
-
-def _split(labels: Array, has_breaks: bool) -> tuple[Array, Array | None]:
-    return labels >> 1, labels & 1 == 1 if has_breaks else None
-
-
-def _numbers(count: int, like: Array) -> Array:
-    return (
-        np.arange(count) if library(like) is np else library(like).arange(count, device=like.device)
-    )
 
 
 def _ctc_scores(old: Prefixes, step: FrameCandidates, numbers: Array) -> tuple[Array, Array, Array]:
@@ -155,19 +149,3 @@ def _ctc_scores(old: Prefixes, step: FrameCandidates, numbers: Array) -> tuple[A
     am_blank = old.am + step.blank_scores
     am[0] = log_add(am_blank, am_token)
     return am, am_blank, am_token
-
-
-def _best_options(totals: Array, beam_size: int, numbers: Array) -> tuple[Array, Array]:
-    """The best rows of (options, utterances) in each column, and whether they are impossible."""
-    # With the row in its low bits every key is distinct, and a tie goes to the earlier row.
-    bits = len(totals).bit_length()
-    costs = -totals
-    if library(totals) is np:
-        keys = np.minimum(costs, -IMPOSSIBLE) << bits | numbers[: len(totals), None]
-        keys = np.ascontiguousarray(keys.T)
-        keys.sort()
-        keys = np.ascontiguousarray(keys[:, :beam_size].T)
-    else:
-        keys = costs.clamp_max(-IMPOSSIBLE) << bits | numbers[: len(totals), None]
-        keys = keys.topk(beam_size, dim=0, largest=False).values
-    return keys & ((1 << bits) - 1), keys > -IMPOSSIBLE // 2 << bits

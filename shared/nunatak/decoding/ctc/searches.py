@@ -2,31 +2,29 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from nunatak.config import flag
 from nunatak.decoding.config import BEAM_ONLY, LATTICE_ONLY, SearchConfig
 from nunatak.decoding.ctc.alignment import AlignedWord, align_words
 from nunatak.decoding.ctc.attention_rescoring import add_attention_scores, rerank
-from nunatak.decoding.ctc.greedy import GreedySearch
+from nunatak.decoding.ctc.greedy import GreedySearch, PathSoFar
 from nunatak.decoding.ctc.prefix_beam import MAX_BEAM_SIZE, BeamSearch
 from nunatak.decoding.ctc.seams import find_seam
+from nunatak.decoding.fusion import find_language_models, load_hotwords, load_language_model
 from nunatak.decoding.graph.k2_backend import INSTALL_K2, k2_imports
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
+from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.live import LiveSearch, Progress
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import DEFAULT_SCALES, Lists, Scales, Search, SearchFolders
 from nunatak.errors import UserError
-from nunatak.lm.files import LmFiles, find_models
-from nunatak.lm.hotwords import DEFAULT_BOOST, Hotwords, read_hotwords
-from nunatak.lm.model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_BEAM_SIZE = 8
 # A frame of the beam search costs about as much for one utterance as for many.
 _POOLED_PREFIXES = 1 << 14
-_RESCORING = ("nbest-rescoring", "whole-lattice-rescoring")
 
 
 class CtcSearch(Search):
@@ -34,7 +32,8 @@ class CtcSearch(Search):
 
     reads: tuple[str, ...] = ("log_probs",)
 
-    def align(self, outputs: Outputs, tokens: Sequence[Sequence[int]]) -> list[list[AlignedWord]]:
+    def align(self, outputs: Outputs, best: Sequence[Hypothesis]) -> list[list[AlignedWord]]:
+        tokens = [hypothesis.tokens for hypothesis in best]
         return align_words(outputs["log_probs"], outputs.lengths, tokens, self.model.tokenizer)
 
     def find_seam(self, earlier: Outputs, later: Outputs) -> int:
@@ -42,7 +41,7 @@ class CtcSearch(Search):
         return find_seam(paths[0], paths[1], self.model.tokenizer)
 
 
-class BestPath(CtcSearch):
+class BestPath(CtcSearch, LiveSearch):
     """Greedy search takes the likeliest token of every frame."""
 
     backend = "greedy"
@@ -52,6 +51,17 @@ class BestPath(CtcSearch):
     ) -> Iterator[Lists]:
         yield GreedySearch(self.model.tokenizer)(outputs["log_probs"], outputs.lengths)
 
+    def start(self) -> PathSoFar:
+        return PathSoFar()
+
+    def advance(self, states: Sequence[PathSoFar], outputs: Outputs) -> list[Progress]:
+        scores, paths = (each.tolist() for each in outputs["log_probs"].max(dim=-1))
+        rows = zip(states, paths, scores, outputs.lengths.tolist(), strict=True)
+        return [
+            Progress(state.extend(path[:length], row), (), state.frames)
+            for state, path, row, length in rows
+        ]
+
 
 class PrefixBeam(CtcSearch):
     """The prefix beam search, with an optional n-gram model and hotwords."""
@@ -60,22 +70,16 @@ class PrefixBeam(CtcSearch):
 
     def __init__(self, model: AcousticModel, config: SearchConfig, folders: SearchFolders) -> None:
         super().__init__(model, config)
-        self.lm_files = _language_models(config, folders.lm, uses_beam=True)
+        self.lm_files = find_language_models(config, folders.lm, uses_beam=True)
         self.use_scales(["lm_scale", "length_bonus"] if self.lm_files else ["length_bonus"])
         wanted = max(DEFAULT_BEAM_SIZE, config.num_paths or 1, config.nbest or 1)
         self._size, self._nbest = config.beam_size or min(wanted, MAX_BEAM_SIZE), config.nbest or 1
         if config.method == "attention-decoder":
             self._nbest = max(self._nbest, min(config.num_paths or self._size, self._size))
         self.pooled_utterances = _POOLED_PREFIXES // self._size
-        self._hotwords = self._lm = None
-        if config.hotwords:
-            boost = DEFAULT_BOOST if config.hotword_boost is None else config.hotword_boost
-            phrases = read_hotwords(config.hotwords, model.tokenizer, boost)
-            self._hotwords = Hotwords(phrases, model.tokenizer)
+        self._hotwords, self._lm = load_hotwords(config, model.tokenizer), None
         self._search(DEFAULT_SCALES)  # This refuses bad sizes before a large model is read.
-        if self.lm_files:
-            logger.info("Language model: %s", self.lm_files.first)
-            self._lm = LanguageModel(self.lm_files.first, model.tokenizer)
+        self._lm = load_language_model(self.lm_files, model.tokenizer)
 
     def _search(self, scales: Scales) -> BeamSearch:
         return BeamSearch(
@@ -99,7 +103,7 @@ class ThroughGraph(CtcSearch):
 
     def __init__(self, model: AcousticModel, config: SearchConfig, folders: SearchFolders) -> None:
         super().__init__(model, config)
-        self.lm_files = _language_models(config, folders.lm, uses_beam=False)
+        self.lm_files = find_language_models(config, folders.lm, uses_beam=False)
         first, second = self.lm_files or (None, None)
         if first:
             self.use_scales(["lm_scale"])
@@ -177,21 +181,3 @@ def _rescores_lattice(config: SearchConfig) -> bool:
             f"search's list. {INSTALL_K2}"
         )
     return has_k2 and not for_beam
-
-
-def _language_models(config: SearchConfig, default: Path | None, uses_beam: bool) -> LmFiles | None:
-    if config.method == "ctc-decoding":
-        return None
-    if uses_beam and config.lm_scale == 0 and not (config.lm or config.lm_dir):
-        return None
-    folder = config.lm_dir or default
-    files = LmFiles(config.lm) if config.lm else find_models(folder) if folder else None
-    if files is None:
-        if config.lm_dir:
-            raise UserError(f"{folder} holds no ARPA file. Check --lm-dir, or run stage 2.")
-        if config.lm_scale is not None or not uses_beam:
-            user = "--lm-scale" if uses_beam else f"--method {config.method}"
-            raise UserError(f"{user} needs a language model. Give --lm ARPA, or run stage 2.")
-        return None
-    second = config.rescoring_lm or files.rescoring
-    return LmFiles(files.first, second if config.method in _RESCORING else None)

@@ -9,16 +9,16 @@ from torch import Tensor
 from nunatak.errors import UserError
 from nunatak.models.asr.attention_decoder import AttentionDecoder
 from nunatak.models.asr.inter_ctc import INNER_HEADS
-from nunatak.models.asr.transducer import Transducer, TransducerSizes
+from nunatak.models.asr.transducer import Transducer
 from nunatak.models.base import CtcModel, Encoded, Lengths, Predictions
 from nunatak.models.config import HeadsConfig
-from nunatak.models.encoders.base import Encoder
+from nunatak.models.encoders.base import CausalEncoder, Chunks, Encoder
 from nunatak.models.encoders.registry import encoder_name
 from nunatak.models.layers import ctc_output, length_mask
 
 
 class AsrModel(CtcModel):
-    """An encoder with a CTC output, and perhaps an attention decoder and inner CTC outputs.
+    """An encoder with a CTC output or a transducer or both, and perhaps further heads.
 
     `vocab_sizes` has the size of the final vocabulary, and then those of any inner ones.
     """
@@ -33,7 +33,8 @@ class AsrModel(CtcModel):
                 "heads its width and its frame rate. See docs/changing-a-recipe.md."
             )
         self.encoder = encoder
-        self.output = ctc_output(encoder.dim, vocab_sizes[0])
+        if config.has_ctc:
+            self.output = ctc_output(encoder.dim, vocab_sizes[0])
         if config.has_decoder:
             own = encoder.make_decoder(vocab_sizes[0], config)
             self.decoder = own or AttentionDecoder(vocab_sizes[0], encoder.dim, config)
@@ -41,20 +42,12 @@ class AsrModel(CtcModel):
         self.inner = inner_class(config, encoder, vocab_sizes) if inner_class else None
         self.inter_weight = self.inner.weight if self.inner else 0.0
         self.transducer: Transducer | None = None
-        self.has_ctc = True
-
-    def add_transducer(self, sizes: TransducerSizes, *, has_ctc: bool) -> None:
-        """An imported model may have a transducer, beside its CTC output or in place of it."""
-        self.transducer = Transducer(self.encoder.dim, self.output.out_features, sizes)
-        self.has_ctc = has_ctc
-        if not has_ctc:
-            del self.output
+        if config.use_transducer:
+            self.transducer = Transducer(encoder.dim, vocab_sizes[0], config)
 
     @property
     def heads(self) -> tuple[str, ...]:
-        others = (
-            super().heads if self.has_ctc else ()
-        )  # The attention decoder rescores CTC's texts.
+        others = super().heads if self.config.has_ctc else ()
         return others if self.transducer is None else (*others, "transducer")
 
     def description(self) -> dict[str, Any]:
@@ -63,13 +56,11 @@ class AsrModel(CtcModel):
             "config": asdict(self.encoder.config),
             "settings": self.encoder.settings(),
         }
-        parts: dict[str, Any] = {"model_config": asdict(self.config), "encoder": encoder}
-        if self.transducer:
-            parts["transducer"] = asdict(self.transducer.sizes) | {"has_ctc": self.has_ctc}
-        return parts
+        return {"model_config": asdict(self.config), "encoder": encoder}
 
     def identity(self) -> dict[str, Any]:
         heads = {name: getattr(self.config, name) for name in self.config.options_in_use}
+        heads["use_ctc"] = self.config.has_ctc
         if self.inner:
             heads["inter_layers"] = self.inner.layers
         return heads | asdict(self.encoder.config) | {"encoder": encoder_name(type(self.encoder))}
@@ -86,9 +77,23 @@ class AsrModel(CtcModel):
         else:
             hidden, lengths = self.encoder(features, lengths)
         mask = length_mask(lengths, hidden.size(1))
-        logits = self.output(hidden) if self.has_ctc else hidden[:, :, :0]
+        logits = self.output(hidden) if self.config.has_ctc else hidden[:, :, :0]
         return Predictions(logits=logits, hidden=hidden, mask=mask, inner_logits=inner_logits)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
         predicted = self.predict(features, lengths, with_inner=False)
         return Encoded(log_probs=predicted.log_probs, hidden=predicted.hidden, mask=predicted.mask)
+
+    def forward_chunks(
+        self, features: Tensor, lengths: Tensor, state: Tensor, chunks: Chunks
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """One step of live streams: the `hidden` states, any CTC `log_probs`, and the next state."""
+        assert isinstance(self.encoder, CausalEncoder)
+        after_layer = None
+        if self.inner and self.inner.feeds_back:
+            after_layer = self.inner.collector(self.output, [])
+        hidden, state = self.encoder.forward_chunks(features, lengths, state, chunks, after_layer)
+        outputs = {"hidden": hidden}
+        if self.config.has_ctc:
+            outputs["log_probs"] = self.output(hidden).float().log_softmax(dim=-1)
+        return outputs, state

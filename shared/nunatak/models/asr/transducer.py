@@ -1,47 +1,80 @@
 """A transducer's stateless predictor and its joiner, with the shapes of icefall's weights."""
 
-from dataclasses import dataclass
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_CHANNELS_PER_GROUP = 4
+from nunatak.models.config import PREDICTOR_GROUP, HeadsConfig
+from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
-
-@dataclass(frozen=True, kw_only=True)
-class TransducerSizes:
-    """The sizes of a transducer, under icefall's names."""
-
-    decoder_dim: int  # This is the width of the predictor.
-    joiner_dim: int
-    context_size: int  # The predictor sees so many of the latest tokens.
+BEFORE_START = -1  # In the predictor's context, this is a place before the first token.
 
 
 class Transducer(nn.Module):
     """Scores the next token from one frame of the encoder and the tokens just before it."""
 
-    def __init__(self, encoder_dim: int, vocab_size: int, sizes: TransducerSizes) -> None:
+    def __init__(self, encoder_dim: int, vocab_size: int, config: HeadsConfig) -> None:
         super().__init__()
-        self.sizes, dim = sizes, sizes.decoder_dim
+        self.context_size, dim = config.context_size, config.decoder_dim
         self.embedding = nn.Embedding(vocab_size, dim)
-        self.mix_context: nn.Module | None = None
-        if sizes.context_size > 1:
-            groups = dim // _CHANNELS_PER_GROUP
-            self.mix_context = nn.Conv1d(dim, dim, sizes.context_size, groups=groups, bias=False)
-        self.project_frames = nn.Linear(encoder_dim, sizes.joiner_dim)
-        self.project_context = nn.Linear(dim, sizes.joiner_dim)
-        self.output = nn.Linear(sizes.joiner_dim, vocab_size)
-        # The pruned loss (Kuang et al., 2022) uses these two. They keep an imported model whole.
+        self.mix_context: nn.Conv1d | None = None
+        if self.context_size > 1:
+            groups = dim // PREDICTOR_GROUP
+            self.mix_context = nn.Conv1d(dim, dim, self.context_size, groups=groups, bias=False)
+        self.project_frames = nn.Linear(encoder_dim, config.joiner_dim)
+        self.project_context = nn.Linear(dim, config.joiner_dim)
+        self.output = nn.Linear(config.joiner_dim, vocab_size)
+        # The sum of these two is the simple joiner, by which the loss chooses what to prune.
         self.simple_frames = nn.Linear(encoder_dim, vocab_size)
         self.simple_context = nn.Linear(dim, vocab_size)
 
-    def predict(self, context: Tensor) -> Tensor:
-        """Map tokens (rows, context_size) to (rows, joiner_dim). -1 is a place before the start."""
-        x = self.embedding(context.clamp(min=0)) * (context >= 0)[:, :, None]
+    def first_context(self, rows: int, device: torch.device) -> Tensor:
+        """The (rows, context_size) tokens from which a transcript's first token is predicted."""
+        blank = torch.full((rows, 1), BLANK_ID, device=device)
+        return F.pad(blank, (self.context_size - 1, 0), value=BEFORE_START)
+
+    def read_tokens(self, tokens: Tensor) -> Tensor:
+        """Map (rows, n) to (rows, n - context_size + 1, decoder_dim), one for each full context."""
+        x = self.embedding(tokens.clamp(min=0)) * (tokens != BEFORE_START)[:, :, None]
         if self.mix_context is None:
-            return self.project_context(x[:, 0])
-        return self.project_context(F.relu(self.mix_context(x.transpose(1, 2)))[:, :, 0])
+            return x
+        return F.relu(self.mix_context(x.transpose(1, 2))).transpose(1, 2)
+
+    def predict(self, context: Tensor) -> Tensor:
+        """Map tokens (rows, context_size) to (rows, joiner_dim)."""
+        return self.project_context(self.read_tokens(context)[:, 0])
 
     def join(self, frame: Tensor, predicted: Tensor) -> Tensor:
-        """Return logits (rows, vocabulary), from `project_frames` and `predict` of each row."""
+        """Return logits over the vocabulary, from the outputs of `project_frames` and `predict`."""
         return self.output((frame + predicted).tanh())
+
+    def next_token(self, frame: Tensor, predicted: Tensor, blank_penalty: float) -> Tensor:
+        """Return the log-probabilities that a search goes by, with the blank's logit lowered."""
+        logits = self.join(frame, predicted).float()
+        if blank_penalty:
+            logits[..., BLANK_ID] -= blank_penalty
+        return logits.log_softmax(dim=-1)
+
+    @torch.no_grad()
+    def greedy_paths(
+        self, hidden: Tensor, lengths: Tensor, context: Tensor, blank_penalty: float = 0.0
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Take the likeliest token of every frame, given the tokens that were taken before it.
+
+        Return each frame's token and its log-probability, both (rows, frames), and the context
+        after the last frame. As in icefall, a frame has at most one token, and `<unk>` counts as a
+        blank. So does padding. A GPU is never made to wait for the host.
+        """
+        frames = self.project_frames(hidden.float())
+        is_real = torch.arange(frames.size(1))[:, None] < lengths
+        predicted, tokens, scores = self.predict(context), [], []
+        for frame, is_heard in zip(frames.unbind(1), is_real.to(frames.device), strict=True):
+            score, token = self.next_token(frame, predicted, blank_penalty).max(dim=-1)
+            emits = is_heard & (token != BLANK_ID) & (token != UNKNOWN_ID)
+            if not emits.is_cpu or emits.any():
+                moved = torch.cat([context[:, 1:], token[:, None]], dim=1)
+                context = moved.where(emits[:, None], context)
+                predicted = self.predict(context)
+            tokens.append(token * emits)
+            scores.append(score * is_heard)
+        return torch.stack(tokens, dim=1), torch.stack(scores, dim=1), context

@@ -1,7 +1,7 @@
 """The contract that every encoder keeps, so that any head can sit on it."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -28,7 +28,6 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type]  # This dataclass holds the encoder's sizes, and declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
-    is_causal = False  # If this is true, no frame sees a later chunk, and `limit_context` works.
 
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:
         """`dim` is the width of the hidden states.
@@ -56,10 +55,6 @@ class Encoder(nn.Module):
         `step` lies on the device. A step holds at most `step_seconds` of audio, over all ranks.
         """
 
-    def limit_context(self, chunk_size: int | None, left_frames: int | None) -> dict[str, int]:
-        """Set a causal encoder's chunks outside training, and return the limits now in force."""
-        raise NotImplementedError
-
     def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module | None:
         """An attention decoder of the encoder's own kind, or None for the usual one."""
         return None
@@ -69,16 +64,51 @@ class Encoder(nn.Module):
         return {}
 
 
-class CausalEncoder(Encoder):
-    """An encoder that can also run on live audio, one chunk at a time.
+class Chunks(NamedTuple):
+    """How a causal encoder takes live audio."""
 
-    Its chunks' outputs, joined, must equal what `forward` gives for the whole utterance.
+    size: int  # This is --chunk-size.
+    left_frames: int  # This is --left-context-frames.
+    shift: int  # A chunk has so many feature frames.
+    lookahead: int  # A step also needs so many feature frames after its last chunk.
+
+
+class CausalEncoder(Encoder):
+    """An encoder that can also run on live audio, a few chunks at a time.
+
+    Its steps' outputs, joined, must equal what `forward` gives under the same `limit_context`.
     """
 
-    def initial_state(self, rows: int) -> list[Tensor]:
-        """Return the caches of `rows` streams that have heard nothing, each with a row a stream."""
+    is_causal = True  # A class that is causal only with some of its options sets this for each.
+
+    def limit_context(self, chunk_size: int | None, left_frames: int | None) -> dict[str, int]:
+        """Set the chunks of `forward` outside training, and return the limits now in force."""
         raise NotImplementedError
 
-    def forward_chunk(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Return the hidden states of the next (rows, frames, bins), and the state after them."""
+    def live_chunks(self, chunk_size: int | None, left_frames: int | None) -> Chunks:
+        """The chunks of a stream. None chooses a default, and a value of no limit is refused."""
         raise NotImplementedError
+
+    def initial_state(self, chunks: Chunks) -> Tensor:
+        """The (1, values) caches of a stream that has heard nothing, which must all be zero."""
+        raise NotImplementedError
+
+    def forward_chunks(
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        state: Tensor,
+        chunks: Chunks,
+        after_layer: AfterLayer | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the hidden states of each stream's next chunks, and the state after them.
+
+        `features` has whole chunks and the lookahead. Only a stream that ends in them may have a
+        length short of that, and it must still have an output frame to come.
+        """
+        raise NotImplementedError
+
+
+def causal_encoder(model: nn.Module) -> CausalEncoder | None:
+    encoder = getattr(model, "encoder", None)
+    return encoder if isinstance(encoder, CausalEncoder) and encoder.is_causal else None

@@ -11,8 +11,6 @@ from torch import Tensor
 from nunatak.checkpoints.file import load_weights
 from nunatak.config import from_values
 from nunatak.errors import UserError
-from nunatak.models.asr.model import AsrModel
-from nunatak.models.asr.transducer import TransducerSizes
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
@@ -186,13 +184,16 @@ def read_sizes(
     return from_values(ZipformerConfig, sizes)
 
 
-def _transducer_sizes(weights: Weights) -> TransducerSizes:
+def _transducer_options(weights: Weights) -> dict[str, Any]:
     joiner_dim, decoder_dim = weights["transducer.project_context.weight"].shape
     mixing = weights.get("transducer.mix_context.weight")
-    context_size = 1 if mixing is None else mixing.size(2)
-    return TransducerSizes(
-        decoder_dim=decoder_dim, joiner_dim=joiner_dim, context_size=context_size
-    )
+    return {
+        "use_transducer": True,
+        "use_ctc": "output.bias" in weights,
+        "decoder_dim": decoder_dim,
+        "joiner_dim": joiner_dim,
+        "context_size": 1 if mixing is None else mixing.size(2),
+    }
 
 
 def import_zipformer(
@@ -205,8 +206,8 @@ def import_zipformer(
     try:
         weights = convert_weights(state["model"])
         config = read_sizes(weights, state, flags, path)
-        has_ctc, has_transducer = (f"{head}output.bias" in weights for head in ("", "transducer."))
-        transducer = _transducer_sizes(weights) if has_transducer else None
+        has_transducer = "transducer.output.bias" in weights
+        heads = _transducer_options(weights) if has_transducer else {}
         vocab_size = len(weights["transducer.output.bias" if has_transducer else "output.bias"])
         decoder_layers = _count(weights, "decoder.layers.")
         rate = float(state.get("attention_decoder_loss_scale", _USUAL_ATT_RATE))
@@ -216,13 +217,11 @@ def import_zipformer(
             f"{path} is not a whole model of icefall's zipformer recipe ({error} is missing or "
             "wrong). Use an unedited epoch-N.pt or pretrained.pt."
         ) from None
-    heads = HeadsConfig()
-    if decoder_layers:
-        heads = HeadsConfig(att_rate=min(rate, 0.99), num_decoder_layers=decoder_layers)
-    task = make_task(Zipformer(config, bins), heads, vocab_size)
-    assert isinstance(task.model, AsrModel)
-    if transducer:
-        task.model.add_transducer(transducer, has_ctc=has_ctc)
+    if decoder_layers and heads.get("use_ctc", True):
+        heads |= {"att_rate": min(rate, 0.99), "num_decoder_layers": decoder_layers}
+    else:  # An attention decoder only rescores CTC's texts, so without those it has no use.
+        weights = {name: t for name, t in weights.items() if not name.startswith("decoder.")}
+    task = make_task(Zipformer(config, bins), HeadsConfig(**heads), vocab_size)
     # icefall's Zipformer takes its features as they are.
     weights["encoder.feature_norm.mean"] = torch.zeros(bins)
     weights["encoder.feature_norm.std"] = torch.ones(bins)

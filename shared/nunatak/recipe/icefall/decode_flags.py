@@ -24,6 +24,7 @@ _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
         _NO_LM | {"beam_size": 8},
     ),
 }
+_LOOPED = ("num_paths", "nbest_scale", "beam_size")
 _NO_NEURAL_LM = "Neural language models are not used. Give an n-gram with --lm."
 DECODE_ADVICE = {
     **dict.fromkeys(
@@ -32,13 +33,13 @@ DECODE_ADVICE = {
     ),
     **dict.fromkeys(("lodr_ngram", "lodr_lm_scale"), _NO_NEURAL_LM),
     **dict.fromkeys(
-        ("beam", "ngram_lm_scale", "max_contexts", "max_states", "max_sym_per_frame"),
-        "A transducer has only greedy_search, with one token a frame. Leave it out.",
+        ("beam", "ngram_lm_scale", "max_contexts", "max_states"),
+        "It is for fast_beam_search. Use modified_beam_search, with --beam-size and --lm.",
     ),
-    "context_file": "Give --hotwords FILE, with --method ctc-beam-search.",
+    "context_file": "Give --hotwords FILE, with a beam search.",
     "context_score": "Give --hotword-boost.",
     "skip_scoring": "`nunatak transcribe` writes texts without scoring them.",
-    "num_decode_streams": "Live streams are not offered. --chunk-size simulates them.",
+    "num_decode_streams": "--chunk-size gives the text of live streams, in batches of any size.",
 }
 
 
@@ -49,15 +50,22 @@ class IcefallDecodeFlags:
     decoding_method: str | None = option(
         None, "This is --method, and also takes icefall's names, such as ctc-greedy-search."
     )
+    max_sym_per_frame: int | None = option(
+        None, "A transducer's searches take one token a frame.", at_least=1, at_most=1
+    )
     hlg_scale: float | None = option(
         None, "This is --lm-scale, for 1best and nbest.", at_least=0, at_most=100
     )
 
 
 @dataclass(frozen=True)
-class TransducerFlags:
-    """The sizes of an imported transducer, which icefall repeats at decoding."""
+class RepeatedHeadFlags:
+    """The flags of training for the heads, which icefall repeats at decoding."""
 
+    use_ctc: bool | None = option(None, "The model has a CTC output.")
+    use_transducer: bool | None = option(None, "The model has a transducer.")
+    ctc_loss_scale: float | None = option(None, "The weight that CTC had in training.", at_least=0)
+    context_size: int | None = option(None, "The tokens that the predictor sees.", at_least=1)
     decoder_dim: int | None = option(None, "The width of the predictor.", at_least=1)
     joiner_dim: int | None = option(None, "The width of the joiner.", at_least=1)
 
@@ -65,12 +73,14 @@ class TransducerFlags:
 def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
     """Replace icefall's flags by ours."""
     name, hlg_scale = flags.pop("decoding_method", None), flags.pop("hlg_scale", None)
+    flags.pop("max_sym_per_frame", None)  # It can only have the value that always holds.
     if name in _METHODS:
         method, defaults = _METHODS[name]
         give(flags, "method", method, "decoding_method", faults)
         flags.update(defaults | flags)
     elif name:
-        nearest = "greedy_search" if "_" in name else "ctc-beam-search"
+        nearest = "modified_beam_search" if "beam_search" in name else "greedy_search"
+        nearest = nearest if "_" in name else "ctc-beam-search"
         faults.append(
             f"--decoding-method {name} is not offered. The nearest is {nearest}, and "
             "docs/from-icefall.md lists the others."
@@ -86,7 +96,7 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
         faults.append(f"--method {method} does not use --hlg-scale. See --lm-scale.")
     # icefall's results loop over several methods with one set of flags.
     if name and method in READS:
-        unread = [n for n in ("num_paths", "nbest_scale") if n in flags and n not in READS[method]]
+        unread = [each for each in _LOOPED if each in flags and each not in READS[method]]
         for each in unread:
             del flags[each]
         idle += unread

@@ -15,27 +15,17 @@ logger = logging.getLogger(__name__)
 
 # These are icefall's defaults.
 _CTC_LOSS_SCALE, _CR_WARMUP_STEPS, _EDEN_WARMUP_STEPS = 0.2, 2000, 500
-_NO_TRANSDUCER = "Transducers cannot be trained yet."
-TRANSDUCER_ADVICE = dict.fromkeys(
-    ("prune_range", "lm_scale", "am_scale", "simple_loss_scale", "decoder_dim", "joiner_dim"),
-    f"{_NO_TRANSDUCER} Leave it out, and give --use-transducer 0 --use-ctc 1.",
-)
 
 
 @dataclass(frozen=True)
 class IcefallModelFlags:
     """icefall's flags for the heads. A config takes the flags that they stand for."""
 
-    use_ctc: bool | None = option(None, "This must be true, as every model has a CTC output.")
-    use_transducer: bool | None = option(None, "This must be false. See docs/from-icefall.md.")
     use_attention_decoder: bool | None = option(
         None, "Add an attention decoder, as --att-rate does."
     )
     use_cr_ctc: bool | None = option(
         None, "This is --cr-ctc with icefall's ramp, and --cr-loss-scale as a share of the total."
-    )
-    ctc_loss_scale: float | None = option(
-        None, "Beside an attention decoder, this is 1 minus --att-rate.", at_least=0.01, at_most=1
     )
     attention_decoder_loss_scale: float | None = option(
         None, "This is --att-rate.", at_least=0.01, at_most=0.99
@@ -43,17 +33,18 @@ class IcefallModelFlags:
     attention_decoder_num_layers: int | None = option(
         None, "This is --num-decoder-layers.", at_least=1
     )
-    context_size: int | None = option(None, "This is for a transducer alone.", at_least=1)
     bpe_model: Path | None = option(None, "This is --tokenizer, for a SentencePiece model.")
 
 
 @dataclass(frozen=True)
 class IcefallTrainingFlags:
-    """icefall's flags for the rate and the arithmetic."""
+    """icefall's flags for the rate, the transducer's loss and the arithmetic."""
 
     base_lr: float | None = option(
         None, "This is --lr, with --optimizer scaled-adam and --schedule eden.", at_least=0
     )
+    lm_scale: float | None = option(None, "This is --lm-only-scale.", at_least=0)
+    am_scale: float | None = option(None, "This is --am-only-scale.", at_least=0)
     use_fp16: bool | None = option(None, "True is --precision auto, and false is fp32.")
     use_bf16: bool | None = option(None, "True is --precision bf16.")
 
@@ -79,17 +70,9 @@ def translate_train_flags(flags: dict[str, Any], faults: list[str]) -> None:
 
 
 def _translate_heads(theirs: IcefallModelFlags, flags: dict[str, Any], faults: list[str]) -> None:
-    if theirs.use_transducer:
-        faults.append(
-            f"--use-transducer 1, which is icefall's default: {_NO_TRANSDUCER} Give "
-            "--use-transducer 0 --use-ctc 1, and --use-cr-ctc 1 for icefall's best CTC model."
-        )
-    else:
-        if theirs.use_ctc is False:
-            faults.append("--use-ctc 0 leaves the model without an output. Give --use-ctc 1.")
-        if theirs.context_size is not None:
-            logger.warning("As in icefall, --context-size does nothing without a transducer.")
-        _translate_weights(theirs, flags, faults)
+    if flags.get("use_transducer") is False and flags.pop("context_size", None):
+        logger.warning("As in icefall, --context-size does nothing without a transducer.")
+    _translate_weights(theirs, flags, faults)
     if theirs.use_cr_ctc is not None:
         give(flags, "cr_ctc", theirs.use_cr_ctc, "use_cr_ctc", faults)
     if theirs.use_cr_ctc:
@@ -97,7 +80,10 @@ def _translate_heads(theirs: IcefallModelFlags, flags: dict[str, Any], faults: l
         flags["enable_spec_aug"] = True
         flags.setdefault("cr_warmup_steps", _CR_WARMUP_STEPS)
         scale = flags.get("cr_loss_scale", LossConfig.cr_loss_scale)
-        flags["cr_loss_scale"] = round(scale / (1 - flags.get("att_rate", 0)), 9)
+        ctc_share = 1 - flags.get("att_rate", 0)
+        if flags.get("use_transducer"):
+            ctc_share = flags.get("ctc_loss_scale", LossConfig.ctc_loss_scale)
+        flags["cr_loss_scale"] = round(scale / ctc_share, 9)
     if theirs.attention_decoder_num_layers:
         layers = theirs.attention_decoder_num_layers
         give(flags, "num_decoder_layers", layers, "attention_decoder_num_layers", faults)
@@ -106,29 +92,34 @@ def _translate_heads(theirs: IcefallModelFlags, flags: dict[str, Any], faults: l
 
 
 def _translate_weights(theirs: IcefallModelFlags, flags: dict[str, Any], faults: list[str]) -> None:
-    ctc, attention = theirs.ctc_loss_scale, theirs.attention_decoder_loss_scale
+    attention = theirs.attention_decoder_loss_scale
     if theirs.use_attention_decoder:
+        # Beside a transducer, CTC's weight is an option of ours too, and no share of the decoder's.
+        ctc = None if flags.get("use_transducer") else flags.pop("ctc_loss_scale", None)
         rate = attention or flags.get("att_rate") or round(1 - (ctc or _CTC_LOSS_SCALE), 9)
-        if not rate or (ctc and not math.isclose(ctc + rate, 1)):
+        if rate <= 0 or (ctc and not math.isclose(ctc + rate, 1)):
             faults.append(
                 "--ctc-loss-scale and --attention-decoder-loss-scale must add up to 1, as in "
                 "icefall. Change one, or leave one out."
             )
-        give(flags, "att_rate", rate, "attention_decoder_loss_scale", faults)
+        else:
+            give(flags, "att_rate", rate, "attention_decoder_loss_scale", faults)
         return
     if theirs.use_attention_decoder is False:
         give(flags, "att_rate", 0.0, "use_attention_decoder", faults)
-    for name, value in (("ctc_loss_scale", ctc), ("attention_decoder_loss_scale", attention)):
-        if value not in (None, 1):
-            faults.append(
-                f"{flag(name)} weighs one loss against another, and CTC's is the only one. Leave "
-                "it out, or give --use-attention-decoder 1."
-            )
+    if attention is not None:
+        faults.append(
+            "--attention-decoder-loss-scale needs --use-attention-decoder 1. Add that, or leave the "
+            "flag out."
+        )
 
 
 def _translate_training(
     theirs: IcefallTrainingFlags, flags: dict[str, Any], faults: list[str]
 ) -> None:
+    for name, ours in (("lm_scale", "lm_only_scale"), ("am_scale", "am_only_scale")):
+        if (scale := getattr(theirs, name)) is not None:
+            give(flags, ours, scale, name, faults)
     if theirs.base_lr is not None:
         give(flags, "lr", theirs.base_lr, "base_lr", faults)
         flags.setdefault("optimizer", "scaled-adam")

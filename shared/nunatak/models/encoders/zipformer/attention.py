@@ -11,13 +11,13 @@ from nunatak.models.encoders.zipformer.parts import small_linear
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows
 
 
-def encode_distances(frames: int, dim: int, device: torch.device) -> Tensor:
-    """A (2 * frames, dim) code for each distance from a query to a key, from 1 - frames to frames.
+def encode_distances(queries: int, keys: int, dim: int, device: torch.device) -> Tensor:
+    """A code of `dim` values for each distance from a query to a key, from 1 - keys to queries.
 
     A logarithm and an arc tangent squeeze all distances into one half turn, so near frames are told
     apart well and far ones hardly at all. The code is the Fourier series of that angle.
     """
-    distance = torch.arange(2 * frames, device=device, dtype=torch.float32) - (frames - 1)
+    distance = torch.arange(queries + keys, device=device, dtype=torch.float32) - (keys - 1)
     knee = math.sqrt(dim)
     squeezed = distance.sign() * knee * torch.log(1 + distance.abs() / knee)
     angle = torch.atan(squeezed * (2 * math.pi / dim))
@@ -27,13 +27,18 @@ def encode_distances(frames: int, dim: int, device: torch.device) -> Tensor:
 
 
 def _by_key(by_distance: Tensor) -> Tensor:
-    """Turn scores (rows, heads, queries, 2 * frames) into (rows, heads, queries, keys).
+    """Turn scores (rows, heads, queries, queries + keys) into (rows, heads, queries, keys).
 
     Reading the same memory with lines that are one shorter moves each line one place further.
     """
     rows, heads, frames, width = by_distance.shape
     shifted = by_distance.flatten(2)[:, :, frames - 1 : frames * width - 1]
-    return shifted.reshape(rows, heads, frames, width - 1)[..., :frames]
+    return shifted.reshape(rows, heads, frames, width - 1)[..., : width - frames]
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    """Turn (rows, frames, heads * width) into (rows, heads, frames, width)."""
+    return x.reshape(x.size(0), x.size(1), heads, -1).transpose(1, 2)
 
 
 class AttentionWeights(nn.Module):
@@ -50,15 +55,15 @@ class AttentionWeights(nn.Module):
         self.project_distance = small_linear(pos_dim, self.widths[2], 0.05, bias=False)
 
     def forward(self, x: Tensor, context: Context, rates: Rates | None) -> Tensor:
-        """Map (rows, frames, dim) to weights (rows, heads, frames, frames) that sum to one."""
-        rows, frames, _ = x.shape
+        """Map (rows, frames, dim) to weights (rows, heads, frames, keys) that sum to one."""
+        query, key, distance_query = self.project_in(x).split(self.widths, dim=2)
         query, key, distance_query = (
-            part.reshape(rows, frames, self.heads, -1).transpose(1, 2)
-            for part in self.project_in(x).split(self.widths, dim=2)
+            _by_head(part, self.heads) for part in (query, context.with_past(key), distance_query)
         )
         if rates is not None:
             distance_query = distance_query * kept_rows(distance_query, rates.skip_positions)
-        distance_key = self.project_distance(context.distances).reshape(2 * frames, self.heads, -1)
+        distance_key = self.project_distance(context.distances)
+        distance_key = distance_key.reshape(distance_key.size(0), self.heads, -1)
         scores = query @ key.transpose(2, 3)
         scores += _by_key(distance_query @ distance_key.permute(1, 2, 0))
         scores += context.attention_bias
@@ -74,9 +79,8 @@ class SelfAttention(nn.Module):
         self.project_in = nn.Linear(sizes.encoder_dim, width)
         self.project_out = small_linear(width, sizes.encoder_dim, 0.05)
 
-    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
-        rows, frames, _ = x.shape
-        values = self.project_in(x).reshape(rows, frames, self.heads, -1).transpose(1, 2)
+    def forward(self, x: Tensor, weights: Tensor, context: Context) -> Tensor:
+        values = _by_head(context.with_past(self.project_in(x)), self.heads)
         return self.project_out((weights @ values).transpose(1, 2).flatten(2))
 
 
@@ -95,4 +99,4 @@ class NonlinearAttention(nn.Module):
             uniform = context.attention_bias[:, 0].softmax(dim=-1).to(weights.dtype)
             weights = torch.where(kept_rows(weights, rates.uniform_attention) > 0, weights, uniform)
         gate_in, values, gate_out = self.project_in(x).split([self.width] * 3, dim=2)
-        return self.project_out((weights @ (values * gate_in.tanh())) * gate_out)
+        return self.project_out((weights @ context.with_past(values * gate_in.tanh())) * gate_out)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nunatak.models.encoders.zipformer.config import UNLIMITED
+from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.layers import length_mask
 
 _LONGER_THAN_ANY_INPUT = 2**30
@@ -27,6 +28,7 @@ class Chunking(NamedTuple):
     size: Tensor
     left_chunks: Tensor  # Attention sees so many chunks before a frame's own.
     smallest_size: int  # This is the least that `size` could have been.
+    past: Past | None = None  # Only a step of live streams has this.
 
 
 def _draw(limits: tuple[int, ...], device: torch.device) -> Tensor:
@@ -53,7 +55,7 @@ class ChunkLayout(NamedTuple):
     """Where a stack's frames lie in their chunks, for a convolution that stays inside each."""
 
     # Each frame's place in a longer sequence, in which half a kernel of zeros parts the chunks.
-    places: Tensor  # (frames,)
+    places: Tensor | None  # (frames,), or None if a live step has only one chunk
     spread_frames: int  # This is the length of that sequence.
     # One-hot: a frame's place among its chunk's first `kernel` frames, and then among the last.
     edges: Tensor  # (rows, frames, 2 * kernel)
@@ -63,22 +65,45 @@ class Context(NamedTuple):
     """What all layers of a stack share for one batch."""
 
     is_real: Tensor  # (rows, frames, 1), false on padding
-    attention_bias: Tensor  # (rows, 1, frames or 1, frames), very low where attention may not look
-    distances: Tensor  # (2 * frames, pos_dim), from `encode_distances`
+    attention_bias: Tensor  # (rows, 1, frames or 1, keys), very low where attention may not look
+    distances: Tensor  # (frames + keys, pos_dim), from `encode_distances`
     chunks: ChunkLayout | None  # Only a causal model has this.
+    past: Past | None = None
+    past_frames: int = 0  # In a live step, the keys begin with so many earlier frames.
+
+    def with_past(self, x: Tensor) -> Tensor:
+        """Turn (rows, frames, width) into (rows, keys, width)."""
+        return x if self.past is None else self.past.extend(x, self.past_frames)
+
+
+def past_frames(chunking: Chunking | None, factor: int) -> int:
+    """How many frames of earlier steps a stack attends to, if it is downsampled by `factor`."""
+    return chunking.past.left_frames // factor if chunking and chunking.past else 0
 
 
 def stack_context(
-    lengths: Tensor, distances: Tensor, chunking: Chunking | None, *, factor: int, kernel: int
+    lengths: Tensor,
+    frames: int,
+    distances: Tensor,
+    chunking: Chunking | None,
+    *,
+    factor: int,
+    kernel: int,
 ) -> Context:
-    """`lengths` counts the frames of the stack, which is downsampled by `factor`."""
-    frames = distances.size(0) // 2
+    """`lengths` and `frames` count the frames of the stack, which is downsampled by `factor`."""
     is_real = length_mask(lengths, frames)
     is_seen, layout = is_real[:, None, None, :], None
+    past, earlier = chunking.past if chunking else None, past_frames(chunking, factor)
     if chunking is not None:
         time, size = torch.arange(frames, device=lengths.device), chunking.size // factor
-        chunk = time // size
-        chunks_back = chunk[:, None] - chunk
+        chunk = key_chunk = time // size
+        if past is not None:
+            held = past.held // factor
+            keys = torch.arange(earlier + frames, device=lengths.device)
+            is_seen = (keys >= earlier - held[:, None]) & (keys < earlier + lengths[:, None])
+            is_seen, key_chunk = is_seen[:, None, None, :], keys // size - earlier // size
+            lengths = lengths + held
+        chunks_back = chunk[:, None] - key_chunk
         is_seen = is_seen & (chunks_back >= 0) & (chunks_back <= chunking.left_chunks)
 
         # An utterance that is shorter than a chunk is a chunk of its own length.
@@ -86,9 +111,10 @@ def stack_context(
         from_start = (time % own_size)[:, :, None]
         among_last = from_start - own_size[:, :, None] + kernel
         taps, gap = torch.arange(kernel, device=lengths.device), kernel // 2
+        smallest = chunking.smallest_size // factor
         layout = ChunkLayout(
-            places=time + chunk * gap,
-            spread_frames=frames + (frames - 1) // (chunking.smallest_size // factor) * gap,
+            places=None if past is not None and frames == smallest else time + chunk * gap,
+            spread_frames=frames + (frames - 1) // smallest * gap,
             edges=torch.cat([from_start == taps, among_last == taps], dim=2).float(),
         )
     return Context(
@@ -96,4 +122,6 @@ def stack_context(
         attention_bias=torch.where(is_seen, 0.0, _HIDDEN),
         distances=distances,
         chunks=layout,
+        past=past,
+        past_frames=earlier,
     )

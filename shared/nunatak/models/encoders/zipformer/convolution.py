@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from nunatak.kernels.depthwise import depthwise_convolution
 from nunatak.models.encoders.zipformer.context import ChunkLayout, Context
 from nunatak.models.encoders.zipformer.parts import small_linear, swoosh_r
+from nunatak.models.encoders.zipformer.past import Past
 
 
 class Depthwise(nn.Conv1d):
@@ -19,10 +20,12 @@ class Depthwise(nn.Conv1d):
         self.is_causal, self.left = is_causal, kernel - 1 if is_causal else kernel // 2
         self.kernels = {"depthwise": False}  # See `kernels.switch`.
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.kernels["depthwise"]:
+    def forward(self, x: Tensor, past: Past | None = None) -> Tensor:
+        if past is not None:
+            x = past.extend(x, self.left)
+        elif self.kernels["depthwise"]:
             return depthwise_convolution(x, self.weight[:, 0], self.bias, self.left)
-        if self.is_causal:
+        elif self.is_causal:
             x = F.pad(x, (0, 0, self.left, 0))
         # As a channels-last conv2d it needs no copy of its input, and has fast kernels.
         image, padding = x[:, None].permute(0, 3, 1, 2), (0, 0 if self.is_causal else self.left)
@@ -42,13 +45,16 @@ class ChunkedDepthwise(nn.Module):
         self.within_chunk = Depthwise(channels, kernel)
         self.edge_scales = nn.Parameter(torch.zeros(2, channels, kernel))  # the start, and the end
 
-    def forward(self, x: Tensor, chunks: ChunkLayout) -> Tensor:
-        rows, _, channels = x.shape
-        places = chunks.places[None, :, None].expand_as(x)
-        spread = x.new_zeros(rows, chunks.spread_frames, channels).scatter(1, places, x)
-        within_chunk = self.within_chunk(spread).gather(1, places)
+    def forward(self, x: Tensor, chunks: ChunkLayout, past: Past | None) -> Tensor:
+        if chunks.places is None:
+            within_chunk = self.within_chunk(x)
+        else:
+            rows, _, channels = x.shape
+            places = chunks.places[None, :, None].expand_as(x)
+            spread = x.new_zeros(rows, chunks.spread_frames, channels).scatter(1, places, x)
+            within_chunk = self.within_chunk(spread).gather(1, places)
         correction = chunks.edges @ self.edge_scales.transpose(1, 2).flatten(0, 1)
-        return self.causal(x) + within_chunk * (1 + correction)
+        return self.causal(x, past) + within_chunk * (1 + correction)
 
 
 class ConvolutionModule(nn.Module):
@@ -62,5 +68,6 @@ class ConvolutionModule(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = F.glu(self.project_in(x)) * context.is_real
-        x = self.depthwise(x) if context.chunks is None else self.depthwise(x, context.chunks)
+        chunks = () if context.chunks is None else (context.chunks, context.past)
+        x = self.depthwise(x, *chunks)
         return self.project_out(swoosh_r(x))

@@ -4,12 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nunatak.errors import UserError
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import HeadsConfig
-from nunatak.models.encoders.base import AfterLayer, Encoder
+from nunatak.models.encoders.base import AfterLayer, CausalEncoder, Chunks
 from nunatak.models.encoders.zipformer.attention import encode_distances
 from nunatak.models.encoders.zipformer.config import (
     OUTPUT_DOWNSAMPLING,
+    UNLIMITED,
     ZipformerConfig,
     check_chunk_sizes,
 )
@@ -17,14 +19,18 @@ from nunatak.models.encoders.zipformer.context import (
     Chunking,
     as_frames,
     draw_chunking,
+    past_frames,
     stack_context,
 )
 from nunatak.models.encoders.zipformer.decoder import ZipformerDecoder
-from nunatak.models.encoders.zipformer.front_end import FrontEnd, subsampled_lengths
+from nunatak.models.encoders.zipformer.front_end import LOOKAHEAD, FrontEnd, subsampled_lengths
 from nunatak.models.encoders.zipformer.layer import ZipformerLayer
 from nunatak.models.encoders.zipformer.parts import Bypass, Downsample, upsample
+from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, rates_at
 from nunatak.models.layers import FeatureNorm
+
+MOST_LIVE_FRAMES = 4096  # This bounds a stream's chunk and its left context, and so its memory.
 
 
 def _with_width(x: Tensor, dim: int) -> Tensor:
@@ -63,12 +69,14 @@ class Stack(nn.Module):
     ) -> Tensor:
         factor, kernel = self.sizes.downsampling_factor, self.sizes.cnn_module_kernel
         y = x if self.downsample is None else self.downsample(x, lengths)
-        distances = encode_distances(y.size(1), self.pos_dim, y.device)
+        frames = y.size(1)
+        keys = frames + past_frames(chunking, factor)
+        distances = encode_distances(frames, keys, self.pos_dim, y.device)
         if rates is not None:
             is_kept = torch.rand_like(distances) >= rates.position_dropout
             distances = distances * is_kept / (1 - rates.position_dropout)
         context = stack_context(
-            divide_up(lengths, factor), distances, chunking, factor=factor, kernel=kernel
+            divide_up(lengths, factor), frames, distances, chunking, factor=factor, kernel=kernel
         )
         if rates is None or kept_parts is None:
             for layer in self.layers:
@@ -81,7 +89,7 @@ class Stack(nn.Module):
         return y if self.bypass is None else self.bypass(x, upsample(y, factor, x.size(1)), rates)
 
 
-class Zipformer(Encoder):
+class Zipformer(CausalEncoder):
     """The Zipformer. For inner CTC losses, each of its stacks counts as one layer."""
 
     Config = ZipformerConfig
@@ -100,15 +108,55 @@ class Zipformer(Encoder):
         self.is_causal = config.causal
         self._step: Tensor | None = None
         self.chunk_size = max(config.chunk_size, key=as_frames)
-        self.left_context_frames = max(config.left_context_frames, key=as_frames)
+        self.left_context_frames = self._usual_left_frames(self.chunk_size)
+
+    def _usual_left_frames(self, chunk_size: int) -> int:
+        """Training's largest left context. In chunks that is one with a limit, as a stream needs."""
+        choices = self.config.left_context_frames
+        return max(choices, key=as_frames) if chunk_size == UNLIMITED else max(choices)
 
     def limit_context(self, chunk_size: int | None, left_frames: int | None) -> dict[str, int]:
         """Limits are in frames of 20 ms, and -1 is none. At first they are training's largest."""
         size = self.chunk_size if chunk_size is None else chunk_size
-        left = self.left_context_frames if left_frames is None else left_frames
+        left = self._usual_left_frames(size) if left_frames is None else left_frames
         check_chunk_sizes((size,), (left,), self.config.downsampling_factor)
         self.chunk_size, self.left_context_frames = size, left
         return {"chunk_size": size, "left_context_frames": left}
+
+    def live_chunks(self, chunk_size: int | None, left_frames: int | None) -> Chunks:
+        """The default is training's smallest chunk, whose latency is the lowest."""
+        size = min(self.config.chunk_size, key=as_frames) if chunk_size is None else chunk_size
+        left = self._usual_left_frames(size) if left_frames is None else left_frames
+        check_chunk_sizes((size,), (left,), self.config.downsampling_factor)
+        if not (0 < size <= MOST_LIVE_FRAMES and 0 <= left <= MOST_LIVE_FRAMES):
+            raise UserError(
+                f"a live stream cannot use --chunk-size {size} with --left-context-frames {left}. "
+                f"Give each a limit of at most {MOST_LIVE_FRAMES}, such as 16 and 128."
+            )
+        return Chunks(size=size, left_frames=left, shift=2 * size, lookahead=LOOKAHEAD)
+
+    @torch.no_grad()
+    def initial_state(self, chunks: Chunks) -> Tensor:
+        bins = self.feature_norm.mean
+        features = bins.new_zeros(1, chunks.shift + chunks.lookahead, len(bins))
+        lengths = torch.full((1,), features.size(1), device=bins.device)
+        return self.forward_chunks(features, lengths, bins.new_zeros(1, 1), chunks)[1].zero_()
+
+    def forward_chunks(
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        state: Tensor,
+        chunks: Chunks,
+        after_layer: AfterLayer | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        past = Past(state, left_frames=max(1, chunks.left_frames // chunks.size) * chunks.size)
+        x = self.subsampling(self.feature_norm(features), lengths, None, past)
+        frames = int(x.size(1))
+        chunking = draw_chunking((chunks.size,), (chunks.left_frames,), x.device)
+        inner_lengths = subsampled_lengths(lengths).clamp(max=frames)
+        hidden = self._run_stacks(x, inner_lengths, chunking._replace(past=past), None, after_layer)
+        return hidden, past.next_state(frames)
 
     def follow_training(self, step: Tensor, step_seconds: float) -> None:
         reference = self.config.ref_duration
@@ -130,12 +178,25 @@ class Zipformer(Encoder):
     def forward(
         self, features: Tensor, lengths: Tensor, after_layer: AfterLayer | None = None
     ) -> tuple[Tensor, Tensor]:
-        rates = kept_parts = None
+        rates = None
         if self.training:
             step = torch.zeros((), device=features.device) if self._step is None else self._step
             rates = rates_at(step, self.config)
         x = self.subsampling(self.feature_norm(features), lengths, rates)
         inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)
+        hidden = self._run_stacks(x, inner_lengths, chunking, rates, after_layer)
+        return hidden, self.output_lengths(lengths)
+
+    def _run_stacks(
+        self,
+        x: Tensor,
+        inner_lengths: Tensor,
+        chunking: Chunking | None,
+        rates: Rates | None,
+        after_layer: AfterLayer | None,
+    ) -> Tensor:
+        """Map the front end's 50 frames a second to the output's 25."""
+        kept_parts = None
         if rates is not None:  # A row keeps 0, 1 or 2 halves of each stack's maskable channels.
             kept_parts = kept_rows(x, rates.mask_channels) * (1 + kept_rows(x, rates.mask_channels))
 
@@ -152,4 +213,4 @@ class Zipformer(Encoder):
                 added = after_layer(number, so_far) - so_far
                 output = output + upsample(added, OUTPUT_DOWNSAMPLING, x.size(1))
                 x = output[:, :, : sizes.encoder_dim]
-        return self.downsample(output, inner_lengths), self.output_lengths(lengths)
+        return self.downsample(output, inner_lengths)

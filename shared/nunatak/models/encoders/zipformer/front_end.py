@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from nunatak.errors import UserError
 from nunatak.models.base import Lengths
 from nunatak.models.encoders.zipformer.parts import BiasNorm, small_linear, swoosh_l, swoosh_r
+from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.encoders.zipformer.regularizers import Rates, drop_channels, kept_rows
 from nunatak.models.layers import length_mask
 
 REACH = 9  # The three convolutions have no padding in time, and need so many frames to give one.
+_CONVNEXT_REACH = 3  # It sees so many subsampled frames to each side.
+LOOKAHEAD = REACH - 2 + 2 * _CONVNEXT_REACH  # A chunk needs so many feature frames after its own.
 _FEWEST_BINS = 7
 _FIRST_CHANNELS = 8
 # Normalised features are small, and SwooshR has a slope of 0.2 near zero. With torch's usual
@@ -31,7 +34,8 @@ class ConvNeXt(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.depthwise = nn.Conv2d(channels, channels, 7, padding=3, groups=channels)
+        size = 2 * _CONVNEXT_REACH + 1
+        self.depthwise = nn.Conv2d(channels, channels, size, padding=size // 2, groups=channels)
         self.project_in = nn.Linear(channels, 3 * channels)
         self.project_out = small_linear(3 * channels, channels, 0.01)
 
@@ -42,6 +46,14 @@ class ConvNeXt(nn.Module):
         if rates is None:
             return x + change
         return torch.addcmul(x, change, kept_rows(change, rates.skip_convnext))
+
+    def step(self, x: Tensor, past: Past) -> Tensor:
+        """This is `forward` for live streams. The last frames of `x` serve only as its lookahead."""
+        image = past.extend(x, _CONVNEXT_REACH, _CONVNEXT_REACH).permute(0, 3, 1, 2)
+        layer, padding = self.depthwise, (0, _CONVNEXT_REACH)
+        mixed = F.conv2d(image, layer.weight, layer.bias, 1, padding, groups=layer.groups)
+        change = self.project_out(swoosh_l(self.project_in(mixed.permute(0, 2, 3, 1))))
+        return x[:, :-_CONVNEXT_REACH] + change
 
 
 class FrontEnd(nn.Module):
@@ -63,7 +75,9 @@ class FrontEnd(nn.Module):
         self.norm = BiasNorm(dim)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, features: Tensor, lengths: Tensor, rates: Rates | None) -> Tensor:
+    def forward(
+        self, features: Tensor, lengths: Tensor, rates: Rates | None, past: Past | None = None
+    ) -> Tensor:
         """Map (rows, frames, bins) to (rows, subsampled frames, dim)."""
         frames = features.size(1)
         x = torch.where(length_mask(lengths, frames)[:, :, None], features, 0)
@@ -73,6 +87,7 @@ class FrontEnd(nn.Module):
         for convolution in (self.first, self.second, self.third):
             x = swoosh_r(convolution(x))
         is_real = length_mask(subsampled_lengths(lengths), x.size(2))
-        x = self.convnext(x.permute(0, 2, 3, 1) * is_real[:, :, None, None], rates)
+        x = x.permute(0, 2, 3, 1) * is_real[:, :, None, None]
+        x = self.convnext(x, rates) if past is None else self.convnext.step(x, past)
         x = self.norm(self.project(x.flatten(2)))
         return x if rates is None else drop_channels(x, rates.dropout)

@@ -1,0 +1,6 @@
+# What --use-transducer true changes in tiny.
+base: tiny
+use-transducer: true
+decoder-dim: 96
+joiner-dim: 96
+transducer-warmup-steps: 200
