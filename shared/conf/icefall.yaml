@@ -6,6 +6,7 @@ num-workers: 2
 save-every-n: 4000
 keep-last-k: 30
 average-period: 200
+join-seconds: 0
 
 # icefall stores each cut at three speeds, so its epoch is three of ours.
 passes-per-epoch: 3

@@ -38,6 +38,8 @@ from .tasks.config import TtsLossConfig as TtsLossConfig
 from .tasks.tts import TtsTask as TtsTask
 from .training.loop import Trainer as Trainer
 from .transcribe.recognizer import Recognizer as Recognizer
+from .transcribe.stream import Stream as Stream
+from .transcribe.transcript import Partial as Partial
 from .transcribe.transcript import Transcript as Transcript
 from .transcribe.transcript import Word as Word
 

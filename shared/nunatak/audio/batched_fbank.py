@@ -12,8 +12,7 @@ from lhotse.features.kaldi.layers import Wav2LogFilterBank
 from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
-
-_FILTER_ZEROS = 10  # on each side of the resampling filter, as in scipy's resample_poly
+from nunatak.audio.io import RESAMPLING_REACH
 
 
 @contextmanager
@@ -33,7 +32,7 @@ def _resampler(speed: int, device: torch.device) -> tuple[Tensor, int, int]:
     from scipy.signal import firwin
 
     up, down = 100 // math.gcd(speed, 100), speed // math.gcd(speed, 100)
-    half = _FILTER_ZEROS * max(up, down)
+    half = RESAMPLING_REACH * max(up, down)
     taps = up * firwin(2 * half + 1, 1 / max(up, down), window=("kaiser", 5.0))
     lead = half // up
     inputs = np.arange(-lead, down + lead + 1)[:, None]

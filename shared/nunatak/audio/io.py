@@ -28,6 +28,7 @@ _NAMED_LIKE_AUDIO = re.compile(
     r"\.(wav|flac|mp[34]|og[ga]|opus|m4a|aac|amr|wma|aiff?|au|caf|sph|w64|mov|mkv|webm)",
     re.IGNORECASE,
 )
+RESAMPLING_REACH = 10  # The filter spans so many samples of the lower rate to each side.
 _KEPT_OPEN = 16
 # Long recordings stay open between their segments. They are in the order of their last reads.
 _open_recordings: dict[tuple[Path, object], "AudioDecoder"] = {}
@@ -165,4 +166,4 @@ def _low_pass(factor: int) -> np.ndarray:
     """Design scipy's default filter once, as that takes longer than filtering a short clip."""
     from scipy.signal import firwin
 
-    return firwin(20 * factor + 1, 1 / factor, window=("kaiser", 5.0))
+    return firwin(2 * RESAMPLING_REACH * factor + 1, 1 / factor, window=("kaiser", 5.0))

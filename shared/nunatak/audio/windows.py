@@ -31,7 +31,8 @@ _NAMES_SHOWN = 5
 class Window(NamedTuple):
     """A stretch of a recording that the model takes at once."""
 
-    samples: np.ndarray  # They are mono, and at the model's rate.
+    samples: np.ndarray  # They are mono.
+    sample_rate: int
     start: float  # The window begins so many seconds into the recording.
     is_last: bool
 
@@ -39,7 +40,7 @@ class Window(NamedTuple):
 class Windowing(NamedTuple):
     """How recordings are cut into windows."""
 
-    sample_rate: int
+    sample_rate: int | None  # None keeps each recording's own.
     seconds: float
     step: float  # So many seconds lie between one window's start and the next one's.
     whole_seconds: float = 0  # A recording no longer than this is one window.
@@ -128,8 +129,8 @@ def _windows(
             raise fault("the audio is empty")
         if not np.isfinite(samples).all():
             raise fault("the audio holds NaN or infinite samples")
-        mono = resample(to_mono(samples[:, :size]), rate, windowing.sample_rate)
-        is_last = samples.shape[1] <= size
-        yield Window(samples=mono, start=start, is_last=is_last)
+        new_rate, is_last = windowing.sample_rate or rate, samples.shape[1] <= size
+        mono = resample(to_mono(samples[:, :size]), rate, new_rate)
+        yield Window(samples=mono, sample_rate=new_rate, start=start, is_last=is_last)
         if is_last:
             return

@@ -22,7 +22,13 @@ class ExportConfig:
     exp_dir: Path | None = option(None, "The run's own folder, in place of exp/ in --work-dir.")
     output: Path | None = option(None, "The folder to write. The default is export/ in the run's.")
     format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "Write one, or both.")
-    int8: bool = option(False, "Also write model.int8.onnx, with 8-bit weights.")
+    int8: bool = option(False, "Also write each ONNX file with 8-bit weights.")
+    chunk_size: int | None = option(
+        None, "Export a causal model for live audio, in chunks of so many frames of 20 ms.", at_least=-1
+    )
+    left_context_frames: int | None = option(
+        None, "Its attention sees so many frames before a chunk. The default is decoding's.", at_least=-1
+    )
     recipe: str | None = option(
         None, "The recipe that defines the model's classes. The default is that of --work-dir."
     )
@@ -36,7 +42,9 @@ def main(argv: Sequence[str]) -> int:
     config = settings[ExportConfig]
     exp_dir = config.exp_dir or config.work_dir / "exp"
     folder = config.output or exp_dir / "export"
-    if not config.format or (config.int8 and "onnx" not in config.format):
+    limits = config.chunk_size, config.left_context_frames
+    needs_onnx = config.int8 or limits != (None, None)
+    if not config.format or (needs_onnx and "onnx" not in config.format):
         raise UserError("--format names nothing that these flags can write. Add onnx to it.")
     if folder.is_file() or folder.suffix in (".onnx", ".safetensors"):
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
@@ -57,7 +65,7 @@ def main(argv: Sequence[str]) -> int:
     checkpoint = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
     averaged = settings[AverageConfig].use_averaged_model
     for path in export_model(
-        checkpoint, folder, config.format, int8=config.int8, recipe=recipe, averaged=averaged
+        checkpoint, folder, config.format, int8=config.int8, recipe=recipe, averaged=averaged, chunk_limits=limits
     ):
         print(path)
     return 0

@@ -9,34 +9,89 @@ import torch
 from nunatak.checkpoints.file import deserialize, load_checkpoint, serialize_weights
 from nunatak.errors import UserError
 from nunatak.export import onnx_model
+from nunatak.export.live_graphs import live_graphs
+from nunatak.export.whole_graphs import predictor_and_joiner, whole_graphs
 from nunatak.files import atomic_write
+from nunatak.models.encoders.base import Chunks, causal_encoder
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.loading import load_task
 
 logger = logging.getLogger(__name__)
+_MODEL_FILES = [
+    *(f"{name}{kind}.onnx" for name in ("model", "encoder", "decoder", "joiner") for kind in ("", ".int8")),
+    "model.safetensors",
+]
 
 
-def _onnx_files(task: AsrTask, checkpoint: Path, int8: bool) -> dict[str, bytes]:
-    if "ctc" not in task.model.heads:
+def _live_chunks(task: AsrTask, checkpoint: Path, limits: tuple[int | None, int | None]) -> Chunks | None:
+    """The chunks of a streaming export, or None if the flags ask for whole utterances."""
+    encoder = causal_encoder(task.model)
+    if limits in ((None, None), (-1, None), (-1, -1)):
+        if encoder is not None:
+            encoder.limit_context(*limits)
+            logger.info("This model is causal, so with --chunk-size it exports for live audio.")
+        return None
+    if encoder is None:
         raise UserError(
-            f"{checkpoint} has no CTC output, and a transducer cannot be written as ONNX. Use "
-            "--format safetensors, or fine-tune it with --init-from, which adds a CTC output."
+            f"{checkpoint} is not causal, so it cannot stream. Leave out --chunk-size and "
+            "--left-context-frames, or train a Zipformer with --causal true."
         )
-    onnx_model.require_packages()
-    files = {"model.onnx": onnx_model.to_onnx(task, checkpoint)}
-    agreement = onnx_model.compare(task, files["model.onnx"], checkpoint)
+    chunks = encoder.live_chunks(*limits)
+    encoder.limit_context(chunks.size, chunks.left_frames)
+    return chunks
+
+
+def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dict[str, bytes]:
+    name, model = graph.name, onnx_model.to_onnx(graph, checkpoint)
+    agreement = onnx_model.compare(graph, model, checkpoint)
     if not agreement.is_close:
         raise UserError(
-            f"{checkpoint}: as ONNX this model's log-probabilities differ from torch's by "
-            f"{agreement.largest_difference:.2g}, so nothing was written. Its code may branch on "
-            "its input. Use --format safetensors."
+            f"{checkpoint}: the outputs of {name}.onnx differ from torch's by "
+            f"{agreement.largest_difference:.2g}, so nothing was written. The model's code may "
+            "branch on its input. Use --format safetensors."
         )
-    logger.info("model.onnx agrees with torch within %.1e.", agreement.largest_difference)
-    if int8:
-        files["model.int8.onnx"] = onnx_model.to_int8(files["model.onnx"])
-        share = onnx_model.compare(task, files["model.int8.onnx"], checkpoint).same_best_token
-        logger.info("model.int8.onnx picks torch's token on %.1f %% of test frames.", 100 * share)
+    logger.info("%s.onnx agrees with torch within %.1e.", name, agreement.largest_difference)
+    if not int8:
+        return {f"{name}.onnx": model}
+    smaller = onnx_model.to_int8(model)
+    agreement = onnx_model.compare(graph, smaller, checkpoint)
+    if graph.gives_tokens:
+        share = 100 * agreement.same_best_token
+        logger.info("%s.int8.onnx picks torch's token on %.1f %% of test frames.", name, share)
+    else:
+        logger.info("%s.int8.onnx is off by %.1f %%.", name, 100 * agreement.relative_error)
+    return {f"{name}.onnx": model, f"{name}.int8.onnx": smaller}
+
+
+def _onnx_files(
+    task: AsrTask, checkpoint: Path, chunks: Chunks | None, int8: bool
+) -> dict[str, bytes]:
+    if task.transducer and task.features.takes_samples:
+        raise UserError(
+            f"{checkpoint} is a transducer on samples, and sherpa-onnx runs transducers on "
+            "filterbanks only. Use --format safetensors."
+        )
+    onnx_model.require_packages()
+    graphs = whole_graphs(task) if chunks is None else live_graphs(task, chunks)
+    files: dict[str, bytes] = {}
+    for graph in [*graphs, *predictor_and_joiner(task)]:
+        files |= _checked_files(graph, checkpoint, int8)
     return files
+
+
+def _sherpa_calls(task: AsrTask, *, is_live: bool) -> list[str]:
+    """How sherpa-onnx opens each of the model's outputs."""
+    features, kind = task.features, "OnlineRecognizer" if is_live else "OfflineRecognizer"
+    if features.takes_samples:
+        return [f'{kind}.from_omnilingual_asr_ctc("model.onnx", "tokens.txt")']
+    calls = {
+        "ctc": f'from_zipformer{"2" if is_live else ""}_ctc(model="model.onnx"',
+        "transducer": 'from_transducer(encoder="encoder.onnx", decoder="decoder.onnx", '
+        'joiner="joiner.onnx"',
+    }
+    rest = f"sample_rate={features.sample_rate}, feature_dim={features.num_mel_bins})"
+    heads = [head for head in task.model.heads if head in calls]
+    return [f'{kind}.{calls[head]}, tokens="tokens.txt", {rest}' for head in heads]
 
 
 def export_model(
@@ -47,12 +102,15 @@ def export_model(
     int8: bool = False,
     recipe: Path | None = None,
     averaged: bool | None = None,
+    chunk_limits: tuple[int | None, int | None] = (None, None),
 ) -> list[Path]:
+    """`chunk_limits` are --chunk-size and --left-context-frames, which make the ONNX files stream."""
     task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe, averaged=averaged)
     table = "".join(f"{symbol} {i}\n" for i, symbol in enumerate(task.tokenizer.symbols))
     files = {"tokens.txt": table.encode()}
     if "onnx" in formats:
-        files |= _onnx_files(task, checkpoint, int8)
+        chunks = _live_chunks(task, checkpoint, chunk_limits)
+        files |= _onnx_files(task, checkpoint, chunks, int8)
     if "safetensors" in formats:
         weights = task.model.state_dict()
         data = files["model.safetensors"] = serialize_weights(task.description(), weights)
@@ -62,15 +120,10 @@ def export_model(
     for name, data in files.items():
         with atomic_write(folder / name) as file:
             file.write(data)
-    for name in ("model.onnx", "model.int8.onnx", "model.safetensors"):
+    for name in _MODEL_FILES:
         if name not in files and (folder / name).exists():
             logger.warning("%s is from an earlier export, and may be another model.", folder / name)
     if "onnx" in formats:
-        features = task.features
-        call = "from_omnilingual_asr_ctc" if features.takes_samples else "from_zipformer_ctc"
-        settings = f", sample_rate={features.sample_rate}, feature_dim={features.num_mel_bins}"
-        settings = "" if features.takes_samples else settings
-        logger.info(
-            f'In sherpa-onnx: OfflineRecognizer.{call}("model.onnx", "tokens.txt"{settings})'
-        )
+        for call in _sherpa_calls(task, is_live=chunks is not None):
+            logger.info("In sherpa-onnx: %s", call)
     return [folder / name for name in files]

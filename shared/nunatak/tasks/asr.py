@@ -20,14 +20,17 @@ from nunatak.models.asr.model import AsrModel
 from nunatak.models.asr.transducer import Transducer
 from nunatak.models.base import CtcModel, Predictions
 from nunatak.models.config import HeadsConfig
-from nunatak.models.encoders.base import Encoder
+from nunatak.models.encoders.base import Encoder, causal_encoder
 from nunatak.models.layers import length_mask
 from nunatak.tasks.asr_losses import ConsistencyLoss, SequenceLoss, attention_losses, ctc_losses
 from nunatak.tasks.base import Evaluation, Task
 from nunatak.tasks.config import LossConfig
+from nunatak.tasks.joined_cuts import JoinCuts
 from nunatak.tasks.transducer_loss import TransducerLoss
 from nunatak.text.scoring import Metric, count_errors, scoring_units
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
+
+_CAUSAL_JOIN_SECONDS = 3.0
 
 
 def best_paths(log_probs: Tensor, lengths: Tensor) -> list[tuple[tuple[int, ...], float]]:
@@ -98,6 +101,10 @@ class AsrTask(Task):
             "att": att_rate,
         }
         self.loss_weights = {name: weight for name, weight in weights.items() if weight}
+        seconds = loss.join_seconds
+        if seconds is None and causal_encoder(self.model):
+            seconds = _CAUSAL_JOIN_SECONDS
+        self._join_cuts = JoinCuts(seconds, tokenizers) if seconds else None
         if has_transducer:
             self._transducer_loss = TransducerLoss(loss)
         if "cr" in self.loss_weights:
@@ -164,6 +171,8 @@ class AsrTask(Task):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if isinstance(self.model, AsrModel):
             self.model.encoder.follow_training(self.step, self.step_seconds)
+        if self._join_cuts and self.training:
+            batch = self._join_cuts(batch)
         if self.loss_config.cr_ctc and self.training:
             batch = _both_views(batch)
         return self._summed(batch, self.model.predict(batch.features, batch.feature_lengths))
@@ -173,23 +182,25 @@ class AsrTask(Task):
         return {name: (loss * batch.weights).sum() for name, loss in losses.items()}
 
     def losses(self, batch: Batch, predicted: Predictions) -> dict[str, Tensor]:
-        """Return each loss in `loss_weights` as a (rows,) tensor, with one value for each cut."""
+        """Return each loss in `loss_weights` as a (rows,) tensor, with one value for each row."""
         config, lengths = self.loss_config, self.model.output_lengths(batch.feature_lengths)
         backend = "kernel" if self.kernels.get("ctc") else config.ctc_loss
         ctc = functools.partial(ctc_losses, lengths=lengths, backend=backend)
         final = batch.tokens, batch.token_lengths
         losses = {}
-        # Training leaves out the cuts that are too short, so there an infinity must show.
+        # Training leaves out the cuts that are too short, so there an infinity must show. But cuts
+        # that only just fit may not fit once they are joined.
+        may_not_fit = not self.training or self._join_cuts is not None
         if self.transducer:
             problem = self.transducer, predicted.hidden, batch.tokens, lengths, batch.token_lengths
             losses = self._transducer_loss(*problem, use_kernel=self.kernels["transducer"])
-            if not self.training:
+            if may_not_fit:
                 losses["pruned"] = losses["pruned"].masked_fill(losses["pruned"].isposinf(), 0)
         if "ctc" in self.model.heads:
-            losses["ctc"] = ctc(predicted.logits, *final, may_not_fit=not self.training)
+            losses["ctc"] = ctc(predicted.logits, *final, may_not_fit=may_not_fit)
         if "inter" in self.loss_weights:
             finer = list(zip(batch.inter_tokens, batch.inter_token_lengths, strict=True))
-            may_not_fit = bool(finer) or not self.training  # Finer tokens need more frames.
+            may_not_fit = may_not_fit or bool(finer)  # Finer tokens need more frames.
             levels = [
                 ctc(logits, *(finer[level] if finer else final), may_not_fit=may_not_fit)
                 for level, logits in enumerate(predicted.inner_logits)

@@ -39,6 +39,13 @@ class LossConfig:
     cr_loss_scale: float = option(0.2, "The weight of CR-CTC's consistency loss.", at_least=0)
     cr_warmup_steps: int = option(0, "That weight rises from 0 over so many steps.", at_least=0)
     time_mask_ratio: float = option(2.5, "CR-CTC multiplies the time masking by this.", at_least=0)
+    join_seconds: float | None = option(
+        None,
+        "Join short cuts into rows of about so many seconds, with pauses, as in live audio. The "
+        "default is 3 with --causal true, and otherwise 0, which is off.",
+        at_least=0,
+        at_most=60,
+    )
 
     prune_range: int = option(
         5, "In each frame, a transducer's loss keeps so many places in the transcript.", at_least=2

@@ -13,6 +13,7 @@ from nunatak.precision import PrecisionConfig
 # An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
 # short utterances loses its way in long ones.
 WHOLE_SECONDS, WINDOW_SECONDS = 30.0, 10.0
+PAUSE_SECONDS = 1.0  # In a stream, so long a time without a token ends an utterance.
 
 
 @dataclass(frozen=True)

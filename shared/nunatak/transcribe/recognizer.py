@@ -1,21 +1,24 @@
 """`nunatak.Recognizer`: recordings of any length to text and timed words."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.io import resample
 from nunatak.audio.windows import Window, Windowing, array_windows, audio_files, file_windows
 from nunatak.batching.plan import sorted_batches
 from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import Settings, from_keywords
 from nunatak.data.workdir import WorkDir
-from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.config import ChunkConfig, SearchConfig
 from nunatak.decoding.ctc.alignment import AlignedWord
 from nunatak.decoding.ctc.seams import join_at_seams
 from nunatak.decoding.hypothesis import Hypothesis
@@ -27,12 +30,14 @@ from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.transcribe.config import (
+    PAUSE_SECONDS,
     RECOGNIZER_GROUPS,
     WHOLE_SECONDS,
     WINDOW_SECONDS,
     RecognizerConfig,
 )
-from nunatak.transcribe.transcript import Transcript, Word
+from nunatak.transcribe.stream import LiveEngine, Stream
+from nunatak.transcribe.transcript import Partial, Transcript, Word
 
 Audio = Any  # a path, or samples in a numpy array or a tensor
 _BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to search it together
@@ -50,6 +55,7 @@ class _Recording:
     waiting: tuple[int, Outputs] | None = None
     lists: list[list[Hypothesis]] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
+    stream: Stream | None = None  # A long recording that is heard in chunks goes through this.
 
 
 class Recognizer:
@@ -78,6 +84,34 @@ class Recognizer:
         whole = self._config.window or WHOLE_SECONDS
         step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
         self._windowing = Windowing(model.sample_rate, window, step * model.frame_seconds, whole)
+        self._chunks = settings[ChunkConfig]
+        # In chunks, a long recording needs no windows: it runs as a stream, and gets that text.
+        self._streams_long_audio = False
+        if model.hears_chunks and not (self._config.window or self._config.overlap):
+            with suppress(UserError):  # A search or a left context that cannot stream has windows.
+                self._streams_long_audio = self._live.chunks.size == model.variant["chunk_size"]
+        if self._streams_long_audio:
+            self._windowing = Windowing(None, WINDOW_SECONDS, WINDOW_SECONDS, WHOLE_SECONDS)
+
+    @functools.cached_property
+    def _live(self) -> LiveEngine:
+        batch_frames = round(self._config.max_duration * FRAMES_PER_SECOND)
+        return LiveEngine(self._model, self._search, self._chunks, batch_frames)
+
+    def stream(self, sample_rate: int = 16000, *, pause_seconds: float = PAUSE_SECONDS) -> Stream:
+        """Open a stream of live audio. `pause_seconds` without a token end an utterance.
+
+        >>> stream = recognizer.stream(sample_rate=16000)
+        >>> stream.accept(samples).text
+        >>> stream.finish()
+        """
+        if not 0 < pause_seconds <= 3600:
+            raise UserError(f"pause_seconds is {pause_seconds}. Use above 0, and at most 3600.")
+        return Stream(self._live, sample_rate, pause_seconds)
+
+    def step(self, streams: Iterable[Stream]) -> list[Partial]:
+        """Recognise in one batch what the streams were fed, and return what each has heard."""
+        return self._live.step(streams)
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript:
         """One file, or one array of samples at `sample_rate`."""
@@ -106,7 +140,8 @@ class Recognizer:
                 chunk.append((recording, window))
                 held += len(window.samples)
             size = self._config.batch_size
-            if len(chunk) >= _BATCHES_AHEAD * size if size else held >= room:
+            is_full = len(chunk) >= _BATCHES_AHEAD * size if size else held >= room
+            if is_full or (recording.stream and recording.is_read):
                 self._recognize(chunk, words)
                 chunk, held = [], 0
                 while begun and begun[0].is_read:
@@ -136,13 +171,23 @@ class Recognizer:
             try:
                 for window in windows:
                     recording.duration = (
-                        window.start + len(window.samples) / self._model.sample_rate
+                        window.start + len(window.samples) / window.sample_rate
                     )
                     recording.is_read = window.is_last
-                    yield recording, window
+                    yield recording, self._for_batch(recording, window)
             except (UserError, OSError) as error:
                 recording.error, recording.is_read = user_message(error) or str(error), True
                 yield recording, None
+
+    def _for_batch(self, recording: _Recording, window: Window) -> Window | None:
+        """The window at the model's rate, or None if the recording's stream has taken it."""
+        if self._streams_long_audio and (recording.stream or not window.is_last):
+            recording.stream = recording.stream or self.stream(window.sample_rate)
+            recording.stream.accept(window.samples)
+            return None
+        rate = self._model.sample_rate
+        samples = resample(window.samples, window.sample_rate, rate)
+        return window._replace(samples=samples, sample_rate=rate)
 
     def _batches(self, lengths: Sequence[int], per_second: float) -> Iterator[list[int]]:
         limit = round(self._config.max_duration * per_second)
@@ -201,6 +246,8 @@ class Recognizer:
     def _transcript(self, recording: _Recording) -> Transcript:
         if recording.error:
             return Transcript(recording.path, error=recording.error)
+        if recording.stream:
+            return replace(recording.stream.finish(), path=recording.path)
         best = [found[0] for found in recording.lists]
 
         def text(place: int, other: Hypothesis) -> str:

@@ -23,6 +23,28 @@ class Word:
 
 
 @dataclass(frozen=True)
+class Utterance:
+    """What a stream heard between two pauses. Times are in seconds."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partial:
+    """What a stream has heard so far."""
+
+    text: str  # It only ever grows at its end, where its last word may still be incomplete.
+    tentative: str  # This is a beam search's guess at what follows `text`, and may change.
+    words: tuple[Word, ...]  # These are the words of `text`.
+    utterances: tuple[Utterance, ...]  # These have ended in a pause.
+    current: str  # This is the part of `text` that follows them.
+    is_endpoint: bool  # True if an utterance has ended since the stream's last result.
+    duration: float  # The stream has received so many seconds.
+
+
+@dataclass(frozen=True)
 class Transcript:
     """What was recognised in one recording, or the reason why nothing was."""
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nunatak.models.config import PREDICTOR_GROUP, HeadsConfig
+from nunatak.models.layers import ctc_output
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
 BEFORE_START = -1  # In the predictor's context, this is a place before the first token.
@@ -23,10 +24,10 @@ class Transducer(nn.Module):
             self.mix_context = nn.Conv1d(dim, dim, self.context_size, groups=groups, bias=False)
         self.project_frames = nn.Linear(encoder_dim, config.joiner_dim)
         self.project_context = nn.Linear(dim, config.joiner_dim)
-        self.output = nn.Linear(config.joiner_dim, vocab_size)
+        self.output = ctc_output(config.joiner_dim, vocab_size)  # Most of its steps are blanks too.
         # The sum of these two is the simple joiner, by which the loss chooses what to prune.
         self.simple_frames = nn.Linear(encoder_dim, vocab_size)
-        self.simple_context = nn.Linear(dim, vocab_size)
+        self.simple_context = ctc_output(dim, vocab_size)
 
     def first_context(self, rows: int, device: torch.device) -> Tensor:
         """The (rows, context_size) tokens from which a transcript's first token is predicted."""

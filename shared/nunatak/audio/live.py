@@ -1,0 +1,103 @@
+"""Filterbanks of audio that arrives in packets, equal to those of the whole recording."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
+from nunatak.audio.io import RESAMPLING_REACH, resample
+from nunatak.audio.windows import SAMPLE_RATES
+from nunatak.errors import UserError
+
+_MOST_CHANNELS = 8
+_LOUDEST = 1e9  # The power of a louder sample could overflow float32.
+
+
+def packet_samples(packet: Any) -> np.ndarray:
+    """Check floats or PCM of shape (samples,) or (samples, channels), and return a mono copy."""
+    samples = np.asarray(packet.detach().cpu() if hasattr(packet, "detach") else packet)
+    is_audio = samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)
+    has_channels = samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS
+    if not (is_audio and (samples.ndim == 1 or has_channels)):
+        raise UserError(
+            f"a packet of {samples.dtype} with shape {samples.shape} is not audio. Give floats in "
+            "[-1, 1], int16 or int32, as (samples,) or as (samples, channels) with at most "
+            f"{_MOST_CHANNELS} channels. For bytes of PCM, use numpy.frombuffer(data, 'int16')."
+        )
+    scale = 1 if samples.dtype.kind == "f" else -1 / np.iinfo(samples.dtype).min
+    with np.errstate(over="ignore"):
+        samples = samples.astype(np.float32) * scale
+    if not (np.abs(samples) < _LOUDEST).all():
+        raise UserError(
+            "the packet holds NaN, infinite or huge samples, so it was left out. Give floats in "
+            "[-1, 1]; the stream goes on with the next packet."
+        )
+    return samples.mean(axis=1) if has_channels else samples
+
+
+class LiveFeatures:
+    """Holds the samples that are still needed, and computes any frames that they cover.
+
+    Each request is computed afresh from the samples around it, with the very functions that take a
+    whole recording. So no filter has a state, and the packets' sizes cannot matter.
+    """
+
+    def __init__(self, sample_rate: int, config: FeatureConfig) -> None:
+        if sample_rate not in SAMPLE_RATES:
+            raise UserError(
+                f"a stream needs its rate in Hz, such as sample_rate=16000, not {sample_rate!r}."
+            )
+        self._rate, self._config = int(sample_rate), config
+        self._shift = config.sample_rate // FRAMES_PER_SECOND
+        shared = math.gcd(self._rate, config.sample_rate)
+        self._up, self._down = config.sample_rate // shared, self._rate // shared
+        # A resampled value depends on so many given samples to each side.
+        self._reach = 0
+        if self._up != self._down:
+            self._reach = RESAMPLING_REACH * max(self._up, self._down) // self._up + 1
+        self._packets: list[np.ndarray] = []
+        self._dropped = self._received = 0  # Both count samples from the stream's start.
+        self.has_ended = False
+
+    @property
+    def seconds(self) -> float:
+        return self._received / self._rate
+
+    def add(self, samples: np.ndarray) -> None:
+        if len(samples):
+            self._packets.append(samples)
+            self._received += len(samples)
+
+    @property
+    def frames(self) -> int:
+        """How many frames from the stream's start no later sample can change."""
+        if self.has_ended:
+            resampled = -(-self._received * self._up // self._down)
+            return self._config.num_frames(resampled) if resampled else 0
+        resampled = (self._received - self._reach) * self._up // self._down
+        return max(0, resampled // self._shift - 1)  # A window reaches into the next frame.
+
+    def _block_start(self, frame: int) -> int:
+        """The first sample that this frame and later ones need, moved back to where both rates have one."""
+        needed = max(0, frame - 1) * self._shift * self._down // self._up - self._reach
+        return max(0, needed // self._down * self._down)
+
+    def compute(self, first: int, end: int) -> np.ndarray:
+        """Return the frames from `first` to just before `end`, which is at most `frames`."""
+        if len(self._packets) > 1:
+            self._packets = [np.concatenate(self._packets)]
+        # A frame of margin on each side takes the mirroring that the filterbanks do at their edges.
+        margin = min(first, 1)
+        low, high = (first - margin) * self._shift, (end + 1) * self._shift
+        start, stop = self._block_start(first), -(-high * self._down // self._up) + self._reach
+        block = self._packets[0][start - self._dropped : stop - self._dropped]
+        block = resample(block, self._rate, self._config.sample_rate)
+        offset = start * self._up // self._down
+        features = compute_fbank(block[low - offset : high - offset], self._config)
+        return features[margin : margin + end - first]
+
+    def forget_before(self, frame: int) -> None:
+        """Let go of the samples that only earlier frames need. It follows a call of `compute`."""
+        start = self._block_start(frame)
+        self._packets[0], self._dropped = self._packets[0][start - self._dropped :], start

@@ -1,0 +1,116 @@
+"""The text, the words and the utterances of a stream, built up as its tokens settle."""
+
+from collections.abc import Sequence
+
+from nunatak.decoding.ctc.alignment import words_of_timed
+from nunatak.decoding.hypothesis import TimedToken
+from nunatak.decoding.live import Progress
+from nunatak.text.tokenizer import Tokenizer
+from nunatak.transcribe.transcript import Partial, Transcript, Utterance, Word
+
+_OPEN_TOKENS = 32  # Only about so many tokens are spelled out anew in each step.
+_HALF_A_CHARACTER = "\ufffd"  # Tokens that stand for bytes spell this until the rest has come.
+
+
+class LiveText:
+    """Keeps older tokens as finished text, so that a step costs the same however long the stream."""
+
+    def __init__(self, tokenizer: Tokenizer, frame_seconds: float, pause_seconds: float) -> None:
+        self._tokenizer, self._frame_seconds = tokenizer, frame_seconds
+        self._pause_frames = max(1, round(pause_seconds / frame_seconds))
+        self._closed_text = ""  # This ends with the space before the open tokens, if there is one.
+        self._closed_words: tuple[Word, ...] = ()
+        self._open: list[TimedToken] = []
+        self._text, self._tentative = "", ""
+        self._words: tuple[Word, ...] = ()
+        self._utterances: tuple[Utterance, ...] = ()
+        self._utterance_start: int | None = None  # This is a frame, or None during a pause.
+        self._spoken_for = 0  # So many characters of the text belong to finished utterances.
+        self._reported = 0  # So many utterances were finished at the last `partial`.
+
+    def _spell(self, timed: Sequence[TimedToken]) -> str:
+        return self._tokenizer.decode(each.token for each in timed)
+
+    def _seconds(self, frame: int) -> float:
+        return round(frame * self._frame_seconds, 3)
+
+    def _timed_words(self, timed: Sequence[TimedToken]) -> tuple[Word, ...]:
+        return tuple(
+            Word(w.text, self._seconds(w.start), self._seconds(w.end), round(w.confidence, 4))
+            for w in words_of_timed(timed, self._tokenizer)
+        )
+
+    def update(self, progress: Progress) -> None:
+        for timed in progress.settled:
+            if self._open and self._open[-1].start == timed.start:
+                self._open.pop()
+            else:
+                self._end_utterance_before(timed.start)
+            self._open.append(timed)
+            if self._utterance_start is None:
+                self._utterance_start = timed.start
+        self._end_utterance_before(progress.settled_frames)
+        if progress.settled:
+            self._close_older_tokens()
+            self._text = self._settled_text()
+            self._words = self._closed_words + self._timed_words(self._open)
+        self._tentative = ""
+        if progress.tentative:
+            guess = self._spell([*self._open, *progress.tentative]).rstrip(_HALF_A_CHARACTER)
+            self._tentative = guess[len(self._text) - len(self._closed_text) :]
+
+    def _settled_text(self) -> str:
+        return self._closed_text + self._spell(self._open).rstrip(_HALF_A_CHARACTER)
+
+    def _end_utterance_before(self, frame: int) -> None:
+        """Mark an endpoint, if a pause lies between the last token and `frame`."""
+        if self._utterance_start is None or frame - self._open[-1].end < self._pause_frames:
+            return
+        text = self._settled_text()
+        if said := text[self._spoken_for :].strip():
+            start, end = self._seconds(self._utterance_start), self._seconds(self._open[-1].end)
+            self._utterances += (Utterance(said, start, end),)
+        self._utterance_start, self._spoken_for = None, len(text)
+
+    def _close_older_tokens(self) -> None:
+        """Cut the open tokens at a place where that changes neither the text nor the words."""
+        tokens = self._open
+        if len(tokens) < _OPEN_TOKENS:
+            return
+        text, words = self._spell(tokens), self._timed_words(tokens)
+        places = range(len(tokens) - _OPEN_TOKENS // 4, 0, -1)
+        for cut in places[: _OPEN_TOKENS * 3 // 4]:
+            rest, closed = self._spell(tokens[cut:]), self._timed_words(tokens[:cut])
+            if rest and text.endswith(rest) and closed + self._timed_words(tokens[cut:]) == words:
+                self._closed_text += text.removesuffix(rest)
+                self._closed_words += closed
+                self._open = tokens[cut:]
+                return
+
+    def partial(self, duration: float) -> Partial:
+        is_endpoint, self._reported = len(self._utterances) > self._reported, len(self._utterances)
+        return Partial(
+            text=self._text,
+            tentative=self._tentative,
+            words=self._words,
+            utterances=self._utterances,
+            current=self._text[self._spoken_for :].lstrip(),
+            is_endpoint=is_endpoint,
+            duration=round(duration, 3),
+        )
+
+    def transcript(
+        self, endings: Sequence[Sequence[TimedToken]], duration: float, nbest: int
+    ) -> Transcript:
+        """The whole text, given the ways in which the stream may end, of which the first is best."""
+        texts = [self._closed_text + self._spell([*self._open, *ending]) for ending in endings]
+        self.update(Progress(endings[0], (), settled_frames=2**62))
+        duration = round(duration, 3)
+        words = [Word(w.text, min(w.start, duration), min(w.end, duration), w.confidence) for w in self._words]
+        return Transcript(
+            path=None,
+            text=texts[0],
+            duration=duration,
+            words=tuple(words),
+            nbest=tuple(dict.fromkeys(texts))[:nbest],
+        )
