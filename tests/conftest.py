@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and com
 
 import pytest
 
-from helpers import RECIPE, ROOT, STARTED, run, write_librispeech
+from helpers import NUNATAK, RECIPE, ROOT, STARTED, run, write_librispeech
 from nunatak.files import locked
 from nunatak.ranks.process import STOP_SIGNALS
 
@@ -55,6 +55,15 @@ def real_data(build_once):
 def real_inputs(real_data):
     """Small files that imitate what users have reported: odd audio, tables, ARPA and hotwords."""
     return real_data / "inputs"
+
+
+@pytest.fixture(scope="session")
+def causal_checkpoint(build_once, real_data):
+    """icefall's causal Zipformer for digits, with a transducer and a CTC output, imported."""
+    theirs = real_data / "zipformer"
+    source = [theirs / "exp-causal/epoch-1.pt", "--lang-dir", theirs / "data/lang_bpe_40"]
+    command = [*NUNATAK, "import-icefall", *source, "--output"]
+    return build_once("causal", lambda folder: run(*command, folder / "model.pt")) / "model.pt"
 
 
 @pytest.fixture(scope="session")

@@ -33,11 +33,12 @@ SMALL |= {"num_decoder_layers": 1, "cnn_module_kernel": 7, "subsampling_channels
 SMALL |= {"rnn_dim": 8, "num_rnn_layers": 1, "num_cnn_blocks": 1, "cnn_channels": 4, "dropout": 0}
 
 
-def make_task(cr_ctc=False, **model):
+def make_task(cr_ctc=False, join_seconds=0, **model):
     torch.manual_seed(0)
     tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *"ABCDEFG"])
     tokenizers = [tokenizer] * (2 if model.get("model") == "hc_ctc" else 1)
-    return make_asr_task(tokenizers, loss=LossConfig(cr_ctc=cr_ctc), **SMALL | model)
+    loss = LossConfig(cr_ctc=cr_ctc, join_seconds=join_seconds)
+    return make_asr_task(tokenizers, loss=loss, **SMALL | model)
 
 
 def make_batch(shape, seed, cuts=None, tokens=None, inner_levels=0):
@@ -66,7 +67,8 @@ def make_stepper(
 
     The optimiser is SGD unless a test names one, because Adam magnifies rounding.
     """
-    taken = [*kernels, *(["ctc", GRAPHS] if cuda_graphs else []), *([COMPILE] if compile else [])]
+    graph_paths = [*choice.loss_kernels(task), GRAPHS] if cuda_graphs else []
+    taken = [*kernels, *graph_paths, *([COMPILE] if compile else [])]
     stepper = Stepper(
         task,
         make_optimizer(task, OptimizerConfig(optimizer=optimizer, lr=1)),

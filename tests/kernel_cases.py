@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from nunatak.kernels import ctc, depthwise
+from nunatak.kernels import ctc, depthwise, transducer
 from nunatak.kernels.ctc import ctc_losses
 from nunatak.kernels.depthwise import depthwise_convolution
 
@@ -17,6 +17,7 @@ from nunatak.kernels.depthwise import depthwise_convolution
 TRITON_VERSIONS = {
     ctc.ctc_forward: ctc.forward_with_triton,
     ctc.ctc_backward: ctc.backward_with_triton,
+    transducer.sum_paths: transducer.sum_paths_with_triton,
     depthwise.depthwise_forward: depthwise.forward_with_triton,
     depthwise.parameter_gradients: depthwise.gradients_with_triton,
 }
@@ -187,6 +188,48 @@ def depthwise_takes_strided_input(device):
     assert_depthwise(depthwise_results(depthwise_convolution, device, strided, 1), problem, 1)
 
 
+def lattice_by_nodes(blanks, tokens, length, count):
+    """One row's loss, by the textbook's recursion over single nodes."""
+    sums = {(0, 0): blanks.new_zeros(())}
+    for t in range(length):
+        for u in range(not t, count + 1):
+            ways = [sums[t - 1, u] + blanks[t - 1, u]] if t else []
+            ways += [sums[t, u - 1] + tokens[t, u - 1]] if u else []
+            sums[t, u] = torch.stack(ways).logsumexp(dim=0)
+    return -sums[length - 1, count] - blanks[length - 1, count]
+
+
+def lattice_matches(device, frames, width, lengths, counts):
+    torch.manual_seed(0)
+    scores = 3 * torch.randn(2, len(lengths), frames, width) - 4
+    exact, weights = scores.double().requires_grad_(), torch.linspace(1, -0.5, len(lengths))
+    wanted = torch.stack([*map(lattice_by_nodes, *exact, lengths, counts)])
+    for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        scores[:, row, length:] = scores[:, row, :, count + 1 :] = torch.nan
+    scores = scores.to(device).requires_grad_()
+    sizes = (torch.tensor(each, device=device) for each in (lengths, counts))
+    losses = transducer.solve_lattice(*scores, *sizes, use_kernel=True).losses.cpu()
+    assert_close(losses.double(), wanted, rtol=1e-6, atol=1e-5)
+    found = torch.autograd.grad(losses, scores, weights)[0].cpu().double()
+    assert_close(found, torch.autograd.grad(wanted, exact, weights.double())[0], rtol=0, atol=1e-5)
+
+
+def lattice_with_no_path_or_nan_harms_no_other_row(device):
+    scores = torch.full((2, 3, 4, 3), -1.0, device=device)
+    scores[1, 0, :, 1], scores[0, 1, 2, 1] = ctc.LOG_ZERO, torch.nan
+    sizes = torch.tensor([[4] * 3, [2] * 3], device=device)
+    losses = transducer.solve_lattice(*scores.requires_grad_(), *sizes, use_kernel=True).losses
+    # Two tokens fall on four frames in ten ways, each of which takes six arcs.
+    wanted = torch.tensor([torch.inf, torch.nan, 6 - torch.tensor(10.0).log()])
+    assert_close(losses.cpu(), wanted, equal_nan=True)
+    (gradient,) = torch.autograd.grad(losses.sum(), scores)
+    assert not gradient[:, 0].any() and gradient[:, 2].isfinite().all()
+
+
+def _lattice(frames, width, lengths, counts):
+    return partial(lattice_matches, frames=frames, width=width, lengths=lengths, counts=counts)
+
+
 def _depthwise(rows, frames, channels, kernel, left, **options):
     return partial(depthwise_matches, shape=(rows, frames, channels, kernel), left=left, **options)
 
@@ -206,6 +249,10 @@ CHECKS = {
     "ctc of no tokens": _ctc(4, 0, 5, [4, 2], [0, 0]),
     "ctc that fills its block": partial(ctc_stays_precise, frames=150, width=128),
     "ctc in a larger block": _ctc(6, 300, 5, [6], [3]),
+    "lattice with padding": _lattice(9, 5, [9, 4, 1, 6], [4, 0, 3, 2]),
+    "lattice of one node": _lattice(1, 1, [1], [0]),
+    "lattice that fills its block": _lattice(3, 128, [3], [127]),
+    "lattice in a larger block": _lattice(2, 130, [2], [129]),
     "depthwise over several tiles": _depthwise(2, 70, 72, 5, left=2),
     "depthwise, causal": _depthwise(2, 20, 8, 16, left=15),
     "depthwise under bf16 autocast": _depthwise(2, 40, 8, 31, left=15, dtype=torch.bfloat16),
@@ -221,6 +268,7 @@ CHECKS = {
         ctc_takes_minus_infinity_as_a_masked_token,
         ctc_stays_inside_its_tensors,
         ctc_takes_strided_input,
+        lattice_with_no_path_or_nan_harms_no_other_row,
         depthwise_of_random_shapes,
         depthwise_takes_strided_input,
     )
@@ -229,6 +277,7 @@ CHECKS = {
 LARGE_CHECKS = {
     "ctc of 2,000 frames and 1,024 tokens": partial(ctc_stays_precise, frames=2000, width=1024),
     "ctc of a batch": _ctc(112, 32, 4300, [112, 90, 70] * 4, [32, 9, 20] * 4, dtype=torch.bfloat16),
+    "lattice of 300 frames": _lattice(300, 32, [300], [31]),
     "depthwise of a batch": _depthwise(8, 112, 512, 31, left=15, dtype=torch.bfloat16),
 }
 
@@ -278,6 +327,7 @@ def opcheck(device, dtype):
     arguments = {
         ctc.ctc_forward: (leaf, *rest),
         ctc.ctc_backward: (torch.ones_like(saved[0]), x, *rest[:2], *saved),
+        transducer.sum_paths: (x.float(), x.float().flip(0)),
         depthwise.depthwise_forward: (leaf, weight, bias, 2),
         depthwise.parameter_gradients: (x, x.flip(0), 5, 2),
     }

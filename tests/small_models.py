@@ -41,6 +41,7 @@ ZIPFORMER = {
     "num_decoder_layers": 1,
 }
 CAUSAL_ZIPFORMER = ZIPFORMER | {"causal": True, "chunk_size": (8,), "left_context_frames": (16,)}
+TRANSDUCER = {"use_transducer": True, "decoder_dim": 8, "joiner_dim": 12}
 
 
 def case_name(options):

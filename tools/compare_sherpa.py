@@ -81,12 +81,20 @@ def compare(config: CompareConfig) -> None:
             export_model(config.checkpoint, folder, ["onnx"], int8=True, chunk_limits=(size, left))
             for name in [name for name in METHODS if (folder / f"{name}.onnx").exists()]:
                 ours = Recognizer(
-                    config.checkpoint, method=METHODS[name], chunk_size=size, left_context_frames=left
+                    config.checkpoint,
+                    method=METHODS[name],
+                    chunk_size=size,
+                    left_context_frames=left,
                 )
                 wanted = [each.text for each in ours.transcribe_all(clips, rate, words=False)]
                 for int8 in (False, True):
                     theirs = open_sherpa(
-                        folder, name, is_live=bool(size), int8=int8, sample_rate=rate, feature_dim=bins
+                        folder,
+                        name,
+                        is_live=bool(size),
+                        int8=int8,
+                        sample_rate=rate,
+                        feature_dim=bins,
                     )
                     found = sherpa_texts(theirs, clips, rate)
                     same = sum(a == b for a, b in zip(found, wanted, strict=True))

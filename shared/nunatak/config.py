@@ -188,7 +188,8 @@ def from_keywords(groups: Sequence[type], keywords: Mapping[str, Any]) -> dict[s
     options, given = options_of(groups), {k: v for k, v in keywords.items() if v is not None}
     for name in given.keys() - options.keys():
         raise UserError(f"unknown flag {flag(name)}. {suggestion(name, options, '--')}")
-    return {name: options[name].convert(str(value), flag(name)) for name, value in given.items()}
+    texts = {k: ",".join(map(str, v)) if isinstance(v, tuple) else str(v) for k, v in given.items()}
+    return {name: options[name].convert(text, flag(name)) for name, text in texts.items()}
 
 
 class Settings:

@@ -40,6 +40,18 @@ def command(recipe, script, work, flags):
             {"lr": 0.045, "cr-loss-scale": 0.2, "att-rate": 0.9, "enable-spec-aug": True},
         ),
         (
+            RECIPE,
+            "--causal 1 --prune-range 4 --lm-scale 0.2 --am-scale 0.1 --simple-loss-scale 0.4",
+            {"use-transducer": True, "use-ctc": False, "lm-only-scale": 0.2, "am-only-scale": 0.1}
+            | {"prune-range": 4, "simple-loss-scale": 0.4, "join-seconds": 0},
+        ),
+        (
+            RECIPE,
+            "--use-cr-ctc 1 --use-ctc 1 --use-transducer 1 --use-attention-decoder 0 "
+            "--ctc-loss-scale 0.1 --enable-spec-aug 0 --cr-loss-scale 0.02",
+            {"use-transducer": True, "ctc-loss-scale": 0.1, "cr-loss-scale": 0.2},
+        ),
+        (
             AISHELL,
             f"{CR_CTC} --context-size 1 --enable-musan 0 --enable-musan 0 --base-lr 0.045 "
             "--lr-batches 7500 --lr-epochs 18 --spec-aug-time-warp-factor 20",
@@ -55,13 +67,13 @@ def test_training_flags_mean_what_they_do_there(tmp_path, recipe, flags, wanted)
 
 
 def test_all_that_cannot_work_is_refused_at_once(tmp_path):
-    flags = "--prune-range 5 --inf-check 1 --use-fp16 1 --use-bf16 1"
+    flags = "--inf-check 1 --use-fp16 1 --use-bf16 1"
     output = refused(*command(RECIPE, "train.py", tmp_path, flags))
-    for named in ("--use-transducer 0 --use-ctc 1", "--prune-range", "--inf-check", "--use-bf16"):
+    for named in ("--inf-check", "--use-bf16"):
         assert named in output
     flags = "--decoding-method fast_beam_search --max-states 8"
     output = refused(*command(RECIPE, "decode.py", tmp_path, flags))
-    assert "The nearest is greedy_search" in output and "--max-states" in output
+    assert "The nearest is modified_beam_search" in output and "--max-states" in output
 
 
 def test_a_run_trains_and_decodes_with_its_sizes_repeated(work):

@@ -11,10 +11,10 @@ from helpers import NUNATAK, last_checkpoint, run, train_here
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
 from nunatak.training.speed.cuda_graphs import record_cuda_graphs
-from small_models import CAUSAL_ZIPFORMER, ZIPFORMER
+from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
 
 DEVICE = "cuda"
-FAST = [{"cuda_graphs": True}, {"compile": True}, {"kernels": ["ctc", "depthwise"]}]
+FAST = [{"cuda_graphs": True}, {"compile": True}, {"kernels": ["ctc", "transducer", "depthwise"]}]
 FAST += [{"cuda_graphs": True, "compile": True, "kernels": ["depthwise"]}]
 
 
@@ -56,7 +56,11 @@ def test_fast_step_follows_the_plain_one(speed, precision, share, caplog):
 
 
 @pytest.mark.parametrize("speed", FAST, ids=str)
-@pytest.mark.parametrize("model", [ZIPFORMER, CAUSAL_ZIPFORMER], ids=["whole", "causal"])
+@pytest.mark.parametrize(
+    "model",
+    [ZIPFORMER, CAUSAL_ZIPFORMER, ZIPFORMER | TRANSDUCER],
+    ids=["whole", "causal", "transducer"],
+)
 def test_a_zipformers_fast_step_follows_the_cpu(model, speed, caplog):
     fast = take_steps(make_task(**model), some_steps(), device=DEVICE, **speed)
     assert "Training without" not in caplog.text
@@ -115,8 +119,14 @@ def test_shapes_share_one_pool():
 
 
 @pytest.mark.parametrize("speed", FAST[-2:], ids=str)
-def test_nothing_in_a_step_waits_for_the_gpu(speed):
-    task, batch = make_task(att_rate=0.3, dropout=0.1), make_batch(SHAPES[0], 1).pin_memory()
+@pytest.mark.parametrize(
+    "model", [{}, CAUSAL_ZIPFORMER | TRANSDUCER | {"join_seconds": 2}], ids=["ctc", "live"]
+)
+def test_nothing_in_a_step_waits_for_the_gpu(model, speed):
+    task, batch = (
+        make_task(att_rate=0.3, dropout=0.1, **model),
+        make_batch(SHAPES[0], 1).pin_memory(),
+    )
     stepper = make_stepper(task, DEVICE, "auto", **speed)
     stepper.warm_up(batch)
     torch.cuda.set_sync_debug_mode("error")

@@ -14,7 +14,7 @@ import torch
 from helpers import ROOT, run
 from kernel_cases import CHECKS, ctc_problem, depthwise_problem
 from nunatak import kernels
-from nunatak.kernels import ctc, depthwise
+from nunatak.kernels import ctc, depthwise, transducer
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,7 @@ def launch_all(dtype, rows=2, frames=16, width=32, left=15):
     problem = ctc_problem(frames, width, 4300, [frames] * rows, [width] * rows, dtype)
     results = ctc.forward_with_triton(*problem)
     ctc.backward_with_triton(torch.ones(rows), *problem[:3], *results)
+    transducer.sum_paths_with_triton(*torch.zeros(2, rows, frames, width))
     x, weight, bias, y_gradient = depthwise_problem(rows, frames, 512, 31, dtype)
     depthwise.forward_with_triton(x, weight[:, 0, 0], bias, left)
     depthwise.gradients_with_triton(x, y_gradient, 31, left)
@@ -107,4 +108,4 @@ def test_only_a_much_longer_transcript_compiles_again(compile_for):
     for width in (513, 1024):
         launch_all(torch.bfloat16, width=width)
     again = {name: len(versions) for name, versions in compiled.items() if len(versions) > 1}
-    assert again == {"sum_alignments": 2, "find_occupancy": 2}
+    assert again == {"sum_alignments": 2, "find_occupancy": 2, "walk_diagonals": 2}

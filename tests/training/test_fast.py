@@ -24,7 +24,7 @@ from nunatak.ranks.group import Group
 from nunatak.training.speed import choice, compiled
 from nunatak.training.speed import cuda_graphs as graphs
 from nunatak.training.speed.gradient_sum import GradientBuffer
-from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name
+from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER, case_name
 from tts_helpers import make_tts_task
 
 GRAPHS = ["--cuda-graphs", "true"]
@@ -33,6 +33,8 @@ MODELS += [
     {"model": name} for name in ("inter_ctc", "sc_ctc", "hc_ctc", "deepspeech", "deepspeech2")
 ]
 MODELS += [ZIPFORMER | {"att_rate": 0.3, "cr_ctc": True}, CAUSAL_ZIPFORMER | {"model": "sc_ctc"}]
+LIVE = CAUSAL_ZIPFORMER | TRANSDUCER | {"use_ctc": True, "cr_ctc": True, "join_seconds": 2}
+MODELS += [TRANSDUCER, LIVE]
 
 
 @pytest.fixture
@@ -49,8 +51,15 @@ def assert_same_steps(fast, plain):
 
 @pytest.mark.parametrize(
     "model",
-    [{}, {"att_rate": 0.3}, {"model": "sc_ctc", "cr_ctc": True}, {"model": "deepspeech2"}],
-    ids=str,
+    [
+        {},
+        {"att_rate": 0.3},
+        {"model": "sc_ctc", "cr_ctc": True},
+        {"model": "deepspeech2"},
+        TRANSDUCER,
+        LIVE,
+    ],
+    ids=case_name,
 )
 def test_replay_gives_the_plain_losses_and_gradients(tapes, model):
     first, second = ([make_batch(shape, seed) for shape in SHAPES] for seed in (1, 2))
@@ -75,6 +84,20 @@ def test_a_step_reads_nothing_back(model, monkeypatch):
     assert len(replays) == len(SHAPES)
     figures = stepper.step([batch], [(1,)], task.counts(batch), 1)
     assert figures.is_meta and figures.shape == (len(task.loss_weights) + 1,)
+
+
+def test_a_transducer_compiles(tapes, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(compiled, "BACKEND", "aot_eager")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    torch.compiler.reset()
+    task, steps = make_task(**TRANSDUCER), [[make_batch(shape, 1)] for shape in SHAPES]
+    parts = [task._transducer_loss._band_scores]  # Other tests compile the encoder, which is slow.
+    assert parts[0] in compiled.compilable_parts(task)
+    monkeypatch.setattr(compiled, "compilable_parts", lambda _: parts)
+    fast = take_steps(task, steps, compile=True)
+    assert "Training without" not in caplog.text
+    assert_same_steps(fast, take_steps(make_task(**TRANSDUCER), steps))
 
 
 def test_transcript_wider_than_the_graph_runs_plainly(tapes):

@@ -11,9 +11,7 @@ from nunatak.errors import UserError, describe
 
 # By default FFmpeg listens for seconds before it settles on a format.
 _WITHOUT_DELAY = {"probesize": "2048", "analyzeduration": "1", "max_probe_packets": "1"}
-_HOW = (
-    "Pipe in a WAV, FLAC, Ogg or MP3 stream, or give --sample-rate for bare 16-bit mono samples."
-)
+_HOW = "Pipe in a WAV, FLAC, Ogg or MP3 stream, or give --sample-rate for bare 16-bit mono samples."
 
 
 class _Arrivals:

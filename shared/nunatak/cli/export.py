@@ -24,10 +24,14 @@ class ExportConfig:
     format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "Write one, or both.")
     int8: bool = option(False, "Also write each ONNX file with 8-bit weights.")
     chunk_size: int | None = option(
-        None, "Export a causal model for live audio, in chunks of so many frames of 20 ms.", at_least=-1
+        None,
+        "Export a causal model for live audio, in chunks of so many frames of 20 ms.",
+        at_least=-1,
     )
     left_context_frames: int | None = option(
-        None, "Its attention sees so many frames before a chunk. The default is decoding's.", at_least=-1
+        None,
+        "Its attention sees so many frames before a chunk. The default is decoding's.",
+        at_least=-1,
     )
     recipe: str | None = option(
         None, "The recipe that defines the model's classes. The default is that of --work-dir."
@@ -65,7 +69,13 @@ def main(argv: Sequence[str]) -> int:
     checkpoint = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
     averaged = settings[AverageConfig].use_averaged_model
     for path in export_model(
-        checkpoint, folder, config.format, int8=config.int8, recipe=recipe, averaged=averaged, chunk_limits=limits
+        checkpoint,
+        folder,
+        config.format,
+        int8=config.int8,
+        recipe=recipe,
+        averaged=averaged,
+        chunk_limits=limits,
     ):
         print(path)
     return 0

@@ -40,7 +40,14 @@ from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamo
 _SHARED_WITH_SYNTHESIS = ("manifest_dir", "device")
 _SHARED_WITH_DECODE = (*_SHARED_WITH_SYNTHESIS, "lang_dir", "num_workers")
 # These flags of stage 4 choose the weights and the chunks, so stage 5 exports the same.
-_SHARED_WITH_EXPORT = ("checkpoint", "epoch", "avg", "use_averaged_model", "chunk_size", "left_context_frames")
+_SHARED_WITH_EXPORT = (
+    "checkpoint",
+    "epoch",
+    "avg",
+    "use_averaged_model",
+    "chunk_size",
+    "left_context_frames",
+)
 
 
 class Pipeline:

@@ -46,7 +46,10 @@ class LiveConfig:
     """Live audio, for which AUDIO is a single -."""
 
     sample_rate: int | None = option(
-        None, "Standard input has no header, and is 16-bit mono at this rate.", at_least=1000, at_most=768_000
+        None,
+        "Standard input has no header, and is 16-bit mono at this rate.",
+        at_least=1000,
+        at_most=768_000,
     )
     pause_seconds: float = option(
         PAUSE_SECONDS, "So long a pause ends a line of text.", at_least=0.04, at_most=3600
@@ -59,7 +62,9 @@ def main(argv: Sequence[str]) -> int:
     groups = (TranscribeConfig, LiveConfig, *RECOGNIZER_GROUPS)
     parser = Parser(groups, __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="Files and folders, or - for standard input")
+    parser.add_argument(
+        "audio", nargs="+", metavar="AUDIO", help="Files and folders, or - for standard input"
+    )
     flags, later = parser.read_known(argv)  # `later` has the files that follow a flag.
     if any(word.startswith("-") and not os.path.exists(word) for word in later if word.strip("-")):
         parser.read([word for word in argv if word.startswith("-") or word not in later])
@@ -120,7 +125,9 @@ def _transcribe_live(
     idle += [name for name in ("output_dir", "overwrite") if getattr(config, name)]
     if idle or len(sources) > 1:
         what = flag(idle[0]) if idle else "other audio"
-        raise UserError(f"standard input is one live stream, which takes no {what}. Leave that out.")
+        raise UserError(
+            f"standard input is one live stream, which takes no {what}. Leave that out."
+        )
     assert config.checkpoint
     with Recognizer(config.checkpoint, **options) as recognizer:
         transcript = transcribe_standard_input(

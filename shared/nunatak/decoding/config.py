@@ -1,9 +1,9 @@
 """The options of a search, and which method reads which."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from nunatak.config import flag, option
 from nunatak.errors import UserError
@@ -130,25 +130,30 @@ class DecodeConfig:
 class ChunkConfig:
     """The chunks of a causal model."""
 
-    # These are lists only because a config may hold train.py's options of the same names.
-    chunk_size: tuple[int, ...] = option(
-        (),
+    # `or_list` lets a config hold train.py's lists of the same names.
+    chunk_size: int | None = option(
+        None,
         "Let the model hear chunks of so many frames of 20 ms. -1 is no limit. The default is the "
-        "largest that it was trained with.",
+        "largest that it was trained with, and for live audio the smallest.",
         at_least=-1,
+        or_list=True,
     )
-    left_context_frames: tuple[int, ...] = option(
-        (),
+    left_context_frames: int | None = option(
+        None,
         "Let attention see so many frames before a chunk. The default is the most that it was "
         "trained with, short of no limit.",
         at_least=-1,
+        or_list=True,
     )
 
-    def __post_init__(self) -> None:
-        for name, values in vars(self).items():
-            if len(values) > 1:
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "ChunkConfig":
+        values = {each.name: flags.get(each.name) for each in fields(cls)}
+        for name, value in values.items():
+            if isinstance(value, tuple):
                 raise UserError(f"decoding takes one value for {flag(name)}. Choose one.")
+        return cls(**values)
 
     @property
     def limits(self) -> tuple[int | None, int | None]:
-        return next(iter(self.chunk_size), None), next(iter(self.left_context_frames), None)
+        return self.chunk_size, self.left_context_frames

@@ -18,12 +18,18 @@ from nunatak.tasks.loading import load_task
 
 logger = logging.getLogger(__name__)
 _MODEL_FILES = [
-    *(f"{name}{kind}.onnx" for name in ("model", "encoder", "decoder", "joiner") for kind in ("", ".int8")),
+    *(
+        f"{name}{kind}.onnx"
+        for name in ("model", "encoder", "decoder", "joiner")
+        for kind in ("", ".int8")
+    ),
     "model.safetensors",
 ]
 
 
-def _live_chunks(task: AsrTask, checkpoint: Path, limits: tuple[int | None, int | None]) -> Chunks | None:
+def _live_chunks(
+    task: AsrTask, checkpoint: Path, limits: tuple[int | None, int | None]
+) -> Chunks | None:
     """The chunks of a streaming export, or None if the flags ask for whole utterances."""
     encoder = causal_encoder(task.model)
     if limits in ((None, None), (-1, None), (-1, -1)):

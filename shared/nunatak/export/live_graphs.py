@@ -91,7 +91,9 @@ def _graph(
             whole = gliding_tones(task, [steps * chunks.shift + chunks.lookahead] * rows)
             inputs, found = first_inputs(whole["x"]), []
             for start in range(0, steps * chunks.shift, chunks.shift):
-                output, inputs["caches"], *_ = run(inputs | {"x": whole["x"][:, start : start + width]})
+                output, inputs["caches"], *_ = run(
+                    inputs | {"x": whole["x"][:, start : start + width]}
+                )
                 found.append(output)
             joined, encoded = torch.cat(found, dim=1), model(*whole.values())
             wanted = read(hidden=encoded.hidden, log_probs=encoded.log_probs)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
 from nunatak.checkpoints.config import AverageConfig, WeightsConfig
-from nunatak.config import Settings, options_of
+from nunatak.config import Settings
 from nunatak.decoding.config import ChunkConfig, DecodeConfig, SearchConfig
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.precision import PrecisionConfig
@@ -32,7 +32,7 @@ _ADVICE = (
 def _check(settings: Settings, flags: Flags) -> Settings:
     """One config serves every method, so only flags are refused for having no effect."""
     search = settings[SearchConfig].for_method(flags)
-    chunks = ChunkConfig(**{name: flags.get(name, ()) for name in options_of([ChunkConfig])})
+    chunks = ChunkConfig.from_flags(flags)
     return settings.updated(asdict(search) | asdict(chunks))  # A config's chunks are training's.
 
 

@@ -101,7 +101,9 @@ def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
     """Turn off what a model that takes samples cannot use, and lower the rate for it."""
     unused = ("enable_spec_aug", "enable_musan", "cr_ctc", "cuda_graphs")
     for name in sorted(flags):
-        if flags[name] and (name in (*unused, "lr_factor", "join_seconds") or name.startswith("spec_aug")):
+        if flags[name] and (
+            name in (*unused, "lr_factor", "join_seconds") or name.startswith("spec_aug")
+        ):
             raise UserError(f"{flag(name)} does not apply to a Hugging Face model. Leave it out.")
     settings = settings.updated(dict.fromkeys(unused, False) | {"join_seconds": None})
     if "lr" not in flags and settings[OptimizerConfig].lr > _MOST_HUGGING_FACE_LR:

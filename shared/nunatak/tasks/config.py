@@ -11,6 +11,7 @@ TRANSDUCER_LOSS_OPTIONS = (
     "lm_only_scale",
     "am_only_scale",
     "simple_loss_scale",
+    "delay_penalty",
     "transducer_warmup_steps",
 )
 
@@ -58,6 +59,12 @@ class LossConfig:
     )
     simple_loss_scale: float = option(
         0.5, "The final weight of the simple loss, which guides the pruning.", at_least=0.001
+    )
+    delay_penalty: float = option(
+        0.0,
+        "A token costs this for each frame that it waits, so it comes sooner.",
+        at_least=0,
+        at_most=1,
     )
     transducer_warmup_steps: int = option(
         2000,

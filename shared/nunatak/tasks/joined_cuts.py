@@ -31,7 +31,9 @@ def _in_groups(x: Tensor, groups: int, size: int) -> Tensor:
     return torch.cat([x, missing]).unflatten(0, (groups, size))
 
 
-def _lay_out(lengths: Tensor, gaps: Tensor, width: int, total: int) -> tuple[Tensor, Tensor, Tensor]:
+def _lay_out(
+    lengths: Tensor, gaps: Tensor, width: int, total: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Set each group's sequences, which are `width` apart, one after another behind their `gaps`.
 
     Return three (groups, total): the latest sequence that has begun at each place, the index of
@@ -130,5 +132,7 @@ class JoinCuts(nn.Module):
             token_lengths=counts,
             weights=weights.amax(dim=1),
             inter_tokens=torch.stack([t for t, _ in inner]) if inner else batch.inter_tokens,
-            inter_token_lengths=torch.stack([n for _, n in inner]) if inner else batch.inter_token_lengths,
+            inter_token_lengths=torch.stack([n for _, n in inner])
+            if inner
+            else batch.inter_token_lengths,
         )

@@ -119,6 +119,13 @@ class TransducerLoss(nn.Module):
         """
         device = hidden.device
         lengths, counts = (each.to(device, non_blocking=True) for each in (lengths, counts))
+
+        def solve(blanks: Tensor, labels: Tensor) -> Lattice:
+            if penalty := self.config.delay_penalty:  # Kang et al., 2022, arXiv:2211.00490
+                earliness = (lengths[:, None] - 1) / 2 - torch.arange(hidden.size(1), device=device)
+                labels = labels + penalty * earliness[:, :, None]
+            return solve_lattice(blanks, labels, lengths, counts, use_kernel=use_kernel)
+
         history = torch.cat([head.first_context(len(tokens), device), tokens[:, :-1]], dim=1)
         contexts = head.read_tokens(history)
         of_frames, of_contexts = head.simple_frames(hidden), head.simple_context(contexts)
@@ -126,13 +133,12 @@ class TransducerLoss(nn.Module):
             scores = simple_scores(
                 of_frames.float(), of_contexts.float(), tokens, counts, self.config
             )
-        simple = solve_lattice(*scores, lengths, counts, use_kernel=use_kernel)
+        simple = solve(*scores)
 
         band = choose_band(simple, lengths, counts, min(self.config.prune_range, tokens.size(1)))
         in_band = self._band_scores(
             head.project_frames(hidden), head.project_context(contexts), tokens, band, head
         )
         outside = torch.full_like(simple.blank_occupancy, LOG_ZERO)
-        blanks, labels = (outside.scatter(2, band, each) for each in in_band)
-        pruned = solve_lattice(blanks, labels, lengths, counts, use_kernel=use_kernel)
+        pruned = solve(*(outside.scatter(2, band, each) for each in in_band))
         return {"simple": simple.losses, "pruned": pruned.losses}

@@ -39,9 +39,16 @@ def fits(stepper: Stepper, data: TrainData, shape: Shape) -> bool:
 
 
 def _largest_shapes(data: TrainData) -> list[Shape]:
-    """The shapes that need the most memory: that of the longest cuts, and that of most frames."""
+    """The shapes that need the most memory: of the longest cuts, of most frames, and of most nodes.
+
+    A transducer's lattice has a node for each frame and token of the longest transcript.
+    """
+
+    def nodes(shape: Shape) -> int:
+        return shape.rows * shape.frames * data.dummy_batch(Shape(1, shape.frames)).tokens.size(1)
+
     fullest = max(data.shapes, key=lambda shape: shape.rows * shape.frames)
-    return list(dict.fromkeys([data.shapes[-1], fullest]))
+    return list(dict.fromkeys([data.shapes[-1], fullest, max(data.shapes, key=nodes)]))
 
 
 def _limit_fits(stepper: Stepper, data: TrainData, seconds: int) -> bool:

@@ -9,7 +9,6 @@ from nunatak.text.tokenizer import Tokenizer
 from nunatak.transcribe.transcript import Partial, Transcript, Utterance, Word
 
 _OPEN_TOKENS = 32  # Only about so many tokens are spelled out anew in each step.
-_HALF_A_CHARACTER = "\ufffd"  # Tokens that stand for bytes spell this until the rest has come.
 
 
 class LiveText:
@@ -56,11 +55,11 @@ class LiveText:
             self._words = self._closed_words + self._timed_words(self._open)
         self._tentative = ""
         if progress.tentative:
-            guess = self._spell([*self._open, *progress.tentative]).rstrip(_HALF_A_CHARACTER)
+            guess = self._spell([*self._open, *progress.tentative])
             self._tentative = guess[len(self._text) - len(self._closed_text) :]
 
     def _settled_text(self) -> str:
-        return self._closed_text + self._spell(self._open).rstrip(_HALF_A_CHARACTER)
+        return self._closed_text + self._spell(self._open)
 
     def _end_utterance_before(self, frame: int) -> None:
         """Mark an endpoint, if a pause lies between the last token and `frame`."""
@@ -73,13 +72,15 @@ class LiveText:
         self._utterance_start, self._spoken_for = None, len(text)
 
     def _close_older_tokens(self) -> None:
-        """Cut the open tokens at a place where that changes neither the text nor the words."""
+        """Cut the open tokens before the latest word at which that changes neither the text nor the words."""
         tokens = self._open
         if len(tokens) < _OPEN_TOKENS:
             return
         text, words = self._spell(tokens), self._timed_words(tokens)
-        places = range(len(tokens) - _OPEN_TOKENS // 4, 0, -1)
-        for cut in places[: _OPEN_TOKENS * 3 // 4]:
+        starts = {word.start for word in words[1:]}
+        for cut in reversed(range(len(tokens))):
+            if self._seconds(tokens[cut].start) not in starts:
+                continue
             rest, closed = self._spell(tokens[cut:]), self._timed_words(tokens[:cut])
             if rest and text.endswith(rest) and closed + self._timed_words(tokens[cut:]) == words:
                 self._closed_text += text.removesuffix(rest)
@@ -106,7 +107,10 @@ class LiveText:
         texts = [self._closed_text + self._spell([*self._open, *ending]) for ending in endings]
         self.update(Progress(endings[0], (), settled_frames=2**62))
         duration = round(duration, 3)
-        words = [Word(w.text, min(w.start, duration), min(w.end, duration), w.confidence) for w in self._words]
+        words = [
+            Word(w.text, min(w.start, duration), min(w.end, duration), w.confidence)
+            for w in self._words
+        ]
         return Transcript(
             path=None,
             text=texts[0],

@@ -71,6 +71,7 @@ class Recognizer:
         flags = from_keywords(RECOGNIZER_GROUPS, options)
         settings = Settings(RECOGNIZER_GROUPS, flags)
         search, self._config = settings[SearchConfig].for_method(flags), settings[RecognizerConfig]
+        self._chunks = ChunkConfig.from_flags(flags)
         if search.method == "nbest-oracle":
             raise UserError("--method nbest-oracle needs references. Use nbest, or decode.py.")
         path = local_checkpoint(Path(checkpoint).expanduser())
@@ -84,7 +85,6 @@ class Recognizer:
         whole = self._config.window or WHOLE_SECONDS
         step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
         self._windowing = Windowing(model.sample_rate, window, step * model.frame_seconds, whole)
-        self._chunks = settings[ChunkConfig]
         # In chunks, a long recording needs no windows: it runs as a stream, and gets that text.
         self._streams_long_audio = False
         if model.hears_chunks and not (self._config.window or self._config.overlap):
@@ -170,9 +170,7 @@ class Recognizer:
                 windows = array_windows(source, sample_rate, self._windowing)
             try:
                 for window in windows:
-                    recording.duration = (
-                        window.start + len(window.samples) / window.sample_rate
-                    )
+                    recording.duration = window.start + len(window.samples) / window.sample_rate
                     recording.is_read = window.is_last
                     yield recording, self._for_batch(recording, window)
             except (UserError, OSError) as error:

@@ -120,7 +120,9 @@ class LiveEngine:
                 torch.cat([stream._caches for stream in streams]),
                 self.chunks,
             )
-        outputs = Outputs(tensors, torch.tensor(output_lengths).clamp(max=tensors["hidden"].size(1)))
+        outputs = Outputs(
+            tensors, torch.tensor(output_lengths).clamp(max=tensors["hidden"].size(1))
+        )
         progress = self.search.advance([stream._search_state for stream in streams], outputs)
         for row, stream in enumerate(streams):
             # A view would keep the whole batch's memory for as long as one stream is idle.

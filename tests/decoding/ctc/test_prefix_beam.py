@@ -1,11 +1,10 @@
 import itertools
-import random
 
 import pytest
 import torch
 from torch.nn.functional import ctc_loss
-from torch.overrides import TorchFunctionMode
 
+from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
 from nunatak.decoding.ctc import prefix_beam as search_module
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.errors import UserError
@@ -13,31 +12,7 @@ from nunatak.lm import word_trie as lexicon
 from nunatak.lm.hotwords import Hotwords
 from nunatak.lm.model import LanguageModel
 from nunatak.lm.train import train_ngram
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-
-# name -> the tokens, the LM's units, and its order
-SETUPS = {
-    "no lm": ("▁ A B", "", 0),
-    "words over letters": ("▁ A B", "A AB BA ABB", 3),
-    "unigram words": ("▁ A B", "A AB BA ABB", 1),
-    "words over pieces": ("▁A ▁AB B", "A AB ABB ABBB", 2),
-    "tokens": ("▁A ▁AB B", "▁A B", 3),
-    "unigram tokens": ("▁A ▁AB B", "▁A B", 1),
-    "letters without spaces": ("▁ A B", "A B", 2),
-    "unspaced words": ("天 气 好", "天 天气 气好天 好", 3),
-}
-LM_SCALE, LENGTH_BONUS = 0.7, 0.4
-
-
-def make(setup, tmp_path):
-    tokens, units, order = SETUPS[setup]
-    tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *tokens.split()])
-    if not order:
-        return tokenizer, None
-    rng = random.Random(0)
-    text = [rng.choices(units.split(), k=rng.randint(1, 4)) for _ in range(12)]
-    train_ngram(text, order, tmp_path / "lm.arpa")
-    return tokenizer, LanguageModel(tmp_path / "lm.arpa", tokenizer)
+from nunatak.text.tokenizer import CharTokenizer
 
 
 def random_log_probs(batch, frames, seed):
@@ -47,22 +22,6 @@ def random_log_probs(batch, frames, seed):
     logits[..., 1:3] = -1000
     logits[..., 0] += 100 * (torch.rand(batch, frames, generator=generator) < 0.2)
     return logits.log_softmax(dim=-1)
-
-
-def readings(tokens, tokenizer, lm, setup):
-    """Every sequence of LM units that the tokens can stand for."""
-    if lm is None:
-        return [tokens]
-    if setup == "letters without spaces":
-        return [list(tokenizer.decode(tokens).replace(" ", ""))]
-    if setup != "unspaced words" or not tokens:
-        return [lm.split(tokens)]
-    text, words = tokenizer.decode(tokens), SETUPS[setup][1].split()
-    splits = [
-        "".join(map(str.__add__, ("", *gaps), text)).split()
-        for gaps in itertools.product(["", " "], repeat=len(text) - 1)
-    ]
-    return [s for s in splits if all(len(u) == 1 or any(w.startswith(u) for w in words) for u in s)]
 
 
 def exhaustive(log_probs, tokenizer, lm, setup, boost_of):
@@ -138,22 +97,12 @@ def test_the_batch_changes_nothing(tmp_path, setup):
     assert [h.text for h in alone[1]] == [""]
 
 
-class ReadBackCounter(TorchFunctionMode):
-    READS = frozenset({"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__index__"})
-    calls = reads = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.calls += 1
-        self.reads += func.__name__ in self.READS
-        return func(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize("setup", SETUPS)
 def test_torch_gives_what_numpy_gives_with_no_read_back_per_frame(tmp_path, monkeypatch, setup):
     search = narrow_search(setup, tmp_path)
     log_probs, lengths = tied_batch()
     expected = search(log_probs, lengths)
-    monkeypatch.setattr(search_module, "_search_device", lambda log_probs: log_probs.device)
+    monkeypatch.setattr(search_module, "search_device", lambda log_probs: log_probs.device)
     assert search(log_probs, lengths) == expected
     with ReadBackCounter() as short:
         search(log_probs, lengths.clamp_max(3))

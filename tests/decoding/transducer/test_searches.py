@@ -1,0 +1,157 @@
+"""A transducer's searches against an exhaustive one, in batches, and a few frames at a time."""
+
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
+from fast_paths import SMALL
+from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.methods import open_search
+from nunatak.decoding.model import AcousticModel, Outputs
+from nunatak.decoding.search import SearchFolders
+from nunatak.decoding.transducer import beam_search, beams
+from nunatak.precision import PrecisionConfig
+from small_models import TRANSDUCER, make_asr_task
+
+BEAM = "modified_beam_search"
+
+
+def opened(setup, folder, method=BEAM, *, boosted=False, variant=None, **options):
+    """A search over a random transducer, and its language model."""
+    tokenizer, lm = make(setup, folder)
+    torch.manual_seed(len(setup))
+    task = make_asr_task([tokenizer], **SMALL | TRANSDUCER).eval()
+    for parameter in task.transducer.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    task.transducer.output.bias.data[1] = -1000  # Training never gives <sos/eos>.
+    if method == BEAM:
+        options |= {"length_bonus": LENGTH_BONUS}
+        options |= {"lm": folder / "lm.arpa", "lm_scale": LM_SCALE} if lm else {}
+    if boosted:
+        (folder / "hotwords.txt").write_text("AB A" if tokenizer.has_words else "天天")
+        options |= {"hotwords": folder / "hotwords.txt", "hotword_boost": 0.9}
+    model = AcousticModel(task, Path(), torch.device("cpu"), PrecisionConfig(), variant)
+    return open_search(model, SearchConfig(method, **options), SearchFolders(None, folder)), lm
+
+
+def random_outputs(lengths):
+    """NaN in the padding shows if it is ever used."""
+    torch.manual_seed(0)
+    hidden, lengths = torch.randn(len(lengths), max(lengths), 32), torch.tensor(lengths)
+    hidden[torch.arange(hidden.size(1)) >= lengths[:, None]] = torch.nan
+    return Outputs({"hidden": hidden}, lengths)
+
+
+@torch.no_grad()
+def all_sequences(head, hidden, penalty):
+    """Each token sequence's log-probability, over all its paths of one token or blank a frame."""
+    totals = {(): 0.0}
+    for frame in head.project_frames(hidden):
+        longer = {}
+        for tokens, total in totals.items():
+            logits = head.join(frame, head.predict(torch.tensor([(-1, 0, *tokens)[-2:]])))[0]
+            logits[0] -= penalty
+            for token, score in enumerate(logits.log_softmax(dim=0).tolist()):
+                key = (*tokens, token) if token > 2 else tokens
+                longer[key] = np.logaddexp(longer.get(key, -math.inf), total + score)
+        totals = longer
+    return totals
+
+
+@pytest.mark.parametrize("boosted", [False, True])
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_wide_beam_equals_exhaustive_search(tmp_path, setup, boosted):
+    penalty = 0.7 * boosted
+    search, lm = opened(setup, tmp_path, boosted=boosted, nbest=600, blank_penalty=penalty)
+    tokenizer, outputs = search.model.tokenizer, random_outputs([3, 4, 1])
+    phrase, edge = ("AB A", " ") if tokenizer.has_words else ("天天", "")
+    reward = boosted * 0.9 * len(tokenizer.encode(phrase))
+    for row, found in enumerate(search(outputs)):
+        expected, hidden = {}, outputs.slice(row)["hidden"][0]
+        for tokens, am in all_sequences(search.transducer, hidden, penalty).items():
+            text = tokenizer.decode(tokens)
+            padded = edge + text + edge
+            hits = sum(padded.startswith(edge + phrase + edge, i) for i in range(len(padded)))
+            for units in readings(tokens, tokenizer, lm, setup):
+                lm_score = lm.score_words([units])[0] if lm else 0
+                score = am + LM_SCALE * lm_score + LENGTH_BONUS * len(units) + reward * hits
+                expected[text] = max(expected.get(text, (-1e9,)), (score, am, lm_score))
+        assert sorted(h.text for h in found) == sorted(expected)
+        assert [h.score for h in found] == sorted((h.score for h in found), reverse=True)
+        for h in found:
+            assert (h.score, h.am_score, h.lm_score) == pytest.approx(expected[h.text], abs=3e-3)
+            frames = [timed.start for timed in h.timed]
+            assert frames == sorted(set(frames)) and set(frames) <= set(range(len(hidden)))
+
+
+def paths_of(hypotheses):
+    return [[timed[:3] for timed in hypothesis.timed] for hypothesis in hypotheses]
+
+
+CASES = [("no lm", "greedy_search", {})]
+CASES += [(setup, BEAM, {"nbest": 4, "boosted": True}) for setup in SETUPS]
+LENGTHS = [70, 7, 43, 1, 70]
+
+
+@pytest.mark.parametrize(("setup", "method", "options"), CASES)
+def test_neither_the_batch_nor_the_steps_of_a_stream_change_anything(
+    tmp_path, setup, method, options
+):
+    search, _ = opened(setup, tmp_path, method, variant={"chunk_size": 16}, **options)
+    outputs, rng = random_outputs(LENGTHS), np.random.default_rng(0)
+    wanted = [paths_of(found) for found in search(outputs)]
+    assert wanted == [paths_of(search(outputs.slice(row))[0]) for row in range(len(LENGTHS))]
+
+    states, done = [search.start() for _ in LENGTHS], [0] * len(LENGTHS)
+    settled = [[] for _ in LENGTHS]
+    while rows := [row for row, length in enumerate(LENGTHS) if done[row] < length]:
+        rows = rng.permutation(rows)[: rng.integers(1, 4)].tolist()
+        parts = [outputs.slice(row, done[row], done[row] + rng.integers(1, 9)) for row in rows]
+        steps = search.advance([states[row] for row in rows], Outputs.join(parts))
+        for row, part, progress in zip(rows, parts, steps, strict=True):
+            done[row] += int(part.lengths)
+            settled[row] += progress.settled
+            assert done[row] - 40 <= progress.settled_frames <= done[row]  # This is 1.6 s.
+            assert len(settled[row]) == sum(
+                each.start < progress.settled_frames for each in settled[row]
+            )
+    for state, tokens, paths in zip(states, settled, wanted, strict=True):
+        assert [timed[:3] for timed in (*tokens, *search.endings(state)[0])] == paths[0]
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_torch_gives_what_numpy_gives_with_no_read_back_per_frame(tmp_path, monkeypatch, setup):
+    options = {"boosted": True, "nbest": 4, "variant": {"chunk_size": 16}}
+    expected = opened(setup, tmp_path, **options)[0](random_outputs(LENGTHS))
+    for module in (beam_search, beams):
+        monkeypatch.setattr(module, "search_device", lambda scores: scores.device)
+    (search, _), counters = opened(setup, tmp_path, **options), []
+    for lengths in ([3, 2], LENGTHS):
+        outputs = random_outputs(lengths)
+        with ReadBackCounter() as counter:
+            found = search(outputs)
+        counters.append(counter)
+    assert found == expected
+    assert counters[1].calls > 4 * counters[0].calls and counters[1].reads == counters[0].reads
+
+
+def test_greedy_search_reads_nothing_back_on_another_device(tmp_path):
+    head = opened("no lm", tmp_path, "greedy_search")[0].transducer.to("meta")
+    hidden = torch.empty(2, 5, 32, device="meta")
+    tokens, *_ = head.greedy_paths(hidden, torch.tensor([5, 3]), head.first_context(2, "meta"))
+    assert tokens.is_meta and tokens.shape == (2, 5)
+
+
+@pytest.mark.parametrize("method", ["greedy_search", BEAM])
+def test_a_blank_penalty_gives_more_tokens(tmp_path, method):
+    counts = []
+    for penalty in (0, 5):
+        search, _ = opened("no lm", tmp_path, method, blank_penalty=penalty)
+        search.transducer.output.bias.data[0] += 3
+        counts.append(sum(len(found[0].tokens) for found in search(random_outputs(LENGTHS))))
+    assert all(fewer < more for fewer, more in itertools.pairwise(counts))

@@ -1,0 +1,234 @@
+"""Live streams against the mask that simulates them, and against icefall's texts."""
+
+import json
+import pickle
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import nunatak
+from helpers import NUNATAK, environment, refused, run
+from nunatak.audio.io import read_audio
+from nunatak.checkpoints.file import save_checkpoint
+from nunatak.decoding.ctc.alignment import words_of_timed
+from nunatak.decoding.hypothesis import TimedToken
+from nunatak.decoding.live import Progress
+from nunatak.errors import UserError
+from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.transcribe.live_text import LiveText
+from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, make_asr_task
+
+CHUNKS = {"chunk_size": 16, "left_context_frames": 64}
+METHODS = ["ctc-decoding", "greedy_search", "modified_beam_search"]
+
+
+@pytest.fixture(scope="module")
+def clips(real_data):
+    paths = sorted(real_data.glob("zipformer/wavs/*.flac"))
+    return {path.stem: soundfile.read(path, dtype="float32")[0] for path in paths}
+
+
+def in_packets(recognizer, samples, size, rate=16000, **options):
+    """The transcript, and every result on the way."""
+    stream = recognizer.stream(rate, **options)
+    partials = [stream.accept(samples[i : i + size]) for i in range(0, len(samples), size)]
+    return stream.finish(), partials
+
+
+def spans(result):
+    return [(word.text, word.start, word.end) for word in result.words]
+
+
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_the_encoders_steps_equal_the_mask(seed):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    options = {"model": "sc_ctc" if seed % 2 else "ctc", "cnn_module_kernel": (15, 5, 1)}
+    model = make_asr_task([CharTokenizer.train(["ab"])], **CAUSAL_ZIPFORMER | options).model.eval()
+    for parameter in model.parameters():
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    limits = int(rng.choice([4, 8, 16])), int(rng.choice([0, 10, 32]))
+    chunks = model.encoder.live_chunks(*limits)
+    model.encoder.limit_context(*limits)
+    for frames in (1, 9, *rng.integers(10, 50, 2), *rng.integers(50, 250, 2)):
+        features = torch.randn(1, frames, 80)
+        wanted = model(features, torch.tensor([frames])).log_probs[0]
+        padded = torch.nn.functional.pad(features, (0, 0, 0, 200), value=7)
+        state, start, found = model.encoder.initial_state(chunks), 0, wanted[:0]
+        while len(found) < len(wanted):
+            shift = int(rng.integers(1, 4)) * chunks.shift
+            step = padded[:, start : start + shift + chunks.lookahead]
+            length = torch.tensor([min(step.size(1), frames - start)])
+            outputs, state = model.forward_chunks(step, length, state, chunks)
+            found, start = torch.cat([found, outputs["log_probs"][0]]), start + shift
+        torch.testing.assert_close(found[: len(wanted)], wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("head", "method"), [("ctc", METHODS[0]), ("transducer", METHODS[1])])
+def test_live_texts_are_icefalls(causal_checkpoint, real_data, clips, head, method):
+    texts = json.loads((real_data / "zipformer/exp-causal/texts.json").read_text())
+    recognizer = nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS)
+    for name, samples in clips.items():
+        wanted = texts[name][f"chunk-16-left-64/{head}"]
+        assert in_packets(recognizer, samples, 1000)[0].text == wanted
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_any_packets_at_any_rate_give_the_simulated_words(causal_checkpoint, real_data, method):
+    recognizer = nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS)
+    for rate, sizes in ((16000, (7, 5120, 10**6)), (44100, (441,))):
+        samples = read_audio(real_data / "zipformer/wavs/digits-05.flac", rate)
+        wanted = recognizer.transcribe(samples, rate)
+        for size in sizes:
+            found, partials = in_packets(recognizer, samples, size, rate)
+            assert (spans(found), found.duration) == (spans(wanted), wanted.duration)
+            texts = [*(partial.text for partial in partials), found.text]
+            assert (
+                all(map(str.startswith, texts[1:], texts))
+                and texts[-2]
+                and found.text == wanted.text
+            )
+            for ours, theirs in zip(found.words, wanted.words, strict=True):
+                assert ours.confidence == pytest.approx(theirs.confidence, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_sixty_digits_live_as_a_file_and_under_the_mask(causal_checkpoint, real_data, method):
+    rng, paths = np.random.default_rng(0), sorted(real_data.glob("fsdd/recordings/*_0.wav"))
+    parts = [(read_audio(path, 8000), np.zeros(1600)) for path in rng.permutation(paths)[:60]]
+    samples = np.concatenate([part for pair in parts for part in pair])
+    recognizer = nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS)
+    masked = nunatak.Recognizer(causal_checkpoint, method=method, window=100, **CHUNKS)
+    wanted = masked.transcribe(samples, 8000)
+    assert len(parts) == 60 and wanted.duration > 30 and len(wanted.words) > 20
+    for found in (
+        in_packets(recognizer, samples, 800, 8000)[0],
+        recognizer.transcribe(samples, 8000),
+    ):
+        assert (found.text, spans(found)) == (wanted.text, spans(wanted))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_streams_share_steps_and_a_bad_packet_harms_none(causal_checkpoint, clips, method):
+    recognizer, rng = (
+        nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS),
+        np.random.default_rng(0),
+    )
+    wanted = [spans(each) for each in recognizer.transcribe_all(clips.values(), 16000)]
+    rows = []
+    front_end = recognizer._model.task.model.encoder.subsampling
+    front_end.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    streams, left = [recognizer.stream(16000) for _ in clips], list(clips.values())
+    while any(map(len, left)):
+        for number, stream in enumerate(streams):
+            packet, left[number] = np.split(left[number], [rng.integers(12000)])
+            stream.feed(packet)
+        with pytest.raises(UserError, match="NaN"):
+            streams[3].feed(np.array([0.1, np.nan]))
+        assert len(recognizer.step(streams)) == len(streams)
+    assert [spans(stream.finish()) for stream in streams] == wanted and max(rows) > 5
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_pauses_end_utterances_and_state_stays_bounded(causal_checkpoint, clips, method):
+    recognizer = nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS)
+    turn = np.concatenate([clips["digits-01"], np.zeros(48000, np.float32)])
+    stream, endpoints, sizes = recognizer.stream(16000), 0, []
+    for _ in range(6):
+        partials = [stream.accept(packet) for packet in np.array_split(turn, 9)]
+        endpoints += sum(partial.is_endpoint for partial in partials)
+        held = stream._features, stream._caches, stream._search_state, stream._text._open
+        sizes.append(len(pickle.dumps(held)))
+    utterances = partials[-1].utterances
+    assert endpoints == len(utterances) >= 2 and not partials[-1].current
+    assert " ".join(each.text for each in utterances) == partials[-1].text
+    if method == "ctc-decoding":  # This transducer never heard a pause, and drops words after one.
+        assert [int(each.start * 16000 // len(turn)) for each in utterances] == [*range(6)]
+    assert max(sizes) < min(sizes) + 40_000  # A chunk and its lookahead have 29 kB of samples.
+    assert recognizer.stream(16000).accept(np.tile(turn, 6)).utterances == utterances
+
+
+@pytest.mark.parametrize("kind", ["letters", "pieces", "chinese"])
+def test_text_that_is_built_in_steps_equals_the_whole(kind):
+    rng = np.random.default_rng(0)
+    words = ["天气", "好", "น้ำ", "AB"] if kind == "chinese" else ["AB", "BAA", "C" * 40]
+    text = " ".join(rng.choice(words, 300))
+    tokenizer = CharTokenizer.train([text])
+    if kind == "pieces":
+        tokenizer = SentencePieceTokenizer.train([text], 12)
+    timed = [TimedToken(token, n, n + 1, 0.5) for n, token in enumerate(tokenizer.encode(text))]
+    live, whole = LiveText(tokenizer, 1, 5), tokenizer.decode(each.token for each in timed)
+    for each in timed:
+        live.update(Progress([each], (), each.end))
+        assert whole.startswith(live.partial(0).text) and len(live._open) < 100
+    transcript = live.transcript([()], len(timed), 0)
+    assert transcript.text == whole
+    assert spans(transcript) == [(w.text, w.start, w.end) for w in words_of_timed(timed, tokenizer)]
+
+
+def test_a_stream_without_options_or_audio(causal_checkpoint, clips):
+    recognizer = nunatak.Recognizer(causal_checkpoint)
+    assert recognizer.stream().finish() == nunatak.Transcript(None)
+    assert in_packets(recognizer, np.zeros(3), 1)[0].text == ""
+    assert in_packets(recognizer, clips["digits-01"], 1600)[0].text == "NINE ZERO"
+
+
+def test_refusals(causal_checkpoint, tmp_path):
+    task = make_asr_task([CharTokenizer.train(["ab"])], **ZIPFORMER)
+    save_checkpoint(tmp_path / "whole.pt", {**task.description(), "model": task.model.state_dict()})
+    with pytest.raises(UserError, match="is not causal"):
+        nunatak.Recognizer(tmp_path / "whole.pt").stream()
+    for options, message in [
+        ({"chunk_size": -1}, "cannot use --chunk-size -1"),
+        ({"chunk_size": 16, "left_context_frames": -1}, "Give each a limit"),
+        ({"method": "ctc-beam-search"}, "cannot follow live audio"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            nunatak.Recognizer(causal_checkpoint, **options).stream()
+    with pytest.raises(UserError, match="takes one value for --chunk-size"):
+        nunatak.Recognizer(causal_checkpoint, chunk_size=(16, 32))
+    recognizer = nunatak.Recognizer(causal_checkpoint, **CHUNKS)
+    with pytest.raises(UserError, match="needs its rate in Hz"):
+        recognizer.stream(16)
+    stream = recognizer.stream()
+    with pytest.raises(UserError, match="its own stream"):
+        nunatak.Recognizer(causal_checkpoint).step([stream])
+    assert stream.finish() is stream.finish()
+    with pytest.raises(UserError, match="is finished"):
+        stream.accept(np.zeros(100))
+
+
+def live_command(checkpoint, *flags):
+    chunks = ["--method", "ctc-decoding", "--left-context-frames", "64", "--chunk-size", "16"]
+    return [*NUNATAK, "transcribe", "--checkpoint", checkpoint, *chunks, *flags, "-"]
+
+
+@pytest.mark.parametrize("form", ["wav", "raw"])
+def test_the_command_prints_while_its_input_is_open(causal_checkpoint, clips, tmp_path, form):
+    pcm = (np.concatenate([clips["digits-01"], np.zeros(24000)]) * 32768).astype("<i2")
+    soundfile.write(tmp_path / "empty.wav", pcm[:0], 16000)  # A recorder's header has no length.
+    header = (tmp_path / "empty.wav").read_bytes() if form == "wav" else b""
+    command = live_command(causal_checkpoint, *["--sample-rate", "16000"] * (form == "raw"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, env=environment(), **pipes) as process:
+        process.stdin.write(header + pcm.tobytes())
+        assert process.stdout.readline() == b"NINE ZERO\n"
+        process.stdin.write(pcm[: len(clips["digits-01"])].tobytes())
+        begun = process.stdout.read(1)
+        if form == "raw":  # Ctrl-C reaches the recorder too, which then closes the pipe.
+            process.send_signal(signal.SIGINT)
+        rest = process.communicate()[0]
+    assert process.returncode == 0 and (begun + rest).startswith(b"NINE") and rest.endswith(b"\n")
+
+
+def test_the_command_takes_a_file_and_names_bad_input(causal_checkpoint, real_data):
+    with (real_data / "zipformer/wavs/digits-02.flac").open("rb") as audio:
+        record = json.loads(run(*live_command(causal_checkpoint, "--format", "jsonl"), stdin=audio))
+    assert [word["text"] for word in record["words"]] == ["TWO", "ONE", "SIX"]
+    with (real_data / "zipformer/README.md").open("rb") as text:
+        assert "--sample-rate" in refused(*live_command(causal_checkpoint), stdin=text)
