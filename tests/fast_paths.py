@@ -33,11 +33,11 @@ SMALL |= {"num_decoder_layers": 1, "cnn_module_kernel": 7, "subsampling_channels
 SMALL |= {"rnn_dim": 8, "num_rnn_layers": 1, "num_cnn_blocks": 1, "cnn_channels": 4, "dropout": 0}
 
 
-def make_task(cr_ctc=False, join_seconds=0, **model):
+def make_task(cr_ctc=False, join_seconds=0, rnnt_type="regular", **model):
     torch.manual_seed(0)
     tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *"ABCDEFG"])
     tokenizers = [tokenizer] * (2 if model.get("model") == "hc_ctc" else 1)
-    loss = LossConfig(cr_ctc=cr_ctc, join_seconds=join_seconds)
+    loss = LossConfig(cr_ctc=cr_ctc, join_seconds=join_seconds, rnnt_type=rnnt_type)
     return make_asr_task(tokenizers, loss=loss, **SMALL | model)
 
 

@@ -7,6 +7,7 @@ save-every-n: 4000
 keep-last-k: 30
 average-period: 200
 join-seconds: 0
+tail-frames: 0
 
 # icefall stores each cut at three speeds, so its epoch is three of ours.
 passes-per-epoch: 3

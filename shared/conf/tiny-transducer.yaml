@@ -4,3 +4,4 @@ use-transducer: true
 decoder-dim: 96
 joiner-dim: 96
 transducer-warmup-steps: 200
+rnnt-type: modified # On the regular lattice, a small model drops a word that is said twice.

@@ -11,8 +11,16 @@ from nunatak.errors import UserError
 from nunatak.export.folder import export_model
 from nunatak.models.config import MODELS
 from nunatak.models.encoders.conformer import Conformer
+from nunatak.models.encoders.zipformer.past import Past
 from nunatak.text.tokenizer import CharTokenizer
-from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, load_asr_task, make_asr_task
+from small_models import (
+    CAUSAL_ZIPFORMER,
+    TRANSDUCER,
+    ZIPFORMER,
+    case_name,
+    load_asr_task,
+    make_asr_task,
+)
 
 SMALL = {
     "attention_dim": 16,
@@ -59,6 +67,25 @@ def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
             assert torch.equal(reloaded.model(*alone).log_probs[0], wanted)
 
 
+def test_a_transducer_alone_has_three_files(tmp_path):
+    head = saved(tmp_path / "in.pt", **TRANSDUCER, context_size=1).transducer
+    written = export_model(tmp_path / "in.pt", tmp_path, ["onnx"])
+    assert [path.stem for path in written] == ["tokens", "encoder", "decoder", "joiner"]
+    [found] = onnxruntime.InferenceSession(tmp_path / "decoder.onnx").run(None, {"y": [[4]]})
+    np.testing.assert_allclose(found, head.predict(torch.tensor([[4]])).detach(), atol=1e-5)
+    with pytest.raises(UserError, match="is not causal, so it cannot stream"):
+        export_model(tmp_path / "in.pt", tmp_path, ["onnx"], chunk_limits=(16, None))
+
+
+def test_a_live_step_that_loses_its_caches_is_refused(tmp_path, monkeypatch):
+    saved(tmp_path / "in.pt", **CAUSAL_ZIPFORMER)
+    next_state = Past.next_state
+    monkeypatch.setattr(Past, "next_state", lambda *arguments: 0 * next_state(*arguments))
+    with pytest.raises(UserError, match="differ from torch's"):
+        export_model(tmp_path / "in.pt", tmp_path / "out", ["onnx"], chunk_limits=(8, 8))
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_model_that_tracing_gets_wrong_is_refused(tmp_path, monkeypatch):
     forward = Conformer.forward
 
@@ -87,6 +114,7 @@ def test_safetensors_hold_only_weights_and_show_damage(tmp_path):
     ("flags", "message"),
     [
         ("--format safetensors --int8 true", "Add onnx"),
+        ("--format safetensors --chunk-size 16", "Add onnx"),
         ("--output model.onnx", "must be a folder"),
         ("--checkpoint gone.pt", "no such checkpoint"),
     ],

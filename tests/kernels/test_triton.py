@@ -73,7 +73,7 @@ def launch_all(dtype, rows=2, frames=16, width=32, left=15):
     problem = ctc_problem(frames, width, 4300, [frames] * rows, [width] * rows, dtype)
     results = ctc.forward_with_triton(*problem)
     ctc.backward_with_triton(torch.ones(rows), *problem[:3], *results)
-    transducer.sum_paths_with_triton(*torch.zeros(2, rows, frames, width))
+    transducer.sum_paths_with_triton(*(torch.zeros(rows, frames, width) for _ in range(2)))
     x, weight, bias, y_gradient = depthwise_problem(rows, frames, 512, 31, dtype)
     depthwise.forward_with_triton(x, weight[:, 0, 0], bias, left)
     depthwise.gradients_with_triton(x, y_gradient, 31, left)

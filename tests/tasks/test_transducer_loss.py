@@ -34,20 +34,24 @@ def problem(lengths, counts, seed=0, vocabulary=9, spare=1, **sizes):
     return head, hidden, tokens, torch.tensor(lengths), torch.tensor(counts)
 
 
-def sum_over_paths(log_probs, tokens, allowed):
+def sum_over_paths(log_probs, tokens, allowed, rnnt_type):
     """`log_probs` is (frames, tokens + 1, vocabulary). A path gives each token a frame."""
     scores = []
     for frames in itertools.combinations_with_replacement(range(len(log_probs)), len(tokens)):
         arcs = [(t, u, token) for u, (t, token) in enumerate(zip(frames, tokens, strict=True))]
         arcs += [(t, sum(frame <= t for frame in frames), 0) for t in range(len(log_probs))]
-        if all(u in allowed[t] for t, u, _ in arcs):
+        if rnnt_type == "modified":
+            arcs = [(t, u, token) for t, u, token in arcs if token or t not in frames]
+        is_possible = rnnt_type == "regular" or len(set(frames)) == len(frames)
+        if is_possible and all(u in allowed[t] for t, u, _ in arcs):
             scores.append(sum(log_probs[arc] for arc in arcs))
     return -torch.stack(scores).logsumexp(dim=0)
 
 
 @pytest.mark.parametrize("prune_range", [2, 3, 50])
 @pytest.mark.parametrize("context_size", [1, 2, 3])
-def test_both_losses_are_sums_over_paths(prune_range, context_size, monkeypatch):
+@pytest.mark.parametrize("rnnt_type", ["regular", "modified"])
+def test_both_losses_are_sums_over_paths(prune_range, context_size, rnnt_type, monkeypatch):
     """The joiner is called as a search calls it, so this also holds the two to one context."""
     bands, choose = [], transducer_loss.choose_band
     monkeypatch.setattr(
@@ -56,9 +60,9 @@ def test_both_losses_are_sums_over_paths(prune_range, context_size, monkeypatch)
     head, hidden, *rest = problem(
         [6, 5, 1, 3], [4, 2, 1, 0], context_size, context_size=context_size
     )
-    found = TransducerLoss(LossConfig(prune_range=prune_range, lm_only_scale=0))(
-        head, hidden, *rest
-    )
+    found = TransducerLoss(
+        LossConfig(prune_range=prune_range, lm_only_scale=0, rnnt_type=rnnt_type)
+    )(head, hidden, *rest)
     wanted = {"simple": [], "pruned": []}
     for frames, tokens, length, count, band in zip(hidden, *rest, bands[0], strict=True):
         frames, tokens = frames[:length, None], tokens[:count].tolist()
@@ -67,9 +71,11 @@ def test_both_losses_are_sums_over_paths(prune_range, context_size, monkeypatch)
         simple = head.simple_frames(frames) + head.simple_context(head.read_tokens(contexts)[:, 0])
         real = head.join(head.project_frames(frames), head.predict(contexts))
         everywhere = [range(count + 1)] * length
-        wanted["simple"].append(sum_over_paths(simple.log_softmax(-1), tokens, everywhere))
+        wanted["simple"].append(
+            sum_over_paths(simple.log_softmax(-1), tokens, everywhere, rnnt_type)
+        )
         allowed = everywhere if prune_range == 50 else band.tolist()
-        wanted["pruned"].append(sum_over_paths(real.log_softmax(-1), tokens, allowed))
+        wanted["pruned"].append(sum_over_paths(real.log_softmax(-1), tokens, allowed, rnnt_type))
     for name, rows in wanted.items():
         assert_close(found[name], torch.stack(rows), rtol=1e-5, atol=1e-5)
         gradients = (
@@ -87,7 +93,7 @@ def run(case):
     am, lm, frames, contexts, weight, bias = leaves = [
         torch.tensor(case[name], requires_grad=True) for name in names]
     shared = dict(symbols=torch.tensor(case["tokens"]), termination_symbol=0, reduction="none",
-                  boundary=torch.tensor(case["boundary"]), delay_penalty=case["delay_penalty"])
+                  boundary=torch.tensor(case["boundary"]), rnnt_type=case["rnnt_type"])
     simple, (px, py) = k2.rnnt_loss_smoothed(
         lm=lm, am=am, lm_only_scale=case["lm_only_scale"], am_only_scale=case["am_only_scale"],
         return_grad=True, **shared)
@@ -99,11 +105,13 @@ def run(case):
 
 print(json.dumps([run(case) for case in json.loads(input())]))
 """
-# k2 lets padding into the unigram of am_only_scale, so that case has none.
+# k2 lets padding into the unigram of am_only_scale, so that case has none. It chooses a modified
+# lattice's band by another rule, so in that case the band holds every node.
 K2_CASES = [
     ([40, 31, 12, 25], [12, 9, 11, 1], LossConfig()),
     ([40, 31, 12, 25], [12, 9, 11, 1], LossConfig(prune_range=2, lm_only_scale=0)),
-    ([20, 9], [3, 2], LossConfig(delay_penalty=0.05)),
+    ([20, 9], [3, 2], LossConfig()),
+    ([20, 9, 6], [7, 2, 6], LossConfig(rnnt_type="modified", prune_range=8)),
     ([30, 22], [8, 8], LossConfig(prune_range=3, lm_only_scale=0.1, am_only_scale=0.2)),
 ]
 
@@ -139,10 +147,12 @@ def test_losses_and_gradients_equal_k2s(k2_python):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_padding_and_other_rows_change_nothing(seed):
+@pytest.mark.parametrize("rnnt_type", ["regular", "modified"])
+def test_padding_and_other_rows_change_nothing(seed, rnnt_type):
     head, hidden, tokens, lengths, counts = problem([30, 8, 17], [9, 8, 2], seed, spare=7)
-    loss = TransducerLoss(LossConfig(prune_range=3))
+    loss = TransducerLoss(LossConfig(prune_range=3, rnnt_type=rnnt_type))
     together = loss(head, hidden, tokens, lengths, counts)
+    assert together["pruned"].isfinite().all()
     for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         own = hidden[None, row, :length], tokens[None, row, : count + 1], length[None], count[None]
         assert_close(loss(head, *own), {name: x[None, row] for name, x in together.items()})
@@ -175,6 +185,8 @@ def test_the_weights_follow_icefalls_ramp(step, simple, pruned):
     assert weights == pytest.approx({"simple": simple, "pruned": pruned, "ctc": 0.2})
 
 
-def test_validation_passes_over_a_transcript_that_no_band_can_hold():
-    result = make_task(**TRANSDUCER).eval().evaluate(make_batch((2, 20), 0, tokens=40))
-    assert result.sums["pruned"] == 0 < result.sums["simple"] < torch.inf
+@pytest.mark.parametrize("rnnt_type", ["regular", "modified"])
+def test_validation_passes_over_a_transcript_that_no_band_can_hold(rnnt_type):
+    task = make_task(rnnt_type=rnnt_type, **TRANSDUCER).eval()
+    result = task.evaluate(make_batch((2, 20), 0, tokens=40))
+    assert result.sums["pruned"] == 0 <= result.sums["simple"] < torch.inf

@@ -34,6 +34,7 @@ MODELS += [
 ]
 MODELS += [ZIPFORMER | {"att_rate": 0.3, "cr_ctc": True}, CAUSAL_ZIPFORMER | {"model": "sc_ctc"}]
 LIVE = CAUSAL_ZIPFORMER | TRANSDUCER | {"use_ctc": True, "cr_ctc": True, "join_seconds": 2}
+LIVE |= {"rnnt_type": "modified"}
 MODELS += [TRANSDUCER, LIVE]
 
 

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from torch.nn.functional import pad
 
 import nunatak
 from helpers import NUNATAK, environment, refused, run
+from nunatak.audio.fbank import SILENCE
 from nunatak.audio.io import read_audio
-from nunatak.checkpoints.file import save_checkpoint
+from nunatak.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.decoding.ctc.alignment import words_of_timed
 from nunatak.decoding.hypothesis import TimedToken
 from nunatak.decoding.live import Progress
@@ -49,6 +51,7 @@ def test_the_encoders_steps_equal_the_mask(seed):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     options = {"model": "sc_ctc" if seed % 2 else "ctc", "cnn_module_kernel": (15, 5, 1)}
+    options["tail_frames"] = seed % 3 * 5
     model = make_asr_task([CharTokenizer.train(["ab"])], **CAUSAL_ZIPFORMER | options).model.eval()
     for parameter in model.parameters():
         parameter.add_(0.2 * torch.randn_like(parameter))
@@ -58,7 +61,11 @@ def test_the_encoders_steps_equal_the_mask(seed):
     for frames in (1, 9, *rng.integers(10, 50, 2), *rng.integers(50, 250, 2)):
         features = torch.randn(1, frames, 80)
         wanted = model(features, torch.tensor([frames])).log_probs[0]
-        padded = torch.nn.functional.pad(features, (0, 0, 0, 200), value=7)
+        features, frames = (
+            pad(features, (0, 0, 0, chunks.tail), value=SILENCE),
+            frames + chunks.tail,
+        )
+        padded = pad(features, (0, 0, 0, 200), value=7)
         state, start, found = model.encoder.initial_state(chunks), 0, wanted[:0]
         while len(found) < len(wanted):
             shift = int(rng.integers(1, 4)) * chunks.shift
@@ -169,6 +176,24 @@ def test_text_that_is_built_in_steps_equals_the_whole(kind):
     transcript = live.transcript([()], len(timed), 0)
     assert transcript.text == whole
     assert spans(transcript) == [(w.text, w.start, w.end) for w in words_of_timed(timed, tokenizer)]
+
+
+@pytest.mark.parametrize("tail_frames", [1, 16, 50])
+def test_finish_adds_the_models_tail_of_silence(causal_checkpoint, clips, tmp_path, tail_frames):
+    state = load_checkpoint(causal_checkpoint)
+    state["encoder"]["config"]["tail_frames"] = tail_frames
+    save_checkpoint(tmp_path / "tail.pt", state)
+    recognizer = nunatak.Recognizer(tmp_path / "tail.pt", method="ctc-decoding", **CHUNKS)
+    for length in (1, 3000, 5120, 7777, 12000):
+        samples = clips["digits-02"][:length]
+        wanted, found = (
+            recognizer.transcribe(samples, 16000),
+            in_packets(recognizer, samples, 999)[0],
+        )
+        assert spans(found) == spans(wanted)
+        confidences = ([word.confidence for word in each.words] for each in (found, wanted))
+        assert next(confidences) == pytest.approx(next(confidences), abs=1e-3)
+    assert found.words
 
 
 def test_a_stream_without_options_or_audio(causal_checkpoint, clips):

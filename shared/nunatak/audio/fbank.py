@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lhotse import Fbank
 
 FRAMES_PER_SECOND = 100
+SILENCE = float(np.log(np.finfo(np.float32).eps))  # Every bin of digital silence has this value.
 
 
 @dataclass(frozen=True)

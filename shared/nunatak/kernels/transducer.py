@@ -41,6 +41,27 @@ def solve_lattice(
     return Lattice(*_SumOverPaths.apply(blanks, tokens, use_kernel))
 
 
+def solve_modified_lattice(
+    blanks: Tensor, tokens: Tensor, lengths: Tensor, token_lengths: Tensor, *, use_kernel: bool
+) -> Lattice:
+    """This is `solve_lattice` for paths on which a token uses up its frame, as a blank does.
+
+    Counted by blanks in place of frames, such paths are those of a regular lattice.
+    """
+    rows, frames, width = blanks.shape
+    steps = torch.arange(frames + 1, device=blanks.device)[:, None]
+    done = torch.arange(width, device=blanks.device)
+    places = (steps + done).clamp(max=frames - 1).expand(rows, -1, -1)
+    # The regular lattice's last blank falls after the last frame, where it costs nothing.
+    by_blanks = blanks.gather(1, places).where(steps + done < lengths[:, None, None], 0)
+    most_blanks = lengths - token_lengths + 1
+    losses, *occupancies = solve_lattice(
+        by_blanks, tokens.gather(1, places), most_blanks, token_lengths, use_kernel=use_kernel
+    )
+    back = (steps[:-1] - done).expand(rows, -1, -1)
+    return Lattice(losses, *(x.gather(1, back.clamp(min=0)) * (back >= 0) for x in occupancies))
+
+
 class _SumOverPaths(torch.autograd.Function):
     """The forward-backward algorithm. The gradient of an arc's score is minus its occupancy."""
 

@@ -195,7 +195,7 @@ class AsrTask(Task):
             problem = self.transducer, predicted.hidden, batch.tokens, lengths, batch.token_lengths
             losses = self._transducer_loss(*problem, use_kernel=self.kernels["transducer"])
             if may_not_fit:
-                losses["pruned"] = losses["pruned"].masked_fill(losses["pruned"].isposinf(), 0)
+                losses = {name: x.masked_fill(x.isposinf(), 0) for name, x in losses.items()}
         if "ctc" in self.model.heads:
             losses["ctc"] = ctc(predicted.logits, *final, may_not_fit=may_not_fit)
         if "inter" in self.loss_weights:

@@ -11,7 +11,7 @@ TRANSDUCER_LOSS_OPTIONS = (
     "lm_only_scale",
     "am_only_scale",
     "simple_loss_scale",
-    "delay_penalty",
+    "rnnt_type",
     "transducer_warmup_steps",
 )
 
@@ -60,11 +60,9 @@ class LossConfig:
     simple_loss_scale: float = option(
         0.5, "The final weight of the simple loss, which guides the pruning.", at_least=0.001
     )
-    delay_penalty: float = option(
-        0.0,
-        "A token costs this for each frame that it waits, so it comes sooner.",
-        at_least=0,
-        at_most=1,
+    rnnt_type: Literal["regular", "modified"] = option(
+        "regular",
+        "A regular lattice allows any number of tokens a frame, and a modified one only one.",
     )
     transducer_warmup_steps: int = option(
         2000,

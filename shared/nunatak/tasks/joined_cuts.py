@@ -6,22 +6,21 @@ pause and all words after one. Every shape here depends on the batch's shape alo
 every choice, so a CUDA graph can replay it.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.fbank import FRAMES_PER_SECOND, SILENCE
 from nunatak.batching.batch import Batch
 from nunatak.models.layers import length_mask
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
 
 # A row's pauses share so many frames, and so many more for each of its cuts.
-_PAUSE_FRAMES, _PAUSE_FRAMES_PER_CUT = 40, 20
-_DIGITAL_SILENCE = math.log(torch.finfo(torch.float32).eps)  # This is the filterbanks' floor.
-# Other pauses hold noise. Its level lies within this range above a cut's quietest values, in nats.
+_PAUSE_FRAMES, _PAUSE_FRAMES_PER_CUT = 30, 15
+# Half of the pauses are digital silence. The others hold noise, whose level lies within this range
+# above a cut's quietest values, in nats.
 _NOISE_LEVELS = (-3.0, 4.0)
 
 
@@ -68,7 +67,7 @@ class _TokenJoiner(nn.Module):
         """Map (groups, size, width) and (groups, size) to (groups, size * width) and (groups,)."""
         _, size, width = tokens.shape
         follows_text = (lengths > 0) & (lengths.cumsum(dim=1) > lengths)
-        spaces = (self.needs_space[tokens[:, :, 0]] & follows_text).long()
+        spaces = (self.needs_space.take(tokens[:, :, 0]) & follows_text).long()
         _, index, is_inside = _lay_out(lengths, spaces, width, size * width)
         joined = tokens.flatten(1).gather(1, index).where(is_inside, self.space)
         total = (lengths + spaces).sum(dim=1)
@@ -109,7 +108,7 @@ class JoinCuts(nn.Module):
         levels = torch.empty(groups, size, 1, device=device).uniform_(*_NOISE_LEVELS)
         is_digital = torch.rand(groups, size, 1, device=device) < 0.5
         background = _pick((quietest + levels).masked_fill(is_digital, -torch.inf), member)
-        background = (background + torch.randn_like(background) / 2).clamp(min=_DIGITAL_SILENCE)
+        background = (background + torch.randn_like(background) / 2).clamp(min=SILENCE)
 
         def joined(features: Tensor) -> Tensor:
             speech = _pick(grouped(features).flatten(1, 2), index)

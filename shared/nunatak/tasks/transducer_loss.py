@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nunatak.kernels.ctc import LOG_ZERO
-from nunatak.kernels.transducer import Lattice, solve_lattice
+from nunatak.kernels.transducer import Lattice, solve_lattice, solve_modified_lattice
 from nunatak.models.asr.transducer import Transducer
 from nunatak.models.layers import length_mask
 from nunatak.tasks.config import LossConfig
@@ -59,21 +59,25 @@ def _least_from_here_on(values: Tensor) -> Tensor:
     return values.flip(1).cummin(dim=1).values.flip(1)
 
 
-def choose_band(simple: Lattice, lengths: Tensor, counts: Tensor, size: int) -> Tensor:
+def choose_band(
+    simple: Lattice, lengths: Tensor, counts: Tensor, size: int, is_modified: bool
+) -> Tensor:
     """Return (rows, frames, size): for each frame, the consecutive token counts that are kept.
 
-    The band starts at no token and ends at the last. It never falls, and each frame's part shares
-    a node with the next one's, so that a path runs through it.
+    The band starts at no token and ends at the last. It never falls, and never rises faster than
+    a path within it can.
     """
     _, frames, width = simple.blank_occupancy.shape
-    # A path that leaves a frame within the band is kept, unless it came up from below the band.
-    kept = simple.blank_occupancy.unfold(2, size, 1).sum(dim=3)
-    kept = kept - F.pad(simple.token_occupancy, (1, 0))[:, :, : width - size + 1]
+    if is_modified:  # A path has one node in each frame.
+        kept = (simple.blank_occupancy + simple.token_occupancy).unfold(2, size, 1).sum(dim=3)
+    else:  # A path that leaves a frame within the band is kept, unless it came up from below.
+        kept = simple.blank_occupancy.unfold(2, size, 1).sum(dim=3)
+        kept = kept - F.pad(simple.token_occupancy, (1, 0))[:, :, : width - size + 1]
     last_start = (counts + 1 - size).clamp(min=0)[:, None]
     is_too_high = ~length_mask(last_start[:, 0] + 1, kept.size(2))
     starts = kept.masked_fill(is_too_high[:, None], -torch.inf).argmax(dim=2)
     starts = _least_from_here_on(starts.where(length_mask(lengths - 1, frames), last_start))
-    steepest = (size - 1) * torch.arange(frames, device=starts.device)
+    steepest = (1 if is_modified else size - 1) * torch.arange(frames, device=starts.device)
     starts = steepest - _least_from_here_on(steepest - starts).clamp(min=0)
     return starts[:, :, None] + torch.arange(size, device=starts.device)
 
@@ -119,13 +123,8 @@ class TransducerLoss(nn.Module):
         """
         device = hidden.device
         lengths, counts = (each.to(device, non_blocking=True) for each in (lengths, counts))
-
-        def solve(blanks: Tensor, labels: Tensor) -> Lattice:
-            if penalty := self.config.delay_penalty:  # Kang et al., 2022, arXiv:2211.00490
-                earliness = (lengths[:, None] - 1) / 2 - torch.arange(hidden.size(1), device=device)
-                labels = labels + penalty * earliness[:, :, None]
-            return solve_lattice(blanks, labels, lengths, counts, use_kernel=use_kernel)
-
+        is_modified = self.config.rnnt_type == "modified"
+        solve = solve_modified_lattice if is_modified else solve_lattice
         history = torch.cat([head.first_context(len(tokens), device), tokens[:, :-1]], dim=1)
         contexts = head.read_tokens(history)
         of_frames, of_contexts = head.simple_frames(hidden), head.simple_context(contexts)
@@ -133,12 +132,14 @@ class TransducerLoss(nn.Module):
             scores = simple_scores(
                 of_frames.float(), of_contexts.float(), tokens, counts, self.config
             )
-        simple = solve(*scores)
+        simple = solve(*scores, lengths, counts, use_kernel=use_kernel)
 
-        band = choose_band(simple, lengths, counts, min(self.config.prune_range, tokens.size(1)))
+        size = min(self.config.prune_range, tokens.size(1))
+        band = choose_band(simple, lengths, counts, size, is_modified)
         in_band = self._band_scores(
             head.project_frames(hidden), head.project_context(contexts), tokens, band, head
         )
         outside = torch.full_like(simple.blank_occupancy, LOG_ZERO)
-        pruned = solve(*(outside.scatter(2, band, each) for each in in_band))
+        blanks, labels = (outside.scatter(2, band, each) for each in in_band)
+        pruned = solve(blanks, labels, lengths, counts, use_kernel=use_kernel)
         return {"simple": simple.losses, "pruned": pruned.losses}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nunatak.audio.fbank import SILENCE
 from nunatak.audio.live import LiveFeatures, packet_samples
 from nunatak.decoding.config import ChunkConfig
 from nunatak.decoding.live import LiveSearch
@@ -86,7 +87,7 @@ class LiveEngine:
             return max(0, frames - stream._frames_done - self.chunks.lookahead) // shift
         if not frames or self._network.output_lengths(frames) == stream._outputs_done:
             return 0
-        return max(1, (frames - stream._frames_done) // shift)
+        return max(1, (frames + self.chunks.tail - stream._frames_done) // shift)
 
     def step(self, streams: Iterable[Stream]) -> list[Partial]:
         """Recognise all whole chunks that the streams hold, in batches."""
@@ -106,12 +107,14 @@ class LiveEngine:
         """Run the encoder and the search over each stream's next `count` chunks."""
         shift, device = count * self.chunks.shift, self.model.device
         width = shift + self.chunks.lookahead
-        features = np.zeros((len(streams), width, self.model.task.features.width), np.float32)
+        shape = len(streams), width, self.model.task.features.width
+        features = np.full(shape, SILENCE, np.float32)
         lengths, output_lengths = [], []
         for row, stream in zip(features, streams, strict=True):
             first, frames = stream._frames_done, stream._features.frames
-            lengths.append(min(width, frames - first))
-            row[: lengths[-1]] = stream._features.compute(first, first + lengths[-1])
+            if (heard := min(width, frames - first)) > 0:
+                row[:heard] = stream._features.compute(first, first + heard)
+            lengths.append(min(width, heard + self.chunks.tail))
             output_lengths.append(self._network.output_lengths(frames) - stream._outputs_done)
         with self.model.precision.autocast(device):
             tensors, caches = self._network.forward_chunks(

@@ -71,6 +71,7 @@ class Chunks(NamedTuple):
     left_frames: int  # This is --left-context-frames.
     shift: int  # A chunk has so many feature frames.
     lookahead: int  # A step also needs so many feature frames after its last chunk.
+    tail: int  # So many feature frames of silence follow the stream's end.
 
 
 class CausalEncoder(Encoder):
@@ -103,8 +104,8 @@ class CausalEncoder(Encoder):
     ) -> tuple[Tensor, Tensor]:
         """Return the hidden states of each stream's next chunks, and the state after them.
 
-        `features` has whole chunks and the lookahead. Only a stream that ends in them may have a
-        length short of that, and it must still have an output frame to come.
+        `features` has whole chunks and the lookahead. Only a stream whose tail ends in them may
+        have a length short of that, and it must still have an output frame to come.
         """
         raise NotImplementedError
 

@@ -63,7 +63,8 @@ def import_checkpoint(path: Path, lang_dir: Path, config: ImportConfig) -> AsrTa
         return AsrTask(encoder, [tokenizer], features, heads, metric=metric)
 
     zipformer = is_zipformer(state["model"])
-    for name in ("feature_scale",) if zipformer else ("num_heads", "attention_decoder_num_heads"):
+    only_zipformer = ("num_heads", "attention_decoder_num_heads", "tail_frames")
+    for name in ("feature_scale",) if zipformer else only_zipformer:
         if getattr(config, name):
             kind = "a Zipformer" if zipformer else "no Zipformer"
             raise UserError(f"{path} is {kind}, so {flag(name)} does not apply. Leave it out.")

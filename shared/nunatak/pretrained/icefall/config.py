@@ -24,3 +24,9 @@ class ImportConfig:
     attention_decoder_num_heads: int | None = option(
         None, "The heads of its attention decoder, if not 8 and not in the file.", at_least=1
     )
+    tail_frames: int | None = option(
+        None,
+        "Let a causal model hear so many frames of 20 ms of silence after each utterance.",
+        at_least=0,
+        at_most=500,
+    )

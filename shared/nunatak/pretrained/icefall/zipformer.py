@@ -161,6 +161,9 @@ def read_sizes(
     ]
     sizes: dict[str, Any] = {name: tuple(stack[name] for stack in stacks) for name in stacks[0]}
     sizes["causal"] = any(name.endswith("edge_scales") for name in weights)
+    sizes["tail_frames"] = flags.tail_frames or 0
+    if flags.tail_frames and not sizes["causal"]:
+        raise UserError(f"{path} is not causal, so --tail-frames does not apply. Leave it out.")
     sizes["subsampling_channels"] = len(weights["encoder.subsampling.third.bias"])
     distances = weights["encoder.stacks.0.layers.0.attention_weights.project_distance.weight"]
     sizes["pos_dim"] = distances.size(1)

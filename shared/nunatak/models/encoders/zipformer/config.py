@@ -9,7 +9,13 @@ from nunatak.errors import UserError
 UNLIMITED = -1  # As a chunk size or a left context, this means the whole utterance.
 OUTPUT_DOWNSAMPLING = 2  # The stacks pass on 50 frames a second, and the encoder gives out 25.
 # These options change no weight's shape, so a fine-tuning run may set them anew.
-TRAINING_ONLY = {"regularizer_steps", "ref_duration", "chunk_size", "left_context_frames"}
+TRAINING_ONLY = {
+    "regularizer_steps",
+    "ref_duration",
+    "chunk_size",
+    "left_context_frames",
+    "tail_frames",
+}
 PER_STACK = (
     "num_encoder_layers",
     "encoder_dim",
@@ -98,6 +104,13 @@ class ZipformerConfig:
         "With --causal, each batch draws how far attention sees before a chunk. -1 is no limit.",
         at_least=UNLIMITED,
     )
+    tail_frames: int = option(
+        16,
+        "With --causal, the model always hears so many frames of silence after an utterance, in "
+        "which it can still give out the last word.",
+        at_least=0,
+        at_most=500,
+    )
 
     dropout: float = option(0.1, "The dropout rate.", at_least=0, at_most=0.9)
     regularizer_steps: int = option(
@@ -157,7 +170,7 @@ class ZipformerConfig:
 
     def idle_options(self, *, has_decoder: bool) -> list[str]:
         """The fields that have no effect with the other choices."""
-        names = [] if self.causal else ["chunk_size", "left_context_frames"]
+        names = [] if self.causal else ["chunk_size", "left_context_frames", "tail_frames"]
         return names if has_decoder else [*names, *DECODER_OPTIONS]
 
 

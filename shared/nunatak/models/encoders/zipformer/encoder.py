@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nunatak.audio.fbank import SILENCE
 from nunatak.errors import UserError
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import HeadsConfig
@@ -28,7 +29,7 @@ from nunatak.models.encoders.zipformer.layer import ZipformerLayer
 from nunatak.models.encoders.zipformer.parts import Bypass, Downsample, upsample
 from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, rates_at
-from nunatak.models.layers import FeatureNorm
+from nunatak.models.layers import FeatureNorm, length_mask
 
 MOST_LIVE_FRAMES = 4096  # This bounds a stream's chunk and its left context, and so its memory.
 
@@ -106,6 +107,7 @@ class Zipformer(CausalEncoder):
         self.stacks = nn.ModuleDict({str(index): Stack(config, index) for index in range(count)})
         self.downsample = Downsample(OUTPUT_DOWNSAMPLING)
         self.is_causal = config.causal
+        self._tail = 2 * config.tail_frames if config.causal else 0  # It counts feature frames.
         self._step: Tensor | None = None
         self.chunk_size = max(config.chunk_size, key=as_frames)
         self.left_context_frames = self._usual_left_frames(self.chunk_size)
@@ -133,7 +135,9 @@ class Zipformer(CausalEncoder):
                 f"a live stream cannot use --chunk-size {size} with --left-context-frames {left}. "
                 f"Give each a limit of at most {MOST_LIVE_FRAMES}, such as 16 and 128."
             )
-        return Chunks(size=size, left_frames=left, shift=2 * size, lookahead=LOOKAHEAD)
+        return Chunks(
+            size=size, left_frames=left, shift=2 * size, lookahead=LOOKAHEAD, tail=self._tail
+        )
 
     @torch.no_grad()
     def initial_state(self, chunks: Chunks) -> Tensor:
@@ -166,7 +170,7 @@ class Zipformer(CausalEncoder):
         return ZipformerDecoder(vocab_size, self.dim, heads.num_decoder_layers, self.config)
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
-        return divide_up(subsampled_lengths(lengths), OUTPUT_DOWNSAMPLING)
+        return divide_up(subsampled_lengths(lengths + self._tail), OUTPUT_DOWNSAMPLING)
 
     def _chunking(self, device: torch.device) -> Chunking | None:
         if not self.config.causal:
@@ -182,10 +186,14 @@ class Zipformer(CausalEncoder):
         if self.training:
             step = torch.zeros((), device=features.device) if self._step is None else self._step
             rates = rates_at(step, self.config)
+        output_lengths = self.output_lengths(lengths)
+        if self._tail:
+            features = F.pad(features, (0, 0, 0, self._tail))
+            is_heard = length_mask(lengths, features.size(1))[:, :, None]
+            features, lengths = torch.where(is_heard, features, SILENCE), lengths + self._tail
         x = self.subsampling(self.feature_norm(features), lengths, rates)
         inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)
-        hidden = self._run_stacks(x, inner_lengths, chunking, rates, after_layer)
-        return hidden, self.output_lengths(lengths)
+        return self._run_stacks(x, inner_lengths, chunking, rates, after_layer), output_lengths
 
     def _run_stacks(
         self,
