@@ -53,6 +53,7 @@ class Options:
         None, "Use this model. The default is exp/best-valid-error.pt."
     )
     untrained: str | None = option(None, "Time greedy search on random weights of this config.")
+    transducer: bool = option(False, "Give those weights a transducer too, and time its search.")
     lm: Path | None = option(None, "Use this ARPA file. The default is stage 2's.")
     lm_methods: tuple[Literal["ctc-beam-search", "1best"], ...] = option(
         ("ctc-beam-search",), "Score these methods in the lm check."
@@ -90,12 +91,15 @@ class Benchmark:
         self.group = Group(Placement(), self.device)
         if options.untrained:
             self.task = self._untrained(options.untrained)
+        elif options.transducer:
+            raise UserError("--transducer is for --untrained. A checkpoint brings its own heads.")
         else:
             self.task = load_task(load_checkpoint(self.path), self.path, AsrTask, self.recipe)
 
     def _untrained(self, name: str) -> AsrTask:
         module = type(self.module)
         flags = ["--work-dir", str(self.work.root), "--config", name]
+        flags += ["--use-transducer", str(self.options.transducer), "--use-ctc", "true"]
         run = make_run(module, *parse_train_flags(module, None, flags), self.group)
         task = build_trainer(run).task
         assert isinstance(task, AsrTask)
@@ -121,6 +125,8 @@ class Benchmark:
         methods = [*GRAPH_METHODS[: None if has_k2 else 2], "ctc-beam-search"]
         if "attention" in self.task.model.heads:
             methods.append("attention-decoder")
+        if self.task.transducer:
+            methods += ["greedy_search", "modified_beam_search"]
         print(f"Texts that differ between batches of 1 and of {len(cuts)}, in fp32")
         for method in methods:
             sets = self.open(method, "fp32")
@@ -138,6 +144,8 @@ class Benchmark:
         repeats = max(1, int(np.ceil(hours * 3600 / duration(self.dev))))
         cuts, sample = self.dev.select(np.tile(np.arange(len(self.dev)), repeats)), self.sample()
         runs = [("ctc-decoding", None, cuts), ("ctc-decoding", 1, sample)]
+        if self.task.transducer:
+            runs.append(("greedy_search", None, cuts))
         if not self.options.untrained:  # Random weights give the beam search nothing to prune.
             runs.append(("ctc-beam-search", None, cuts))
         print("Times real time, from stored features to text")
@@ -154,7 +162,7 @@ class Benchmark:
             batch = f"batch of {size}" if size else f"batch of {self.loader.max_duration:g} s"
             print(
                 f"  {method:16} {batch:16} {speeds[-1]:8.0f}  {speeds[-1] / speeds[0]:.2f} of "
-                f"greedy  ({duration(timed) / 3600:.2f} h in {wall:.1f} s; {cpu:.1f} s of CPU)",
+                f"CTC greedy  ({duration(timed) / 3600:.2f} h in {wall:.1f} s; {cpu:.1f} s of CPU)",
                 flush=True,
             )
 

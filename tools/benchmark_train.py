@@ -60,8 +60,11 @@ FAST_FLAGS = {
     "compiled": "--compile true --cuda-graphs false",
     "graphs": "--compile false --cuda-graphs true",
     "fast": "--compile true --cuda-graphs true --overlap-copies true",
+    "transducer": "--use-transducer true",
 }
-Name = Literal["icefall", "icefall-bf16", "ours", "plain", "compiled", "graphs", "fast"]
+Name = Literal[
+    "icefall", "icefall-bf16", "ours", "plain", "compiled", "graphs", "fast", "transducer"
+]
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,9 @@ class Options:
     icefall_dir: Path | None = option(None, "A checkout of icefall. Without it, ours runs alone.")
     contenders: tuple[Name, ...] = option(
         (),
-        "What to time. ours has the default flags, and plain has no fast path. The default is "
-        "ours and icefall, which on a GPU also runs under bf16.",
+        "What to time. ours has the default flags, plain has no fast path, and transducer has a "
+        "transducer in place of CTC. The default is ours and icefall, which on a GPU also runs "
+        "under bf16.",
     )
     work_dir: Path | None = option(
         None, "A prepared work folder. Without it, cuts with AISHELL's lengths are generated."
@@ -227,8 +231,10 @@ def _contenders(options: Options, settings: Settings, device: torch.device) -> S
         for name in ZIPFORMER_MODULES if is_zipformer else ICEFALL_MODULES:
             if not (path := recipe / f"{name}.py").is_file():
                 raise UserError(f"{path} is missing. --icefall-dir must be a checkout of icefall.")
-        if config.model != "ctc" or config.subsampling_factor != 4:
-            raise UserError("icefall's model is like --model ctc with --subsampling-factor 4 only.")
+        if config.use_transducer or config.model != "ctc" or config.subsampling_factor != 4:
+            raise UserError(
+                "icefall's model is like --model ctc with --subsampling-factor 4, and no transducer."
+            )
         if is_zipformer and (config.att_rate or settings[LossConfig].cr_ctc):
             raise UserError("icefall's Zipformer is timed with plain CTC. Give --att-rate 0.")
     if settings.is_auto("max_duration") or settings.plain("result")["accum_grad"] > 1:

@@ -7,6 +7,7 @@
 #   trial    each fast path's verdict and speed, and the kernels against torch's
 #   speed    `large` at --max-duration 200 and 1000, against icefall if its checkout is given
 #   medium   the same for the `medium` Zipformer
+#   rnnt     `medium`'s step and greedy search with a transducer, against those with CTC
 #   input    data wait with stored and on-the-fly features, --max-duration auto, and a trace
 #   seeds    dev loss of the fast path, beside that of three plain seeds
 #   mini     Mini LibriSpeech with conf/mini.yaml, and its greedy WER
@@ -22,7 +23,7 @@ set -euo pipefail
 . "$(dirname "$0")/../shared/common.sh"
 
 PART_SECONDS=580
-ALL_PARTS=(tests trial speed medium input seeds mini decode tts)
+ALL_PARTS=(tests trial speed medium rnnt input seeds mini decode tts)
 PLAIN=(--compile false --cuda-graphs false --overlap-copies false --kernels false)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
@@ -61,6 +62,14 @@ time_config() {
 part_speed() { time_config large speed; }
 
 part_medium() { time_config medium medium; }
+
+part_rnnt() {
+  prepare
+  benchmark --work-dir "$out/librispeech" --tokenizer 500 --config medium --max-duration 1000 \
+    --contenders ours transducer --steps 30 --untimed-steps 10 --results "$out/rnnt.jsonl"
+  python "$NUNATAK_ROOT/tools/benchmark_decode.py" --work-dir "$out/librispeech" --checks speed \
+    --untrained medium --transducer true
+}
 
 part_input() {
   local flags=(--contenders ours --max-duration 1000 --steps 120 --on-the-fly-feats true)
