@@ -233,7 +233,7 @@ def _contenders(options: Options, settings: Settings, device: torch.device) -> S
                 raise UserError(f"{path} is missing. --icefall-dir must be a checkout of icefall.")
         if config.use_transducer or config.model != "ctc" or config.subsampling_factor != 4:
             raise UserError(
-                "icefall's model is like --model ctc with --subsampling-factor 4, and no transducer."
+                "icefall's model is like --model ctc alone, with --subsampling-factor 4."
             )
         if is_zipformer and (config.att_rate or settings[LossConfig].cr_ctc):
             raise UserError("icefall's Zipformer is timed with plain CTC. Give --att-rate 0.")

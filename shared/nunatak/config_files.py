@@ -80,7 +80,8 @@ def config_layers(
     """A config's layers, bases first, with `NAME-CHOICE.yaml` laid on top of each `NAME.yaml`.
 
     CHOICE is the value of --optimizer, then of --encoder and then of --model, from the flags or
-    else the config. Then it is `transducer` and `causal`, if those are switched on. With `keeps_adamw`, a shared config's default of Muon gives way to AdamW.
+    else the config. With --use-transducer, `transducer` comes last. With `keeps_adamw`, a shared
+    config's default of Muon gives way to AdamW.
     """
     files = read_config(path, groups, conf_dir)
     for file, values in files.items():
@@ -89,7 +90,7 @@ def config_layers(
             values["optimizer"] = "adamw"
     chosen = ChainMap(dict(flags), *reversed(files.values()))
     models = [chosen.get("optimizer"), chosen.get("encoder"), chosen.get("model", "ctc")]
-    models += [chosen.get("use_transducer") and "transducer", chosen.get("causal") and "causal"]
+    models.append(chosen.get("use_transducer") and "transducer")
     layers: list[dict[str, Any]] = []
     waiting: list[Path] = []
     for file, values in files.items():

@@ -99,7 +99,8 @@ def run(case):
         return_grad=True, **shared)
     ranges = k2.get_rnnt_prune_ranges(px, py, shared["boundary"], case["prune_range"])
     heard, expected = k2.do_rnnt_pruning(frames, contexts, ranges)
-    pruned = k2.rnnt_loss_pruned((heard + expected).tanh() @ weight.T + bias, ranges=ranges, **shared)
+    logits = (heard + expected).tanh() @ weight.T + bias
+    pruned = k2.rnnt_loss_pruned(logits, ranges=ranges, **shared)
     (simple.sum() + pruned.sum()).backward()
     return [each.tolist() for each in (simple, pruned, *(leaf.grad for leaf in leaves))]
 

@@ -191,6 +191,7 @@ def test_finish_adds_the_models_tail_of_silence(causal_checkpoint, clips, tmp_pa
             in_packets(recognizer, samples, 999)[0],
         )
         assert spans(found) == spans(wanted)
+        assert all(word.start < word.end <= found.duration for word in found.words)
         confidences = ([word.confidence for word in each.words] for each in (found, wanted))
         assert next(confidences) == pytest.approx(next(confidences), abs=1e-3)
     assert found.words

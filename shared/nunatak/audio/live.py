@@ -79,7 +79,7 @@ class LiveFeatures:
         return max(0, resampled // self._shift - 1)  # A window reaches into the next frame.
 
     def _block_start(self, frame: int) -> int:
-        """The first sample that this frame and later ones need, moved back to where both rates have one."""
+        """The last place before all that this frame needs, at which both rates have a sample."""
         needed = max(0, frame - 1) * self._shift * self._down // self._up - self._reach
         return max(0, needed // self._down * self._down)
 

@@ -5,6 +5,7 @@ or synthesise, and on request 5 export. The flags of decode.py and synthesize.py
 flags of train.py go after `--`. For all of those, see the --help of the scripts.
 """
 
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -86,6 +87,11 @@ class Pipeline:
     def _refuse_idle_flags(self, training_flags: Flags) -> None:
         if is_tts(self._recipe) and EXPORT_STAGE in self._stages:
             raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
+        for package in ("onnx", "onnxruntime") if EXPORT_STAGE in self._stages else ():
+            if importlib.util.find_spec(package) is None:  # This must not wait for the training.
+                raise UserError(
+                    f"stage {EXPORT_STAGE} needs {package}: pip install onnx onnxruntime"
+                )
         if training_flags and self._stages[-1] < TRAIN_STAGE:
             name = words_of(training_flags)[0]
             raise UserError(f"{name} is for training, and --stop-stage ends before it.")

@@ -83,7 +83,7 @@ class AcousticModel:
 
     @property
     def latency_ms(self) -> int:
-        """How long the first sound of a chunk waits for the audio that the encoder needs with it."""
+        """How long a chunk's first sound waits for the audio that the encoder needs with it."""
         encoder = causal_encoder(self.task.model)
         assert encoder is not None
         chunks = encoder.live_chunks(self.variant["chunk_size"], 0)

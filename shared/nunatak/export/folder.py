@@ -110,7 +110,7 @@ def export_model(
     averaged: bool | None = None,
     chunk_limits: tuple[int | None, int | None] = (None, None),
 ) -> list[Path]:
-    """`chunk_limits` are --chunk-size and --left-context-frames, which make the ONNX files stream."""
+    """`chunk_limits` are --chunk-size and --left-context-frames, for ONNX files that stream."""
     task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe, averaged=averaged)
     table = "".join(f"{symbol} {i}\n" for i, symbol in enumerate(task.tokenizer.symbols))
     files = {"tokens.txt": table.encode()}

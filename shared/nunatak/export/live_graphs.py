@@ -118,7 +118,7 @@ def _graph(
 
 
 def live_graphs(task: AsrTask, chunks: Chunks) -> list[Graph]:
-    """`model` for a CTC output, and `encoder` for a transducer. The mask must be that of `chunks`."""
+    """`model` for a CTC output, and `encoder` for a transducer. The mask must match `chunks`."""
     graphs = []
     if "ctc" in task.model.heads:
         graphs.append(_graph(task, chunks, _for_ctc, lambda hidden, log_probs: log_probs))

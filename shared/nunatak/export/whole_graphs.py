@@ -101,7 +101,7 @@ def whole_graphs(task: AsrTask) -> list[Graph]:
 
 
 def predictor_and_joiner(task: AsrTask) -> list[Graph]:
-    """A transducer's other two files, which are the same for whole utterances and for live audio."""
+    """A transducer's other two files, which serve whole utterances and live audio alike."""
     head, generator = task.transducer, torch.Generator().manual_seed(0)
     if head is None:
         return []

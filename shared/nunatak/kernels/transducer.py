@@ -27,7 +27,7 @@ class Lattice(NamedTuple):
 def solve_lattice(
     blanks: Tensor, tokens: Tensor, lengths: Tensor, token_lengths: Tensor, *, use_kernel: bool
 ) -> Lattice:
-    """Sum over the paths, given the log-probability of the blank and of the next token at each node.
+    """Sum over the paths, given each node's log-probability of the blank and of the next token.
 
     blanks, tokens: (rows, frames, width), in float32. The width exceeds the longest transcript.
     lengths, token_lengths: (rows,), on the same device. Nodes beyond them may hold anything.
@@ -122,7 +122,7 @@ def plain_sum_paths(by_blank: Tensor, by_token: Tensor) -> Tensor:
 
 @torch.library.custom_op("nunatak::sum_paths", mutates_args=(), device_types="cpu")
 def sum_paths(by_blank: Tensor, by_token: Tensor) -> Tensor:
-    """This is `plain_sum_paths`, which on a GPU takes one kernel and not three for each diagonal."""
+    """This is `plain_sum_paths`, in one GPU kernel in place of three for each diagonal."""
     return plain_sum_paths(by_blank, by_token)
 
 

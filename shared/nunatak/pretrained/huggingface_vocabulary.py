@@ -24,7 +24,7 @@ _DEFAULT_TOKENS = {
 SAVE_ONE_LANGUAGE = """\
 from transformers import AutoProcessor, Wav2Vec2ForCTC
 Wav2Vec2ForCTC.from_pretrained(model, target_lang=language, ignore_mismatched_sizes=True).save_pretrained(folder)
-AutoProcessor.from_pretrained(model, target_lang=language).save_pretrained(folder)"""
+AutoProcessor.from_pretrained(model, target_lang=language).save_pretrained(folder)"""  # noqa: E501
 
 logger = logging.getLogger(__name__)
 

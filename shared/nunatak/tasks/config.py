@@ -79,8 +79,8 @@ class LossConfig:
     def __post_init__(self) -> None:
         if self.lm_only_scale + self.am_only_scale >= 1:
             raise UserError(
-                "--lm-only-scale and --am-only-scale (icefall's --lm-scale and --am-scale) must add "
-                "up to less than 1. Lower one."
+                "--lm-only-scale and --am-only-scale (icefall's --lm-scale and --am-scale) must "
+                "add up to less than 1. Lower one."
             )
 
 

@@ -12,7 +12,7 @@ _OPEN_TOKENS = 32  # Only about so many tokens are spelled out anew in each step
 
 
 class LiveText:
-    """Keeps older tokens as finished text, so that a step costs the same however long the stream."""
+    """Keeps older tokens as finished text, so that a step's cost does not grow with the stream."""
 
     def __init__(self, tokenizer: Tokenizer, frame_seconds: float, pause_seconds: float) -> None:
         self._tokenizer, self._frame_seconds = tokenizer, frame_seconds
@@ -72,7 +72,7 @@ class LiveText:
         self._utterance_start, self._spoken_for = None, len(text)
 
     def _close_older_tokens(self) -> None:
-        """Cut the open tokens before the latest word at which that changes neither the text nor the words."""
+        """Cut the open tokens before the latest word at which a cut changes no text or time."""
         tokens = self._open
         if len(tokens) < _OPEN_TOKENS:
             return
@@ -103,18 +103,14 @@ class LiveText:
     def transcript(
         self, endings: Sequence[Sequence[TimedToken]], duration: float, nbest: int
     ) -> Transcript:
-        """The whole text, given the ways in which the stream may end, of which the first is best."""
+        """The whole text, given the ways in which the stream may end, from the best."""
         texts = [self._closed_text + self._spell([*self._open, *ending]) for ending in endings]
         self.update(Progress(endings[0], (), settled_frames=2**62))
         duration = round(duration, 3)
-        words = [
-            Word(w.text, min(w.start, duration), min(w.end, duration), w.confidence)
-            for w in self._words
-        ]
         return Transcript(
             path=None,
             text=texts[0],
             duration=duration,
-            words=tuple(words),
+            words=tuple(word.ending_by(duration) for word in self._words),
             nbest=tuple(dict.fromkeys(texts))[:nbest],
         )

@@ -218,7 +218,7 @@ class Recognizer:
             recording.lists.append(found[row][0][: search.config.nbest or 1])
             for word in found[row][1]:
                 start, end = (
-                    round(min((first + frame) * model.frame_seconds, recording.duration), 3)
+                    round((first + frame) * model.frame_seconds, 3)
                     for frame in (word.start, word.end)
                 )
                 recording.words.append(Word(word.text, start, end, round(word.confidence, 4)))
@@ -246,7 +246,7 @@ class Recognizer:
             return Transcript(recording.path, error=recording.error)
         if recording.stream:
             return replace(recording.stream.finish(), path=recording.path)
-        best = [found[0] for found in recording.lists]
+        best, duration = [found[0] for found in recording.lists], round(recording.duration, 3)
 
         def text(place: int, other: Hypothesis) -> str:
             hypotheses = [*best[:place], other, *best[place + 1 :]]
@@ -259,8 +259,8 @@ class Recognizer:
         return Transcript(
             path=recording.path,
             text=text(0, best[0]),
-            duration=round(recording.duration, 3),
-            words=tuple(recording.words),
+            duration=duration,
+            words=tuple(word.ending_by(duration) for word in recording.words),
             nbest=tuple(text(*change) for change in changes[: self._search.config.nbest or 0]),
             fallback=any(hypothesis.fallback for hypothesis in best),
         )

@@ -110,10 +110,10 @@ class LiveEngine:
         shape = len(streams), width, self.model.task.features.width
         features = np.full(shape, SILENCE, np.float32)
         lengths, output_lengths = [], []
-        for row, stream in zip(features, streams, strict=True):
+        for own, stream in zip(features, streams, strict=True):
             first, frames = stream._frames_done, stream._features.frames
             if (heard := min(width, frames - first)) > 0:
-                row[:heard] = stream._features.compute(first, first + heard)
+                own[:heard] = stream._features.compute(first, first + heard)
             lengths.append(min(width, heard + self.chunks.tail))
             output_lengths.append(self._network.output_lengths(frames) - stream._outputs_done)
         with self.model.precision.autocast(device):

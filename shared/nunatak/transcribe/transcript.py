@@ -21,6 +21,11 @@ class Word:
     end: float
     confidence: float  # The least of its tokens' peak probabilities, from 0 to 1.
 
+    def ending_by(self, duration: float) -> "Word":
+        """The word within its recording. A causal model may give out the last one after the end."""
+        latest_start = max(0.0, round(duration - 0.001, 3))
+        return replace(self, start=min(self.start, latest_start), end=min(self.end, duration))
+
 
 @dataclass(frozen=True)
 class Utterance:

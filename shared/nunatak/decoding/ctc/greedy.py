@@ -29,7 +29,7 @@ class PathSoFar:
         self._latest: TimedToken | None = None
 
     def extend(self, path: Sequence[int], scores: Sequence[float]) -> list[TimedToken]:
-        """Take each further frame's best token and its log-probability. Return the tokens in them."""
+        """Take further frames' best tokens and log-probabilities, and return what they spell."""
         by_start: dict[int, TimedToken] = {}
         for frame, (token, score) in enumerate(zip(path, scores, strict=False), self.frames):
             if token == BLANK_ID:

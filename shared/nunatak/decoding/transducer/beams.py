@@ -46,7 +46,7 @@ class Move(NamedTuple):
 
 
 class Beams:
-    """The rules of one search's beams. `tries_breaks` offers each token with a word boundary too."""
+    """The rules of a search's beams. `tries_breaks` also offers each token as a new word."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class Beams:
         return _without(new, is_empty), move
 
     def _follow(self, beams: Array, labels: Array) -> Array:
-        """Append each hypothesis's label to it, unless that is the blank. Scores stay as they are."""
+        """Append each hypothesis's label, unless that is the blank. The caller sets the scores."""
         xp, longer = library(beams), beams + 0
         tokens, breaks = split_labels(labels, self._tries_breaks)
         longer[HASH], longer[PARENT_HASH] = longer_hash(beams[HASH], labels), beams[HASH]
@@ -150,7 +150,7 @@ class Beams:
         return beams
 
     def final_scores(self, beams: Array) -> np.ndarray:
-        """Return (utterances, beam, 3): the total, the transducer's and the language model's score."""
+        """Return (utterances, beam, 3): the total score, the transducer's and the n-gram's."""
         xp = library(beams)
         totals, lm_scores = beams[AM], xp.zeros_like(beams[AM])
         for scorer, fields in zip(self._scorers, self._states, strict=True):

@@ -87,7 +87,7 @@ class AsrModel(CtcModel):
     def forward_chunks(
         self, features: Tensor, lengths: Tensor, state: Tensor, chunks: Chunks
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """One step of live streams: the `hidden` states, any CTC `log_probs`, and the next state."""
+        """Step live streams. Return their `hidden` states and any `log_probs`, and their state."""
         assert isinstance(self.encoder, CausalEncoder)
         after_layer = None
         if self.inner and self.inner.feeds_back:

@@ -109,8 +109,8 @@ def _translate_weights(theirs: IcefallModelFlags, flags: dict[str, Any], faults:
         give(flags, "att_rate", 0.0, "use_attention_decoder", faults)
     if attention is not None:
         faults.append(
-            "--attention-decoder-loss-scale needs --use-attention-decoder 1. Add that, or leave the "
-            "flag out."
+            "--attention-decoder-loss-scale needs --use-attention-decoder 1. Add that, or leave "
+            "the flag out."
         )
 
 

@@ -113,7 +113,7 @@ class Zipformer(CausalEncoder):
         self.left_context_frames = self._usual_left_frames(self.chunk_size)
 
     def _usual_left_frames(self, chunk_size: int) -> int:
-        """Training's largest left context. In chunks that is one with a limit, as a stream needs."""
+        """Training's largest left context. In chunks it has a limit, as a stream needs."""
         choices = self.config.left_context_frames
         return max(choices, key=as_frames) if chunk_size == UNLIMITED else max(choices)
 

@@ -48,7 +48,7 @@ class ConvNeXt(nn.Module):
         return torch.addcmul(x, change, kept_rows(change, rates.skip_convnext))
 
     def step(self, x: Tensor, past: Past) -> Tensor:
-        """This is `forward` for live streams. The last frames of `x` serve only as its lookahead."""
+        """This is `forward` for live streams. The last frames of `x` are only its lookahead."""
         image = past.extend(x, _CONVNEXT_REACH, _CONVNEXT_REACH).permute(0, 3, 1, 2)
         layer, padding = self.depthwise, (0, _CONVNEXT_REACH)
         mixed = F.conv2d(image, layer.weight, layer.bias, 1, padding, groups=layer.groups)
