@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train a CTC model on AISHELL-1. The same command resumes an unfinished run.
+"""Train a recogniser on AISHELL-1. The same command resumes an unfinished run.
 
 ./train.py --config large --world-size 4
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train a CTC model on the Free Spoken Digit Dataset. The same command resumes an unfinished run.
+"""Train a recogniser on the Free Spoken Digit Dataset. The same command resumes an unfinished run.
 
 ./train.py --config tiny
 """

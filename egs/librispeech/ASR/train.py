@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train a CTC model on LibriSpeech. The same command resumes an unfinished run.
+"""Train a recogniser on LibriSpeech. The same command resumes an unfinished run.
 
 ./train.py --config large --world-size 4
 """

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import av
 import numpy as np
 
-from nunatak.errors import UserError, describe
+from nunatak.errors import UserError
 
 # By default FFmpeg listens for seconds before it settles on a format.
 _WITHOUT_DELAY = {"probesize": "2048", "analyzeduration": "1", "max_probe_packets": "1"}
@@ -39,5 +39,6 @@ def piped_packets(raw_rate: int | None) -> Iterator[tuple[np.ndarray, int]]:
             for frame in container.decode(audio=0):
                 for planar in resampler.resample(frame):
                     yield planar.to_ndarray().T, planar.sample_rate
-    except (av.FFmpegError, ValueError) as error:
-        raise UserError(f"standard input is unreadable audio ({describe(error)}). {_HOW}") from None
+    except (av.FFmpegError, ValueError) as error:  # The latter means that its rate has changed.
+        cause = getattr(error, "strerror", error)
+        raise UserError(f"standard input is unreadable audio ({cause}). {_HOW}") from None
