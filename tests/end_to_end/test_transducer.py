@@ -27,9 +27,10 @@ def learned(build_once, trained):
 
     def build(folder):
         shutil.copytree(trained / "data", folder / "data")
-        flags = ["--config", ROOT / "tests/learns.yaml", "--num-epochs", 5, "--use-ctc", "true"]
+        flags = ["--config", ROOT / "tests/learns.yaml", "--num-epochs", 8, "--use-ctc", "true"]
         flags += ["--init-from", trained / "exp/best-valid-loss.pt", "--att-rate", 0, "--lr", 0.01]
         flags += ["--transducer-warmup-steps", 20, "--tensorboard", "false"]
+        flags += ["--rnnt-type", "modified"]
         assert train_here(folder, *flags, *TRANSDUCER) == 0
 
     return build_once("learned-transducer", build)

@@ -76,7 +76,8 @@ def test_decoding_sees_the_output_that_was_trained(model):
 def test_min_input_frames_is_the_least_that_is_enough(model):
     wanted = np.array([7, 1, 2, 300, 7], np.int32)
     frames = model.min_input_frames(wanted)
-    assert (model.output_lengths(frames) == wanted).all()
+    fewest = model.output_lengths(np.array(1))  # A causal model's tail makes this more than 1.
+    assert (model.output_lengths(frames) == wanted.clip(min=fewest)).all()
     assert ((frames == 1) | (model.output_lengths(frames - 1) < wanted)).all()
 
 

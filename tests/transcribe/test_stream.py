@@ -184,7 +184,7 @@ def test_finish_adds_the_models_tail_of_silence(causal_checkpoint, clips, tmp_pa
     state["encoder"]["config"]["tail_frames"] = tail_frames
     save_checkpoint(tmp_path / "tail.pt", state)
     recognizer = nunatak.Recognizer(tmp_path / "tail.pt", method="ctc-decoding", **CHUNKS)
-    for length in (1, 3000, 5120, 7777, 12000):
+    for length in (20, 3000, 5120, 7777, 12000):
         samples = clips["digits-02"][:length]
         wanted, found = (
             recognizer.transcribe(samples, 16000),

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nunatak.decoding.beam import search_device
 from nunatak.decoding.ctc.candidates import Candidates
 from nunatak.decoding.ctc.prefixes import Prefixes, extend
 from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.labels import search_device
 from nunatak.errors import UserError
 from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, Device, library, place
 from nunatak.lm.hotwords import Hotwords

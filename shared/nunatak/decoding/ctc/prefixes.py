@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nunatak.decoding.beam import (
+from nunatak.decoding.ctc.candidates import FrameCandidates
+from nunatak.decoding.labels import (
     EMPTY_HASH,
     NO_HASH,
     NO_LABEL,
@@ -17,7 +18,6 @@ from nunatak.decoding.beam import (
     longer_hash,
     split_labels,
 )
-from nunatak.decoding.ctc.candidates import FrameCandidates
 from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, library, log_add, place
 from nunatak.lm.scorers import Scorer
 
@@ -26,7 +26,7 @@ from nunatak.lm.scorers import Scorer
 class Prefixes:
     """The beams of a batch, as arrays of (beam, utterances) with the best prefix first.
 
-    An empty place scores IMPOSSIBLE. A prefix is a sequence of labels; see `decoding/beam.py`.
+    An empty place scores IMPOSSIBLE. A prefix is a sequence of labels; see `decoding/labels.py`.
     """
 
     am: Array  # The CTC score over all alignments.

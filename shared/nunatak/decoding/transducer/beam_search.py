@@ -7,10 +7,10 @@ from itertools import takewhile
 import numpy as np
 import torch
 
-from nunatak.decoding.beam import search_device
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.fusion import find_language_models, load_hotwords, load_language_model
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
+from nunatak.decoding.labels import search_device
 from nunatak.decoding.live import Progress
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Lists, Scales, SearchFolders

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nunatak.decoding.beam import (
+from nunatak.decoding.labels import (
     EMPTY_HASH,
     NO_HASH,
     NO_LABEL,
