@@ -7,7 +7,7 @@ import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
 from nunatak.audio.io import RESAMPLING_REACH, resample
-from nunatak.audio.windows import SAMPLE_RATES
+from nunatak.audio.windows import SAMPLE_RATES, as_array, sample_scale
 from nunatak.errors import UserError
 
 _MOST_CHANNELS = 8
@@ -16,16 +16,15 @@ _LOUDEST = 1e9  # The power of a louder sample could overflow float32.
 
 def packet_samples(packet: Any) -> np.ndarray:
     """Check floats or PCM of shape (samples,) or (samples, channels), and return a mono copy."""
-    samples = np.asarray(packet.detach().cpu() if hasattr(packet, "detach") else packet)
-    is_audio = samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)
+    samples = as_array(packet)
+    scale = sample_scale(samples.dtype)
     has_channels = samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS
-    if not (is_audio and (samples.ndim == 1 or has_channels)):
+    if scale is None or not (samples.ndim == 1 or has_channels):
         raise UserError(
             f"a packet of {samples.dtype} with shape {samples.shape} is not audio. Give floats in "
             "[-1, 1], int16 or int32, as (samples,) or as (samples, channels) with at most "
             f"{_MOST_CHANNELS} channels. For bytes of PCM, use numpy.frombuffer(data, 'int16')."
         )
-    scale = 1 if samples.dtype.kind == "f" else -1 / np.iinfo(samples.dtype).min
     with np.errstate(over="ignore"):
         samples = samples.astype(np.float32) * scale
     if not (np.abs(samples) < _LOUDEST).all():

@@ -89,21 +89,32 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
         )
 
 
+def as_array(samples: Any) -> np.ndarray:
+    """A caller's samples, which may be a tensor on any device."""
+    return np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
+
+
+def sample_scale(dtype: np.dtype) -> float | None:
+    """The factor that brings samples of this type into [-1, 1], or None if it is not for audio."""
+    if dtype.kind == "f":
+        return 1
+    return -1 / np.iinfo(dtype).min if dtype in (np.int16, np.int32) else None
+
+
 def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterator[Window]:
     """Cut up floats or PCM of shape (samples,), (samples, channels) or (channels, samples)."""
     if rate is None or rate not in SAMPLE_RATES:
         raise UserError(f"an array needs its rate in Hz, such as sample_rate=16000, not {rate}.")
-    samples = np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
+    samples = as_array(array)
     if samples.ndim == 1:
         samples = samples[:, None]
-    is_audio = samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)
-    if samples.ndim != 2 or min(samples.shape) > _MAX_CHANNELS or not is_audio:
+    scale = sample_scale(samples.dtype)
+    if samples.ndim != 2 or min(samples.shape) > _MAX_CHANNELS or scale is None:
         raise UserError(
             f"an array of {samples.dtype} with shape {samples.shape} is not audio. Give floats in "
             f"[-1, 1], int16 or int32, with one axis of time and at most {_MAX_CHANNELS} channels."
         )
     channels = samples if 0 < samples.shape[0] < samples.shape[1] else samples.T
-    scale = 1 if samples.dtype.kind == "f" else -1 / np.iinfo(samples.dtype).min
 
     def read(first: int, count: int) -> np.ndarray:
         return channels[:, first : first + count].astype(np.float32, order="C") * scale

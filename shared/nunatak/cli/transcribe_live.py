@@ -50,9 +50,7 @@ def transcribe_standard_input(
     recognizer: Recognizer, raw_rate: int | None, pause_seconds: float, *, shows_text: bool
 ) -> Transcript:
     """Follow standard input until it ends, or until Ctrl-C."""
-    recognizer.stream(
-        16000
-    )  # This refuses a model that cannot stream, before any audio is awaited.
+    recognizer.stream()  # This refuses a model that cannot stream, before any audio is awaited.
     stream: Stream | None = None
     lines = _Lines()
     try:

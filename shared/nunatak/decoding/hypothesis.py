@@ -30,11 +30,16 @@ class Hypothesis:
     timed: tuple[TimedToken, ...] = ()  # only from a search that goes frame by frame
 
     @classmethod
-    def from_timed(cls, timed: Sequence[TimedToken], tokenizer: Tokenizer, *scores: float) -> Self:
-        """`scores` are `score`, `am_score` and perhaps `lm_score`."""
+    def from_timed(
+        cls,
+        timed: Sequence[TimedToken],
+        tokenizer: Tokenizer,
+        score: float,
+        am_score: float,
+        lm_score: float = 0.0,
+    ) -> Self:
         tokens = tuple(each.token for each in timed)
-        named: dict[str, Any] = dict(zip(("score", "am_score", "lm_score"), scores, strict=False))
-        return cls(tokenizer.decode(tokens), tokens, timed=tuple(timed), **named)
+        return cls(tokenizer.decode(tokens), tokens, score, am_score, lm_score, timed=tuple(timed))
 
     def record(self) -> dict[str, Any]:
         scores = ("score", "am_score", "lm_score", "attention_score")

@@ -7,10 +7,18 @@ only where the text does not show the language model's words. A hash stands for 
 import numpy as np
 from torch import Tensor
 
+from nunatak.errors import UserError
 from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, library
 
+MAX_BEAM_SIZE = 1024  # This keeps fixed-point scores inside int64.
+FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that every utterance keeps a path.
 NO_LABEL, NO_HASH, EMPTY_HASH = -2, 0, 1
 _HASH_MULTIPLIER = 0x5851F42D4C957F2D  # It is odd, so no bit is lost when the product wraps.
+
+
+def check_nbest(nbest: int, beam_size: int) -> None:
+    if nbest > beam_size:
+        raise UserError(f"--nbest {nbest} is more than --beam-size {beam_size}. Raise that.")
 
 
 def search_device(scores: Tensor) -> Device:

@@ -18,9 +18,8 @@ from nunatak.files import writing_to
 
 Inputs = dict[str, Tensor]
 RunOnnx = Callable[[Inputs], list[Tensor]]
-Pairs = Iterator[
-    tuple[Tensor, Tensor]
-]  # Each has (frames, values) from onnxruntime and from torch.
+# Each pair has (frames, values) from onnxruntime, and the same from torch.
+Pairs = Iterator[tuple[Tensor, Tensor]]
 
 TOLERANCE = 2e-3  # of an output, such as a log-probability; more for large ones, in proportion
 _OPSET = 17

@@ -55,10 +55,12 @@ def model_facts(task: AsrTask) -> dict[str, Any]:
 def _on_utterances(task: AsrTask, module: nn.Module, run: RunOnnx) -> Pairs:
     for frames in _CHECKED_FRAMES:
         inputs = gliding_tones(task, frames)
-        sides = run(inputs), module(*inputs.values())
+        (found, *found_lengths), (wanted, *lengths) = run(inputs), module(*inputs.values())
+        if found.shape != wanted.shape or not np.array_equal(found_lengths, lengths):
+            raise ValueError("the lengths differ")
         for row in range(len(frames)):
-            found, wanted = (x[row, : counts[0][row] if counts else None] for x, *counts in sides)
-            yield found, wanted
+            length = lengths[0][row] if lengths else None
+            yield found[row, :length], wanted[row, :length]
 
 
 def whole_graphs(task: AsrTask) -> list[Graph]:

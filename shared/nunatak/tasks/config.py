@@ -66,7 +66,8 @@ class LossConfig:
     )
     transducer_warmup_steps: int = option(
         2000,
-        "Over so many steps that weight falls from 1, and the pruned loss's rises from 0.1 to 1.",
+        "Over so many steps the simple loss's weight falls from 1, and the pruned loss's rises "
+        "from 0.1 to 1.",
         at_least=0,
     )
     ctc_loss_scale: float = option(

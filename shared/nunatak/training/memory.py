@@ -51,10 +51,10 @@ def _largest_shapes(data: TrainData) -> list[Shape]:
     return list(dict.fromkeys([data.shapes[-1], fullest, max(data.shapes, key=nodes)]))
 
 
-def _limit_fits(stepper: Stepper, data: TrainData, seconds: int) -> bool:
+def _limit_fits(stepper: Stepper, data: TrainData, largest: list[Shape], seconds: int) -> bool:
     """Whether batches of so many seconds fit, both with the longest cuts and with the most."""
     frames = round(seconds * data.frames_per_second)
-    shapes = (*_largest_shapes(data), data.shapes[0])
+    shapes = (*largest, data.shapes[0])
     lengths = dict.fromkeys(min(shape.frames, frames) for shape in shapes)
     return all(fits(stepper, data, Shape(frames // n, n)) for n in lengths)
 
@@ -75,9 +75,10 @@ def find_max_frames(stepper: Stepper, data: TrainData, group: Group) -> int:
     most = min(MOST_SECONDS, max(share, longest))
     low, high = 0, math.ceil(most / USED_SHARE) + 1  # one fits, and the other does not
     with group.apart():
+        largest = _largest_shapes(data)
         while high - low > max(1, low // 20):
             seconds = (low + high) // 2 if low else max(1, high // 4)
-            is_enough = _limit_fits(stepper, data, seconds)
+            is_enough = _limit_fits(stepper, data, largest, seconds)
             low, high = (seconds, high) if is_enough else (low, seconds)
     # The margin must not cost the longest cuts their place, if they fit.
     seconds = max(int(low * USED_SHARE), min(low, longest), 1)
@@ -93,7 +94,7 @@ def check_memory(stepper: Stepper, data: TrainData) -> None:
     advice = "Not even one second fits: use a smaller model, or free the device."
     seconds = failed.rows * failed.frames / data.frames_per_second
     while seconds := math.floor(seconds * 3 / 4):
-        if _limit_fits(stepper, data, seconds):
+        if _limit_fits(stepper, data, shapes, seconds):
             advice = (
                 f"--max-duration {seconds} fits; raise --accum-grad to keep the size of a step."
             )

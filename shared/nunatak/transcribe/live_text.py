@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 
-from nunatak.decoding.ctc.alignment import words_of_timed
+from nunatak.decoding.ctc.alignment import AlignedWord, words_of_timed
 from nunatak.decoding.hypothesis import TimedToken
 from nunatak.decoding.live import Progress
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.transcribe.transcript import Partial, Transcript, Utterance, Word
 
 _OPEN_TOKENS = 32  # Only about so many tokens are spelled out anew in each step.
+
+
+def in_seconds(word: AlignedWord, frame_seconds: float, first_frame: int = 0) -> Word:
+    """The word as a transcript shows it. Its frames count from `first_frame`."""
+    start, end = (round((first_frame + n) * frame_seconds, 3) for n in (word.start, word.end))
+    return Word(word.text, start, end, round(word.confidence, 4))
 
 
 class LiveText:
@@ -34,10 +40,8 @@ class LiveText:
         return round(frame * self._frame_seconds, 3)
 
     def _timed_words(self, timed: Sequence[TimedToken]) -> tuple[Word, ...]:
-        return tuple(
-            Word(w.text, self._seconds(w.start), self._seconds(w.end), round(w.confidence, 4))
-            for w in words_of_timed(timed, self._tokenizer)
-        )
+        words = words_of_timed(timed, self._tokenizer)
+        return tuple(in_seconds(word, self._frame_seconds) for word in words)
 
     def update(self, progress: Progress) -> None:
         for timed in progress.settled:

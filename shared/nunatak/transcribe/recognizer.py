@@ -36,6 +36,7 @@ from nunatak.transcribe.config import (
     WINDOW_SECONDS,
     RecognizerConfig,
 )
+from nunatak.transcribe.live_text import in_seconds
 from nunatak.transcribe.stream import LiveEngine, Stream
 from nunatak.transcribe.transcript import Partial, Transcript, Word
 
@@ -216,12 +217,7 @@ class Recognizer:
             found |= zip(rows, zip(lists, aligned, strict=True), strict=True)
         for row, (recording, first, _) in enumerate(pieces):
             recording.lists.append(found[row][0][: search.config.nbest or 1])
-            for word in found[row][1]:
-                start, end = (
-                    round((first + frame) * model.frame_seconds, 3)
-                    for frame in (word.start, word.end)
-                )
-                recording.words.append(Word(word.text, start, end, round(word.confidence, 4)))
+            recording.words += (in_seconds(w, model.frame_seconds, first) for w in found[row][1])
 
     def _stitch(
         self, recording: _Recording, window: Window, outputs: Outputs

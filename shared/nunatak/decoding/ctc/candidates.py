@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nunatak.decoding.labels import FLOOR
 from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, place, to_fixed
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
 _FIRST_WRITTEN_ID = UNKNOWN_ID  # The blank and <sos/eos> come before it.
-_FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that every utterance keeps a path.
 
 
 class FrameCandidates(NamedTuple):
@@ -37,7 +37,7 @@ class Candidates:
     ) -> None:
         device = log_probs.device
         is_real = torch.arange(log_probs.size(1), device=device) < lengths.to(device)[:, None]
-        blank = log_probs[..., BLANK_ID].nan_to_num(_FLOOR, 0).clamp_min(_FLOOR)
+        blank = log_probs[..., BLANK_ID].nan_to_num(FLOOR, 0).clamp_min(FLOOR)
         written = log_probs[..., _FIRST_WRITTEN_ID:]
         best = written.amax(dim=-1)
         cutoff = torch.maximum(best, blank) - token_beam
@@ -58,7 +58,7 @@ class Candidates:
         scores, tokens = _best_tokens(written[rows, frames], cutoff[rows, frames], max_tokens)
         is_kept = scores > -torch.inf
         self._tokens = (tokens + _FIRST_WRITTEN_ID) * is_kept
-        self._scores = to_fixed(scores.clamp_min(_FLOOR)).masked_fill_(~is_kept, IMPOSSIBLE)
+        self._scores = to_fixed(scores.clamp_min(FLOOR)).masked_fill_(~is_kept, IMPOSSIBLE)
         self._blank_scores = blank_scores[rows, frames]
         self._follows_blank = ~is_step[rows, frames - 1]  # At frame 0 its value has no effect.
         sizes = steps.bincount()

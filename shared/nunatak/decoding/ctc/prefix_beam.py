@@ -7,7 +7,7 @@ from torch import Tensor
 from nunatak.decoding.ctc.candidates import Candidates
 from nunatak.decoding.ctc.prefixes import Prefixes, extend
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.labels import search_device
+from nunatak.decoding.labels import MAX_BEAM_SIZE, check_nbest, search_device
 from nunatak.errors import UserError
 from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, Device, library, place
 from nunatak.lm.hotwords import Hotwords
@@ -16,7 +16,7 @@ from nunatak.lm.scorers import make_scorers
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 
 # These keep fixed-point scores inside int64.
-MAX_BEAM_SIZE, MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 1024, 128, 100
+MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 128, 100
 
 
 class BeamSearch:
@@ -42,8 +42,7 @@ class BeamSearch:
         token_beam: float = 8.0,
     ) -> None:
         _check_range("--beam-size", beam_size, 1, MAX_BEAM_SIZE)
-        if nbest > beam_size:
-            raise UserError(f"--nbest {nbest} is more than --beam-size {beam_size}. Raise that.")
+        check_nbest(nbest, beam_size)
         _check_range("--nbest", nbest, 1, beam_size)
         _check_range("--lm-scale", lm_scale, 0, MAX_WEIGHT)
         _check_range("--length-bonus", length_bonus, -MAX_WEIGHT, MAX_WEIGHT)

@@ -10,13 +10,12 @@ import torch
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.fusion import find_language_models, load_hotwords, load_language_model
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
-from nunatak.decoding.labels import search_device
+from nunatak.decoding.labels import MAX_BEAM_SIZE, check_nbest, search_device
 from nunatak.decoding.live import Progress
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Lists, Scales, SearchFolders
 from nunatak.decoding.transducer.base import TransducerSearch, timed_tokens
 from nunatak.decoding.transducer.beams import AM, Beams
-from nunatak.errors import UserError
 from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, library, place
 from nunatak.lm.scorers import make_scorers
 from nunatak.models.layers import length_mask
@@ -53,11 +52,8 @@ class TransducerBeam(TransducerSearch):
         self.use_scales(["lm_scale", "length_bonus"] if self.lm_files else ["length_bonus"])
         self.use_scales(["blank_penalty"])
         self._nbest = config.nbest or 1
-        self._size = config.beam_size or max(DEFAULT_BEAM_SIZE, min(self._nbest, 1024))
-        if self._nbest > self._size:
-            raise UserError(
-                f"--nbest {self._nbest} is more than --beam-size {self._size}. Raise that."
-            )
+        self._size = config.beam_size or max(DEFAULT_BEAM_SIZE, min(self._nbest, MAX_BEAM_SIZE))
+        check_nbest(self._nbest, self._size)
         self.pooled_utterances = _POOLED_HYPOTHESES // self._size
         self._hotwords = load_hotwords(config, model.tokenizer)
         self._lm = load_language_model(self.lm_files, model.tokenizer)
@@ -80,13 +76,18 @@ class TransducerBeam(TransducerSearch):
 
     @torch.inference_mode()
     def _search(
-        self, scales: Scales, fields: Array, outputs: Outputs, first_frames: Sequence[int] | None
+        self,
+        beams: Beams,
+        blank_penalty: float,
+        fields: Array,
+        outputs: Outputs,
+        first_frames: Sequence[int] | None,
     ) -> tuple[Array, np.ndarray, np.ndarray, np.ndarray]:
         """Extend the beams by all frames. With each row's `first_frames`, settle them on the way.
 
         Return the new beams, and `_trace_back`'s results for them.
         """
-        beams, head = self._beams(scales), self.transducer
+        head = self.transducer
         frames = head.project_frames(outputs["hidden"].float())
         is_real = length_mask(outputs.lengths, frames.size(1)).T
         is_due = torch.zeros_like(is_real)
@@ -98,7 +99,7 @@ class TransducerBeam(TransducerSearch):
         for number, is_heard in enumerate(is_real.to(frames.device)):
             contexts = torch.as_tensor(fields[beams.context]).flatten(1).T
             predicted = head.predict(contexts).unflatten(0, fields.shape[1:])
-            log_probs = head.next_token(frames[:, number], predicted, scales["blank_penalty"])
+            log_probs = head.next_token(frames[:, number], predicted, blank_penalty)
             fields, move = beams.extend(fields, log_probs, is_heard)
             if any_is_due[number]:
                 fields = beams.settle(fields, is_due[number])
@@ -118,9 +119,9 @@ class TransducerBeam(TransducerSearch):
         first_frames = [0] * count if self.model.hears_chunks else None
         for point in points:
             scales = {**self.scales, **point}
-            beams = self._beams(scales)
+            beams, penalty = self._beams(scales), scales["blank_penalty"]
             start = beams.start(count, self._device)
-            fields, _, tokens, scores = self._search(scales, start, outputs, first_frames)
+            fields, _, tokens, scores = self._search(beams, penalty, start, outputs, first_frames)
             lists = []
             for row, final in enumerate(beams.final_scores(fields)):
                 found: dict[str, Hypothesis] = {}
@@ -139,7 +140,10 @@ class TransducerBeam(TransducerSearch):
     def advance(self, states: Sequence[_Beam], outputs: Outputs) -> list[Progress]:
         fields = library(states[0].fields).concatenate([state.fields for state in states], 2)
         first_frames = [state.frames for state in states]
-        fields, origins, tokens, scores = self._search(self.scales, fields, outputs, first_frames)
+        beams, penalty = self._beams(self.scales), self.scales["blank_penalty"]
+        fields, origins, tokens, scores = self._search(
+            beams, penalty, fields, outputs, first_frames
+        )
         is_filled, progress = place(fields[AM] > IMPOSSIBLE // 2, None), []
         for row, (state, length) in enumerate(zip(states, outputs.lengths.tolist(), strict=True)):
             paths = {

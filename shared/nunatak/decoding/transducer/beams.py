@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from nunatak.decoding.labels import (
     EMPTY_HASH,
+    FLOOR,
     NO_HASH,
     NO_LABEL,
     best_options,
@@ -34,7 +35,6 @@ BONUS = 1  # This is the sum of the scorers' scores.
 HASH, PARENT_HASH, LAST_LABEL = 2, 3, 4  # The parent is the sequence without its last label.
 ANCESTOR = 5  # This is the place that the hypothesis's path had when the beam was last settled.
 _FIRST_WRITTEN_ID = UNKNOWN_ID + 1
-_FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that every utterance keeps a path.
 
 
 class Move(NamedTuple):
@@ -75,7 +75,7 @@ class Beams:
 
         The first two are (candidates, beam, utterances), where candidate 0 is kept for the blank.
         """
-        log_probs = log_probs.nan_to_num(_FLOOR, 0).clamp_min(_FLOOR)
+        log_probs = log_probs.nan_to_num(FLOOR, 0).clamp_min(FLOOR)
         blanks = log_probs[..., BLANK_ID].logaddexp(log_probs[..., UNKNOWN_ID])  # As in icefall.
         written = log_probs[..., _FIRST_WRITTEN_ID:]
         best = written.topk(min(self._tokens_per_frame, written.size(2)))

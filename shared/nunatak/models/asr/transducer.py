@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nunatak.models.config import PREDICTOR_GROUP, HeadsConfig
-from nunatak.models.layers import ctc_output
+from nunatak.models.layers import ctc_output, length_mask
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
 BEFORE_START = -1  # In the predictor's context, this is a place before the first token.
@@ -67,7 +67,7 @@ class Transducer(nn.Module):
         blank. So does padding. A GPU is never made to wait for the host.
         """
         frames = self.project_frames(hidden.float())
-        is_real = torch.arange(frames.size(1))[:, None] < lengths
+        is_real = length_mask(lengths, frames.size(1)).T
         predicted, tokens, scores = self.predict(context), [], []
         for frame, is_heard in zip(frames.unbind(1), is_real.to(frames.device), strict=True):
             score, token = self.next_token(frame, predicted, blank_penalty).max(dim=-1)

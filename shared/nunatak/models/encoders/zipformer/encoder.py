@@ -117,19 +117,23 @@ class Zipformer(CausalEncoder):
         choices = self.config.left_context_frames
         return max(choices, key=as_frames) if chunk_size == UNLIMITED else max(choices)
 
+    def _checked_left_frames(self, chunk_size: int, left_frames: int | None) -> int:
+        """The left context that is given or else the usual one, if the stacks can use the pair."""
+        left = self._usual_left_frames(chunk_size) if left_frames is None else left_frames
+        check_chunk_sizes((chunk_size,), (left,), self.config.downsampling_factor)
+        return left
+
     def limit_context(self, chunk_size: int | None, left_frames: int | None) -> dict[str, int]:
         """Limits are in frames of 20 ms, and -1 is none. At first they are training's largest."""
         size = self.chunk_size if chunk_size is None else chunk_size
-        left = self._usual_left_frames(size) if left_frames is None else left_frames
-        check_chunk_sizes((size,), (left,), self.config.downsampling_factor)
+        left = self._checked_left_frames(size, left_frames)
         self.chunk_size, self.left_context_frames = size, left
         return {"chunk_size": size, "left_context_frames": left}
 
     def live_chunks(self, chunk_size: int | None, left_frames: int | None) -> Chunks:
         """The default is training's smallest chunk, whose latency is the lowest."""
         size = min(self.config.chunk_size, key=as_frames) if chunk_size is None else chunk_size
-        left = self._usual_left_frames(size) if left_frames is None else left_frames
-        check_chunk_sizes((size,), (left,), self.config.downsampling_factor)
+        left = self._checked_left_frames(size, left_frames)
         if not (0 < size <= MOST_LIVE_FRAMES and 0 <= left <= MOST_LIVE_FRAMES):
             raise UserError(
                 f"a live stream cannot use --chunk-size {size} with --left-context-frames {left}. "
