@@ -14,7 +14,7 @@ set -euo pipefail
 
 recipe_dir=$(cd "$(dirname "$0")" && pwd -P)
 command_line=("$@") option_names=() option_help=() given=" " child="" has_stepped=false is_tts=false
-module_options=() path_options=" tokenizer lm_text " list_options=" parts "
+module_options=() path_options=" tokenizer lm_text exclude " list_options=" parts "
 if [[ -f $recipe_dir/tts_datamodule.py ]]; then is_tts=true; fi
 
 option() {
@@ -36,7 +36,7 @@ data_module_options() {
 }
 
 stage='' stop_stage='' work_dir='' corpus_dir='' demo='' musan_dir='' mirror='' parts=''
-download_musan=false num_jobs='' max_bad_share='' features=''
+download_musan=false num_jobs='' max_bad_share='' features='' exclude=''
 option stage 0 "Start at this stage: 0 download, 1 manifests and features, 2 tokens and language model."
 option stop_stage 2 "Stop after this stage."
 option work_dir "" "Write data/ into this folder, and not into the recipe's own."
@@ -52,6 +52,7 @@ option mirror "" "Download from this server, which has the same paths as the cor
 option num_jobs "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" "Run stage 1 in this many processes."
 option features all "Compute all features, none, or share I of N as I/N, to split the work over machines."
 option max_bad_share 0.02 "Leave out at most this share of a training part as unusable."
+option exclude "" "Leave out the training utterances whose ids this file lists, as nunatak audit writes it."
 tokenizer='' lm='' lm_text='' lm_order='' hlg=''
 if [[ -f $recipe_dir/decode.py ]]; then
   option tokenizer "" "Use this SentencePiece model, tokens.txt or tokenizer.json, and learn no tokens."
@@ -166,7 +167,7 @@ parse_options() {
   as_boolean demo
   as_boolean download_musan
   if $demo && [[ -n $corpus_dir ]]; then die "give --demo true or --corpus-dir, not both."; fi
-  prepared_in_stage_1 "${module_options[@]}"
+  prepared_in_stage_1 exclude "${module_options[@]}"
   if was_given corpus_dir || $demo; then
     given+="demo corpus_dir "
     prepared_in_stage_1 corpus_dir demo parts
@@ -247,7 +248,7 @@ get_corpus() {
 make_manifests() {
   [[ $features != */* ]] || return 0
   step prepare_manifests --parts "$parts" --demo "$demo" ${corpus_dir:+--corpus-dir "$corpus_dir"} \
-    --max-bad-share "$max_bad_share" --num-jobs "$num_jobs"
+    --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" ${exclude:+--exclude "$exclude"}
 }
 
 make_features() {

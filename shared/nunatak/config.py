@@ -47,8 +47,9 @@ def option(
     Setting the option unsets the option named by `replaces`, if a config had set that one.
     `alone` is what the flag means with no value. With `takes_auto`, the word `auto` leaves the
     field at its default, and `Settings.is_auto` reports it. With `verbatim`, the word `none` is
-    text and does not unset the option. With `or_list`, a later group declares the same name as a
-    list, so values with commas are taken too, and only that group gets them.
+    text and does not unset the option, and a list's items may hold spaces and commas. With
+    `or_list`, a later group declares the same name as a list, so values with commas are taken too,
+    and only that group gets them.
     """
     metadata = {"help": help, "range": (at_least, at_most), "scope": scope, "replaces": replaces}
     forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim, "or_list": or_list}
@@ -80,6 +81,8 @@ class Option:
             if self.is_optional:
                 return None
             raise UserError(f"{source} needs a value.")
+        if self.is_list and self.metadata["verbatim"]:
+            return (text,) if isinstance(text, str) else tuple(text)
         has_several = isinstance(text, list) or "," in text
         if self.is_list or (self.metadata["or_list"] and has_several):
             items = [text] if isinstance(text, str) else text
@@ -292,6 +295,12 @@ class Parser(argparse.ArgumentParser):
         values, unknown = self.read_known(argv)
         refuse_all(self.describe_unknown(unknown, {}))
         return values
+
+    def read_with_paths(self, argv: Sequence[str]) -> tuple[dict[str, Any], list[Path]]:
+        """The values of the flags that were given, and the other words, which name files."""
+        values, words = self.read_known(argv)
+        refuse_all(self.describe_unknown([word for word in words if word.startswith("--")], {}))
+        return values, [Path(word) for word in words]
 
     def describe_unknown(self, words: Sequence[str], advice: Mapping[str, str]) -> list[str]:
         """Return a message for each unknown flag in `words`. `advice` says what to use instead."""

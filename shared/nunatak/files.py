@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import csv
 import errno
 import fcntl
 import gzip
@@ -43,22 +44,27 @@ def _open_text(path: Path) -> io.TextIOWrapper:
 
 
 def read_lines(
-    path: Path, *, normalize: bool = True, spaces: str | None = None
+    path: Path,
+    *,
+    normalize: bool = True,
+    spaces: str | None = None,
+    longest: int = MAX_LINE_CHARACTERS,
 ) -> Iterator[tuple[int, str]]:
     """Yield the number and the text of each line that is not blank, in NFC, less trailing space.
 
     The file may be UTF-8 or UTF-16, with any line ending, and compressed by gzip, bzip2 or xz.
     Turn `normalize` off for lines that hold paths, which must keep their spelling.
     `spaces` lists the characters that count as space, where that is not all of Unicode's.
+    A line of more than `longest` characters is refused.
     """
     try:
         with _open_text(path) as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            lines = iter(lambda: file.readline(longest + 1), "")
             for number, line in enumerate(lines, 1):
-                if len(line) > MAX_LINE_CHARACTERS:
+                if len(line) > longest:
                     raise UserError(
                         f"{path}:{number}: the line is over the limit of "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Split it."
+                        f"{longest:,} characters. Split it."
                     )
                 if "\0" in line or not (line.isascii() or _is_unicode(line)):
                     raise UserError(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.")
@@ -93,6 +99,19 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 
 def json_line(record: dict[str, Any]) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
+
+
+def as_table(rows: Iterable[Iterable[object]], delimiter: str) -> str:
+    """CSV or TSV text. A space goes before text that a spreadsheet would run as a formula."""
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [
+            f" {cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell
+            for cell in row
+        ]
+        for row in rows
+    )
+    return text.getvalue()
 
 
 def cache_folder(name: str) -> Path:

@@ -190,8 +190,8 @@ def test_only_ctc_models_in_safetensors_are_read(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match=r"pytorch_model\.bin is not read"):
         local_checkpoint(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
-    with pytest.raises(UserError, match="holds a whisper model"):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(UserError, match="holds a bert model"):
         local_checkpoint(tmp_path)
 
 

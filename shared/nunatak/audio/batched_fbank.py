@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import RESAMPLING_REACH
+from nunatak.audio.whisper_features import WhisperFeatures, whisper_log_mel
 
 
 @contextmanager
@@ -62,12 +63,15 @@ def _filterbank(config: FeatureConfig, device: torch.device) -> Wav2LogFilterBan
 
 
 def fbank(samples: Tensor, counts: Tensor, config: FeatureConfig) -> tuple[Tensor, Tensor]:
-    """lhotse's features (rows, frames, bins) of (rows, samples), and each row's frames."""
+    """The features (rows, frames, bins) of (rows, samples), and each row's frames."""
     window, shift = config.sample_rate // 40, config.sample_rate // 100
+    frames = ((counts + shift // 2) // shift).clamp(min=1)
+    if isinstance(config, WhisperFeatures):
+        is_real = torch.arange(samples.size(1), device=samples.device) < counts[:, None]
+        return whisper_log_mel(samples * is_real, config.num_mel_bins), frames
     # Alone, a cut is mirrored at its end. Here that end lies within the row.
     places = torch.arange(samples.size(1) + window, device=samples.device)
     ends = counts.clamp(min=window)[:, None]
     places = torch.where(places < ends, places, 2 * ends - 1 - places).clamp(min=0)
     mirrored = F.pad(samples, (0, window)).gather(1, places) * (places < counts[:, None])
-    frames = ((counts + shift // 2) // shift).clamp(min=1)
     return _filterbank(config, samples.device)(mirrored), frames

@@ -18,6 +18,7 @@ class FeatureConfig:
     """Features for recognition. A subclass may have another frame rate and other filters."""
 
     kind: ClassVar[str] = "kaldi-fbank"  # Manifests know the features by this name.
+    is_stored: ClassVar[bool] = True  # This is false for a kind that stage 1 never computes.
 
     sample_rate: int = 16000
     num_mel_bins: int = 80  # This is 0 for a model that takes the samples themselves.

@@ -1,6 +1,9 @@
 """The options of batching and augmentation. Reading them needs no torch, so --help is quick."""
 
+import math
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from nunatak.config import option
@@ -22,6 +25,40 @@ class LoaderConfig:
         replaces="batch_size",
     )
     num_workers: int = option(2, "The loader processes of each rank.", at_least=0, scope="host")
+
+
+@dataclass(frozen=True)
+class MixConfig:
+    """Several corpora."""
+
+    mix: tuple[str, ...] = option(
+        (),
+        "Add prepared corpora, each as WORK_DIR:SHARE, such as ../calls:0.3. A share is of an "
+        "epoch's audio, and the run's own corpus has the rest.",
+        verbatim=True,
+    )
+
+    def __post_init__(self) -> None:
+        self.shares()
+
+    def shares(self) -> list[tuple[Path, float]]:
+        shares: dict[Path, float] = {}
+        for text in self.mix:
+            match = re.fullmatch(r"(.+):(\d+\.?\d*|\.\d+)(%?)", text)
+            if not match or not float(match[2]):
+                raise UserError(
+                    f"--mix is {text!r}. Give WORK_DIR:SHARE with a share above 0, as in calls:0.3."
+                )
+            folder = Path(match[1]).expanduser().resolve()
+            if folder in shares:
+                raise UserError(f"--mix names {folder} twice. Give it once, with its whole share.")
+            shares[folder] = float(match[2]) / (100 if match[3] else 1)
+        if (total := math.fsum(shares.values())) >= 1 - 1e-9:
+            raise UserError(
+                f"the shares of --mix add up to {total:g}, which leaves nothing for the run's own "
+                "corpus. Make their sum less than 1."
+            )
+        return list(shares.items())
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Training data from prepared cuts, batched by the plan and dealt to the ranks."""
 
+import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -34,13 +35,15 @@ from nunatak.batching.plan import (
 )
 from nunatak.batching.train_data import StepBatches
 from nunatak.data.index import CutIndex, TokenCounts
+from nunatak.data.workdir import MIX_RECORD
 from nunatak.errors import UserError
-from nunatak.files import try_writing, write_text
+from nunatak.files import json_line, try_writing, write_text
 from nunatak.run import Run
 from nunatak.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+MAX_WEIGHT = 1000
 _NO_FRAME_LIMIT = 2**31 - 1
 
 
@@ -48,11 +51,14 @@ class Source(NamedTuple):
     """Training cuts, and how many times each of them is used in an epoch.
 
     A weight of 2.5 uses every cut twice, and a half of them, drawn anew in each epoch, a third
-    time. Each use gets its own augmentation.
+    time. Each use gets its own augmentation. A source with a `name` may bring its own dev cuts,
+    which are reported under that name.
     """
 
     cuts: CutIndex
     weight: float = 1.0
+    name: str = ""
+    valid_cuts: CutIndex | None = None
 
 
 class BatchNeeds(Protocol):
@@ -85,17 +91,17 @@ class PlannedData:
         task: BatchNeeds,
         run: Run,
     ) -> None:
-        if not sources or not all(len(cuts) and 0 < weight <= 1000 for cuts, weight in sources):
+        if not sources or not all(len(s.cuts) and 0 < s.weight <= MAX_WEIGHT for s in sources):
             raise UserError(
-                "every source of training data needs a cut, and a weight above 0 and at most 1000. "
-                "Check the recipe's sources, and its filter on the cuts."
+                "every source of training data needs a cut, and a weight above 0 and at most "
+                f"{MAX_WEIGHT}. Check the recipe's sources, and its filter on the cuts."
             )
         # The index has a row for each use of a cut. A source's last copy may be used in part.
-        copies = [
-            (cuts, min(1, weight - n)) for cuts, weight in sources for n in range(math.ceil(weight))
+        self._sources = list(sources)
+        self._copies = [
+            (s.cuts, min(1.0, s.weight - n)) for s in sources for n in range(math.ceil(s.weight))
         ]
-        cuts = CutIndex.join([cuts for cuts, _ in copies])
-        self._copies = [(len(cuts), round(share * len(cuts))) for cuts, share in copies]
+        cuts = CutIndex.join([cuts for cuts, _ in self._copies])
         loader, feed, batching = run[LoaderConfig], run[FeedConfig], run[BatchingConfig]
         perturbations = [each for each in transforms if isinstance(each, SpeedPerturb)]
         self._train = SpeechDataset(
@@ -125,17 +131,24 @@ class PlannedData:
         )
         device = run.group.device
         self._train_loader = BatchLoader(self._train, loader.num_workers, device)
-        self._valid_cuts, self.can_validate = valid_cuts, bool(valid_cuts)
-        if valid_cuts:
+        valid_sets = [("", valid_cuts), *((s.name, s.valid_cuts) for s in sources if s.name)]
+        valid_sets = [(name, cuts) for name, cuts in valid_sets if cuts]
+        self.can_validate, self._valid_sets = bool(valid_cuts), []
+        for name, index in valid_sets:
+            assert index is not None
             valid = replace(
                 self._train,
-                index=valid_cuts,
+                index=index,
                 transforms=(),
                 on_the_fly=run[OnTheFlyConfig].computes_features,
                 memory_bytes=0,
             )
-            self._valid_loader = BatchLoader(valid, min(loader.num_workers, 2), device)
-        run.group.check_agreement({"the validation data": valid_cuts and valid_cuts.fingerprint})
+            valid_loader = BatchLoader(valid, min(loader.num_workers, 2), device)
+            self._valid_sets.append((name, index, valid_loader))
+        if self._valid_sets and not valid_cuts:
+            logger.warning("The run's own corpus has no dev part, so no dev set is validated.")
+        fingerprints = [index.fingerprint for _, index, _ in self._valid_sets]
+        run.group.check_agreement({"the validation data": fingerprints})
         self._epoch, self._position = 1, 0
         # If the settings changed within this epoch, this has each earlier one and its batches done.
         self._earlier: list[tuple[PlanSettings, int]] = []
@@ -151,14 +164,23 @@ class PlannedData:
         if not self.num_cuts:
             raise UserError(
                 f"{cuts}: no training cut is left. {self._left_out_summary()}; the first is "
-                f"{cuts[0]['id']}. Raise --max-duration for long cuts. For short ones, check the "
-                "transcripts, or use a larger vocabulary."
+                f"{cuts[0]['id']}. For long cuts, raise --max-duration or cut them with nunatak "
+                "align. For short ones, check the transcripts, or use a larger vocabulary."
             )
 
     def _resting(self, seed: int, epoch: int) -> np.ndarray:
-        """Marks the rows that sit this epoch out, because their source's weight is a fraction."""
-        rng = np.random.default_rng([seed, epoch, 2])
-        return np.concatenate([rng.permutation(size) >= used for size, used in self._copies])
+        """Marks the rows that sit this epoch out, because their source's weight is a fraction.
+
+        Cuts are drawn until they hold that fraction of the source's audio, as nearly as they can.
+        """
+        rng, marks = np.random.default_rng([seed, epoch, 2]), []
+        for cuts, share in self._copies:
+            marks.append(np.zeros(len(cuts), bool))
+            if share < 1:
+                order = rng.permutation(len(cuts))
+                held = np.cumsum([0, *cuts.frames[order].tolist()])
+                marks[-1][order[abs(held - share * held[-1]).argmin() :]] = True
+        return np.concatenate(marks)
 
     def set_max_frames(self, frames: int) -> None:
         position = self.state_dict()
@@ -170,7 +192,7 @@ class PlannedData:
 
     def identity(self) -> dict[str, Any]:
         cuts = self._train.index
-        shares = [used / size for size, used in self._copies]
+        shares = [round(share, 9) for _, share in self._copies]
         facts = {"the training data": cuts.fingerprint, "the sources' weights": shares}
         return facts | cuts.audio_fingerprints
 
@@ -192,6 +214,7 @@ class PlannedData:
         logger.info(
             "%d cuts, %.2f hours, %d batch shapes.", self.num_cuts, hours, len(planner.shapes)
         )
+        self._report_shares(exp_dir / MIX_RECORD)
         for level, needed in enumerate(self._inner_min_frames, 1):
             if too_short := np.count_nonzero(index.frames < needed):
                 logger.info(
@@ -214,6 +237,30 @@ class PlannedData:
             more = " ..." if len(lines) > 3 else ""
             summary = f"{self._left_out_summary()} ({names}{more})"
             logger.warning(f"Left out of training: {summary}. They are listed in {listing}")
+            if planner.too_long.any():
+                logger.info("nunatak align cuts long recordings by their text.")
+
+    def _report_shares(self, path: Path) -> None:
+        """Log each source's true share of the first epoch, and record the dev sets for decoding."""
+        planner, records = self._planner, []
+        used = self._train.index.frames * (
+            planner.usable & ~self._resting(planner.settings.seed, 1)
+        )
+        ends = np.cumsum([len(s.cuts) * math.ceil(s.weight) for s in self._sources])
+        for source, own in zip(self._sources, np.split(used, ends[:-1]), strict=True):
+            share = float(own.sum() / self.num_frames)
+            if len(self._sources) > 1:
+                logger.info(
+                    f"{source.name or source.cuts} has {share:.1%} of an epoch's audio, in "
+                    f"{source.weight:.3g} passes over it."
+                )
+            if source.name:
+                dev = source.valid_cuts.manifests if source.valid_cuts else []
+                records.append({"name": source.name, "share": share, "dev": [*map(str, dev)]})
+        with try_writing(path):
+            path.unlink(missing_ok=True)
+            if records:
+                write_text(path, "".join(map(json_line, records)))
 
     def state_dict(self) -> dict[str, Any]:
         stretches = [*self._earlier, (self._planner.settings, self._position)]
@@ -271,10 +318,20 @@ class PlannedData:
         self._epoch, self._position, self._earlier = self._epoch + 1, 0, []
 
     def valid_batches(self) -> Iterator[Batch]:
-        assert self._valid_cuts
+        assert self.can_validate
+        return self._batches_of(*self._valid_sets[0][1:])
+
+    def other_valid_sets(self) -> dict[str, Callable[[], Iterator[Batch]]]:
+        return {
+            name: functools.partial(self._batches_of, cuts, loader)
+            for name, cuts, loader in self._valid_sets
+            if name
+        }
+
+    def _batches_of(self, cuts: CutIndex, loader: BatchLoader) -> Iterator[Batch]:
         limits = self._planner.settings
-        requests = sorted_batches(self._valid_cuts.frames, limits.max_frames, limits.max_rows)
-        return self._valid_loader.load(requests[self._group.rank :: self._group.world_size])
+        requests = sorted_batches(cuts.frames, limits.max_frames, limits.max_rows)
+        return loader.load(requests[self._group.rank :: self._group.world_size])
 
     def dummy_batch(self, shape: Shape) -> Batch:
         fastest = frames_at_speed(self._train.index.frames, max(self._planner.settings.speeds))

@@ -56,9 +56,8 @@ class RawBatch:
         inputs = self.inputs
         x, counts, lengths = inputs["source"], inputs["source_lengths"], inputs["lengths"]
         if x.ndim == 2:
-            x, counts = fbank(
-                *change_speed(x, counts, inputs["speeds"], self.speeds), self.features
-            )
+            x, counts = change_speed(x, counts, inputs["speeds"], self.speeds)
+            x, counts = fbank(x, counts, self.features)
         elif "pitch_sources" in inputs:
             x = shift_pitch(x, inputs["pitch_sources"])
         longest = int(self.batch.feature_lengths.max())  # These lengths lie on the host.

@@ -1,6 +1,6 @@
 """The contract between training data and the training loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +38,9 @@ class TrainData(Protocol):
 
     def valid_batches(self) -> Iterator[Batch]:
         """Yield this rank's share of the validation set, which may be empty."""
+
+    def other_valid_sets(self) -> Mapping[str, Callable[[], Iterator[Batch]]]:
+        """Return the like for any further sets, by name. They are reported, and choose nothing."""
 
     def dummy_batch(self, shape: Shape) -> Batch:
         """Return a batch of weight zero that needs as much memory as any real one of this shape."""

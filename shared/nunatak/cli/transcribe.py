@@ -1,11 +1,8 @@
 """Turns audio files, folders or live audio into text, with word times and confidences."""
 
-import hashlib
-import json
 import logging
 import os
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +10,15 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
+from nunatak.cli.own_files import recording_names, refuse_foreign_files, write_own_file
 from nunatak.config import Parser, flag, from_values, option
 from nunatak.errors import UserError, user_message
-from nunatak.files import atomic_write, read_records
 from nunatak.logs import log_to_terminal, progress_bar
 from nunatak.startup import heavy_imports
 from nunatak.transcribe.config import PAUSE_SECONDS, RECOGNIZER_GROUPS
 from nunatak.transcribe.transcript import Transcript
 
 logger = logging.getLogger(__name__)
-
-# In the output folder: the checksum of each file written there, so that a rerun knows its own.
-LEDGER_NAME = ".nunatak-transcribed.jsonl"
 
 
 @dataclass(frozen=True)
@@ -91,9 +85,8 @@ def main(argv: Sequence[str]) -> int:
     names, failures = recording_names(paths), 0
     if config.output_dir:
         if not config.overwrite:
-            _refuse_foreign_files(
-                config.output_dir, [_file_name(n, config) for n in names.values()]
-            )
+            outputs = [_file_name(name, config) for name in names.values()]
+            refuse_foreign_files(config.output_dir, outputs, "transcribe")
         config.output_dir.mkdir(parents=True, exist_ok=True)
     elif config.overwrite:
         raise UserError("--overwrite applies to the files in --output-dir. Give both, or neither.")
@@ -138,45 +131,8 @@ def _transcribe_live(
     return 0
 
 
-def recording_names(paths: Sequence[str]) -> dict[str, str]:
-    """Name each file by its stem, or by its path below the common folder if the stem is shared."""
-    places = {path: Path(os.path.abspath(path)) for path in paths}
-
-    def key(place: Path) -> str:  # A CTM file, or a disk that ignores case, sees it so.
-        return "_".join(place.stem.split()).casefold()
-
-    stems = Counter(map(key, set(places.values())))
-    clashing = {place for place in places.values() if stems[key(place)] > 1}
-    root = os.path.commonpath([place.parent for place in clashing] or [Path()])
-    return {
-        path: str(place.relative_to(root)) if place in clashing else place.stem
-        for path, place in places.items()
-    }
-
-
 def _file_name(recording: str, config: TranscribeConfig) -> str:
     return f"{recording}.{'txt' if config.format == 'text' else config.format}"
-
-
-def _ledger_entry(name: str, data: bytes) -> dict[str, str]:
-    return {"name": name, "sha256": hashlib.sha256(data).hexdigest()}
-
-
-def _refuse_foreign_files(folder: Path, names: Sequence[str]) -> None:
-    """Stop if an output would replace a file that is not this command's own, unedited."""
-    written = {json.dumps(entry) for entry in read_records(folder / LEDGER_NAME)}
-    foreign = [
-        folder / name
-        for name in names
-        if (folder / name).is_file()
-        and json.dumps(_ledger_entry(name, (folder / name).read_bytes())) not in written
-    ]
-    if foreign:
-        more = f" The same holds for {len(foreign) - 1} more." if len(foreign) > 1 else ""
-        raise UserError(
-            f"{foreign[0]} would be replaced, but transcribe did not write it, or it has been "
-            f"edited since.{more} Give another --output-dir, or --overwrite true."
-        )
 
 
 def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str | None:
@@ -187,19 +143,14 @@ def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str |
         "ctm": lambda: transcript.to_ctm(name),
         "srt": transcript.to_srt,
     }[config.format]()
-    data = text.encode(errors="surrogateescape")  # A name keeps its bytes, in any locale.
     if config.output_dir is None:
         with tqdm.external_write_mode():
-            sys.stdout.buffer.write(data)
+            # A name keeps its bytes, in any locale.
+            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
             sys.stdout.buffer.flush()
         return None
-    file_name = _file_name(name, config)
     try:
-        with atomic_write(config.output_dir / file_name) as file:
-            # The entry comes first, so that an interruption leaves no file without one.
-            with (config.output_dir / LEDGER_NAME).open("a") as ledger:
-                print(json.dumps(_ledger_entry(file_name, data)), file=ledger)
-            file.write(data)
+        write_own_file(config.output_dir, _file_name(name, config), text)
     except OSError as error:
         return user_message(error)
     return None

@@ -14,6 +14,9 @@ from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.text.scoring import Metric
 
+# This part holds the utterances that a model has labelled. None of them is ever held out.
+MODEL_LABELLED = "train-model-labelled"
+
 
 class Utterance(NamedTuple):
     """One stretch of speech and its transcript, as a recipe's `scan` names it."""
@@ -30,6 +33,8 @@ class Utterance(NamedTuple):
     channel: int | None = None  # None mixes all channels
     command: str = ""  # a shell command that writes the audio; only with the user's consent
     fault: str = ""  # why it cannot be used, if the scan can tell
+    # If `audio` is a tar file of a Shar folder, this has the cut's `recording` and `features`.
+    in_shar: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

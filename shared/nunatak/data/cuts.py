@@ -13,6 +13,7 @@ import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
 from nunatak.audio.io import AudioError, read_channels, resample, to_mono
+from nunatak.data import shar
 from nunatak.errors import UserError, describe
 from nunatak.files import digest, read_lines, read_records
 
@@ -85,6 +86,9 @@ def load_features(cut: Cut, manifest_dir: Path) -> np.ndarray:
             f"{manifest_dir}: the cut {cut['id']} has no stored features. Run stage 1, or use "
             "--on-the-fly-feats true."
         )
+    if cut["features"]["storage_type"] == shar.STORAGE:
+        first = round(cut["start"] * FRAMES_PER_SECOND)
+        return shar.read_features_member(cut["features"]["storage_path"], first, cut_frames(cut))
     stored = Path(cut["features"]["storage_path"])
     beside = Path(archive_beside(str(manifest_dir), str(stored)))
     path = beside if beside.exists() else manifest_dir.parent.parent / stored
@@ -125,6 +129,9 @@ def load_channels(cut: Cut, manifest_dir: Path) -> tuple[np.ndarray, int]:
         if len(samples) != len(stored) or not set(wanted) <= set(stored):
             raise AudioError(path, f"the audio has no channel {cut['channel']}")
         return samples[[stored.index(channel) for channel in wanted]], rate
+    if len(sources) == 1 and sources[0]["type"] == shar.STORAGE:
+        samples, rate = shar.read_audio_member(sources[0]["source"], cut["start"], cut["duration"])
+        return samples[np.atleast_1d(cut["channel"])], rate
     if any(source["type"] in ("command", "url") for source in sources):
         raise UserError(
             f"{manifest_dir}: the audio of {cut['id']} is a command or a URL, which a manifest "

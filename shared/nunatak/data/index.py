@@ -219,12 +219,11 @@ class CutIndex:
         return TokenCounts(*counts[:, self._rows])
 
     def stores_other_than(self, wanted: FeatureConfig) -> bool:
-        """True if any manifest has stored features that a model with `wanted` cannot use."""
-        stored = filter(None, (part.cut(0).get("features") for part in self._parts))
-        settings = {(each["sampling_rate"], each["num_features"]) for each in stored}
-        return (
-            wanted.takes_samples or settings - {(wanted.sample_rate, wanted.num_mel_bins)} != set()
-        )
+        """True if any manifest lacks stored features that a model with `wanted` can use."""
+        stored = (part.cut(0).get("features", {}) for part in self._parts)
+        settings = {(each.get("sampling_rate"), each.get("num_features")) for each in stored}
+        fits = settings == {(wanted.sample_rate, wanted.num_mel_bins)}
+        return not (fits and wanted.is_stored)
 
     def feature_config(self) -> FeatureConfig | None:
         """The settings of the stored features, or None if there are none."""

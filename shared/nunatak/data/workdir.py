@@ -10,6 +10,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_records, write_text
 
 MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
+MIX_RECORD = "mix.jsonl"  # This file of exp/ lists the corpora that the run has mixed in.
 
 
 def read_options(group: type[Group], texts: Mapping[str, str]) -> Group:

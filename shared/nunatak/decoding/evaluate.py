@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from nunatak.checkpoints.file import deserialize, load_checkpoint
 from nunatak.checkpoints.select import choose_checkpoint
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
+from nunatak.data.workdir import MIX_RECORD
 from nunatak.decoding.config import DecodeConfig, SearchConfig
 from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel, load_model
@@ -22,7 +24,7 @@ from nunatak.decoding.search import SearchFolders
 from nunatak.decoding.sets import Decoded, SetDecoder, duration
 from nunatak.decoding.tuning import as_flags, tune
 from nunatak.errors import UserError
-from nunatak.files import json_line, write_text
+from nunatak.files import json_line, read_records, write_text
 from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
@@ -40,6 +42,7 @@ def evaluate(run: Run) -> int:
     parts, dev = _chosen_parts(run)
     module.recall(folders.work, folders.cuts(module))
     model = _load_model(run)
+    mixed = {} if config.test_sets else group.broadcast(_mixed_dev_sets(folders.exp))
     if group.is_leader:
         log_to_file(folders.exp / "log" / "log-decode.txt")
     with group.apart():
@@ -50,7 +53,8 @@ def evaluate(run: Run) -> int:
                 "--method ctc-decoding has no scale to tune. Leave out --tune-duration."
             )
         dev = dev if search.open_scales else []
-        cuts = {part: CutIndex([folders.cuts(module).path(part)]) for part in dev + parts}
+        paths = {part: folders.cuts(module).path(part) for part in dev + parts} | mixed
+        cuts, parts = {part: CutIndex([path]) for part, path in paths.items()}, [*parts, *mixed]
         identity = search.identity()
     with closing(search):
         facts = {name: getattr(search.config, name) for name in ("method", *search.scales)}
@@ -80,7 +84,8 @@ def evaluate(run: Run) -> int:
             rtfx = round(duration(cuts[part]) / (time.perf_counter() - started), 2)
             with group.apart():
                 if group.is_leader:
-                    details = {"rtfx": rtfx, **tuning}
+                    manifest = os.path.relpath(paths[part].resolve(), folders.exp.resolve())
+                    details = {"rtfx": rtfx, **tuning, "manifest": manifest}
                     if audio := cuts[part].audio_fingerprints.get("the training audio"):
                         details["set_fingerprint"] = audio
                     _record(folders.exp, part, label, sets, module.metric, decoded, details)
@@ -107,6 +112,19 @@ def _chosen_parts(run: Run) -> tuple[list[str], list[str]]:
             f"{manifests.folder} has no {what}. Give --test-sets from: {', '.join(prepared)}."
         )
     return sorted(parts, key=lambda part: part not in dev), dev
+
+
+def _mixed_dev_sets(exp_dir: Path) -> dict[str, Path]:
+    """Return the manifest of each dev part of the corpora that training mixed in, as NAME-PART."""
+    found = {}
+    for record in read_records(exp_dir / MIX_RECORD):
+        for path in map(Path, record["dev"]):
+            if path.is_file():
+                part = path.name.partition("_cuts_")[2].removesuffix(".jsonl.gz")
+                found[f"{record['name']}-{part}"] = path
+            else:
+                logger.warning("%s has gone, so that dev set of the mix is not decoded.", path)
+    return found
 
 
 def _load_model(run: Run) -> AcousticModel:

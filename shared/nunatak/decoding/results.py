@@ -13,8 +13,8 @@ from nunatak.text.scoring import (
     Metric,
     Scored,
     align,
-    confidence_interval,
-    error_rate,
+    references_hash,
+    summary,
     write_errors,
     write_recogs,
 )
@@ -62,13 +62,7 @@ def record_result(
         "set": test_set,
         "method": method,
         "checkpoint": os.path.relpath(checkpoint.resolve(), exp_dir.resolve()),
-        "metric": metric,
-        "error_rate": round(error_rate(scored), 4),
-        "ci95": [round(bound, 4) for bound in confidence_interval(scored)],
-        "errors": sum(utterance.errors for utterance in scored),
-        "ref_length": sum(len(utterance.reference) for utterance in scored),
-        "utterances": len(scored),
-        "references": _references_hash(scored),
+        **summary(scored, metric),
         **details,
         "recogs": recogs.name,
     }
@@ -84,8 +78,8 @@ def record_result(
         for other in sorted(comparable, key=lambda other: other["error_rate"]):
             settings = other["recogs"].removeprefix(f"recogs-{test_set}-").removesuffix(".txt")
             rows.append(f"{settings}\t{round(other['error_rate'], 2)}\n")
-        summary = f"settings\t{metric.upper()}\n{''.join(rows)}"
-        write_text(exp_dir / f"{metric}-summary-{test_set}.txt", summary)
+        table = f"settings\t{metric.upper()}\n{''.join(rows)}"
+        write_text(exp_dir / f"{metric}-summary-{test_set}.txt", table)
     return result
 
 
@@ -95,6 +89,11 @@ def results_by_version(exp_dir: Path) -> list[list[Result]]:
     A result is left out once a later decode has replaced its files. The results of a group are
     oldest first, and the groups are in the order of their newest results.
     """
+    return list(versions_by_key(exp_dir).values())
+
+
+def versions_by_key(exp_dir: Path) -> dict[str, list[Result]]:
+    """The groups of `results_by_version`, each under a key that is the same in every run."""
     results = read_records(exp_dir / "results.jsonl")
     newest = {result["recogs"]: result for result in results}
     # A result with no fingerprint counts as having the first one recorded for its references.
@@ -111,17 +110,13 @@ def results_by_version(exp_dir: Path) -> list[list[Result]]:
             audio = result.get("set_fingerprint", first_audio.get((result["set"], references)))
             key = digest(result["set"], result["metric"], references, audio)
             versions[key] = [*versions.pop(key, []), result]  # moves the group to the end
-    return list(versions.values())
-
-
-def _references_hash(scored: Sequence[Scored]) -> str:
-    return digest(sorted((utterance.id, utterance.reference) for utterance in scored))
+    return versions
 
 
 def _references_from_recogs(exp_dir: Path, result: Result) -> str:
     """The hash for a result that has none. Without its recogs, it is compared with nothing."""
     try:
-        return _references_hash(read_recogs(exp_dir / result["recogs"]))
+        return references_hash(read_recogs(exp_dir / result["recogs"]))
     except (UserError, ValueError, SyntaxError):
         return digest(result["recogs"])
 
@@ -152,12 +147,17 @@ def result_notes(result: Result) -> str:
     return ", ".join(notes)
 
 
-def result_line(result: Result) -> str:
+def error_rate_text(result: Result) -> str:
     interval = ", 95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if "ci95" in result else ""
+    return (
+        f"{result['metric'].upper()} {result['error_rate']:.2f}% "
+        f"({result['errors']} / {result['ref_length']}){interval}"
+    )
+
+
+def result_line(result: Result) -> str:
     notes = f" ({text})" if (text := result_notes(result)) else ""
     return (
-        f"{result['set']}: {result['metric'].upper()} {result['error_rate']:.2f}% "
-        f"({result['errors']} / {result['ref_length']}){interval}, by {result['method']}"
-        f"{notes} from {result['checkpoint']}, "
-        f"{result['rtfx']:.0f} times real time"
+        f"{result['set']}: {error_rate_text(result)}, by {result['method']}{notes} from "
+        f"{result['checkpoint']}, {result['rtfx']:.0f} times real time"
     )

@@ -10,7 +10,7 @@ from nunatak.checkpoints.file import deserialize, load_checkpoint, serialize_wei
 from nunatak.errors import UserError
 from nunatak.export import onnx_model
 from nunatak.export.live_graphs import live_graphs
-from nunatak.export.whole_graphs import predictor_and_joiner, whole_graphs
+from nunatak.export.whole_graphs import exports_samples, predictor_and_joiner, whole_graphs
 from nunatak.files import atomic_write
 from nunatak.models.encoders.base import Chunks, causal_encoder
 from nunatak.tasks.asr import AsrTask
@@ -72,10 +72,10 @@ def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dic
 def _onnx_files(
     task: AsrTask, checkpoint: Path, chunks: Chunks | None, int8: bool
 ) -> dict[str, bytes]:
-    if task.transducer and task.features.takes_samples:
+    if task.transducer and exports_samples(task):
         raise UserError(
-            f"{checkpoint} is a transducer on samples, and sherpa-onnx runs transducers on "
-            "filterbanks only. Use --format safetensors."
+            f"{checkpoint} is a transducer on a Hugging Face encoder, and sherpa-onnx runs "
+            "transducers on Kaldi's filterbanks only. Use --format safetensors."
         )
     onnx_model.require_packages()
     graphs = whole_graphs(task) if chunks is None else live_graphs(task, chunks)
@@ -88,7 +88,7 @@ def _onnx_files(
 def _sherpa_calls(task: AsrTask, *, is_live: bool) -> list[str]:
     """How sherpa-onnx opens each of the model's outputs."""
     features, kind = task.features, "OnlineRecognizer" if is_live else "OfflineRecognizer"
-    if features.takes_samples:
+    if exports_samples(task):
         return [f'{kind}.from_omnilingual_asr_ctc("model.onnx", "tokens.txt")']
     calls = {
         "ctc": f'from_zipformer{"2" if is_live else ""}_ctc(model="model.onnx"',

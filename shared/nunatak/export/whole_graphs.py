@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_fbank
+from nunatak.audio.whisper_features import WhisperFeatures, whisper_log_mel
 from nunatak.export.onnx_model import Graph, Inputs, Pairs, RunOnnx
 from nunatak.tasks.asr import AsrTask
 
@@ -28,6 +29,11 @@ class Part(nn.Module):
         return self._function(*inputs)
 
 
+def exports_samples(task: AsrTask) -> bool:
+    """True if the ONNX model takes samples, because sherpa-onnx cannot compute its features."""
+    return task.features.takes_samples or isinstance(task.features, WhisperFeatures)
+
+
 def gliding_tones(task: AsrTask, frames: Sequence[int]) -> Inputs:
     """A model's padded inputs for tones in noise, so many frames long."""
     rate, rng, signals = task.features.sample_rate, np.random.default_rng(0), []
@@ -36,7 +42,7 @@ def gliding_tones(task: AsrTask, frames: Sequence[int]) -> Inputs:
         phase = 2 * np.pi * 140 * seconds + 30 * np.sin(9 * seconds)
         voice = sum(np.sin(k * phase) / k for k in range(1, 20)) * np.sin(7 * seconds) ** 2
         signals.append((0.1 * voice + rng.normal(0, 0.003, len(seconds))).astype(np.float32))
-    if task.features.takes_samples:
+    if exports_samples(task):
         return {"x": pad_sequence([*map(torch.from_numpy, signals)], batch_first=True)}
     rows = [torch.from_numpy(compute_fbank(signal, task.features)) for signal in signals]
     # sherpa-onnx pads with this value.
@@ -70,6 +76,12 @@ def whole_graphs(task: AsrTask) -> list[Graph]:
     def ctc_of_samples(x: Tensor) -> tuple[Tensor]:  # Such a model takes no padding.
         return (model.output(model.encoder.unpadded(x)).log_softmax(dim=-1),)
 
+    def ctc_of_whisper(x: Tensor) -> tuple[Tensor]:  # This takes samples with no padding too.
+        shift = task.features.sample_rate // FRAMES_PER_SECOND
+        frames = (x.size(1) + shift // 2) // shift
+        features = whisper_log_mel(x, task.features.num_mel_bins)[:, :frames]
+        return (model(features, torch.ones_like(features[:, :, 0]).sum(dim=1).long()).log_probs,)
+
     def ctc(x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
         return model(x, x_lens).log_probs, model.output_lengths(x_lens)
 
@@ -92,8 +104,9 @@ def whole_graphs(task: AsrTask) -> list[Graph]:
             gives_tokens=name == "model",
         )
 
-    if task.features.takes_samples:
-        return [graph("model", ctc_of_samples, ["log_probs"], "omnilingual-asr")]
+    if exports_samples(task):
+        function = ctc_of_samples if task.features.takes_samples else ctc_of_whisper
+        return [graph("model", function, ["log_probs"], "omnilingual-asr")]
     graphs = []
     if "ctc" in model.heads:
         graphs.append(graph("model", ctc, ["log_probs", "log_probs_len"], "zipformer2_ctc"))

@@ -23,6 +23,9 @@ class OptimizerConfig:
         at_least=0,
         replaces="lr_factor",
     )
+    head_lr_scale: float = option(
+        1.0, "All but the encoder learns at so many times --lr, as new heads need to.", at_least=0
+    )
     weight_decay: float = option(
         0.01, "The weight decay of matrices. Biases and norms get none.", at_least=0
     )

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nunatak.errors import UserError
 from nunatak.optim.config import OptimizerConfig
 from nunatak.optim.muon import Muon
 from nunatak.optim.scaled_adam import ScaledAdam
+
+Groups = list[dict[str, Any]]
 
 # These layers have a row or a column for each token or mel bin, and rare ones must stay rare.
 _OUTPUT_LAYER = re.compile(
@@ -33,14 +36,30 @@ def hidden_matrices(task: nn.Module) -> set[Tensor]:
     }
 
 
+def _with_head_rate(groups: Groups, task: nn.Module, config: OptimizerConfig) -> Groups:
+    """Split each group, so that all but the encoder learns at --head-lr-scale times the rate."""
+    if config.head_lr_scale == 1:
+        return groups
+    encoder = {p for name, p in task.named_parameters() if name.startswith("model.encoder.")}
+    if not encoder:
+        raise UserError("--head-lr-scale needs a model with an encoder and heads. Leave it out.")
+    rates = {True: config.lr, False: config.lr * config.head_lr_scale}
+    return [
+        group | {"params": members, "lr": rate}
+        for is_encoder, rate in rates.items()
+        for group in groups
+        if (members := [p for p in group["params"] if (p in encoder) == is_encoder])
+    ]
+
+
 def make_optimizer(task: torch.nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """An optimiser over the task's trainable parameters, with weight decay on matrices only."""
     trained = [parameter for parameter in task.parameters() if parameter.requires_grad]
     if config.optimizer == "scaled-adam":  # It learns each tensor's size, and so needs no decay.
-        return ScaledAdam(trained, config.lr)
+        return ScaledAdam(_with_head_rate([{"params": trained}], task, config), config.lr)
     hidden = hidden_matrices(task) if config.optimizer == "muon" else set()
     others = [parameter for parameter in trained if parameter not in hidden]
-    groups: list[dict[str, Any]] = [
+    groups: Groups = [
         {"params": [p for p in others if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
     ]
@@ -48,8 +67,10 @@ def make_optimizer(task: torch.nn.Module, config: OptimizerConfig) -> torch.opti
         matrices: dict[str, Any] = {
             "params": [parameter for parameter in trained if parameter in hidden]
         }
-        as_adamw = [group | {"orthogonal": False} for group in groups]
-        return Muon([matrices, *as_adamw], config.lr, config.weight_decay)
+        groups = [matrices, *(group | {"orthogonal": False} for group in groups)]
+    groups = _with_head_rate(groups, task, config)
+    if config.optimizer == "muon":
+        return Muon(groups, config.lr, config.weight_decay)
     # A fused optimiser is the fastest, and skips a bad step without making the host wait.
     if config.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, config.lr, momentum=0.9, fused=True)

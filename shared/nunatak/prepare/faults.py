@@ -10,6 +10,10 @@ from nunatak.errors import UserError
 from nunatak.files import json_line, read_records, write_text
 
 NO_TRANSCRIPT = "the audio has no transcript"
+# What is left out for one of these three causes does not count as unusable.
+EXCLUDED = "it is listed in --exclude"
+SILENT = "the model has labelled silence or steady noise"
+ALSO_HELD_OUT = "the model has labelled audio that is in dev or test"
 FAULTS_SHOWN = 5
 
 
@@ -47,6 +51,14 @@ def check_faults(
     `good` has the number of usable utterances in each part.
     """
     write_text(listing, "".join(f"{f.part}\t{f.id}\t{f.place}\t{f.cause}\n" for f in faults))
+    on_purpose = (EXCLUDED, SILENT, ALSO_HELD_OUT)
+    for fault in faults:
+        if fault.cause in on_purpose and not good.get(fault.part):
+            raise UserError(
+                f"nothing is left of {fault.part}:\n{show_faults([fault], listing)}\n"
+                "Leave out less, or remove that part from the corpus."
+            )
+    faults = [fault for fault in faults if fault.cause not in on_purpose]
     expected = NO_TRANSCRIPT if module.has_untranscribed_audio else None
     counts = Counter(fault.part for fault in faults if fault.cause != expected)
     for part in sorted({*counts, *good}):

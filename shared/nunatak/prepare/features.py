@@ -19,6 +19,7 @@ from nunatak.logs import progress_bar
 from nunatak.prepare.faults import check_faults, faults_file, read_faults, show_faults
 from nunatak.prepare.manifests import StageOneOptions
 from nunatak.prepare.records import all_channels, cut_record, recording_record, write_manifest
+from nunatak.prepare.shar_cuts import lies_in_shar, write_shar_cuts
 from nunatak.prepare.shards import Shard, extract_shards
 
 logger = logging.getLogger(__name__)
@@ -100,6 +101,7 @@ def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_
         (part, number, cuts)
         for part in Manifests(work.manifests, corpus, "recordings").parts()
         for number, cuts in enumerate(_group(_speech_cuts(work.manifests, corpus, part)))
+        if not lies_in_shar(cuts[0])
     )
     shards = [
         Shard(
@@ -129,27 +131,24 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
     corpus, config = module.corpus, module.feature_config(work)
     parts = Manifests(work.manifests, corpus, "recordings").parts()
     output = Manifests(work.fbank, corpus)
+    cuts = {part: list(_speech_cuts(work.manifests, corpus, part)) for part in parts}
     shards = {
-        part: _split(
-            part,
-            _speech_cuts(work.manifests, corpus, part),
-            _feature_folder(work, corpus, part),
-            config,
-        )
+        part: _split(part, cuts[part], _feature_folder(work, corpus, part), config)
         for part in parts
+        if not lies_in_shar(cuts[part][0])
     }
-    if pending := _pending(shard for part in parts for shard in shards[part]):
+    if pending := _pending(shard for own in shards.values() for shard in own):
         output.set_parts(None)
         extract_shards(pending, options.num_jobs)
-    else:
+    elif shards:
         logger.info("The features in %s are up to date.", work.fbank)
 
     faults, seconds = [], {}
     for part in parts:
-        late = [fault for shard in shards[part] for fault in read_faults(shard.faults)]
+        late = [fault for shard in shards.get(part, ()) for fault in read_faults(shard.faults)]
         faults += read_faults(faults_file(work.manifests, corpus, part)) + late
         lost = {fault.id for fault in late}
-        seconds[part] = [c["duration"] for s in shards[part] for c in s.cuts if c["id"] not in lost]
+        seconds[part] = [cut["duration"] for cut in cuts[part] if cut["id"] not in lost]
     listing = work.manifests / f"{corpus}_left_out.tsv"
     check_faults(
         faults,
@@ -159,7 +158,10 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
         listing,
     )
     for part in parts:
-        _merge(shards[part], output.path(part))
+        if part in shards:
+            _merge(shards[part], output.path(part))
+        else:
+            write_shar_cuts(part, cuts[part], output.path(part), config)
     output.set_parts(parts)
 
     summary = _summary(seconds, Counter(fault.part for fault in faults))
@@ -172,11 +174,11 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
 
 
 def _summary(seconds: dict[str, list[float]], left_out: Counter[str]) -> str:
-    lines = [f"{'part':<18}{'cuts':>8}{'hours':>9}  shortest   median  longest  left out"]
+    lines = [f"{'part':<22}{'cuts':>8}{'hours':>9}  shortest   median  longest  left out"]
     for part, lengths in seconds.items():
         spread = "".join(f"{x:7.2f} s" for x in (min(lengths), np.median(lengths), max(lengths)))
         hours = sum(lengths) / 3600
-        lines.append(f"{part:<18}{len(lengths):>8}{hours:>9.2f} {spread}{left_out[part]:>10}")
+        lines.append(f"{part:<22}{len(lengths):>8}{hours:>9.2f} {spread}{left_out[part]:>10}")
     return "\n".join(lines)
 
 

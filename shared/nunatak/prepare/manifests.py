@@ -11,12 +11,13 @@ from typing import Any
 
 from nunatak.audio.io import AudioError, AudioInfo, audio_info, length_tolerance
 from nunatak.config import option
-from nunatak.data.corpus import DataModule, Utterance
+from nunatak.data.corpus import MODEL_LABELLED, DataModule, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.logs import progress_bar
+from nunatak.prepare.exclusions import exclude
 from nunatak.prepare.faults import (
     NO_TRANSCRIPT,
     Fault,
@@ -51,8 +52,12 @@ def prepare_manifests(
     parts: Sequence[str],
     out_dir: Path,
     options: StageOneOptions,
+    excluded: Path | None = None,
 ) -> None:
-    """Write `CORPUS_recordings_PART` and `CORPUS_supervisions_PART`, unless they are current."""
+    """Write `CORPUS_recordings_PART` and `CORPUS_supervisions_PART`, unless they are current.
+
+    `excluded` lists the ids of training utterances to leave out.
+    """
     if not (corpus_dir.is_dir() or (module.is_users_own and corpus_dir.exists())):
         raise UserError(
             f"{corpus_dir}: there is no such folder. Give the corpus with --corpus-dir, or run "
@@ -68,6 +73,9 @@ def prepare_manifests(
         what = f"part {missing[0]}" if missing else "utterances"
         raise UserError(f"{corpus_dir} holds no {what}. Check --corpus-dir, or unpack it again.")
 
+    if excluded:
+        exclude(by_part, excluded)
+
     recordings = Manifests(out_dir, module.corpus, "recordings")
     supervisions = Manifests(out_dir, module.corpus, "supervisions")
     faults: list[Fault] = []
@@ -77,7 +85,8 @@ def prepare_manifests(
         utterances.sort(key=lambda utterance: utterance.id)
         if any(utterance.command for utterance in utterances):
             utterances = run_commands(utterances, out_dir / "audio", options.num_jobs)
-        states = [(u, file_state(u.audio)) for u in utterances]
+        # Earlier releases had no last field, and their stamps must stay current.
+        states = [(u if u.in_shar else u[:-1], file_state(u.audio)) for u in utterances]
         stamp_path = out_dir / f".{module.corpus}_{part}.done"
         stamp = Stamp(stamp_path, states, module.language, READER_VERSION)
         faults_path = faults_file(out_dir, module.corpus, part)
@@ -109,10 +118,9 @@ def prepare_manifests(
     for part, usable, part_faults, stamp, outputs in pending:
         recordings.set_parts(None)
         stamp.clear()
-        audio = {u.recording or u.id: (u.audio, info) for u, info in usable}
+        audio = {u.recording or u.id: (u, info) for u, info in usable}
         write_manifest(
-            recordings.path(part),
-            (recording_record(name, path, info) for name, (path, info) in audio.items()),
+            recordings.path(part), (_recording(name, u, info) for name, (u, info) in audio.items())
         )
         write_manifest(
             supervisions.path(part), (_supervision(u, info, module) for u, info in usable)
@@ -143,7 +151,7 @@ def _first_difference(
 ) -> str | None:
     """Describe one way in which a part now reads otherwise than its manifests say, if any."""
     try:
-        lengths = {audio_path(record): record["duration"] for record in read_manifest(recordings)}
+        lengths = {audio_path(r): r["duration"] for r in read_manifest(recordings) if r["sources"]}
         texts = {record["id"]: record["text"] for record in read_manifest(supervisions)}
     except UserError:
         return "its manifests are missing or damaged"
@@ -177,7 +185,8 @@ def _inspect(
                 f"{second.source or second.audio}: the id {second.id} is also at "
                 f"{first.source or first.audio}. Remove one of the two."
             )
-    paths = list({u.audio: None for u in utterances if not u.fault and u.text is not None})
+    in_files = (u for u in utterances if not (u.fault or u.in_shar) and u.text is not None)
+    paths = list({utterance.audio: None for utterance in in_files})
     sizes = {}
     with (
         ThreadPoolExecutor(num_jobs) as pool,
@@ -189,6 +198,11 @@ def _inspect(
     usable, faults = [], []
     for utterance in utterances:
         place, size = utterance.source or str(utterance.audio), sizes.get(utterance.audio, "")
+        if utterance.in_shar:
+            stored = utterance.in_shar["recording"]
+            size = AudioInfo(
+                stored["sampling_rate"], stored["num_samples"], len(stored["channel_ids"])
+            )
         if utterance.fault:
             cause = utterance.fault
         elif utterance.text is None:
@@ -223,15 +237,22 @@ def _span_fault(utterance: Utterance, info: AudioInfo, max_seconds: float) -> st
     if duration <= 0:
         return f"the segment from {start:g} s to {end:g} s is empty"
     if duration > max_seconds:
-        return f"it lasts {duration:.0f} s, over the limit of {max_seconds:g} s; cut it up"
+        limit = f"over the limit of {max_seconds:g} s"
+        return f"it lasts {duration:.0f} s, {limit}; cut it up with nunatak align"
     if (utterance.channel or 0) >= info.channels:
         return f"the audio has no channel {utterance.channel}"
     return ""
 
 
+def _recording(name: str, utterance: Utterance, info: AudioInfo) -> dict[str, Any]:
+    if utterance.in_shar:
+        return {"id": name, **utterance.in_shar["recording"]}
+    return recording_record(name, utterance.audio, info)
+
+
 def _supervision(utterance: Utterance, info: AudioInfo, module: DataModule) -> dict[str, Any]:
     start, duration = _span(utterance, info)
-    record = {
+    record: dict[str, Any] = {
         "id": utterance.id,
         "recording_id": utterance.recording or utterance.id,
         "start": start,
@@ -243,4 +264,8 @@ def _supervision(utterance: Utterance, info: AudioInfo, module: DataModule) -> d
         record["language"] = module.language
     if utterance.speaker:
         record["speaker"] = utterance.speaker
+    if utterance.part == MODEL_LABELLED:
+        record["custom"] = {"model_labelled": True}
+    if utterance.in_shar and "features" in utterance.in_shar:
+        record.setdefault("custom", {})["features"] = utterance.in_shar["features"]
     return record

@@ -15,6 +15,7 @@ import numpy as np
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, channels_cancel
+from nunatak.data.corpus import MODEL_LABELLED
 from nunatak.data.cuts import Cut, load_channels, load_features, load_samples, read_manifest
 from nunatak.errors import UserError
 from nunatak.files import (
@@ -29,7 +30,7 @@ from nunatak.files import (
     writing_to,
 )
 from nunatak.logs import progress_bar
-from nunatak.prepare.faults import Fault, write_faults
+from nunatak.prepare.faults import SILENT, Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
 from nunatak.prepare.records import audio_path, features_record, write_manifest
 from nunatak.ranks.process import die_with_parent, stop_signals_held
@@ -38,6 +39,7 @@ from nunatak.ranks.process import die_with_parent, stop_signals_held
 _SAME_FEATURES = 0.05
 # So many cuts are decoded in a row. Taking turns, FFmpeg and torch would spoil the CPU's cache.
 _CUTS_AT_ONCE = 32
+_LEAST_SWING_OF_SPEECH = 1.4  # This is in the natural log of power, and equals 6 dB.
 
 
 class Shard:
@@ -107,6 +109,12 @@ class Shard:
                     place, cause = str(error.path), error.cause
                     faults.append(Fault(part=self.part, id=cut["id"], place=place, cause=cause))
             matrices |= {name: self.config.extract(samples) for name, samples in audio.items()}
+        for cut in cuts if self.part == MODEL_LABELLED else ():
+            # A model may be sure of a word where there is no sound at all.
+            if cut["id"] in matrices and _is_steady(matrices[cut["id"]]):
+                del matrices[cut["id"]]
+                place = str(audio_path(cut["recording"]))
+                faults.append(Fault(part=self.part, id=cut["id"], place=place, cause=SILENT))
         return matrices, faults
 
     def _finish(self) -> None:
@@ -138,6 +146,12 @@ class Shard:
             writer.file.flush()
             os.fsync(writer.file.fileno())
         return stored
+
+
+def _is_steady(features: np.ndarray) -> bool:
+    """Tell whether the loudness of log-mel frames never rises and falls as that of speech does."""
+    levels = np.convolve(np.logaddexp.reduce(features, axis=1), np.ones(5) / 5, "valid")
+    return bool(np.ptp(levels) < _LEAST_SWING_OF_SPEECH)
 
 
 def _in_reading_order(cuts: list[Cut]) -> list[Cut]:

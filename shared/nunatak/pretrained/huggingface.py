@@ -1,4 +1,4 @@
-"""Converting a Hugging Face CTC model, given by its name or its folder, into a checkpoint.
+"""Converting a Hugging Face model, given by its name or its folder, into a checkpoint.
 
 Only JSON and safetensors files are read, so no code from the hub can run.
 """
@@ -23,6 +23,7 @@ from nunatak.files import cache_folder, digest, file_state, locked
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.huggingface import ARCHITECTURES, NETWORK_KEYS, build_network
 from nunatak.pretrained.huggingface_vocabulary import Vocabulary
+from nunatak.pretrained.whisper import whisper_state
 from nunatak.text.tokenizer import CharTokenizer
 
 logger = logging.getLogger(__name__)
@@ -90,15 +91,15 @@ def _read_json(path: Path, *, is_needed: bool = True) -> dict[str, Any]:
 
 def _architecture(folder: Path) -> dict[str, Any]:
     config = _read_json(folder / "config.json")
-    if config.get("model_type") not in ARCHITECTURES or config.get("add_adapter"):
+    if config.get("model_type") not in (*ARCHITECTURES, "whisper") or config.get("add_adapter"):
         raise UserError(
             f"{folder} holds a {config.get('model_type')} model. Use a CTC model of type "
-            f"{', '.join(ARCHITECTURES)}, with no output adapter."
+            f"{', '.join(ARCHITECTURES)}, with no output adapter, or Whisper."
         )
     return config
 
 
-def _weights(folder: Path) -> dict[str, Tensor]:
+def _read_weights(folder: Path) -> dict[str, Tensor]:
     try:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
@@ -110,6 +111,11 @@ def _weights(folder: Path) -> dict[str, Tensor]:
             weights |= load_file(path)
         except SafetensorError as error:
             raise UserError(f"{path}: damaged ({describe(error)}). Fetch it again.") from None
+    return weights
+
+
+def _ctc_weights(folder: Path) -> dict[str, Tensor]:
+    weights = _read_weights(folder)
     if "lm_head.weight" not in weights:
         raise UserError(
             f"{folder} has no CTC model in model.safetensors. Use one that has; "
@@ -145,7 +151,10 @@ def _probabilities_without_speech(
 
 
 def _state(folder: Path) -> dict[str, Any]:
-    config, weights = _architecture(folder), _weights(folder)
+    config = _architecture(folder)
+    if config["model_type"] == "whisper":
+        return whisper_state(folder, config, _read_weights(folder))
+    weights = _ctc_weights(folder)
     audio = _read_json(folder / "processor_config.json", is_needed=False).get("feature_extractor")
     audio = audio or _read_json(folder / "preprocessor_config.json")
     vocabulary = Vocabulary(

@@ -11,6 +11,7 @@ from nunatak.batching.config import (
     DeviceFeaturesConfig,
     FeedConfig,
     LoaderConfig,
+    MixConfig,
     OnTheFlyConfig,
 )
 from nunatak.config import Settings, flag, option, options_of
@@ -177,6 +178,10 @@ def _check(settings: Settings, flags: Flags) -> Settings:
         }
         settings = _check_model_flags(settings, flags).updated(paths)
     _check_loss_flags(settings, flags)
+    mix = tuple(
+        f"{folder}:{share:.10f}".rstrip("0") for folder, share in settings[MixConfig].shares()
+    )
+    settings = settings.updated({"mix": mix})  # The folders are absolute now.
     settings = check_loop_flags(settings, flags)
     factor, schedule = settings[NoamConfig].lr_factor, settings[ScheduleConfig]
     if factor is None:
@@ -198,6 +203,7 @@ RECIPE_GROUPS = (
     OptimizerConfig,
     ScheduleConfig,
     AugmentConfig,
+    MixConfig,
 )
 TRAIN_GROUPS = (
     TrainConfig,

@@ -5,6 +5,7 @@ import random
 import re
 
 from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.whisper_features import features_from_state
 from nunatak.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
 from nunatak.batching.config import AugmentConfig
 from nunatak.batching.planned_data import Source
@@ -16,7 +17,8 @@ from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, count_inner_vocabularies
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
-from nunatak.recipe.finetune import kept_tokenizer
+from nunatak.recipe.finetune import kept_tokenizer, lacks_heads
+from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
 from nunatak.run import Run
 from nunatak.tasks.config import LossConfig, TokenizerConfig
 from nunatak.tasks.tts import TextFacts
@@ -62,20 +64,27 @@ class AsrCorpus(_Corpus):
         self._module, self.metric = run.data_module, run.data_module.metric
         self.features = self.train_cuts.feature_config() or FeatureConfig(self._module.sample_rate)
         if run.starting_model:
-            self.features = FeatureConfig(**run.starting_model[0]["features"])
-        self._text = TrainingText(self.train_cuts.texts, len(self.train_cuts))
+            self.features = features_from_state(run.starting_model[0]["features"])
+        self._mixed = open_mixed(run, self.features, self.train_cuts)
+        cuts = CutIndex.join([self.train_cuts, *(corpus.cuts for corpus in self._mixed)])
+        self._text = TrainingText(cuts.texts, len(cuts))
 
     def train_sources(self) -> list[Source]:
-        """The training cuts that the data module keeps, weighted by --passes-per-epoch."""
+        """The training cuts that the data module keeps, weighted by --passes-per-epoch.
+
+        The corpora of --mix follow, each with the weight that gives it its share.
+        """
         passes = float(self._run[AugmentConfig].passes_per_epoch)
         if passes > 1 and self._has_speed_copies():  # Those are three passes already.
             passes = max(1, passes / 3)
-        return [source._replace(weight=passes) for source in super().train_sources()]
+        own = [source._replace(weight=passes) for source in super().train_sources()]
+        return mixed_sources(own, self._mixed)
 
     def tokenizers(self, encoder: Encoder | WholeModel) -> list[Tokenizer]:
         """The final tokenizer, and then one for each inner layer that has its own vocabulary."""
         run, text = self._run, self._text
         final = kept_tokenizer(run, text) or self._new_tokenizer(encoder)
+        check_characters(self._mixed, final)
         names = run[TokenizerConfig].inter_tokenizers
         counts = self.train_cuts.token_counts(final)
         if run.group.is_leader and counts.unknown.sum() > 0.01 * counts.tokens.sum():
@@ -83,7 +92,7 @@ class AsrCorpus(_Corpus):
                 f"{counts.unknown.sum()} of {counts.tokens.sum()} training tokens are unknown to "
                 "the tokenizer. Run stage 2 again."
             )
-        if run.starting_model:
+        if run.starting_model and not lacks_heads(run.starting_model[0]):
             state = run.starting_model[0]
             inner = [tokenizer_from_state(each) for each in state.get("inter_tokenizers", ())]
             if inner and final.symbols != tokenizer_from_state(state["tokenizer"]).symbols:

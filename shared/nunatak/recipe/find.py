@@ -9,6 +9,7 @@ from typing import Any
 import nunatak
 from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.user_code import import_file
 
@@ -42,6 +43,12 @@ def recipe_name(folder: Path) -> str:
     """Return the name of a shipped recipe, or the path of any other. `find_recipe` takes both."""
     folder = folder.resolve()
     return folder.parent.name if folder.parents[1] == tree_root() / "egs" else str(folder)
+
+
+def recipe_of(work: WorkDir) -> Path | None:
+    """Return the recipe whose prepare.sh wrote this work folder, if one did."""
+    name = work.remembered().get("recipe")
+    return find_recipe(name) if name else None
 
 
 def is_tts(recipe: Path) -> bool:

@@ -7,12 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nunatak.checkpoints.file import load_checkpoint
+from torch import nn
+
+from nunatak.checkpoints.file import load_checkpoint, load_weights
 from nunatak.config import Settings, as_text, flag, from_values
 from nunatak.errors import UserError
-from nunatak.models.config import TRANSDUCER_SIZES, HeadsConfig
+from nunatak.models.asr.model import AsrModel
+from nunatak.models.config import INNER_CTC_MODELS, TRANSDUCER_SIZES, HeadsConfig
 from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
-from nunatak.optim.config import OptimizerConfig
+from nunatak.optim.config import OptimizerConfig, ScheduleConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.pretrained.transfer import freeze, shared_tokens, transfer_weights
 from nunatak.recipe.flags import Flags
@@ -28,12 +31,22 @@ logger = logging.getLogger(__name__)
 
 HUGGING_FACE_LR = 1e-4
 _MOST_HUGGING_FACE_LR = 5e-4  # A config's rate above this is meant for training from scratch.
+# A wider Whisper takes a lower rate: this over its width, which is 384 for whisper-tiny.
+_WHISPER_LR_TIMES_WIDTH = 384 * 3e-4
+_WHISPER_HEAD_LR_SCALE = 10.0
+_MOST_WHISPER_WARMUP_STEPS = 200
+
+
+def lacks_heads(state: dict[str, Any]) -> bool:
+    """True for an encoder alone, as Whisper's is. The flags then choose its heads and tokens."""
+    return state.get("task") == "encoder"
 
 
 def load_starting_model(name: Path) -> tuple[dict[str, Any], Path]:
     path = local_checkpoint(name)
     state = load_checkpoint(path)
-    if state.get("task") != "ctc" or not {"model_config", "features"} <= state.keys():
+    is_recogniser = state.get("task") == "ctc" and {"model_config", "features"} <= state.keys()
+    if not (is_recogniser or lacks_heads(state)):
         raise UserError(f"{path} holds no speech recogniser. Give --init-from one that does.")
     return state, path
 
@@ -49,19 +62,20 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
         )
     state, path = load_starting_model(config.init_from)
     encoder = state.get("encoder", {"name": None, "config": {}})
-    shape = (
-        asdict(from_values(HeadsConfig, state["model_config"]))
-        | state["model_config"]
-        | encoder["config"]
-    )
+    shape = dict(encoder["config"])
+    if not lacks_heads(state):
+        heads = state["model_config"]
+        shape = asdict(from_values(HeadsConfig, heads)) | heads | shape
     shape = {name: tuple(v) if isinstance(v, list) else v for name, v in shape.items()}
     if "regularizer_steps" in shape:  # A trained model has no need of their strong start.
         shape["regularizer_steps"] = 0
     takes_samples = not state["features"]["num_mel_bins"]
     free = set() if takes_samples else {"dropout", "att_rate"}
-    if not (takes_samples or shape["att_rate"]):  # A decoder that is added may have any depth.
+    if not (takes_samples or shape.get("att_rate")):  # A decoder that is added may have any depth.
         free.add("num_decoder_layers")
-    if "encoder" in state:  # Heads may come and go on any encoder.
+    if lacks_heads(state):
+        free |= _free_head_options(settings, config)
+    elif "encoder" in state:  # Heads may come and go on any encoder.
         free |= {"use_transducer", "use_ctc"}
         if not shape["use_transducer"]:  # A transducer that is added has the config's sizes.
             free |= {*TRANSDUCER_SIZES}
@@ -94,7 +108,44 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
     if config.init_optimizer and "optimizer" not in flags:
         shape["optimizer"] = state["settings"].get("optimizer", "adamw")
     settings = settings.updated(shape)
+    if encoder["name"] == "whisper":
+        return _for_whisper(settings, flags, encoder["settings"]["dim"], lacks_heads(state))
     return _without_filterbanks(settings, flags) if takes_samples else settings
+
+
+def _free_head_options(settings: Settings, config: InitConfig) -> set[str]:
+    """The model flags that a run may set when it puts new heads on an encoder."""
+    heads = settings[HeadsConfig]
+    if heads.model not in ("ctc", *INNER_CTC_MODELS):
+        raise UserError(
+            f"--model {heads.model} has its own encoder, so it cannot use that of "
+            f"{config.init_from}. Use --model ctc."
+        )
+    if config.init_vocabulary == "checkpoint":
+        raise UserError(
+            f"only the encoder of {config.init_from} is used, and that has no tokens. Leave out "
+            "--init-vocabulary."
+        )
+    inner = ["inter_tokenizers"] if heads.model == "hc_ctc" else []
+    return {*heads.options_in_use, *inner}
+
+
+def _for_whisper(settings: Settings, flags: Flags, width: int, has_new_heads: bool) -> Settings:
+    """Replace the rates of a config that is meant for training from scratch. Flags still win."""
+    if flags.get("enable_musan"):
+        raise UserError(
+            "--enable-musan true mixes stored features, and Whisper has others. Leave it out."
+        )
+    defaults: dict[str, Any] = {"enable_musan": False}
+    optimizer = settings[OptimizerConfig]
+    if optimizer.optimizer != "scaled-adam":  # Its rates are on a scale of their own.
+        if optimizer.lr > _MOST_HUGGING_FACE_LR:
+            defaults["lr"] = round(_WHISPER_LR_TIMES_WIDTH / width, 6)
+        if has_new_heads and optimizer.head_lr_scale == 1:
+            defaults["head_lr_scale"] = _WHISPER_HEAD_LR_SCALE
+    warmup = settings[ScheduleConfig].warmup_steps
+    defaults["warmup_steps"] = min(warmup, _MOST_WHISPER_WARMUP_STEPS)
+    return settings.updated({name: v for name, v in defaults.items() if name not in flags})
 
 
 def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
@@ -112,14 +163,16 @@ def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
 
 
 def kept_tokenizer(run: Run, text: TrainingText) -> Tokenizer | None:
-    """The starting model's tokenizer, if --init-vocabulary keeps it."""
+    """The starting model's tokenizer, if --init-vocabulary keeps it, or else its default."""
     if run.starting_model is None:
         return None
     state, choice = run.starting_model[0], run[InitConfig].init_vocabulary
+    is_named = run[TokenizerConfig].tokenizer or run.folders.lang_dir
+    if lacks_heads(state):  # Characters need the least speech to learn.
+        return None if choice == "new" or is_named else text.char_tokenizer()
     old = tokenizer_from_state(state["tokenizer"])
     if choice == "checkpoint":
         return old
-    is_named = run[TokenizerConfig].tokenizer or run.folders.lang_dir
     if choice == "new" or is_named or state["features"]["num_mel_bins"]:
         return None
     # A Hugging Face model keeps its characters, in the text's letter case, and gains the rest.
@@ -134,6 +187,8 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
     """Copy the starting model's weights into `task`, and freeze what the flags name."""
     assert run.starting_model
     (state, path), config = run.starting_model, run[InitConfig]
+    if lacks_heads(state):
+        return _take_over_encoder(task, run, state, path)
     # An optimiser's state belongs to the plain weights.
     averaged = False if config.init_optimizer else None
     old = load_task(state, path, AsrTask, run.recipe, averaged=averaged)
@@ -167,10 +222,32 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
         f"{sum(_trained(task).values()) / 1e6:.2f}M parameters learn at a rate of "
         f"{run.settings[OptimizerConfig].lr:g}."
     )
-    fingerprint = hashlib.sha256()
-    for tensor in old.model.state_dict().values():
-        fingerprint.update(tensor.contiguous().numpy().tobytes())
-    task.origin = fingerprint.hexdigest()[:16]
+    task.origin = _fingerprint(old.model)
+
+
+def _take_over_encoder(task: AsrTask, run: Run, state: dict[str, Any], path: Path) -> None:
+    config, rates = run[InitConfig], run.settings[OptimizerConfig]
+    model = task.model
+    if not isinstance(model, AsrModel) or model.encoder.settings() != state["encoder"]["settings"]:
+        raise UserError(
+            f"{path} has another encoder than {run.recipe / 'train.py'} builds. Build it with "
+            "nunatak.make_encoder, or leave out --init-from."
+        )
+    load_weights(model.encoder, state["model"], path)
+    freeze(model, config.freeze_layers, config.freeze)
+    logger.info(
+        f"A new run puts new heads for {task.tokenizer.vocab_size} tokens on the encoder of "
+        f"{path}. {sum(_trained(task).values()) / 1e6:.2f}M parameters learn, at a rate of "
+        f"{rates.lr:g} in the encoder and {rates.lr * rates.head_lr_scale:g} in the heads."
+    )
+    task.origin = _fingerprint(model.encoder)
+
+
+def _fingerprint(model: nn.Module) -> str:
+    checksum = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        checksum.update(tensor.contiguous().numpy().tobytes())
+    return checksum.hexdigest()[:16]
 
 
 def _has_same_encoder(old: AsrTask, new: AsrTask) -> bool:

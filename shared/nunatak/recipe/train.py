@@ -1,6 +1,8 @@
 """What each rank does around a recipe's `build`: seed it, check what it built, and train."""
 
 import functools
+import logging
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -28,7 +30,11 @@ from nunatak.tasks.tts import TtsTask
 from nunatak.training.config import InitConfig
 from nunatak.training.loop import Trainer
 
+logger = logging.getLogger(__name__)
+
 Build = Callable[[Run], Trainer]
+_SMALL_CORPUS_HOURS = 50
+_HIGH_ERROR_RATE = 30  # This is in per cent.
 
 
 def standard_build(run: Run) -> Trainer:
@@ -81,4 +87,19 @@ def build_trainer(run: Run, build: Build | None = None, options: Sequence[type] 
 
 
 def train(run: Run, build: Build | None, options: Sequence[type]) -> int:
-    return build_trainer(run, build, options).run()
+    trainer = build_trainer(run, build, options)
+    status = trainer.run()
+    if not status and isinstance(trainer.task, AsrTask) and not run[InitConfig].init_from:
+        _suggest_fine_tuning(trainer)
+    return status
+
+
+def _suggest_fine_tuning(trainer: Trainer) -> None:
+    hours = trainer.data.num_frames / trainer.data.frames_per_second / 3600
+    if hours < _SMALL_CORPUS_HOURS and _HIGH_ERROR_RATE < trainer.best_valid_error < math.inf:
+        logger.info(
+            f"The best {trainer.task.metric.upper()} on dev is {trainer.best_valid_error:.0f} %, "
+            f"and {hours:.2g} hours of speech are few to learn from scratch. Try starting from a "
+            "multilingual encoder: give train.py --init-from openai/whisper-tiny and a new "
+            "--exp-dir. See docs/fine-tuning.md."
+        )

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,27 +29,44 @@ _CHARTS = {
 
 
 def _chart(title: str, metrics: Sequence[dict[str, Any]]) -> str | None:
-    """Return a chart as SVG in base64, or None if the run has none of these figures."""
+    """A key such as `valid_wer/NAME` is for the dev set of a corpus that is mixed in."""
+    legends = dict(_CHARTS[title])
+    for key in sorted({key for record in metrics for key in record if "/" in key}):
+        figure, _, corpus = key.partition("/")
+        if figure in legends and "averaged" not in figure:
+            legends[key] = f"{legends[figure]} on {corpus}"
+    curves = {
+        legend: [(m["step"], m[key]) for m in metrics if m.get(key) is not None]
+        for key, legend in legends.items()
+    }
+    return draw_chart(title, curves)
+
+
+def draw_chart(title: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> str | None:
+    """Return a chart as SVG in base64, or None if no curve has a point. Each key is a legend."""
     figure = Figure(figsize=(5.2, 2.7), layout="constrained")
     axes = figure.subplots()
-    for key, legend in _CHARTS[title].items():
-        points = [(m["step"], m[key]) for m in metrics if m.get(key) is not None]
+    for number, (legend, points) in enumerate(curves.items()):
         if points:
-            marker = "o" if len(points) <= 40 else ""
-            axes.plot(*zip(*points, strict=True), label=legend, marker=marker, markersize=3)
+            style: dict[str, Any] = {
+                "marker": "o" if len(points) <= 40 else "",
+                "color": f"C{number}",
+            }
+            label = legend.replace("$", r"\$")  # matplotlib would take it for mathematics.
+            axes.plot(*zip(*points, strict=True), label=label, markersize=3, **style)
     if not axes.lines:
         return None
     axes.set_title(title, loc="left", fontsize=11)
     axes.set_xlabel("step")
     low, high = axes.dataLim.intervaly
-    if title == "Loss" and 0 < 20 * low < high:
+    if title.lower().endswith("loss") and 0 < 20 * low < high:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
     else:
         axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    if all(_CHARTS[title].values()):
+    if all(curves):
         axes.legend(frameon=False)
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
@@ -74,24 +91,28 @@ def _validations(exp_dir: Path) -> list[dict[str, Any]]:
     return shown[::-1]
 
 
-def write_page(
-    exp_dir: Path, title: str, template: str = "reporting/report.html.jinja", **values: Any
-) -> Path:
-    """Write the page and return its path.
-
-    `template` is a path inside the package. It may extend the default one, and it gets `values`.
-    """
-    metrics = read_records(exp_dir / "metrics.jsonl")
-    config = exp_dir / "config.yaml"
+def render_page(template: str, title: str, charts: Mapping[str, str | None], **values: Any) -> str:
+    """`template` is a path inside the package. It may extend the default one, and gets `values`."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template(template).render(
-        title=title,
-        charts={name: image for name in _CHARTS if (image := _chart(name, metrics))},
+    drawn = {name: image for name, image in charts.items() if image}
+    return templates.get_template(template).render(title=title, charts=drawn, **values)
+
+
+def write_page(
+    exp_dir: Path, title: str, template: str = "reporting/report.html.jinja", **values: Any
+) -> Path:
+    """Write a run's page, with its curves, samples and settings, and return its path."""
+    metrics = read_records(exp_dir / "metrics.jsonl")
+    config = exp_dir / "config.yaml"
+    page = render_page(
+        template,
+        title,
+        charts={name: _chart(name, metrics) for name in _CHARTS},
         validations=_validations(exp_dir),
         config=config.read_text(encoding="utf-8") if config.is_file() else "",
         **values,

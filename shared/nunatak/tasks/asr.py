@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.whisper_features import features_from_state
 from nunatak.batching.batch import Batch
 from nunatak.config import from_values
 from nunatak.data.index import TokenCounts
@@ -142,7 +143,7 @@ class AsrTask(Task):
         return cls(
             rebuild_encoder(state, path, recipe),
             tokenizers=[tokenizer_from_state(each) for each in tokenizers],
-            features=FeatureConfig(**state["features"]),
+            features=features_from_state(state["features"]),
             heads=from_values(HeadsConfig, state["model_config"]),
             metric=state["metric"],
         )

@@ -35,6 +35,11 @@ def load_task(
     """
     try:
         name = state["task"]
+        if name == "encoder":
+            raise UserError(
+                f"{path} is only an encoder, which writes no text until it is fine-tuned. Give it "
+                "to train.py as --init-from, and use that run's checkpoint."
+            )
         kind = TASKS.get(name) or import_class(trusted_name(name, path, recipe), Task)
         if not issubclass(kind, wanted):
             refusal = _REFUSALS.get(wanted, f"is no {wanted.__name__}")

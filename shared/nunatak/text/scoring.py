@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import kaldialign
 import numpy as np
 
-from nunatak.files import write_text
+from nunatak.files import digest, write_text
 from nunatak.text.words import split_words
 
 Metric = Literal["wer", "cer"]
@@ -53,12 +53,43 @@ def error_rate(scored: Sequence[Scored]) -> float:
 
 def confidence_interval(scored: Sequence[Scored]) -> tuple[float, float]:
     """Return the central 95 % of the error rate, over sets of utterances drawn with replacement."""
-    counts = np.array([(s.errors, len(s.reference)) for s in scored]).T.copy()
+    return resampled_interval(*np.array([(s.errors, len(s.reference)) for s in scored]).T)
+
+
+def resampled_interval(errors: np.ndarray, lengths: np.ndarray) -> tuple[float, float]:
+    """The same interval, from a count of errors and a length for each utterance."""
+    counts = np.stack([errors, lengths])
     rng = np.random.default_rng(0)
-    draws = (rng.integers(len(scored), size=len(scored)) for _ in range(_RESAMPLES))
+    draws = (rng.integers(counts.shape[1], size=counts.shape[1]) for _ in range(_RESAMPLES))
     errors, lengths = np.array([counts.take(rows, axis=1).sum(axis=1) for rows in draws]).T
     low, high = np.percentile(100 * errors / np.maximum(lengths, 1), [2.5, 97.5]).tolist()
     return low, high
+
+
+def error_kinds(scored: Sequence[Scored]) -> dict[str, int]:
+    wrong = [pair for utterance in scored for pair in utterance.pairs if pair[0] != pair[1]]
+    return {
+        "substitutions": sum(None not in pair for pair in wrong),
+        "deletions": sum(hyp is None for _, hyp in wrong),
+        "insertions": sum(ref is None for ref, _ in wrong),
+    }
+
+
+def summary(scored: Sequence[Scored], metric: Metric) -> dict[str, Any]:
+    """The figures that every line of results.jsonl has."""
+    return {
+        "metric": metric,
+        "error_rate": round(error_rate(scored), 4),
+        "ci95": [round(bound, 4) for bound in confidence_interval(scored)],
+        "errors": sum(utterance.errors for utterance in scored),
+        "ref_length": sum(len(utterance.reference) for utterance in scored),
+        "utterances": len(scored),
+        "references": references_hash(scored),
+    }
+
+
+def references_hash(scored: Sequence[Scored]) -> str:
+    return digest(sorted((utterance.id, utterance.reference) for utterance in scored))
 
 
 def write_recogs(path: Path, scored: Sequence[Scored]) -> None:

@@ -96,7 +96,9 @@ class InitConfig:
         None, "Start from this checkpoint, or Hugging Face name or folder.", scope="call"
     )
     init_vocabulary: Literal["auto", "checkpoint", "new"] = option(
-        "auto", "Keep its tokens, or take stage 2's. auto keeps only a Hugging Face model's."
+        "auto",
+        "Keep its tokens, or take stage 2's. auto keeps only a Hugging Face CTC model's, and gives "
+        "Whisper the text's characters.",
     )
     init_optimizer: bool = option(False, "Keep its optimiser's state.")
     init_step: bool = option(False, "Keep its step count, and so skip the warm-up.")

@@ -119,6 +119,11 @@ class Trainer:
         logger.info("Training finished at step %d, in %s", position.step, self._folder)
         return 0
 
+    @property
+    def best_valid_error(self) -> float:
+        """The lowest error rate on dev so far, in per cent. It is infinite before the first."""
+        return self._position.best_valid_error[0]
+
     def _is_finished(self) -> bool:
         return self._config.is_finished(self._position.step, self._position.epochs_done)
 
@@ -336,7 +341,10 @@ class Trainer:
         """
         position = self._position
         batches = self.data.valid_batches
-        result = None if stops else validate(self._stepper, batches, self._average, self._group)
+        others = self.data.other_valid_sets()
+        result = None
+        if not stops:
+            result = validate(self._stepper, batches, others, self._average, self._group)
         position.unvalidated = record if result is None else None
         if result is None:
             self._save(list({*names, f"checkpoint-{position.step}.pt"}), must_succeed=True)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -32,14 +32,20 @@ class Validation(NamedTuple):
 def validate(
     stepper: Stepper,
     batches: Callable[[], Iterator[Batch]],
+    others: Mapping[str, Callable[[], Iterator[Batch]]],
     average: RunningAverage | None,
     group: Group,
 ) -> Validation | None:
-    """Score the plain weights, and then their running average.
+    """Score the plain weights, also on the `others` sets, and then their running average.
 
     If any rank is asked to stop meanwhile, all return None, so that the run can save at once.
     """
     plain = _score(stepper, batches(), group, "valid")
+    for name, other_batches in others.items():
+        other = plain and _score(stepper, other_batches(), group, "valid")
+        if plain is None or other is None:
+            return None
+        plain.figures.update({f"{key}/{name}": value for key, value in other.figures.items()})
     if plain is None or average is None or average.count < 2:
         return plain
     with average.applied():

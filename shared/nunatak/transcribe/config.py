@@ -39,4 +39,15 @@ class RecognizerConfig:
             raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
 
 
+@dataclass(frozen=True)
+class AlignConfig:
+    """Segments."""
+
+    max_seconds: float = option(15.0, "No segment is longer than this.", at_least=2, at_most=300)
+    min_score: float = option(
+        0.2, "A segment with a lower score counts as not matching.", at_least=0, at_most=1
+    )
+
+
 RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)
+ALIGNER_GROUPS = (AlignConfig, RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)

@@ -37,6 +37,7 @@ from nunatak.transcribe.config import (
     RecognizerConfig,
 )
 from nunatak.transcribe.live_text import in_seconds
+from nunatak.transcribe.long_audio import Stitcher, windowing_for
 from nunatak.transcribe.stream import LiveEngine, Stream
 from nunatak.transcribe.transcript import Partial, Transcript, Word
 
@@ -49,11 +50,10 @@ class _Recording:
     """A recording on its way through."""
 
     path: str | None
+    stitcher: Stitcher
     error: str | None = None
     duration: float = 0.0
     is_read: bool = False
-    # The newest window waits for the next, to find their seam: its first frame, and its outputs.
-    waiting: tuple[int, Outputs] | None = None
     lists: list[list[Hypothesis]] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
     stream: Stream | None = None  # A long recording that is heard in chunks goes through this.
@@ -82,10 +82,7 @@ class Recognizer:
         folders = SearchFolders(lm=work.data / "lm", graphs=_graphs(work))
         self._model = model
         self._search = open_search(model, search, folders, is_named="method" in flags)
-        window = self._config.window or WINDOW_SECONDS
-        whole = self._config.window or WHOLE_SECONDS
-        step = round((window - (self._config.overlap or window / 5)) / model.frame_seconds)
-        self._windowing = Windowing(model.sample_rate, window, step * model.frame_seconds, whole)
+        self._windowing = windowing_for(model, self._config)
         # In chunks, a long recording needs no windows: it runs as a stream, and gets that text.
         self._streams_long_audio = False
         if model.hears_chunks and not (self._config.window or self._config.overlap):
@@ -164,10 +161,11 @@ class Recognizer:
         self, sources: Iterable[Audio], sample_rate: int | None
     ) -> Iterator[tuple[_Recording, Window | None]]:
         for source in itertools.chain.from_iterable(map(expand, sources)):
-            if isinstance(source, str):
-                recording, windows = _Recording(source), file_windows(source, self._windowing)
+            path = source if isinstance(source, str) else None
+            recording = _Recording(path, Stitcher(self._search))
+            if path is not None:
+                windows = file_windows(path, self._windowing)
             else:
-                recording = _Recording(None)
                 windows = array_windows(source, sample_rate, self._windowing)
             try:
                 for window in windows:
@@ -204,7 +202,7 @@ class Recognizer:
         pieces = [
             (recording, *piece)
             for row, (recording, window) in enumerate(chunk)
-            for piece in self._stitch(recording, window, encoded[row])
+            for piece in recording.stitcher.add(window, encoded[row])
             if piece[1].lengths[0]
         ]
         found: dict[int, tuple[list[Hypothesis], list[AlignedWord]]] = {}
@@ -218,24 +216,6 @@ class Recognizer:
         for row, (recording, first, _) in enumerate(pieces):
             recording.lists.append(found[row][0][: search.config.nbest or 1])
             recording.words += (in_seconds(w, model.frame_seconds, first) for w in found[row][1])
-
-    def _stitch(
-        self, recording: _Recording, window: Window, outputs: Outputs
-    ) -> Iterator[tuple[int, Outputs]]:
-        """The stretches between seams that this window completes, each with its first frame."""
-        first = round(window.start / self._model.frame_seconds)
-        if recording.waiting:
-            earlier_first, earlier = recording.waiting
-            tail = earlier.slice(
-                0, first - earlier_first, first - earlier_first + int(outputs.lengths)
-            )
-            head = outputs.slice(0, 0, int(tail.lengths))
-            seam = self._search.find_seam(tail, head)
-            first, outputs = first + seam, outputs.slice(0, seam)
-            yield earlier_first, earlier.slice(0, 0, first - earlier_first)
-        recording.waiting = None if window.is_last else (first, outputs)
-        if window.is_last:
-            yield first, outputs
 
     def _transcript(self, recording: _Recording) -> Transcript:
         if recording.error:

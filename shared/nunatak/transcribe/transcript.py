@@ -1,14 +1,10 @@
 """The text of a recording, and the formats in which it is written."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from nunatak.text.words import count_unspaced_letters
+from nunatak.transcribe.subtitles import as_srt, make_cues
 
-_CUE_WIDTH = 42  # The characters in a line of subtitles. An unspaced letter counts as two.
-_CUE_SECONDS, _CUE_PAUSE = 6.0, 0.8
-_CUE_HOLD = 0.5  # Seconds past the last token, which CTC emits in a frame or two.
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
@@ -80,37 +76,4 @@ class Transcript:
         )
 
     def to_srt(self) -> str:
-        cues = list(self._cues())
-        limits = [cue.start for cue in cues[1:]] + [self.duration]
-        return "".join(
-            f"{i + 1}\n{_clock(cue.start)} --> {_clock(min(cue.end + _CUE_HOLD, limits[i]))}"
-            f"\n{cue.text}\n\n"
-            for i, cue in enumerate(cues)
-        )
-
-    def _cues(self) -> Iterator[Word]:
-        """Runs of words, each as one long word, with the spaces that `text` has between them."""
-        cue, place = None, 0
-        for word in self.words:
-            is_joined = place > 0 and self.text.startswith(word.text, place)
-            place += len(word.text) if is_joined or not place else len(word.text) + 1
-            if cue is None:
-                cue = word
-                continue
-            text = cue.text + word.text if is_joined else f"{cue.text} {word.text}"
-            if (
-                word.start - cue.end > _CUE_PAUSE
-                or word.end - cue.start > _CUE_SECONDS
-                or len(text) + count_unspaced_letters(text) > _CUE_WIDTH
-            ):
-                yield cue
-                cue = word
-            else:
-                cue = replace(cue, text=text, end=word.end)
-        if cue is not None:
-            yield cue
-
-
-def _clock(seconds: float) -> str:
-    ms = round(seconds * 1000)
-    return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02},{ms % 1000:03}"
+        return as_srt(list(make_cues(self.words, self.text)), self.duration)

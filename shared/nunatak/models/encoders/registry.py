@@ -13,6 +13,7 @@ ENCODERS = {
     "deepspeech2": "nunatak.models.encoders.deepspeech:DeepSpeech2",
     "icefall_conformer": "nunatak.models.encoders.icefall_conformer:IcefallConformer",
     "huggingface": "nunatak.models.encoders.huggingface:HuggingFaceEncoder",
+    "whisper": "nunatak.models.encoders.whisper:WhisperEncoder",
 }
 
 

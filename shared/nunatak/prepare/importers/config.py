@@ -30,6 +30,12 @@ class CorpusOptions:
         0.1, "Hold out this share as test, if the corpus has no splits.", at_least=0, at_most=1
     )
     split_seed: int = option(0, "This seed decides which utterances are held out.", at_least=0)
+    min_confidence: float = option(
+        0.8,
+        "Keep a model-labelled utterance if its words have at least this mean confidence.",
+        at_least=0,
+        at_most=1,
+    )
 
     def __post_init__(self) -> None:
         if self.dev_share + self.test_share > 1:

@@ -4,7 +4,7 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from nunatak.data.corpus import Utterance
+from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.prepare.importers.columns import roles_named
@@ -57,6 +57,8 @@ def read_listing(path: Path, options: CorpusOptions) -> list[Utterance]:
 
 
 def _with_role(utterance: Utterance) -> Utterance:
+    if utterance.part == MODEL_LABELLED:
+        return utterance
     if not utterance.part or role_of(utterance.part):
         return utterance._replace(part=role_of(utterance.part))
     cause = f"the split {utterance.part!r} is none of train, dev and test"

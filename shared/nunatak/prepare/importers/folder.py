@@ -17,7 +17,9 @@ from nunatak.prepare.importers.columns import roles_named
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.detect import form_of, read_listing
 from nunatak.prepare.importers.lhotse_manifests import recordings_beside
+from nunatak.prepare.importers.model_labels import holds_transcripts, read_model_labels
 from nunatak.prepare.importers.paths import AudioFinder
+from nunatak.prepare.importers.shar import SHAR_FILE, find_shards, read_shard
 from nunatak.prepare.importers.sidecars import read_sidecars
 from nunatak.prepare.importers.splits import role_of, role_of_folder
 from nunatak.prepare.importers.table import HEADER_LINES, find_header
@@ -26,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _TABLE = re.compile(r"\.(csv|tsv|tab|psv|jsonl?|ndjson|list|manifest)(\.gz)?$", re.IGNORECASE)
 _BINARY_TABLES = (".xlsx", ".xls", ".ods", ".parquet")  # These cannot be read, but must be noticed.
-_WORK_FILES = re.compile(r"data/(manifests/|fbank/|lm/|lang|train\.)|exp(\.old-\d+)?/")
+_WORK_FILES = re.compile(r"data/(manifests/|fbank/|lm/|lang|train\.|suspects)|exp(\.old-\d+)?/")
 # Beside its splits, Common Voice lists all its clips again, and those that are not validated.
 _COMMON_VOICE_EXTRAS = re.compile(
     r"(validated|invalidated|other|reported|clip_durations|(un)?validated_sentences)\.tsv"
@@ -39,18 +41,51 @@ _NAMES_SHOWN = 8
 
 def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
     """Read all that a file or a folder states. Ids and parts are "" where it states none."""
+    if corpus.is_file() and options.skip_tables:
+        logger.warning("--skip-tables has no effect, since %s is one file.", corpus)
+    files = [corpus] if corpus.is_file() else _corpus_files(corpus, options)
+    if shards := find_shards(files):
+        return _read_shar_folders(corpus, shards, files, options)
+    listings = files if corpus.is_file() else [path for path in files if _TABLE.search(path.name)]
+    transcripts = list(filter(holds_transcripts, listings))
+    found = read_model_labels(transcripts, options) if transcripts else []
+    if not transcripts and options.min_confidence != CorpusOptions.min_confidence:
+        logger.warning("--min-confidence has no effect, since %s has no model's labels.", corpus)
     if corpus.is_file():
-        if options.skip_tables:
-            logger.warning("--skip-tables has no effect, since %s is one file.", corpus)
-        return read_listing(corpus, options)
-    files = _corpus_files(corpus, options)
+        return found or read_listing(corpus, options)
+    files = sorted({*files} - {*transcripts}) if transcripts else files
     tables = _tables(files, options)
-    found = [] if any(tables.values()) else read_sidecars(corpus, files)
-    parts = {} if found else _choose_tables(corpus, tables)
+    labelled = [] if any(tables.values()) else read_sidecars(corpus, files)
+    if found:  # Audio that a model has transcribed needs no text of its own.
+        labelled = [utterance for utterance in labelled if utterance.text is not None]
+    is_read = labelled or (found and not any(tables.values()))
+    parts = {} if is_read else _choose_tables(corpus, tables)
+    found += labelled
     for path, part in parts.items():
         found += [u._replace(part=u.part or part) for u in read_listing(path, options)]
     _check_unread(corpus, [path for path in tables if path not in parts], found, options)
-    _warn_of_unlisted_audio(corpus, [path for path in files if path not in tables], found)
+    if not transcripts:  # A model's labels leave out many recordings on purpose.
+        _warn_of_unlisted_audio(corpus, [path for path in files if path not in tables], found)
+    return found
+
+
+def _read_shar_folders(
+    corpus: Path, shards: Sequence[Path], files: Sequence[Path], options: CorpusOptions
+) -> list[Utterance]:
+    """A folder's name may give its split. Any table outside these folders is refused."""
+    firsts = {shard.parent: shard for shard in shards}
+    parts = {} if corpus.is_file() else _part_names(corpus, list(firsts.values()))
+    found = [
+        utterance._replace(part=utterance.part or parts.get(firsts[shard.parent], ""))
+        for shard in shards
+        for utterance in read_shard(shard)
+    ]
+    others = [p for p in files if not (p.parent in firsts and SHAR_FILE.fullmatch(p.name))]
+    if tables := [path for path, form in _tables(others, options).items() if form]:
+        raise UserError(
+            f"{corpus} holds Shar files, and also {_names(corpus, tables)}. Give only the Shar "
+            "folders, or add --skip-tables. Prepare the rest apart, and train with --mix."
+        )
     return found
 
 

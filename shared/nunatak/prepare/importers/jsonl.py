@@ -8,18 +8,22 @@ from typing import Any
 
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
-from nunatak.files import read_lines
+from nunatak.files import MAX_LINE_CHARACTERS, read_lines
 from nunatak.prepare.importers.columns import Row, choose_columns, to_utterances
 from nunatak.prepare.importers.config import CorpusOptions
 
 NOT_JSON = "not a JSON object; write one on each line"
+# `nunatak transcribe` writes a recording on one line, which takes about 0.7 million an hour.
+MAX_TRANSCRIPT_CHARACTERS = 50_000_000
 # Numbers stay as they are written, so that a transcript such as 1.50 does too.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 
 
-def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
+def json_objects(
+    path: Path, longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[tuple[int, dict[str, Any] | None]]:
     """Yield each line's number and its object, or None if it holds none. A JSON list works too."""
-    lines = read_lines(path, normalize=False)
+    lines = read_lines(path, normalize=False, longest=longest)
     for count, (number, line) in enumerate(lines):
         if not count and (line.lstrip()[:1] == "[" or line.strip() == "{"):
             yield from _spread_objects(path, list(chain([(number, line)], lines)))

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nunatak.data.corpus import Utterance
+from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.jsonl import NOT_JSON, json_objects
 from nunatak.prepare.importers.paths import NEEDS_CONSENT, AudioFinder, faulty, parse_seconds
 
 Record = dict[str, Any]
-_MALFORMED = (KeyError, TypeError, AttributeError, IndexError)
+MALFORMED = (KeyError, TypeError, AttributeError, IndexError)
 
 
 class _Segment(NamedTuple):
@@ -30,6 +30,10 @@ def manifest_kind(record: Record) -> str | None:
         return "recordings"
     is_supervision = {"id", "recording_id", "start", "duration"} <= record.keys()
     return "supervisions" if is_supervision else None
+
+
+def is_model_labelled(supervision: Record) -> bool:
+    return (supervision.get("custom") or {}).get("model_labelled") is True
 
 
 def _of_cuts(path: Path) -> Iterator[_Segment | Utterance]:
@@ -102,7 +106,7 @@ def _utterance(segment: _Segment, folder: Path, options: CorpusOptions) -> Utter
     start = max(0.0, parse_seconds(segment.offset) + float(supervision["start"]))
     is_one_of_several = len(wanted) == 1 < len(audio["channels"])
     return Utterance(
-        part="",
+        part=MODEL_LABELLED if is_model_labelled(supervision) else "",
         id=supervision["id"].strip(),
         audio=Path(audio["source"]) if audio["type"] == "file" else folder,
         text=None if supervision.get("text") is None else supervision["text"].strip(),
@@ -125,7 +129,7 @@ def read_lhotse(path: Path, kind: str, options: CorpusOptions) -> list[Utterance
             )
         except ValueError as error:
             found.append(faulty(item.source, str(error)))
-        except _MALFORMED as error:
+        except MALFORMED as error:
             found.append(faulty(item.source, f"not a whole lhotse record ({error})"))
     find = AudioFinder(path, [str(u.audio) for u in found if not (u.fault or u.command)])
     return [u if u.fault or u.command else u._replace(audio=find(str(u.audio))) for u in found]

@@ -10,6 +10,7 @@ from pathlib import Path
 from nunatak.data.corpus import Utterance
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.folder import read_corpus
+from nunatak.prepare.importers.model_labels import apart_from_held_out
 from nunatak.prepare.importers.splits import assign_parts
 
 logger = logging.getLogger(__name__)
@@ -35,13 +36,14 @@ def read_user_corpus(
         if utterance.text is None:
             return "the audio has no transcript"
         if len(utterance.text) > MAX_TEXT_CHARACTERS:
-            return f"the transcript is over the limit of {MAX_TEXT_CHARACTERS:,} characters"
+            limit = f"over the limit of {MAX_TEXT_CHARACTERS:,} characters"
+            return f"the transcript is {limit}; cut it up with nunatak align"
         # A reference of no words is valid in a score, where all that is heard counts as inserted.
         is_scored = utterance.part.startswith(("dev", "test")) or is_all_held_out
         return "" if is_scored or normalize(utterance.text) else "the transcript is empty"
 
     utterances = [u._replace(fault=u.fault or fault(u)) for u in utterances]
-    utterances = assign_parts(utterances, corpus, options)
+    utterances = apart_from_held_out(assign_parts(utterances, corpus, options))
     _warn_of_leaks([utterance for utterance in utterances if not utterance.fault])
     return utterances
 
@@ -76,7 +78,8 @@ def _named(utterances: Sequence[Utterance]) -> list[Utterance]:
 
 def _warn_of_leaks(utterances: Sequence[Utterance]) -> None:
     def sound(utterance: Utterance) -> tuple[object, ...]:
-        return utterance.audio, utterance.command, utterance.start, utterance.channel
+        member = utterance.recording if utterance.in_shar else ""
+        return utterance.audio, member, utterance.command, utterance.start, utterance.channel
 
     trained = {sound(u) for u in utterances if u.part.startswith("train")}
     if leaks := [u for u in utterances if not u.part.startswith("train") and sound(u) in trained]:

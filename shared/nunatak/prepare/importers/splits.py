@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from nunatak.data.corpus import Utterance
+from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
 from nunatak.files import digest
 from nunatak.prepare.importers.config import CorpusOptions
@@ -64,7 +64,8 @@ def assign_parts(
     utterances = [u._replace(part=u.part or "train") for u in utterances]
 
     def is_free(utterance: Utterance) -> bool:
-        return utterance.part.startswith("train") and not utterance.fault
+        is_training = utterance.part.startswith("train") and utterance.part != MODEL_LABELLED
+        return is_training and not utterance.fault
 
     pool = list(filter(is_free, utterances))
     if not (pool and shares):

@@ -1,0 +1,1 @@
+"""Judging labels, hypotheses and runs: what `nunatak audit`, `score` and `compare` do."""

@@ -1,0 +1,69 @@
+"""The log-mel features on which Whisper was trained (Radford et al., 2022)."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nunatak.audio.fbank import FeatureConfig
+
+_WINDOW, _HOP = 400, 160  # These are in samples, at 16 kHz.
+_BLOCK = 80  # A window and a hop are both whole numbers of blocks of so many samples.
+_LEAST_ENERGY = 1e-16  # This only keeps the logarithm finite. The encoder has its own floor.
+
+
+@dataclass(frozen=True)
+class WhisperFeatures(FeatureConfig):
+    """The natural log of the power in each mel bin. The encoder scales it as Whisper does.
+
+    Stage 1 never stores these, so they are always computed from the audio.
+    """
+
+    is_stored: ClassVar[bool] = False
+
+    filters: str = "whisper"  # A checkpoint knows these features by this entry.
+
+    def extract(self, samples: np.ndarray) -> np.ndarray:
+        features = whisper_log_mel(torch.from_numpy(samples)[None], self.num_mel_bins)
+        return features[0, : self.num_frames(len(samples))].numpy()
+
+
+def features_from_state(state: Mapping[str, Any]) -> FeatureConfig:
+    """The feature settings that a speech recogniser's checkpoint holds."""
+    return WhisperFeatures(**state) if "filters" in state else FeatureConfig(**state)
+
+
+@functools.cache
+def _matrices(bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return a windowed Fourier transform as real numbers, and the mel filters that follow it."""
+    frequencies = np.fft.rfftfreq(_WINDOW, 1 / 16000)
+    transform = np.fft.rfft(np.diag(np.hanning(_WINDOW + 1)[:-1]))  # (samples, frequencies)
+    # Slaney's mel scale has 15 equal steps up to 1 kHz, and then 27 to each factor of 6.4.
+    mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), bins + 2)
+    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
+    filters = [
+        np.interp(frequencies, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0])
+        for i in range(bins)
+    ]
+    fourier, mel = np.hstack([transform.real, transform.imag]), np.tile(filters, 2).T
+    return torch.tensor(fourier).float().to(device), torch.tensor(mel).float().to(device)
+
+
+def whisper_log_mel(samples: Tensor, bins: int) -> Tensor:
+    """Map (rows, samples) to (rows, frames, bins). Frame t is centred on sample 160 t.
+
+    Silence follows the audio, as it does for Whisper, so padding with zeros changes no frame. There
+    are a few frames to spare. It uses only products and slices, so that it can be written as ONNX.
+    """
+    fourier, mel = _matrices(bins, samples.device)
+    padded = F.pad(samples, (0, _WINDOW + _HOP))
+    padded = torch.cat([padded[:, 1 : _WINDOW // 2 + 1].flip(1), padded], dim=1)
+    blocks = padded[:, : padded.size(1) // _HOP * _HOP].reshape(samples.size(0), -1, _BLOCK)
+    count = _WINDOW // _BLOCK
+    windows = torch.cat([blocks[:, i : i - count : _HOP // _BLOCK] for i in range(count)], dim=2)
+    return ((windows @ fourier).square() @ mel).clamp(min=_LEAST_ENERGY).log()

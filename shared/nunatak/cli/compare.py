@@ -1,0 +1,38 @@
+"""Sets runs side by side: the settings that differ, curves, results, and paired tests of those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nunatak.config import Parser, from_values, option
+from nunatak.errors import UserError
+from nunatak.files import write_text
+from nunatak.logs import log_to_terminal
+
+
+@dataclass(frozen=True)
+class CompareConfig:
+    """Comparing."""
+
+    output: Path = option(Path("compare.html"), "Write the page, which also has the curves, here.")
+
+
+def main(argv: Sequence[str]) -> int:
+    log_to_terminal()
+    parser = Parser([CompareConfig], __doc__, "nunatak compare")
+    parser.usage = "%(prog)s EXP_DIR EXP_DIR... [FLAGS]"
+    flags, folders = parser.read_with_paths(argv)
+    output = from_values(CompareConfig, flags).output
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output {output} will be a web page. End its name in .html.")
+    from nunatak.analysis import compare  # matplotlib is slow to import.
+
+    runs = compare.read_runs(folders)
+    tables = compare.tables(runs)
+    for title, rows in tables:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        print(title, *lines, "", sep="\n")
+    write_text(output, compare.page(runs, tables))
+    print(f"The curves are in {output}")
+    return 0

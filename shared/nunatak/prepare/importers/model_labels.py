@@ -1,0 +1,105 @@
+"""The JSONL of `nunatak transcribe` as training data: cut at pauses, and kept where it is sure."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nunatak.audio.pauses import MARGIN, cut_at_pauses
+from nunatak.data.corpus import MODEL_LABELLED, Utterance
+from nunatak.errors import UserError
+from nunatak.prepare.faults import ALSO_HELD_OUT
+from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.jsonl import MAX_TRANSCRIPT_CHARACTERS, NOT_JSON, json_objects
+from nunatak.prepare.importers.paths import AudioFinder, faulty
+from nunatak.text.words import close_up
+
+logger = logging.getLogger(__name__)
+
+MAX_SECONDS = 15.0
+_KEYS = {"path", "text", "duration", "words"}
+
+
+def holds_transcripts(path: Path) -> bool:
+    """Tell whether `nunatak transcribe --format jsonl` wrote this file."""
+    with suppress(UserError):  # The error is raised again if the file is read as a table.
+        record = next(json_objects(path, MAX_TRANSCRIPT_CHARACTERS), (0, None))[1]
+        return record is not None and record.keys() >= {*_KEYS, "fallback"}
+    return False
+
+
+def read_model_labels(paths: Sequence[Path], options: CorpusOptions) -> list[Utterance]:
+    """A transcript whose text differs from its words was corrected, and is an ordinary row."""
+    found, seconds = [], 0.0
+    for path in paths:
+        objects = list(json_objects(path, MAX_TRANSCRIPT_CHARACTERS))
+        find = AudioFinder(path, [str(record.get("path")) for _, record in objects if record])
+        for line, record in objects:
+            source = f"{path}:{line}"
+            try:
+                if record is None:
+                    raise ValueError(NOT_JSON)
+                whole = Utterance("", "", find(record["path"]), record["text"], "", source)
+                written = "".join(record["text"].split())
+                if written == "".join(word["text"] for word in record["words"]):
+                    found += list(_segments(whole, record, options.min_confidence))
+                    seconds += float(record["duration"])
+                else:
+                    found.append(whole)
+            except (KeyError, TypeError, AttributeError, ValueError) as error:
+                cause = f"not a whole transcript ({error}); transcribe its recording again"
+                found.append(faulty(source, cause)._replace(part=MODEL_LABELLED))
+    kept = [(u.end or 0) - u.start for u in found if u.part == MODEL_LABELLED and not u.fault]
+    if not found:
+        raise UserError(
+            f"{paths[0]}: no stretch of speech has a confidence of {options.min_confidence:g}. "
+            "Lower --min-confidence, or transcribe with a better model."
+        )
+    logger.info(
+        f"{len(kept)} model-labelled utterances go to training only: {sum(kept) / 60:.1f} of the "
+        f"{seconds / 60:.1f} minutes that were transcribed, at --min-confidence "
+        f"{options.min_confidence:g}."
+    )
+    return found
+
+
+def _segments(whole: Utterance, record: dict[str, Any], least: float) -> Iterator[Utterance]:
+    words = record["words"]
+    starts, ends, confidences = (
+        np.array([float(word[key]) for word in words]) for key in ("start", "end", "confidence")
+    )
+    # Two neighbours share the pause between them.
+    limits = [0.0, *((ends[:-1] + starts[1:]) / 2).tolist(), float(record["duration"])]
+    for piece in cut_at_pauses(starts, ends, MAX_SECONDS):
+        text = close_up(" ".join(words[number]["text"] for number in piece))
+        if confidences[piece].mean() >= least and "⁇" not in text:
+            yield whole._replace(
+                part=MODEL_LABELLED,
+                text=text,
+                start=round(max(float(starts[piece[0]]) - MARGIN, limits[piece.start]), 3),
+                end=round(min(float(ends[piece[-1]]) + MARGIN, limits[piece.stop]), 3),
+            )
+
+
+def apart_from_held_out(utterances: Sequence[Utterance]) -> list[Utterance]:
+    """Leave out the model's labels of any audio that dev or test holds too."""
+    if not any(utterance.part == MODEL_LABELLED for utterance in utterances):
+        return list(utterances)
+    held_out = defaultdict(list)
+    for u in utterances:
+        if not (u.part.startswith("train") or u.in_shar):
+            held_out[os.path.realpath(u.audio)].append((u.start, u.end or np.inf))
+
+    def overlaps(u: Utterance) -> bool:
+        spans = held_out.get(os.path.realpath(u.audio), ())
+        return any(start < (u.end or np.inf) and u.start < end for start, end in spans)
+
+    return [
+        u._replace(fault=ALSO_HELD_OUT) if u.part == MODEL_LABELLED and overlaps(u) else u
+        for u in utterances
+    ]

@@ -1,0 +1,147 @@
+"""Places each word of a long text in a recording, in time and memory that grow with its length."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nunatak.text.tokenizer import BLANK_ID
+from nunatak.transcribe.align.anchors import find_anchors
+from nunatak.transcribe.align.heard import Heard
+from nunatak.transcribe.align.spelling import Speller
+from nunatak.transcribe.align.text import WrittenWord
+from nunatak.transcribe.align.viterbi import best_path
+
+_STEP_FRAMES, _STEP_WORDS = 500, 50  # Anchors are used about this far apart.
+# One search takes at most so many frames and tokens, which need 200 MB.
+_MOST_FRAMES, _MOST_TOKENS = 8000, 2500
+# A word may last so many seconds, and so many more for each of its signs.
+_WORD_SECONDS, _SIGN_SECONDS = 1.5, 0.5
+
+
+class Matching:
+    """The frames of each written word. Each array but the last two has an entry for each word."""
+
+    def __init__(
+        self, heard: Heard, words: Sequence[WrittenWord], speller: Speller, frame_seconds: float
+    ) -> None:
+        self._heard = heard
+        self._tokens = [speller.tokens(word.text) for word in words]
+        self._at_sentence = np.array([True, *(word.ends_sentence for word in words)])
+        self.sizes = np.array([len(tokens) for tokens in self._tokens])
+        self._tokens_before = np.cumsum([0, *self.sizes.clip(1)])
+        self.starts, self.ends = np.full(len(words), -1), np.full(len(words), -1)  # -1 is unspoken.
+        self.costs = np.zeros(len(words))
+        self.is_speech = heard.best != BLANK_ID  # This marks the frames in which a token was heard.
+        self.is_unwritten = self.is_speech.copy()  # This marks those that no word explains.
+
+        onsets = np.flatnonzero(heard.onsets(range(len(heard))))
+        anchors = find_anchors(
+            words=["".join(speller.letters[t] for t in tokens) for tokens in self._tokens],
+            tokens=[speller.letters[token] for token in heard.best[onsets].tolist()],
+        )
+        points = [(word, int(onsets[token])) for word, token in anchors]
+        corners = _spaced([(0, 0), *points, (len(words), len(heard))])
+        for (word, frame), (next_word, next_frame) in itertools.pairwise(corners):
+            self._match_stretch(range(word, next_word), range(frame, next_frame))
+        self._place_wildcards()
+        self._drop_implausible(words, frame_seconds)
+
+    def drop(self, words: range) -> None:
+        """Take these words for unspoken, and the speech that they were given for unwritten."""
+        frames = slice(self.starts[words.start], self.ends[words.stop - 1])
+        self.is_unwritten[frames] = self.is_speech[frames]
+        self.starts[words.start : words.stop] = self.ends[words.start : words.stop] = -1
+
+    def runs(self) -> list[range]:
+        """The longest stretches of spoken words between which nothing is left out."""
+        spoken = np.flatnonzero(self.starts >= 0)
+        unwritten = np.flatnonzero(self.is_unwritten).searchsorted(self.starts[spoken])
+        return _consecutive(spoken, np.diff(unwritten) > 0)
+
+    def _match_stretch(self, words: range, frames: range) -> None:
+        """A stretch that is too large for one search has no anchors, and so is mostly foreign.
+
+        Only its two ends can match. They are followed inwards for as long as they do.
+        """
+        for from_start in (True, False):
+            while words and frames:
+                some_words, some_frames = self._within_limits(words, frames, from_start)
+                spoken = self._match(some_words, some_frames)
+                if (some_words, some_frames) == (words, frames):
+                    return
+                # Words near the search's inner edge may lack their speech, so they are done again.
+                word = spoken[len(spoken) * (3 if from_start else 1) // 4] if spoken else 0
+                frame = self.starts[word]
+                if len(spoken) < _STEP_WORDS:
+                    if spoken and from_start:
+                        word, frame = spoken[-1] + 1, self.ends[spoken[-1]]
+                        words, frames = range(word, words.stop), range(frame, frames.stop)
+                    break
+                if from_start:
+                    words, frames = range(word, words.stop), range(frame, frames.stop)
+                else:
+                    words, frames = range(words.start, word), range(frames.start, frame)
+                self.starts[words.start : words.stop] = self.ends[words.start : words.stop] = -1
+                rows = slice(frames.start, frames.stop)
+                self.is_unwritten[rows] = self.is_speech[rows]
+
+    def _within_limits(self, words: range, frames: range, from_start: bool) -> tuple[range, range]:
+        before = self._tokens_before
+        if (before[words.stop] - before[words.start]) * len(frames) <= _MOST_TOKENS * _MOST_FRAMES:
+            return words, frames
+        if from_start:
+            count = before.searchsorted(before[words.start] + _MOST_TOKENS, "right") - 1
+            return words[: count - words.start], frames[:_MOST_FRAMES]
+        first = before.searchsorted(before[words.stop] - _MOST_TOKENS)
+        return words[max(0, first - words.start) :], frames[-_MOST_FRAMES:]
+
+    def _match(self, words: range, frames: range) -> list[int]:
+        """Align these words with these frames, and return those that were spoken."""
+        own, rows = slice(words.start, words.stop), slice(frames.start, frames.stop)
+        if not words:
+            return []
+        at_sentence = self._at_sentence[words.start : words.stop + 1]
+        path = best_path(self._heard, frames, self._tokens[own], at_sentence)
+        shift = frames.start * (path.starts >= 0)
+        self.starts[own], self.ends[own] = path.starts + shift, path.ends + shift
+        self.costs[own] = path.costs
+        self.is_unwritten[rows] = self.is_speech[rows] & path.in_gap
+        return (np.flatnonzero(path.starts >= 0) + words.start).tolist()
+
+    def _place_wildcards(self) -> None:
+        """Words without tokens took any frames. Divide the speech in those at its widest gaps."""
+        for group in _consecutive(np.flatnonzero((self.sizes == 0) & (self.starts >= 0))):
+            start = self.starts[group.start]
+            speech = start + np.flatnonzero(self.is_speech[start : self.ends[group[-1]]])
+            if len(speech) < len(group):
+                self.drop(group)
+                continue
+            gaps = np.argsort(-np.diff(speech), kind="stable")[: len(group) - 1]
+            for word, frames in zip(group, np.split(speech, np.sort(gaps) + 1), strict=True):
+                self.starts[word], self.ends[word] = frames[0], frames[-1] + 1
+
+    def _drop_implausible(self, words: Sequence[WrittenWord], frame_seconds: float) -> None:
+        """Drop the words that last too long, and runs in which no word could be checked."""
+        limits = _WORD_SECONDS + _SIGN_SECONDS * np.array([len(word.text) for word in words])
+        for word in np.flatnonzero((self.ends - self.starts) * frame_seconds > limits).tolist():
+            self.drop(range(word, word + 1))
+        for run in self.runs():
+            if not self.sizes[run.start : run.stop].any():
+                self.drop(run)
+
+
+def _consecutive(numbers: np.ndarray, is_break: np.ndarray | bool = False) -> list[range]:
+    """Group rising numbers into ranges. `is_break` marks further places between two of them."""
+    groups = np.split(numbers, np.flatnonzero((np.diff(numbers) > 1) | is_break) + 1)
+    return [range(group[0], group[-1] + 1) for group in groups if len(group)]
+
+
+def _spaced(points: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Thin out the pairs of a word and a frame. Both sides of a wide gap are kept."""
+    last = points[0]
+    yield last
+    for point, (next_word, next_frame) in itertools.pairwise(points[1:]):
+        if next_word - last[0] > _STEP_WORDS or next_frame - last[1] > _STEP_FRAMES:
+            yield (last := point)
+    yield points[-1]

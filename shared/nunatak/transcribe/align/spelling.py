@@ -1,0 +1,38 @@
+"""Spells the user's words in a model's tokens."""
+
+import unicodedata
+
+import numpy as np
+import regex
+
+from nunatak.text.asr_rules import Case, normalize_text
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, Tokenizer
+
+_SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}⁇]")
+_ACCENT = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}])\p{Mn}+")
+
+
+class Speller:
+    """Spaces and punctuation make no sound, so their tokens count as blanks in an alignment."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        spellings = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size)]
+        self.letters = ["".join(_SPOKEN.findall(text)).casefold() for text in spellings]
+        self.is_silent = np.array([not letters for letters in self.letters])
+        written = "".join(spellings[len(SPECIAL_SYMBOLS) :]).replace("ß", "")
+        self._case: Case = (
+            "upper" if written.isupper() else "lower" if written.islower() else "keep"
+        )
+        self._known: dict[str, tuple[int, ...]] = {}
+
+    def tokens(self, word: str) -> tuple[int, ...]:
+        """The word's tokens, or none if the model cannot write it, as with most numbers."""
+        if word not in self._known:
+            text = normalize_text(word, self._case, "remove")
+            plain = _ACCENT.sub("", unicodedata.normalize("NFKD", text)).replace("'", "")
+            plain = normalize_text(plain, self._case, "remove")
+            spellings = map(self._tokenizer.encode, (text, plain, plain.lower()))
+            found = next((tokens for tokens in spellings if UNKNOWN_ID not in tokens), [])
+            self._known[word] = tuple(token for token in found if not self.is_silent[token])
+        return self._known[word]

@@ -1,0 +1,247 @@
+"""Aligning long recordings: the search on made-up outputs, the text reader, and the command."""
+
+import csv
+import itertools
+import random
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from helpers import NUNATAK, ROOT, refused, run
+from nunatak.audio.io import read_audio
+from nunatak.audio.pauses import LONG_PAUSE, MARGIN, cut_at_pauses
+from nunatak.data.cuts import read_manifest
+from nunatak.errors import UserError
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.transcribe.align import formats, matching, viterbi
+from nunatak.transcribe.align.alignment import Alignment
+from nunatak.transcribe.align.heard import Heard
+from nunatak.transcribe.align.pairs import find_pairs
+from nunatak.transcribe.align.spelling import Speller
+from nunatak.transcribe.align.text import as_written, read_written
+from nunatak.transcribe.config import AlignConfig
+
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, "▁", *LETTERS, *"今天气很好"])
+SPELLER, FRAME = Speller(TOKENIZER), 0.02
+
+
+def sentences(rng, count):
+    def word():
+        return "".join(rng.choices(LETTERS, k=rng.randint(2, 7)))
+
+    return [" ".join(word() for _ in range(rng.randint(4, 14))) for _ in range(count)]
+
+
+def speak(texts, rng, error_rate=0.0):
+    """A model's output for these sentences, and the first frame of each of their words."""
+    path, starts = [0] * 20, []
+    for text in texts:
+        starts.append([])
+        for word in text.split():
+            starts[-1].append(len(path))
+            for token in TOKENIZER.encode(word):
+                path += [token, 0]
+            path += [3, 0]
+        path += [0] * 25
+    logits = torch.randn(len(path), TOKENIZER.vocab_size, generator=torch.manual_seed(0))
+    logits[range(len(path)), path] += 12
+    for frame, token in enumerate(path):
+        if token > 3 and rng.random() < error_rate:
+            logits[frame, rng.randrange(4, 30)] = logits[frame, token] + 3
+    return Heard.from_log_probs(logits.log_softmax(dim=1).split(700), SPELLER.is_silent), starts
+
+
+def written(tmp_path, text, name="text.txt"):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_written(tmp_path / name)
+
+
+def aligned(heard, words, **options):
+    found = matching.Matching(heard, words, SPELLER, FRAME)
+    powers, seconds = np.ones(len(heard)), len(heard) * FRAME
+    return Alignment(found, words, powers, FRAME, seconds, AlignConfig(**options))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_what_does_not_match_is_left_out_and_shifts_nothing(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    if seed % 3 == 1:  # The gaps are then too large for one search.
+        monkeypatch.setattr(matching, "_MOST_FRAMES", 1500)
+        monkeypatch.setattr(matching, "_MOST_TOKENS", 600)
+    if seed % 6 == 4:
+        monkeypatch.setattr(matching, "find_anchors", lambda words, tokens: [])
+    spoken, text = [], []
+    longest = 2 if seed % 6 == 4 else 25
+    for _ in range(8):
+        spoken += sentences(rng, rng.choice([0, 1, longest]))
+        text += sentences(rng, rng.choice([0, 1, longest]))
+        both = sentences(rng, rng.randint(1, 12) + 8 * (seed % 6 == 4))
+        spoken, text = spoken + both, text + both
+    heard, starts = speak(spoken, rng, error_rate=0.15 * (seed % 2))
+    words = written(tmp_path, "".join(f"{line.capitalize()}.\n" for line in text))
+    alignment = aligned(heard, words, max_seconds=4)
+    times = dict(zip(spoken, starts, strict=True))
+    wanted = [t for line in text for t in times.get(line, [-1] * len(line.split()))]
+    assert alignment.matching.starts.tolist() == wanted
+    kept = [word for segment in alignment.segments for word in segment.words]
+    assert kept == [word for word, start in enumerate(wanted) if start >= 0]
+    assert all(0 < s.end - s.start <= 4 for s in alignment.segments)
+    assert all(a.end <= b.start for a, b in itertools.pairwise(alignment.segments))
+    listed = [p for p in alignment.left_out(lambda frames: "") if p.cause == "not spoken"]
+    unspoken = " ".join(f"{line.capitalize()}." for line in text if line not in times)
+    assert " ".join(passage.passage for passage in listed) == unspoken
+
+
+def test_a_text_that_repeats_itself_is_followed_in_order(tmp_path):
+    rng = random.Random(0)
+    verse = sentences(rng, 6)
+    heard, starts = speak(sentences(rng, 9) + verse * 40, rng)
+    words = written(tmp_path, "\n".join(verse * 40))
+    assert aligned(heard, words).matching.starts.tolist() == [t for row in starts[9:] for t in row]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_without_gaps_the_path_is_the_best_of_all_ctc_paths(monkeypatch, seed):
+    monkeypatch.setattr(viterbi, "_EDGE_COST_WITHIN", 1000.0)
+    rng = random.Random(seed)
+    words = [[rng.randrange(1, 3) for _ in range(rng.randint(1, 2))] for _ in range(2)]
+    log_probs = torch.randn(7, 3, generator=torch.manual_seed(seed)).log_softmax(dim=1)
+    heard = Heard.from_log_probs([log_probs], np.array([True, False, False]))
+    costs = (log_probs.amax(dim=1, keepdim=True) - log_probs).numpy()
+    best = min(
+        costs[range(7), path].sum()
+        for path in itertools.product(range(3), repeat=7)
+        if [t for t, _ in itertools.groupby(path) if t] == words[0] + words[1]
+    )
+    path = viterbi.best_path(heard, range(7), words, np.zeros(3, bool))
+    assert path.costs.sum() == pytest.approx(best, abs=0.01) and not path.in_gap.any()
+
+
+def test_numbers_signs_and_accents_keep_the_users_spelling(tmp_path):
+    said = ["IT COST TWELVE DOLLARS AT THE CAFE IN NINETEEN TEN", "WELL KNOWN TO ALL AND SUNDRY"]
+    heard, starts = speak([*said, "今 天 天 气 很 好"], random.Random(0))
+    text = "=It cost $12 at the café in 1910. “Well-known” to <all> & sundry!\n\n今天，天气很好。"
+    alignment = aligned(heard, written(tmp_path, text))
+    rows = list(formats.segment_rows(alignment, "a b", tmp_path))
+    assert [(row[4], row[6]) for row in rows] == [
+        ("=It cost $12 at the café in 1910.", 3),
+        ("“Well-known” to <all> & sundry!", 2),
+        ("今天，天气很好。", 0),
+    ]
+    files = formats.recording_files(alignment, "a b")
+    ctm = [line.split() for line in files["ctm"].splitlines()]
+    assert [line[4] for line in ctm][2:10] == "$12 at the café in 1910 Well known".split()  # noqa: SIM905
+    assert float(ctm[2][2]) == pytest.approx(starts[0][2] * FRAME) and ctm[0][0] == "a_b"
+    assert "“Well-known” to <all> & sundry!\n" in files["srt"]
+    assert files["vtt"].startswith("WEBVTT\n\n00:00:00.400 --> ")
+    assert "to &lt;all&gt; &amp; sundry!" in files["vtt"] and "\n今天，天气很好。\n" in files["vtt"]
+
+
+PROSE = "He said: “It's 5 o'clock — or\nnearly.” Nobody came\n\nThe end."
+SRT = (
+    "1\n00:00:01,000 --> 00:00:02,000\n<i>He said: “It's\n5 o'clock — or nearly.”</i>\n\n"
+    "2\n00:00:03,000 --> 00:00:04,000\n{\\an8}Nobody came\n"
+    "3\n00:00:05,000 --> 00:00:06,000\nThe end.\n"
+)
+VTT = (
+    "WEBVTT - a title\n\nNOTE nobody says this\n\nSTYLE\n::cue { color: red }\n\nfirst\n"
+    "00:01.000 --> 00:02.000 align:start\n<v Ann>He <00:01.200>said: “It&#39;s 5 o'clock — or\n"
+    "nearly.” Nobody came</v>\n\nNOTE\nnor this\n\n00:05.000 --> 00:06.000\nThe end.\n"
+)
+
+
+@pytest.mark.parametrize("text", [PROSE, SRT, VTT])
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda t: t.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda t: t.encode("utf-16"),
+    ],
+)
+def test_every_form_of_a_text_gives_the_same_words(tmp_path, text, save):
+    words = written(tmp_path, save(text))
+    assert as_written(words) == " ".join(PROSE.split())
+    assert [word.text for word in words if word.ends_sentence] == ["nearly.”", "came", "end."]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_reading_loses_no_sign_of_a_line(tmp_path, seed):
+    line = "a" + "".join(random.Random(seed).choices("ab1 -—.「」，今天ก้(“…/$", k=60))
+    assert as_written(written(tmp_path, line)) == " ".join(line.split())
+
+
+@pytest.mark.parametrize("text", ["", " \n\n* * *\n", "WEBVTT\n\n00:01.000 --> 00:02.000\n♪\n"])
+def test_a_text_without_words_is_refused(tmp_path, text):
+    with pytest.raises(UserError, match=r"text\.txt holds no words"):
+        written(tmp_path, text)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_cuts_cover_all_words_and_keep_the_limits(seed):
+    rng = np.random.default_rng(seed)
+    times = np.cumsum(rng.exponential(0.25, 2 * rng.integers(1, 300)))
+    starts, ends = times[::2], times[1::2]
+    pieces = cut_at_pauses(starts, ends, 6)
+    assert [word for piece in pieces for word in piece] == list(range(len(starts)))
+    for piece in (piece for piece in pieces if len(piece) > 1):
+        assert ends[piece[-1]] - starts[piece[0]] + 2 * MARGIN <= 6
+        assert (starts[piece[1:]] - ends[piece[:-1]]).max() < LONG_PAUSE
+
+
+def test_texts_are_found_by_their_recordings_names(tmp_path):
+    names = ["a.wav", "A.TXT", "b.mp3", "b.en.srt", "sub/c.flac", "sub/c.flac.txt", "d.wav"]
+    for name in [*names, "out/a.srt"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    paths = [tmp_path / name for name in names]
+    assert find_pairs(tmp_path, None, tmp_path / "out") == dict(
+        zip(paths[:6:2], paths[1::2], strict=True)
+    )
+    (tmp_path / "a.vtt").touch()
+    with pytest.raises(UserError, match="has several texts"):
+        find_pairs(tmp_path / "a.wav", None, tmp_path / "out")
+    with pytest.raises(UserError, match=r"no text for .*d\.wav"):
+        find_pairs(tmp_path / "d.wav", None, tmp_path / "out")
+
+
+def test_real_speech_becomes_a_corpus(real_data, tmp_path):
+    corpus, folder, out = real_data / "LJSpeech-1.1", tmp_path / "talks", tmp_path / "out"
+    rows = [line.split("|") for line in (corpus / "metadata.csv").read_text().splitlines()[3:8]]
+    clips = [read_audio(next(corpus.glob(f"wavs/{row[0]}.*")), 16000) for row in rows]
+    clips = [np.pad(clip, (0, 4000)) for clip in clips]
+    ends = np.cumsum([len(clip) for clip in clips]) / 16000
+    folder.mkdir()
+    soundfile.write(folder / "talk.flac", np.concatenate(clips), 16000)
+    foreign = "The quick brown fox jumps over 3 lazy dogs."
+    texts = [row[1] for row in rows]
+    (folder / "talk.txt").write_text("\n\n".join([*texts[:2], foreign, *texts[3:]]))
+    soundfile.write(folder / "wrong.wav", clips[-1], 16000)
+    (folder / "wrong.txt").write_text(foreign)
+
+    model = ["--checkpoint", "facebook/wav2vec2-base-960h", "--window", 20, "--overlap", 1]
+    output = refused(*NUNATAK, "align", *model, "--audio", folder, "--output-dir", out)
+    assert "wrong.txt does not belong to" in output and "1 of 2 recordings" in output
+    with (out / "segments.csv").open(newline="") as file:
+        segments = list(csv.DictReader(file))
+    assert " ".join(row["text"] for row in segments) == " ".join([*texts[:2], *texts[3:]])
+    assert "1455" in (out / "talk.srt").read_text()
+    for row in segments:
+        assert float(row["end"]) < ends[1] + 0.2 or float(row["start"]) > ends[2] - 0.3
+    listed = [line.split("\t") for line in (out / "left-out.tsv").read_text().splitlines()[1:]]
+    assert [row[1] for row in listed] == ["not spoken", "not written", "not aligned"]
+    assert listed[0][2::3] == ["5", foreign] and "FINE" not in listed[1][5]
+
+    flags = ["--corpus-dir", out / "segments.csv", "--work-dir", tmp_path / "work"]
+    run(ROOT / "egs/custom/ASR/prepare.sh", *flags, "--stop-stage", 1)
+    cuts = [cut for path in tmp_path.glob("work/data/fbank/*.gz") for cut in read_manifest(path)]
+    assert sorted(cut["id"] for cut in cuts) == [row["id"] for row in segments]
+
+    shutil.copy(out / "talk.srt", tmp_path / "talk.srt")
+    again = [*NUNATAK, "align", *model, "--audio", folder / "talk.flac", "--overwrite", "true"]
+    lost = refused(*again, "--text", tmp_path / "talk.srt", "--output-dir", tmp_path)
+    assert "would replace your text" in lost
