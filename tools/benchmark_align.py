@@ -106,6 +106,11 @@ def align(
     return Alignment(matching, words, powers, seconds, len(heard) * seconds, AlignConfig())
 
 
+def share_near(times: np.ndarray, pauses: np.ndarray) -> float:
+    low, high = pauses.searchsorted(times - TOLERANCE), pauses.searchsorted(times + TOLERANCE)
+    return float((low < high).mean())
+
+
 def accuracy(alignment: Alignment, text: list[Sentence], pauses: np.ndarray) -> str:
     kept = misplaced = 0
     for segment in alignment.segments:
@@ -117,12 +122,13 @@ def accuracy(alignment: Alignment, text: list[Sentence], pauses: np.ndarray) -> 
     spoken = np.flatnonzero(alignment.matching.starts >= 0).tolist()
     foreign = {n for n in (alignment.words[word].line - 1 for word in spoken) if not text[n].span}
     cuts = np.array([time for segment in alignment.segments for time in segment[1:3]])
-    is_near = pauses.searchsorted(cuts - TOLERANCE) < pauses.searchsorted(cuts + TOLERANCE, "right")
+    by_chance = share_near(np.arange(0, alignment.duration, 0.1), pauses)
     matching = sum(len(sentence.text.split()) for sentence in text if sentence.span)
     return (
         f"{kept / matching:.1%} of {matching} matching words kept, {misplaced} misplaced; "
-        f"{is_near.mean():.1%} of {len(cuts)} cuts at a pause; {len(foreign)} of "
-        f"{sum(not sentence.span for sentence in text)} foreign sentences have a word kept"
+        f"{share_near(cuts, pauses):.1%} of {len(cuts)} cuts at a pause ({by_chance:.0%} by "
+        f"chance); {len(foreign)} of {sum(not sentence.span for sentence in text)} foreign "
+        "sentences have a word kept"
     )
 
 

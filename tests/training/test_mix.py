@@ -23,7 +23,7 @@ def prepare(corpus, work, *flags):
     return run(CUSTOM / "prepare.sh", "--corpus-dir", corpus, "--work-dir", work, *flags)
 
 
-def cuts_of(work, part="*"):
+def cuts_of(work, part=""):
     return [c for p in sorted(work.glob(f"data/fbank/*_cuts_{part}*.gz")) for c in read_manifest(p)]
 
 

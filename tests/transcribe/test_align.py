@@ -234,7 +234,7 @@ def test_real_speech_becomes_a_corpus(real_data, tmp_path):
         assert float(row["end"]) < ends[1] + 0.2 or float(row["start"]) > ends[2] - 0.3
     listed = [line.split("\t") for line in (out / "left-out.tsv").read_text().splitlines()[1:]]
     assert [row[1] for row in listed] == ["not spoken", "not written", "not aligned"]
-    assert listed[0][2::3] == ["5", foreign] and "FINE" not in listed[1][5]
+    assert listed[0][2::3] == ["5", foreign] and "FINE TYPOGRAPHY" in listed[1][5]
 
     flags = ["--corpus-dir", out / "segments.csv", "--work-dir", tmp_path / "work"]
     run(ROOT / "egs/custom/ASR/prepare.sh", *flags, "--stop-stage", 1)

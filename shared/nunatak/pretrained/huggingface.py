@@ -63,7 +63,7 @@ def _download(name: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
-        raise UserError(f"to fetch {name} from Hugging Face: pip install transformers") from None
+        raise UserError(f"to fetch {name} from Hugging Face: pip install huggingface-hub") from None
     try:
         folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
         _architecture(folder)  # before any weights are fetched
@@ -104,7 +104,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
     except ImportError:
-        raise UserError("a Hugging Face model needs: pip install transformers") from None
+        raise UserError("a Hugging Face model needs: pip install safetensors") from None
     weights: dict[str, Tensor] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         try:

@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 HUGGING_FACE_LR = 1e-4
 _MOST_HUGGING_FACE_LR = 5e-4  # A config's rate above this is meant for training from scratch.
 # A wider Whisper takes a lower rate: this over its width, which is 384 for whisper-tiny.
-_WHISPER_LR_TIMES_WIDTH = 384 * 3e-4
-_WHISPER_HEAD_LR_SCALE = 10.0
+_WHISPER_LR_TIMES_WIDTH = 384 * 1.5e-4
+_WHISPER_HEAD_LR_SCALE = 30.0
 _MOST_WHISPER_WARMUP_STEPS = 200
 
 
@@ -137,6 +137,8 @@ def _for_whisper(settings: Settings, flags: Flags, width: int, has_new_heads: bo
             "--enable-musan true mixes stored features, and Whisper has others. Leave it out."
         )
     defaults: dict[str, Any] = {"enable_musan": False}
+    if settings[InitConfig].freeze_layers is None:
+        defaults["freeze_layers"] = 0  # These are the convolutions, which need no new learning.
     optimizer = settings[OptimizerConfig]
     if optimizer.optimizer != "scaled-adam":  # Its rates are on a scale of their own.
         if optimizer.lr > _MOST_HUGGING_FACE_LR:

@@ -17,9 +17,10 @@ REQUIRED = ("torch", "lhotse", "lilcom", "sentencepiece", "kaldialign", "kaldi-d
 OPTIONAL = {
     "k2": "lattices and n-best rescoring; see docs/graphs.md",
     "tokenizers": "Hugging Face tokenizer.json files",
-    "transformers": "Hugging Face models",
+    "transformers": "wav2vec 2.0 and its kin",
     "wandb": "Weights & Biases",
-    **dict.fromkeys(("onnx", "onnxruntime", "safetensors"), "export"),
+    **dict.fromkeys(("onnx", "onnxruntime"), "export"),
+    **dict.fromkeys(("huggingface-hub", "safetensors"), "Whisper and other models from the hub"),
 }
 
 
