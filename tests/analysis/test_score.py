@@ -28,7 +28,7 @@ FORMS = {
     ),
     "recogs": "".join(f"{k}:\tref=['no']\n{k}:\thyp={v.split()}\n" for k, v in TEXTS.items()),
     "ours": "".join(f"my clips/{k}.flac\t{v}\n" for k, v in TEXTS.items()),
-    "csv": 'ID,Text\na1,"Hello, world"\na2,\n,\n007,it\'s 1.50\n',
+    "csv": 'My system\n\nID,Text\na1,"Hello, world"\na2,\n,\n007,it\'s 1.50\n',
     "tsv": "".join(f"{k}\t{v}\n" for k, v in {"id": "text", **TEXTS}.items()),
 }
 
@@ -115,12 +115,14 @@ def test_the_p_value_is_that_of_all_swaps(seed):
 
 def test_runs_are_compared_and_scored_again(trained_copy, capsys, tmp_path):
     good, poor = trained_copy / "exp", trained_copy / "<i>poor"
-    assert train_here(trained_copy, "--exp-dir", poor, "--max-steps", 2) == 0
+    start = ["--init-from", good / "best-valid-error.pt", "--tokenizer", "char"]
+    assert train_here(trained_copy, "--exp-dir", poor, "--max-steps", 2, *start) == 0
     assert decode_here(trained_copy, "--exp-dir", poor, "--test-sets", "test-clean") == 0
     capsys.readouterr()
     assert compare.main([str(trained_copy), str(poor), "--output", str(tmp_path / "c.html")]) == 0
     output, page = capsys.readouterr().out, (tmp_path / "c.html").read_text()
     assert re.search(r"max-steps +none +2\n", output) and "\n  seed" not in output
+    assert re.search(r"init-from +none +\S*best-valid-error.pt\n", output)
     assert re.search(r"  B .* against A: \+.*p < 0.001: significantly worse", output)
     assert "dev-clean-2 (B decoded no set" in output
     assert page.count("<img") == 4 and "&lt;i&gt;poor" in page and "<i>" not in page

@@ -54,6 +54,16 @@ def test_transcripts_are_cut_filtered_and_never_held_out(tmp_path):
     }
 
 
+def test_no_way_of_saving_turns_a_models_label_into_an_ordinary_one(tmp_path):
+    (tmp_path / "a.wav").touch()
+    recased = line("a.wav", ("ONE", 0, 1, 1), text="One.")
+    (tmp_path / "heard.jsonl").write_text(f"# a comment\n{recased}")
+    assert [u.part for u in read(tmp_path / "heard.jsonl") if not u.fault] == [MODEL_LABELLED]
+    rows = "".join(f'{{"path": "a.wav", "text": "X", "id": {n}}}\n' for n in range(40))
+    (tmp_path / "heard.jsonl").write_text(rows + recased)
+    assert "a model's transcript is among other rows" in read(tmp_path / "heard.jsonl")[-1].fault
+
+
 def test_hours_on_one_line_and_nothing_sure(tmp_path):
     (tmp_path / "a.wav").touch()
     words = [("WORD", n / 2, n / 2 + 0.4, 0.85) for n in range(20_000)]

@@ -96,6 +96,15 @@ def test_what_does_not_match_is_left_out_and_shifts_nothing(tmp_path, monkeypatc
     assert " ".join(passage.passage for passage in listed) == unspoken
 
 
+def test_a_few_words_that_agree_by_chance_are_not_kept(tmp_path):
+    rng = random.Random(0)
+    first, last, said, foreign = sentences(rng, 4)
+    heard, _ = speak([first, f"{said} OF THE TOWN", last, "YES", first], rng)
+    words = written(tmp_path, "\n".join([first, f"{foreign} of the town", last, "Yes", first]))
+    lines = {words[word].line for run in aligned(heard, words).matching.runs() for word in run}
+    assert lines == {1, 3, 4, 5}
+
+
 def test_a_text_that_repeats_itself_is_followed_in_order(tmp_path):
     rng = random.Random(0)
     verse = sentences(rng, 6)
@@ -236,7 +245,7 @@ def test_real_speech_becomes_a_corpus(real_data, tmp_path):
     assert [row[1] for row in listed] == ["not spoken", "not written", "not aligned"]
     assert listed[0][2::3] == ["5", foreign] and "FINE TYPOGRAPHY" in listed[1][5]
 
-    flags = ["--corpus-dir", out / "segments.csv", "--work-dir", tmp_path / "work"]
+    flags = ["--corpus-dir", out, "--work-dir", tmp_path / "work"]
     run(ROOT / "egs/custom/ASR/prepare.sh", *flags, "--stop-stage", 1)
     cuts = [cut for path in tmp_path.glob("work/data/fbank/*.gz") for cut in read_manifest(path)]
     assert sorted(cut["id"] for cut in cuts) == [row["id"] for row in segments]

@@ -28,6 +28,7 @@ _CHARTS = {
     "Validation error rate (%)": ("valid_wer", "valid_cer"),
     "Learning rate": ("lr",),
 }
+_ERROR_KEYS = ("valid_wer", "valid_cer", "valid_averaged_wer", "valid_averaged_cer")
 
 
 class RunRecord(NamedTuple):
@@ -60,7 +61,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
             RunRecord(
                 letter=chr(ord("A") + number),
                 folder=folder,
-                settings=_settings(folder / "config.yaml"),
+                settings=_settings(folder),
                 metrics=read_records(folder / "metrics.jsonl"),
                 results=versions_by_key(folder),
             )
@@ -68,11 +69,13 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     return runs
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _settings(folder: Path) -> dict[str, Any]:
+    """The run's data and starting model, and then its config."""
+    inputs, path = dict(*read_records(folder / "inputs.json")[:1]), folder / "config.yaml"
     if not path.is_file():
-        return {}
+        return inputs
     try:
-        return dict(yaml.safe_load("\n".join(line for _, line in read_lines(path))))
+        return inputs | dict(yaml.safe_load("\n".join(line for _, line in read_lines(path))))
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(f"{path}: damaged ({describe(error)}). Restore or remove it.") from None
 
@@ -87,8 +90,8 @@ def _runs_table(runs: Sequence[RunRecord]) -> Table:
     rows = [["Run", "Folder", "Steps", "Best validation loss", "Best validation error"]]
     for run in runs:
         best = [
-            min((y for _, y in _curve(run, _CHARTS[title])), default=None)
-            for title in ("Validation loss", "Validation error rate (%)")
+            min((y for key in keys for _, y in _curve(run, [key])), default=None)
+            for keys in (["valid_loss"], _ERROR_KEYS)
         ]
         steps = str(run.metrics[-1]["step"]) if run.metrics else "-"
         figures = ["-" if value is None else f"{value:.4g}" for value in best]

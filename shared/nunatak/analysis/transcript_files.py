@@ -4,6 +4,7 @@ import ast
 import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.prepare.importers.detect import MAX_UTTERANCES
 from nunatak.prepare.importers.jsonl import MAX_TRANSCRIPT_CHARACTERS, NOT_JSON, json_objects
+from nunatak.prepare.importers.table import HEADER_LINES
 
 Side = Literal["ref", "hyp"]
 Line = tuple[int, str]
@@ -68,10 +70,10 @@ def _entries(path: Path, side: Side) -> Iterator[Entry]:
         )
     if _RECOGS.fullmatch(lines[0][1]):
         return _of_recogs(path, lines, side)
-    for delimiter in "\t,;":
-        header = next(csv.reader([lines[0][1][:1000]], delimiter=delimiter, skipinitialspace=True))
-        if _key(header, "id") and _key(header, side):
-            return _of_table(path, lines, delimiter, side)
+    for (place, (_, line)), delimiter in product(enumerate(lines[:HEADER_LINES]), "\t,;|"):
+        header = next(csv.reader([line[:1000]], delimiter=delimiter, skipinitialspace=True))
+        if _key(header, "id") and _key(header, side):  # Any lines above it are a title.
+            return _of_table(path, lines[place:], delimiter, side)
     if 2 * sum(bool(_TRN.fullmatch(line)) for _, line in lines) > len(lines):
         return _of_trn(path, lines)
     separator = "\t" if all("\t" in line for _, line in lines) else None

@@ -74,14 +74,14 @@ def main(argv: Sequence[str]) -> int:
             if len(pairs) == 1:
                 raise
             logger.error("error: %s", error)
-            left_out.append((name, "not aligned", None, None, None, str(error)))
+            left_out.append((text, "not aligned", None, None, None, str(error)))
             failures += 1
             continue
         for kind, content in formats.recording_files(alignment, name).items():
             write_own_file(folder, f"{name}.{kind}", content)
         segments += formats.segment_rows(alignment, name, audio)
-        left_out += [(name, *passage) for passage in passages]
-        print(f"{name}: {alignment.summary()}; {len(passages)} passages are left out.", flush=True)
+        left_out += [(text, *passage) for passage in passages]
+        logger.info("%s: %s; %d passages are left out.", name, alignment.summary(), len(passages))
     if failures < len(pairs):
         write_own_file(folder, SEGMENTS_NAME, as_table([formats.SEGMENT_COLUMNS, *segments], ","))
         write_own_file(folder, LEFT_OUT_NAME, as_table([formats.LEFT_OUT_COLUMNS, *left_out], "\t"))

@@ -17,7 +17,7 @@ from nunatak.batching.train_data import StepBatches, TrainData
 from nunatak.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize
 from nunatak.config import from_values
 from nunatak.errors import EXIT_UNFINISHED, UserError
-from nunatak.files import try_writing, write_text
+from nunatak.files import digest, json_line, try_writing, write_text
 from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.optim.optimizers import optimizer_name
 from nunatak.optim.schedules import Progress, Schedule
@@ -181,6 +181,7 @@ class Trainer:
                 data.report(self._folder)
                 with try_writing(self._folder / "config.yaml"):
                     write_text(self._folder / "config.yaml", run.settings.to_yaml())
+                    write_text(self._folder / "inputs.json", json_line(self._inputs()))
             batches_per_step = group.world_size * self._config.accum_grad
             task.step_seconds = batches_per_step * data.max_frames / data.frames_per_second
             check_memory(self._stepper, data)
@@ -192,6 +193,17 @@ class Trainer:
         self._monitor = Monitor(
             run, task.loss_weights, self._position.step, self._position.bad_streak
         )
+
+    def _inputs(self) -> dict[str, str | None]:
+        """What tells runs apart beyond their configs, for `nunatak compare`."""
+        start, data = self._run[InitConfig].init_from, self.data
+        hours = data.num_frames / data.frames_per_second / 3600
+        return {
+            "init-from": str(start if start.exists() else os.path.relpath(start))
+            if start
+            else None,
+            "training data": f"{data.num_cuts} cuts, {hours:.2f} h, {digest(data.identity())[:6]}",
+        }
 
     def _load(self, saved: tuple[dict[str, Any], Path] | None) -> None:
         """Restore a resumed run, or take over what --init-optimizer and --init-step ask for."""

@@ -53,6 +53,11 @@ def _spread_objects(
         row, position = row + text.count("\n", position, end), end
 
 
+def is_transcript(record: dict[str, Any]) -> bool:
+    """Tell whether `nunatak transcribe` wrote this object, whose text is then a model's."""
+    return record.keys() >= {"path", "words", "fallback"}
+
+
 def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
     objects = list(json_objects(path))
     names = list(dict.fromkeys(name for _, record in objects for name in record or ()))
@@ -63,6 +68,9 @@ def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
     def row(line: int, record: dict[str, Any] | None) -> Row:
         if record is None:
             return Row(line=line, cells={}, fault=NOT_JSON)
+        if is_transcript(record):
+            cause = "a model's transcript is among other rows; move it to a .jsonl file of its own"
+            return Row(line=line, cells={}, fault=cause)
         if columns["text"] not in record:  # This is not the same as a transcript of no words.
             return Row(line=line, cells={}, fault=f"the object has no {columns['text']}")
         cells = {name: record[name] for name in columns.values() if record.get(name) is not None}

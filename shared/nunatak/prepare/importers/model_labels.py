@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,27 @@ from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
 from nunatak.prepare.faults import ALSO_HELD_OUT
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.jsonl import MAX_TRANSCRIPT_CHARACTERS, NOT_JSON, json_objects
+from nunatak.prepare.importers.jsonl import (
+    MAX_TRANSCRIPT_CHARACTERS,
+    NOT_JSON,
+    is_transcript,
+    json_objects,
+)
 from nunatak.prepare.importers.paths import AudioFinder, faulty
+from nunatak.prepare.importers.table import HEADER_LINES
+from nunatak.text.asr_rules import normalize_text
 from nunatak.text.words import close_up
 
 logger = logging.getLogger(__name__)
 
 MAX_SECONDS = 15.0
-_KEYS = {"path", "text", "duration", "words"}
 
 
 def holds_transcripts(path: Path) -> bool:
     """Tell whether `nunatak transcribe --format jsonl` wrote this file."""
     with suppress(UserError):  # The error is raised again if the file is read as a table.
-        record = next(json_objects(path, MAX_TRANSCRIPT_CHARACTERS), (0, None))[1]
-        return record is not None and record.keys() >= {*_KEYS, "fallback"}
+        first = islice(json_objects(path, MAX_TRANSCRIPT_CHARACTERS), HEADER_LINES)
+        return any(record and is_transcript(record) for _, record in first)
     return False
 
 
@@ -45,8 +52,8 @@ def read_model_labels(paths: Sequence[Path], options: CorpusOptions) -> list[Utt
                 if record is None:
                     raise ValueError(NOT_JSON)
                 whole = Utterance("", "", find(record["path"]), record["text"], "", source)
-                written = "".join(record["text"].split())
-                if written == "".join(word["text"] for word in record["words"]):
+                heard = " ".join(word["text"] for word in record["words"])
+                if _letters(record["text"]) == _letters(heard):
                     found += list(_segments(whole, record, options.min_confidence))
                     seconds += float(record["duration"])
                 else:
@@ -66,6 +73,11 @@ def read_model_labels(paths: Sequence[Path], options: CorpusOptions) -> list[Utt
         f"{options.min_confidence:g}."
     )
     return found
+
+
+def _letters(text: str) -> str:
+    """A change of letter case, spaces or punctuation corrects nothing."""
+    return "".join(normalize_text(text, "upper", "remove").split())
 
 
 def _segments(whole: Utterance, record: dict[str, Any], least: float) -> Iterator[Utterance]:

@@ -71,7 +71,7 @@ class Aligner:
         foreign = [word for word in words if not self.speller.tokens(word.text)]
         if len(foreign) > (1 - _LEAST_WRITABLE_SHARE) * len(words):
             raise UserError(
-                f"{text}:{foreign[0].line}: the model cannot write {foreign[0].text[:40]!r}, nor "
-                f"{len(foreign)} of the {len(words)} words in all. Use a model for this language "
-                "and script, or spell out the numbers."
+                f"{text}:{foreign[0].line}: the model cannot write {len(foreign)} of the "
+                f"{len(words)} words, such as {foreign[0].text[:40]!r}. Use a model for this "
+                "language and script, or spell out the numbers."
             )

@@ -11,7 +11,7 @@ from nunatak.transcribe.subtitles import Cue, as_srt, as_vtt, make_cues
 from nunatak.transcribe.transcript import Transcript, Word
 
 SEGMENT_COLUMNS = ("id", "path", "start", "end", "text", "score", "unchecked")
-LEFT_OUT_COLUMNS = ("name", *LeftOut._fields)
+LEFT_OUT_COLUMNS = ("text_file", *LeftOut._fields)
 _MARK = r"[\p{P}\s--[%&#@§]]"
 _OUTER_PUNCTUATION = regex.compile(rf"^(?:(?![-.]\d){_MARK})+|{_MARK}+$", regex.V1)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nunatak.text.tokenizer import BLANK_ID
+from nunatak.text.words import count_unspaced_letters
 from nunatak.transcribe.align.anchors import find_anchors
 from nunatak.transcribe.align.heard import Heard
 from nunatak.transcribe.align.spelling import Speller
@@ -13,10 +14,13 @@ from nunatak.transcribe.align.text import WrittenWord
 from nunatak.transcribe.align.viterbi import best_path
 
 _STEP_FRAMES, _STEP_WORDS = 500, 50  # Anchors are used about this far apart.
-# One search takes at most so many frames and tokens, which need 200 MB.
+# One search takes at most so many frames and tokens, which need about 300 MB.
 _MOST_FRAMES, _MOST_TOKENS = 8000, 2500
 # A word may last so many seconds, and so many more for each of its signs.
 _WORD_SECONDS, _SIGN_SECONDS = 1.5, 0.5
+# Fewer signs than this match by chance where other text meets other speech. A letter of an unspaced
+# script counts as three.
+_TELLING_SIGNS = 15
 
 
 class Matching:
@@ -45,7 +49,10 @@ class Matching:
         for (word, frame), (next_word, next_frame) in itertools.pairwise(corners):
             self._match_stretch(range(word, next_word), range(frame, next_frame))
         self._place_wildcards()
-        self._drop_implausible(words, frame_seconds)
+        limits = _WORD_SECONDS + _SIGN_SECONDS * np.array([len(word.text) for word in words])
+        for word in np.flatnonzero((self.ends - self.starts) * frame_seconds > limits).tolist():
+            self.drop(range(word, word + 1))
+        self._drop_chance_matches(words)
 
     def drop(self, words: range) -> None:
         """Take these words for unspoken, and the speech that they were given for unwritten."""
@@ -121,14 +128,30 @@ class Matching:
             for word, frames in zip(group, np.split(speech, np.sort(gaps) + 1), strict=True):
                 self.starts[word], self.ends[word] = frames[0], frames[-1] + 1
 
-    def _drop_implausible(self, words: Sequence[WrittenWord], frame_seconds: float) -> None:
-        """Drop the words that last too long, and runs in which no word could be checked."""
-        limits = _WORD_SECONDS + _SIGN_SECONDS * np.array([len(word.text) for word in words])
-        for word in np.flatnonzero((self.ends - self.starts) * frame_seconds > limits).tolist():
-            self.drop(range(word, word + 1))
-        for run in self.runs():
-            if not self.sizes[run.start : run.stop].any():
+    def _drop_chance_matches(self, words: Sequence[WrittenWord]) -> None:
+        """Drop a short run amid other text and other speech, and a run's short end there."""
+
+        def is_short(passage: range) -> bool:
+            text = "".join(words[word].text for word in passage[:_TELLING_SIGNS])
+            return len(text) + 2 * count_unspaced_letters(text) < _TELLING_SIGNS
+
+        runs, unwritten = self.runs(), np.flatnonzero(self.is_unwritten)
+        firsts, lasts = [run[0] for run in runs], [run[-1] for run in runs]
+        # These two have an entry for the gap before each run, and one for the gap after the last.
+        has_text = np.subtract([*firsts, len(words)], [-1, *lasts]) > 1
+        has_speech = np.diff([0, *unwritten.searchsorted(self.starts[firsts]), len(unwritten)]) > 0
+        for place, run in enumerate(runs):
+            sides = slice(place, place + 2)
+            is_amid = has_text[sides].any() and has_speech[sides].any()
+            if (is_amid and is_short(run)) or not self.sizes[run].any():
                 self.drop(run)
+                continue
+            stops = [word for word in run[1:] if self._at_sentence[word]]
+            ends = [range(run.start, stops[0]), range(stops[-1], run.stop)] if stops else []
+            for side, end in enumerate(ends, place):
+                is_sentence = self._at_sentence[end.start] and self._at_sentence[end.stop]
+                if has_text[side] and has_speech[side] and is_short(end) and not is_sentence:
+                    self.drop(end)
 
 
 def _consecutive(numbers: np.ndarray, is_break: np.ndarray | bool = False) -> list[range]:
