@@ -95,6 +95,8 @@ def test_one_line_trains_decodes_and_exports_for_live_audio(work, corpus):
         16,
         450,
     )
+    longest = nunatak.Recognizer(work / "exp/best-valid-error.pt", chunk_size=8192)
+    assert longest._model.latency_ms == 8192 * 20 + 130  # Only a live chunk has a limit.
     clip = read_audio(next(corpus.glob("test-clean/**/*.flac")), 16000)
     theirs = open_sherpa(work / "exp/export", "encoder", is_live=True, int8=False)
     ours = nunatak.Recognizer(work / "exp/best-valid-error.pt").stream().accept(clip).text

@@ -93,7 +93,7 @@ def test_it_trains_resumes_decodes_and_exports(work, corpus, small_whisper, tmp_
     assert train_here(work, *flags) == 0
     assert same_weights(work / "exp", work / "unbroken")
     state = last_checkpoint(work / "exp")
-    assert state["tokenizer"]["type"] == "char" and state["settings"]["enable_spec_aug"]
+    assert state["tokenizer"]["type"] == "sentencepiece" and state["settings"]["enable_spec_aug"]
     rates = sorted({group["lr"] for group in state["optimizer"]["given"]})
     assert rates == pytest.approx([0.0001, 0.0001 * state["settings"]["head_lr_scale"]])
 
@@ -123,9 +123,9 @@ def test_defaults_and_other_heads(work, small_whisper, capsys):
     assert (settings["optimizer"], settings["warmup-steps"]) == ("adamw", 200)
     assert settings["head-lr-scale"] > 1
     heads = ["--use-transducer", "true", "--decoder-dim", 8, "--joiner-dim", 8]
-    more = ["--init-vocabulary", "new", "--device-features", "true", "--max-steps", 2]
+    more = ["--tokenizer", "char", "--device-features", "true", "--max-steps", 2]
     assert train_here(work, *start, *heads, *more) == 0
-    assert last_checkpoint(work / "exp")["tokenizer"]["type"] == "sentencepiece"
+    assert last_checkpoint(work / "exp")["tokenizer"]["type"] == "char"
 
 
 @pytest.mark.parametrize(

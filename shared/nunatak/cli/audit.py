@@ -98,7 +98,10 @@ def main(argv: Sequence[str]) -> int:
     shown = [
         row._asdict()
         | {"misfit": None if math.isinf(row.misfit) else row.misfit, "metric": model.task.metric}
-        | {"manifest": os.path.relpath(manifests.path(row.part), exp_dir), "of": len(ranked)}
+        | {
+            "manifest": os.path.relpath(manifests.path(row.part).resolve(), exp_dir.resolve()),
+            "of": len(ranked),
+        }
         for row in ranked[:_SHOWN_IN_REPORT]
     ]
     write_text(exp_dir / AUDIT_NAME, "".join(map(json_line, shown)))

@@ -19,7 +19,7 @@ from nunatak.config import Settings
 from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
 from nunatak.models.encoders.base import causal_encoder
-from nunatak.models.encoders.zipformer.config import UNLIMITED
+from nunatak.models.encoders.zipformer.config import MOST_LIVE_FRAMES, UNLIMITED
 from nunatak.models.layers import length_mask
 from nunatak.precision import PrecisionConfig
 from nunatak.tasks.asr import AsrTask
@@ -86,8 +86,9 @@ class AcousticModel:
         """How long a chunk's first sound waits for the audio that the encoder needs with it."""
         encoder = causal_encoder(self.task.model)
         assert encoder is not None
-        chunks = encoder.live_chunks(self.variant["chunk_size"], 0)
-        return (chunks.shift + chunks.lookahead) * 1000 // FRAMES_PER_SECOND
+        size = self.variant["chunk_size"]  # A simulated chunk may be longer than any live one.
+        chunks = encoder.live_chunks(min(size, MOST_LIVE_FRAMES), 0)
+        return (chunks.shift * size // chunks.size + chunks.lookahead) * 1000 // FRAMES_PER_SECOND
 
     def batch(self, recordings: Sequence[np.ndarray]) -> Batch:
         """A batch for `encode`, from mono samples at `sample_rate`."""

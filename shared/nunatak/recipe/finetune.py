@@ -23,8 +23,9 @@ from nunatak.run import Folders, Run
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.config import TokenizerConfig
 from nunatak.tasks.loading import load_task
-from nunatak.text.make_tokenizer import TrainingText
+from nunatak.text.make_tokenizer import TrainingText, named_tokenizer
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, Tokenizer, tokenizer_from_state
+from nunatak.text.words import has_unspaced
 from nunatak.training.config import InitConfig, TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ _MOST_HUGGING_FACE_LR = 5e-4  # A config's rate above this is meant for training
 _WHISPER_LR_TIMES_WIDTH = 384 * 1.5e-4
 _WHISPER_HEAD_LR_SCALE = 30.0
 _MOST_WHISPER_WARMUP_STEPS = 200
+_FEW_PIECES = 100
 
 
 def lacks_heads(state: dict[str, Any]) -> bool:
@@ -164,14 +166,22 @@ def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
     return settings
 
 
+def _few_tokens(text: TrainingText) -> Tokenizer:
+    """Tokens that an hour of speech can teach: a few pieces of an alphabet, or else characters."""
+    is_alphabet = len(text.characters) <= _FEW_PIECES // 2 and not has_unspaced(
+        "".join(text.characters)
+    )
+    return named_tokenizer(str(_FEW_PIECES) if is_alphabet else "char", text)
+
+
 def kept_tokenizer(run: Run, text: TrainingText) -> Tokenizer | None:
     """The starting model's tokenizer, if --init-vocabulary keeps it, or else its default."""
     if run.starting_model is None:
         return None
     state, choice = run.starting_model[0], run[InitConfig].init_vocabulary
     is_named = run[TokenizerConfig].tokenizer or run.folders.lang_dir
-    if lacks_heads(state):  # Characters need the least speech to learn.
-        return None if choice == "new" or is_named else text.char_tokenizer()
+    if lacks_heads(state):
+        return None if choice == "new" or is_named else _few_tokens(text)
     old = tokenizer_from_state(state["tokenizer"])
     if choice == "checkpoint":
         return old

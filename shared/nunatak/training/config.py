@@ -98,7 +98,7 @@ class InitConfig:
     init_vocabulary: Literal["auto", "checkpoint", "new"] = option(
         "auto",
         "Keep its tokens, or take stage 2's. auto keeps only a Hugging Face CTC model's, and gives "
-        "Whisper the text's characters.",
+        "Whisper a few of the text's own.",
     )
     init_optimizer: bool = option(False, "Keep its optimiser's state.")
     init_step: bool = option(False, "Keep its step count, and so skip the warm-up.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nunatak.config import flag, option
 from nunatak.errors import UserError
 
+MOST_LIVE_FRAMES = 4096  # This bounds a stream's chunk and its left context, and so its memory.
 UNLIMITED = -1  # As a chunk size or a left context, this means the whole utterance.
 OUTPUT_DOWNSAMPLING = 2  # The stacks pass on 50 frames a second, and the encoder gives out 25.
 # These options change no weight's shape, so a fine-tuning run may set them anew.

@@ -11,6 +11,7 @@ from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import AfterLayer, CausalEncoder, Chunks
 from nunatak.models.encoders.zipformer.attention import encode_distances
 from nunatak.models.encoders.zipformer.config import (
+    MOST_LIVE_FRAMES,
     OUTPUT_DOWNSAMPLING,
     UNLIMITED,
     ZipformerConfig,
@@ -30,8 +31,6 @@ from nunatak.models.encoders.zipformer.parts import Bypass, Downsample, upsample
 from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, rates_at
 from nunatak.models.layers import FeatureNorm, length_mask
-
-MOST_LIVE_FRAMES = 4096  # This bounds a stream's chunk and its left context, and so its memory.
 
 
 def _with_width(x: Tensor, dim: int) -> Tensor:
