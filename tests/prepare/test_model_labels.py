@@ -1,12 +1,13 @@
 """The output of `nunatak transcribe` as training data."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
-from helpers import NUNATAK, ROOT, run
+from helpers import NUNATAK, ROOT, cuts_by_epoch, run, train_here
 from nunatak.audio.io import read_audio
 from nunatak.data.corpus import MODEL_LABELLED
 from nunatak.data.cuts import cut_text, read_manifest
@@ -73,6 +74,19 @@ def test_hours_on_one_line_and_nothing_sure(tmp_path):
     assert all(2 < u.end - u.start <= 15 for u in found)
     with pytest.raises(UserError, match="Lower --min-confidence"):
         read(tmp_path / "heard.jsonl", min_confidence=0.9)
+
+
+def test_a_mix_leaves_out_a_models_labels_of_dev_audio(work, corpus, tmp_path):
+    dev, train = (str(next(corpus.glob(f"{part}*/*/*/*.flac"))) for part in ("dev", "train"))
+    word = ("OPEN", 0.3, 0.5, 1)
+    (tmp_path / "heard.jsonl").write_text(
+        line(dev, word, duration=0.9) + line(train, word, duration=0.9)
+    )
+    flags = ["--corpus-dir", tmp_path / "heard.jsonl", "--stop-stage", 1]
+    run(ROOT / "egs/custom/ASR/prepare.sh", "--work-dir", tmp_path / "heard", *flags)
+    assert train_here(work, "--mix", f"{tmp_path / 'heard'}:0.1", "--num-epochs", 1) == 0
+    mixed = {name for name in cuts_by_epoch(work / "exp")[1] if name.endswith("-00000000")}
+    assert mixed == {f"{Path(train).stem}-00000000"}
 
 
 def test_from_unlabelled_audio_to_marked_cuts(trained, tmp_path):

@@ -53,6 +53,7 @@ def encoder_of(name):
 @torch.no_grad()
 def test_the_real_encoder_gives_what_transformers_gives_on_30_seconds(speech, tmp_path):
     samples = np.resize(speech, 480_000)
+    samples[:-400] -= samples[:-400].mean()
     samples[-400:] = 0  # transformers mirrors the end of the 30 s, where we take silence.
     features = torch.from_numpy(WhisperFeatures().extract(samples))[None]
     gain = 10 ** ((1.5 - float(features.max()) / np.log(10)) / 2)
@@ -70,14 +71,14 @@ def test_the_real_encoder_gives_what_transformers_gives_on_30_seconds(speech, tm
 
 
 @torch.no_grad()
-def test_padding_and_gain_change_nothing_and_length_has_no_limit(small_whisper, speech):
+def test_padding_gain_and_offset_change_nothing_and_length_has_no_limit(small_whisper, speech):
     encoder, config = encoder_of(small_whisper), WhisperFeatures()
     clips = [np.resize(speech, size) for size in (500_000, 16_080, 7_919, 30)]
     counts = torch.tensor([len(clip) for clip in clips])
     padded = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, clips)], True, 0.3)
     together, lengths = encoder(*fbank(padded, counts, config))
     for row, clip in enumerate(clips):
-        features = torch.from_numpy(config.extract(clip * (0.25 if row < 3 else 1)))[None]
+        features = torch.from_numpy(config.extract((clip + 0.01) * (0.25 if row < 3 else 1)))[None]
         alone, _ = encoder(features, torch.tensor([features.size(1)]))
         assert alone.size(1) == lengths[row] == (config.num_frames(len(clip)) + 1) // 2
         assert torch.allclose(alone[0], together[row, : lengths[row]], atol=1e-3)

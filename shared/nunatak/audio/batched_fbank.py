@@ -68,7 +68,7 @@ def fbank(samples: Tensor, counts: Tensor, config: FeatureConfig) -> tuple[Tenso
     frames = ((counts + shift // 2) // shift).clamp(min=1)
     if isinstance(config, WhisperFeatures):
         is_real = torch.arange(samples.size(1), device=samples.device) < counts[:, None]
-        return whisper_log_mel(samples * is_real, config.num_mel_bins), frames
+        return whisper_log_mel(samples, config.num_mel_bins, is_real), frames
     # Alone, a cut is mirrored at its end. Here that end lies within the row.
     places = torch.arange(samples.size(1) + window, device=samples.device)
     ends = counts.clamp(min=window)[:, None]

@@ -54,12 +54,18 @@ def _matrices(bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(fourier).float().to(device), torch.tensor(mel).float().to(device)
 
 
-def whisper_log_mel(samples: Tensor, bins: int) -> Tensor:
+def whisper_log_mel(samples: Tensor, bins: int, is_real: Tensor | None = None) -> Tensor:
     """Map (rows, samples) to (rows, frames, bins). Frame t is centred on sample 160 t.
 
-    Silence follows the audio, as it does for Whisper, so padding with zeros changes no frame. There
-    are a few frames to spare. It uses only products and slices, so that it can be written as ONNX.
+    `is_real` marks the samples that are not padding. Silence follows those, as it does for Whisper,
+    and there are a few frames to spare. Their mean is taken out, as sherpa-onnx always does.
+    This uses only products and slices, so that it can be written as ONNX.
     """
+    weights = torch.ones_like(samples) if is_real is None else is_real.float()
+    mean = (samples * weights).sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True).clamp(
+        min=1
+    )
+    samples = (samples - mean) * weights
     fourier, mel = _matrices(bins, samples.device)
     padded = F.pad(samples, (0, _WINDOW + _HOP))
     padded = torch.cat([padded[:, 1 : _WINDOW // 2 + 1].flip(1), padded], dim=1)

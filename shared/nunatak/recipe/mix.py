@@ -1,5 +1,9 @@
 """train.py's --mix: further prepared corpora, each at a stated share of an epoch's audio."""
 
+import functools
+import logging
+import os
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,13 +12,16 @@ import numpy as np
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.batching.config import MixConfig, OnTheFlyConfig
 from nunatak.batching.planned_data import MAX_WEIGHT, Source
-from nunatak.data.corpus import AsrDataModule
+from nunatak.data.corpus import MODEL_LABELLED, AsrDataModule
+from nunatak.data.cuts import Cut, read_manifest
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.recipe.find import load_datamodule, recipe_of
 from nunatak.run import Run
 from nunatak.text.tokenizer import UNKNOWN_ID, Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _MOST_UNKNOWN_SHARE = 0.01
 
@@ -65,9 +72,42 @@ def open_mixed(run: Run, features: FeatureConfig, own: CutIndex) -> list[MixedCo
         name = "_".join(folder.parent.name.split() if folder.name == "ASR" else folder.name.split())
         if name in [corpus.name for corpus in corpora]:
             name += f"-{len(corpora) + 1}"
+        cuts = module.train_cuts(cuts)
+        if MODEL_LABELLED in train:
+            cuts = _without_held_out_audio(cuts, run, name)
         valid_cuts = CutIndex([manifests.path(part) for part in valid]) if valid else None
-        corpora.append(MixedCorpus(work, name, share, module.train_cuts(cuts), valid_cuts))
+        corpora.append(MixedCorpus(work, name, share, cuts, valid_cuts))
     return corpora
+
+
+def _without_held_out_audio(cuts: CutIndex, run: Run, name: str) -> CutIndex:
+    """A folder that was transcribed whole may well have held the run's own dev and test audio."""
+    real_path = functools.cache(os.path.realpath)
+
+    def files(cut: Cut) -> list[str]:
+        return [real_path(each["source"]) for each in cut.get("recording", {}).get("sources", ())]
+
+    manifests, held_out = run.folders.cuts(run.data_module), defaultdict(list)
+    for part in (part for part in manifests.parts() if not part.startswith("train")):
+        for cut in read_manifest(manifests.path(part)):
+            for file in files(cut):
+                held_out[file].append((cut["start"], cut["start"] + cut["duration"]))
+
+    def is_apart(cut: Cut) -> bool:
+        spans = (span for file in files(cut) for span in held_out.get(file, ()))
+        return all(
+            end <= cut["start"] or cut["start"] + cut["duration"] <= start for start, end in spans
+        )
+
+    kept = cuts.filter(is_apart)
+    if not len(kept):
+        raise UserError(f"--mix: all the audio of {name} is in this run's dev or test. Drop it.")
+    if len(kept) < len(cuts):
+        logger.warning(
+            f"{len(cuts) - len(kept)} cuts of {name} are left out, since this run's dev or test "
+            "holds their audio."
+        )
+    return kept
 
 
 def mixed_sources(own: Sequence[Source], corpora: Sequence[MixedCorpus]) -> list[Source]:
