@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.cli.own_files import recording_names, refuse_foreign_files, write_own_file
 from nunatak.config import Parser, Settings, flag, option
 from nunatak.errors import UserError
 from nunatak.files import as_table
 from nunatak.logs import log_to_terminal
 from nunatak.startup import heavy_imports
 from nunatak.transcribe.config import ALIGNER_GROUPS
+from nunatak.transcribe.own_files import recording_names, refuse_foreign_files, write_own_file
 
 logger = logging.getLogger(__name__)
 

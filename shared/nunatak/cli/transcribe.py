@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from nunatak.cli.own_files import recording_names, refuse_foreign_files, write_own_file
 from nunatak.config import Parser, flag, from_values, option
 from nunatak.errors import UserError, user_message
 from nunatak.logs import log_to_terminal, progress_bar
 from nunatak.startup import heavy_imports
 from nunatak.transcribe.config import PAUSE_SECONDS, RECOGNIZER_GROUPS
+from nunatak.transcribe.own_files import recording_names, refuse_foreign_files, write_own_file
 from nunatak.transcribe.transcript import Transcript
 
 logger = logging.getLogger(__name__)

@@ -17,8 +17,9 @@ from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, count_inner_vocabularies
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
-from nunatak.recipe.finetune import kept_tokenizer, lacks_heads
+from nunatak.recipe.finetune import kept_tokenizer
 from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
+from nunatak.recipe.whisper_defaults import lacks_heads
 from nunatak.run import Run
 from nunatak.tasks.config import LossConfig, TokenizerConfig
 from nunatak.tasks.tts import TextFacts

@@ -13,35 +13,30 @@ from nunatak.checkpoints.file import load_checkpoint, load_weights
 from nunatak.config import Settings, as_text, flag, from_values
 from nunatak.errors import UserError
 from nunatak.models.asr.model import AsrModel
-from nunatak.models.config import INNER_CTC_MODELS, TRANSDUCER_SIZES, HeadsConfig
+from nunatak.models.config import TRANSDUCER_SIZES, HeadsConfig
 from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
-from nunatak.optim.config import OptimizerConfig, ScheduleConfig
+from nunatak.optim.config import OptimizerConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.pretrained.transfer import freeze, shared_tokens, transfer_weights
 from nunatak.recipe.flags import Flags
+from nunatak.recipe.whisper_defaults import (
+    MOST_FINE_TUNING_LR,
+    few_tokens,
+    free_head_options,
+    lacks_heads,
+    with_whisper_defaults,
+)
 from nunatak.run import Folders, Run
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.config import TokenizerConfig
 from nunatak.tasks.loading import load_task
-from nunatak.text.make_tokenizer import TrainingText, named_tokenizer
+from nunatak.text.make_tokenizer import TrainingText
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, Tokenizer, tokenizer_from_state
-from nunatak.text.words import has_unspaced
 from nunatak.training.config import InitConfig, TrainConfig
 
 logger = logging.getLogger(__name__)
 
 HUGGING_FACE_LR = 1e-4
-_MOST_HUGGING_FACE_LR = 5e-4  # A config's rate above this is meant for training from scratch.
-# A wider Whisper takes a lower rate: this over its width, which is 384 for whisper-tiny.
-_WHISPER_LR_TIMES_WIDTH = 384 * 1.5e-4
-_WHISPER_HEAD_LR_SCALE = 30.0
-_MOST_WHISPER_WARMUP_STEPS = 200
-_FEW_PIECES = 100
-
-
-def lacks_heads(state: dict[str, Any]) -> bool:
-    """True for an encoder alone, as Whisper's is. The flags then choose its heads and tokens."""
-    return state.get("task") == "encoder"
 
 
 def load_starting_model(name: Path) -> tuple[dict[str, Any], Path]:
@@ -76,7 +71,7 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
     if not (takes_samples or shape.get("att_rate")):  # A decoder that is added may have any depth.
         free.add("num_decoder_layers")
     if lacks_heads(state):
-        free |= _free_head_options(settings, config)
+        free |= free_head_options(settings, config)
     elif "encoder" in state:  # Heads may come and go on any encoder.
         free |= {"use_transducer", "use_ctc"}
         if not shape["use_transducer"]:  # A transducer that is added has the config's sizes.
@@ -111,45 +106,10 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
         shape["optimizer"] = state["settings"].get("optimizer", "adamw")
     settings = settings.updated(shape)
     if encoder["name"] == "whisper":
-        return _for_whisper(settings, flags, encoder["settings"]["dim"], lacks_heads(state))
+        return with_whisper_defaults(
+            settings, flags, encoder["settings"]["dim"], lacks_heads(state)
+        )
     return _without_filterbanks(settings, flags) if takes_samples else settings
-
-
-def _free_head_options(settings: Settings, config: InitConfig) -> set[str]:
-    """The model flags that a run may set when it puts new heads on an encoder."""
-    heads = settings[HeadsConfig]
-    if heads.model not in ("ctc", *INNER_CTC_MODELS):
-        raise UserError(
-            f"--model {heads.model} has its own encoder, so it cannot use that of "
-            f"{config.init_from}. Use --model ctc."
-        )
-    if config.init_vocabulary == "checkpoint":
-        raise UserError(
-            f"only the encoder of {config.init_from} is used, and that has no tokens. Leave out "
-            "--init-vocabulary."
-        )
-    inner = ["inter_tokenizers"] if heads.model == "hc_ctc" else []
-    return {*heads.options_in_use, *inner}
-
-
-def _for_whisper(settings: Settings, flags: Flags, width: int, has_new_heads: bool) -> Settings:
-    """Replace the rates of a config that is meant for training from scratch. Flags still win."""
-    if flags.get("enable_musan"):
-        raise UserError(
-            "--enable-musan true mixes stored features, and Whisper has others. Leave it out."
-        )
-    defaults: dict[str, Any] = {"enable_musan": False}
-    if settings[InitConfig].freeze_layers is None:
-        defaults["freeze_layers"] = 0  # These are the convolutions, which need no new learning.
-    optimizer = settings[OptimizerConfig]
-    if optimizer.optimizer != "scaled-adam":  # Its rates are on a scale of their own.
-        if optimizer.lr > _MOST_HUGGING_FACE_LR:
-            defaults["lr"] = round(_WHISPER_LR_TIMES_WIDTH / width, 6)
-        if has_new_heads and optimizer.head_lr_scale == 1:
-            defaults["head_lr_scale"] = _WHISPER_HEAD_LR_SCALE
-    warmup = settings[ScheduleConfig].warmup_steps
-    defaults["warmup_steps"] = min(warmup, _MOST_WHISPER_WARMUP_STEPS)
-    return settings.updated({name: v for name, v in defaults.items() if name not in flags})
 
 
 def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
@@ -161,17 +121,9 @@ def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
         ):
             raise UserError(f"{flag(name)} does not apply to a Hugging Face model. Leave it out.")
     settings = settings.updated(dict.fromkeys(unused, False) | {"join_seconds": None})
-    if "lr" not in flags and settings[OptimizerConfig].lr > _MOST_HUGGING_FACE_LR:
+    if "lr" not in flags and settings[OptimizerConfig].lr > MOST_FINE_TUNING_LR:
         return settings.updated({"lr": HUGGING_FACE_LR})
     return settings
-
-
-def _few_tokens(text: TrainingText) -> Tokenizer:
-    """Tokens that an hour of speech can teach: a few pieces of an alphabet, or else characters."""
-    is_alphabet = len(text.characters) <= _FEW_PIECES // 2 and not has_unspaced(
-        "".join(text.characters)
-    )
-    return named_tokenizer(str(_FEW_PIECES) if is_alphabet else "char", text)
 
 
 def kept_tokenizer(run: Run, text: TrainingText) -> Tokenizer | None:
@@ -181,7 +133,7 @@ def kept_tokenizer(run: Run, text: TrainingText) -> Tokenizer | None:
     state, choice = run.starting_model[0], run[InitConfig].init_vocabulary
     is_named = run[TokenizerConfig].tokenizer or run.folders.lang_dir
     if lacks_heads(state):
-        return None if choice == "new" or is_named else _few_tokens(text)
+        return None if choice == "new" or is_named else few_tokens(text)
     old = tokenizer_from_state(state["tokenizer"])
     if choice == "checkpoint":
         return old

@@ -56,8 +56,10 @@ class Matching:
 
     def drop(self, words: range) -> None:
         """Take these words for unspoken, and the speech that they were given for unwritten."""
-        frames = slice(self.starts[words.start], self.ends[words.stop - 1])
-        self.is_unwritten[frames] = self.is_speech[frames]
+        self._clear(words, range(self.starts[words[0]], self.ends[words[-1]]))
+
+    def _clear(self, words: range, frames: range) -> None:
+        self.is_unwritten[frames.start : frames.stop] = self.is_speech[frames.start : frames.stop]
         self.starts[words.start : words.stop] = self.ends[words.start : words.stop] = -1
 
     def runs(self) -> list[range]:
@@ -77,21 +79,19 @@ class Matching:
                 spoken = self._match(some_words, some_frames)
                 if (some_words, some_frames) == (words, frames):
                     return
-                # Words near the search's inner edge may lack their speech, so they are done again.
-                word = spoken[len(spoken) * (3 if from_start else 1) // 4] if spoken else 0
-                frame = self.starts[word]
-                if len(spoken) < _STEP_WORDS:
+                if len(spoken) < _STEP_WORDS:  # The matching passage ends within this search.
                     if spoken and from_start:
-                        word, frame = spoken[-1] + 1, self.ends[spoken[-1]]
-                        words, frames = range(word, words.stop), range(frame, frames.stop)
+                        words = range(spoken[-1] + 1, words.stop)
+                        frames = range(self.ends[spoken[-1]], frames.stop)
                     break
+                # Words near the search's inner edge may lack their speech, so they are done again.
+                word = spoken[len(spoken) * (3 if from_start else 1) // 4]
+                frame = self.starts[word]
                 if from_start:
                     words, frames = range(word, words.stop), range(frame, frames.stop)
                 else:
                     words, frames = range(words.start, word), range(frames.start, frame)
-                self.starts[words.start : words.stop] = self.ends[words.start : words.stop] = -1
-                rows = slice(frames.start, frames.stop)
-                self.is_unwritten[rows] = self.is_speech[rows]
+                self._clear(words, frames)
 
     def _within_limits(self, words: range, frames: range, from_start: bool) -> tuple[range, range]:
         before = self._tokens_before
