@@ -71,7 +71,8 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
 
 def _settings(folder: Path) -> dict[str, Any]:
     """The run's data and starting model, and then its config."""
-    inputs, path = dict(*read_records(folder / "inputs.json")[:1]), folder / "config.yaml"
+    inputs: dict[str, Any] = next(iter(read_records(folder / "inputs.json")), {})
+    path = folder / "config.yaml"
     if not path.is_file():
         return inputs
     try:
