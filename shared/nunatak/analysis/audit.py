@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class Audited(NamedTuple):
 
 def _spelling(cuts: CutIndex, tokenizer: Tokenizer, checkpoint: Path) -> Callable[[str], list[int]]:
     """Return a function from a label to its tokens, in whichever letter case the model knows."""
-    sample = [text for text, _ in zip(cuts.texts(), range(_TEXTS_SAMPLED), strict=False)]
+    sample = list(islice(cuts.texts(), _TEXTS_SAMPLED))
 
     def unknown_share(case: Any) -> float:
         tokens = [t for text in sample for t in tokenizer.encode(change_case(text, case))]

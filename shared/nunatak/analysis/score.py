@@ -13,7 +13,7 @@ from nunatak.text.scoring import Metric, Scored, align, scoring_units
 
 logger = logging.getLogger(__name__)
 
-# Aligning two texts takes memory for the product of their lengths, which is 1.6 GB at this limit.
+# Aligning two texts takes memory for the product of their lengths, so those have a limit.
 MAX_UNITS = 20_000
 _IDS_SHOWN = 10
 

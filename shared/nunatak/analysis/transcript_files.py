@@ -13,10 +13,9 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.prepare.importers.detect import MAX_UTTERANCES
 from nunatak.prepare.importers.jsonl import MAX_TRANSCRIPT_CHARACTERS, NOT_JSON, json_objects
-from nunatak.prepare.importers.table import HEADER_LINES
+from nunatak.prepare.importers.table import HEADER_LINES, Line
 
 Side = Literal["ref", "hyp"]
-Line = tuple[int, str]
 Entry = tuple[int, str, str]  # This is a line's number, an utterance's id and its text.
 
 _RECOGS = re.compile(r"(.+?):\s+(ref|hyp|timestamp_\w+)=(.*)")

@@ -178,7 +178,7 @@ class PlannedData:
             marks.append(np.zeros(len(cuts), bool))
             if share < 1:
                 order = rng.permutation(len(cuts))
-                held = np.cumsum([0, *cuts.frames[order].tolist()])
+                held = np.pad(cuts.frames[order], (1, 0)).cumsum(dtype=np.int64)
                 marks[-1][order[abs(held - share * held[-1]).argmin() :]] = True
         return np.concatenate(marks)
 

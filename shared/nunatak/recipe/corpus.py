@@ -67,8 +67,10 @@ class AsrCorpus(_Corpus):
         if run.starting_model:
             self.features = features_from_state(run.starting_model[0]["features"])
         self._mixed = open_mixed(run, self.features, self.train_cuts)
-        cuts = CutIndex.join([self.train_cuts, *(corpus.cuts for corpus in self._mixed)])
-        self._text = TrainingText(cuts.texts, len(cuts))
+        indexes = [self.train_cuts, *(corpus.cuts for corpus in self._mixed)]
+        self._text = TrainingText(
+            lambda: (text for index in indexes for text in index.texts()), sum(map(len, indexes))
+        )
 
     def train_sources(self) -> list[Source]:
         """The training cuts that the data module keeps, weighted by --passes-per-epoch.

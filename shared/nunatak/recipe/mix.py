@@ -1,10 +1,8 @@
 """train.py's --mix: further prepared corpora, each at a stated share of an epoch's audio."""
 
-import functools
 import logging
-import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from nunatak.batching.config import MixConfig, OnTheFlyConfig
 from nunatak.batching.planned_data import MAX_WEIGHT, Source
 from nunatak.data.corpus import MODEL_LABELLED, AsrDataModule
 from nunatak.data.cuts import Cut, read_manifest
+from nunatak.data.held_out import HeldOutAudio
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
@@ -80,26 +79,20 @@ def open_mixed(run: Run, features: FeatureConfig, own: CutIndex) -> list[MixedCo
     return corpora
 
 
+def _stretches(cut: Cut) -> Iterator[tuple[Path, float, float]]:
+    """Each of the cut's audio files, with the cut's start and end in it."""
+    for source in cut.get("recording", {}).get("sources", ()):
+        yield Path(source["source"]), cut["start"], cut["start"] + cut["duration"]
+
+
 def _without_held_out_audio(cuts: CutIndex, run: Run, name: str) -> CutIndex:
     """A folder that was transcribed whole may well have held the run's own dev and test audio."""
-    real_path = functools.cache(os.path.realpath)
-
-    def files(cut: Cut) -> list[str]:
-        return [real_path(each["source"]) for each in cut.get("recording", {}).get("sources", ())]
-
-    manifests, held_out = run.folders.cuts(run.data_module), defaultdict(list)
+    manifests, held_out = run.folders.cuts(run.data_module), HeldOutAudio()
     for part in (part for part in manifests.parts() if not part.startswith("train")):
         for cut in read_manifest(manifests.path(part)):
-            for file in files(cut):
-                held_out[file].append((cut["start"], cut["start"] + cut["duration"]))
-
-    def is_apart(cut: Cut) -> bool:
-        spans = (span for file in files(cut) for span in held_out.get(file, ()))
-        return all(
-            end <= cut["start"] or cut["start"] + cut["duration"] <= start for start, end in spans
-        )
-
-    kept = cuts.filter(is_apart)
+            for stretch in _stretches(cut):
+                held_out.add(*stretch)
+    kept = cuts.filter(lambda cut: not any(held_out.overlaps(*each) for each in _stretches(cut)))
     if not len(kept):
         raise UserError(f"--mix: all the audio of {name} is in this run's dev or test. Drop it.")
     if len(kept) < len(cuts):

@@ -33,7 +33,7 @@ def _chart(title: str, metrics: Sequence[dict[str, Any]]) -> str | None:
     legends = dict(_CHARTS[title])
     for key in sorted({key for record in metrics for key in record if "/" in key}):
         figure, _, corpus = key.partition("/")
-        if figure in legends and "averaged" not in figure:
+        if figure in legends:
             legends[key] = f"{legends[figure]} on {corpus}"
     curves = {
         legend: [(m["step"], m[key]) for m in metrics if m.get(key) is not None]

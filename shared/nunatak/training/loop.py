@@ -197,11 +197,11 @@ class Trainer:
     def _inputs(self) -> dict[str, str | None]:
         """What tells runs apart beyond their configs, for `nunatak compare`."""
         start, data = self._run[InitConfig].init_from, self.data
+        if start and not start.exists():  # This is a model's name, which its flag made absolute.
+            start = Path(os.path.relpath(start))
         hours = data.num_frames / data.frames_per_second / 3600
         return {
-            "init-from": str(start if start.exists() else os.path.relpath(start))
-            if start
-            else None,
+            "init-from": str(start) if start else None,
             "training data": f"{data.num_cuts} cuts, {hours:.2f} h, {digest(data.identity())[:6]}",
         }
 

@@ -41,12 +41,14 @@ def validate(
     If any rank is asked to stop meanwhile, all return None, so that the run can save at once.
     """
     plain = _score(stepper, batches(), group, "valid")
+    if plain is None:
+        return None
     for name, other_batches in others.items():
-        other = plain and _score(stepper, other_batches(), group, "valid")
-        if plain is None or other is None:
+        other = _score(stepper, other_batches(), group, "valid")
+        if other is None:
             return None
         plain.figures.update({f"{key}/{name}": value for key, value in other.figures.items()})
-    if plain is None or average is None or average.count < 2:
+    if average is None or average.count < 2:
         return plain
     with average.applied():
         averaged = _score(stepper, batches(), group, "valid_averaged")

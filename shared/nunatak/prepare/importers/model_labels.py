@@ -1,8 +1,6 @@
 """The JSONL of `nunatak transcribe` as training data: cut at pauses, and kept where it is sure."""
 
 import logging
-import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -13,6 +11,7 @@ import numpy as np
 
 from nunatak.audio.pauses import MARGIN, cut_at_pauses
 from nunatak.data.corpus import MODEL_LABELLED, Utterance
+from nunatak.data.held_out import HeldOutAudio
 from nunatak.errors import UserError
 from nunatak.prepare.faults import ALSO_HELD_OUT
 from nunatak.prepare.importers.config import CorpusOptions
@@ -102,16 +101,12 @@ def apart_from_held_out(utterances: Sequence[Utterance]) -> list[Utterance]:
     """Leave out the model's labels of any audio that dev or test holds too."""
     if not any(utterance.part == MODEL_LABELLED for utterance in utterances):
         return list(utterances)
-    held_out = defaultdict(list)
+    held_out = HeldOutAudio()
     for u in utterances:
         if not (u.part.startswith("train") or u.in_shar):
-            held_out[os.path.realpath(u.audio)].append((u.start, u.end or np.inf))
+            held_out.add(u.audio, u.start, u.end)
 
-    def overlaps(u: Utterance) -> bool:
-        spans = held_out.get(os.path.realpath(u.audio), ())
-        return any(start < (u.end or np.inf) and u.start < end for start, end in spans)
+    def is_leak(u: Utterance) -> bool:
+        return u.part == MODEL_LABELLED and held_out.overlaps(u.audio, u.start, u.end)
 
-    return [
-        u._replace(fault=ALSO_HELD_OUT) if u.part == MODEL_LABELLED and overlaps(u) else u
-        for u in utterances
-    ]
+    return [u._replace(fault=ALSO_HELD_OUT) if is_leak(u) else u for u in utterances]

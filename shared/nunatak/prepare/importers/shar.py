@@ -3,15 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.data.shar import STORAGE, index_members
 from nunatak.prepare.importers.jsonl import NOT_JSON, json_objects
-from nunatak.prepare.importers.lhotse_manifests import MALFORMED, is_model_labelled
+from nunatak.prepare.importers.lhotse_manifests import MALFORMED, Record, is_model_labelled
 from nunatak.prepare.importers.paths import faulty
-
-Record = dict[str, Any]
 
 _CUTS = re.compile(r"cuts(\.\d+)?\.jsonl(\.gz)?")
 _FIELDS = ("recording", "features")

@@ -59,7 +59,8 @@ class Alignment:
             self._is_busy[start:end] = True
         self._spoken_starts = matching.starts[matching.starts >= 0]
         self._spoken_ends = matching.ends[matching.starts >= 0]
-        self._unwritten = np.flatnonzero(matching.is_unwritten)
+        self._unwritten_starts = np.flatnonzero(matching.is_unwritten)
+        self._unwritten_ends = self._unwritten_starts + 1
 
         found = [each for run in matching.runs() for each in self._segments(run, config)]
         self.segments = []
@@ -100,10 +101,10 @@ class Alignment:
         """The pause before each of the words, and the one after the last."""
         starts, ends = self.matching.starts[run], self.matching.ends[run]
         earlier, later = [0], [len(self._is_busy)]
-        for frames in (self._spoken_ends, self._unwritten + 1):
+        for frames in (self._spoken_ends, self._unwritten_ends):
             place = frames.searchsorted(starts[0], "right")
             earlier += frames[max(0, place - 1) : place].tolist()
-        for frames in (self._spoken_starts, self._unwritten):
+        for frames in (self._spoken_starts, self._unwritten_starts):
             later += frames[frames.searchsorted(ends[-1]) :][:1].tolist()
         lows, highs = [max(earlier), *ends.tolist()], [*starts.tolist(), min(later)]
         return list(map(self._pause, lows, highs))

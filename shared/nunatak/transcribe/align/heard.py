@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nunatak.audio.windows import Window, file_windows
+from nunatak.decoding.labels import FLOOR
 from nunatak.decoding.search import Search
 from nunatak.errors import UserError
 from nunatak.logs import progress_bar
@@ -36,7 +37,7 @@ class Heard:
         """Join stretches of (frames, vocabulary). `is_silent` marks the tokens without a sound."""
         parts, silent = [], torch.from_numpy(is_silent)
         for log_probs in stretches:
-            log_probs = log_probs.float().nan_to_num(-1e4, 0, -1e4)
+            log_probs = log_probs.float().nan_to_num(FLOOR, 0, FLOOR)
             scores, tokens = log_probs.topk(min(_TOKENS_KEPT, log_probs.size(1)))
             blanks = log_probs[:, silent.to(log_probs.device)].amax(dim=1)
             own = tokens.int(), (scores[:, :1] - scores).half(), (scores[:, 0] - blanks).half()
