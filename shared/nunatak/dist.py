@@ -42,6 +42,7 @@ class Placement:
     address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
     launcher_has_store: bool = False  # If this is false, rank 0 listens on the port.
+    on_one_machine: bool = False  # The ranks then listen on the loopback interface only.
 
 
 def environment_number(name: str, default: int) -> int:
@@ -86,18 +87,21 @@ def find_placement(port: int | None = None, local_rank: int | None = None) -> Pl
             address=address or "127.0.0.1",
             port=environment_number("MASTER_PORT", port or DEFAULT_PORT),
             launcher_has_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            on_one_machine=not address,
         )
     elif _slurm_tasks() > 1:
         # Jobs that share a node need different ports, below the range that the kernel hands out.
         job, step = environment_number("SLURM_JOB_ID", 0), environment_number("SLURM_STEP_ID", 0)
         job_port = 15000 + (16 * job + step) % 15000
+        on_one_machine = not address and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
         placement = Placement(
             launcher="Slurm",
             rank=environment_number("SLURM_PROCID", 0),
             world_size=_slurm_tasks(),
             local_rank=environment_number("SLURM_LOCALID", 0),
-            address=address or _slurm_first_node(),
+            address="127.0.0.1" if on_one_machine else address or _slurm_first_node(),
             port=environment_number("MASTER_PORT", port or job_port),
+            on_one_machine=on_one_machine,
         )
     else:
         return None
@@ -187,7 +191,7 @@ def _gloo_interface(placement: Placement, store: distributed.Store) -> str | Non
     """
     own = _address_towards(placement.address)
     store.set(f"address/{placement.rank}", own)
-    if not own.startswith("127.") or placement.launcher == "spawn":
+    if not own.startswith("127.") or placement.on_one_machine:
         return _interface_with(own)
     for rank in range(placement.world_size):
         other = store.get(f"address/{rank}").decode()
@@ -239,6 +243,7 @@ def setup_dist(
             address=os.environ.get("MASTER_ADDR", "127.0.0.1"),
             port=environment_number("MASTER_PORT", master_port or DEFAULT_PORT),
             launcher_has_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            on_one_machine="MASTER_ADDR" not in os.environ,
         )
     timeout = distributed.default_pg_timeout.total_seconds()
     device = pick_device(placement)
@@ -252,17 +257,23 @@ def open_store(
 ) -> distributed.TCPStore:
     """Connect to the run's key-value store. Rank 0 serves it, unless the launcher does."""
     serves = placement.rank == 0 and not placement.launcher_has_store
+    port, listener = placement.port, None
     try:
+        if serves and placement.on_one_machine:
+            # TCPStore has no authentication, and by itself it listens on every interface.
+            server = socket.create_server((placement.address, port))
+            port, listener = server.getsockname()[1], server.detach()
         return distributed.TCPStore(
             placement.address,
-            placement.port,
+            port,
             placement.world_size if wait_for_all else None,
             is_master=serves,
             timeout=timedelta(seconds=timeout),
             wait_for_workers=wait_for_all,
             multi_tenant=True,
+            master_listen_fd=listener,
         )
-    except distributed.DistNetworkError as error:
+    except (OSError, distributed.DistNetworkError) as error:
         if serves and "in use" in str(error):
             raise UserError(
                 f"port {placement.port} is in use on this node. Set MASTER_PORT to a free port, "

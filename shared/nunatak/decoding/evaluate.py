@@ -63,15 +63,13 @@ def evaluate(run: Run) -> int:
         facts |= {"its search settings or files": identity}
         facts |= {"its cuts": [index.fingerprint for index in cuts.values()]}
         group.check_agreement(facts)
-        # A model from elsewhere may write by another text rule than the references follow.
-        may_differ = module.is_users_own or model.task.features.takes_samples
         sets = SetDecoder(
             search=search,
             group=group,
             loader=run[LoaderConfig],
             batch_size=config.batch_size,
             on_the_fly=run[OnTheFlyConfig].computes_features,
-            normalize=module.normalize if may_differ else str,
+            normalize=module.normalize,
         )
         tuning = _tune(sets, {part: cuts[part] for part in dev}, module.metric, config)
         others = identity | _other_settings(run)

@@ -53,7 +53,7 @@ class SetDecoder:
     loader: LoaderConfig
     batch_size: int | None = None
     on_the_fly: bool = False
-    normalize: Callable[[str], str] = str  # applied to a hypothesis before it is scored
+    normalize: Callable[[str], str] = str  # the recipe's text rule, for references and hypotheses
 
     def decode(self, name: str, cuts: CutIndex) -> list[Decoded]:
         """Decode every cut once. Every rank gets all the results, in the order of their ids."""
@@ -94,7 +94,9 @@ class SetDecoder:
                 if batch.unreadable:  # a score without it would be wrong
                     raise UserError(batch.unreadable[0])
                 outputs = model.encode(batch, self.search.reads)
-                yield EncodedBatch(ids=batch.ids, references=batch.texts, outputs=outputs)
+                # Another toolkit may have prepared the cuts, by another rule.
+                references = list(map(self.normalize, batch.texts))
+                yield EncodedBatch(ids=batch.ids, references=references, outputs=outputs)
                 bar.update(len(batch.ids))
 
     def _pool(self, batches: Iterable[EncodedBatch]) -> Iterator[EncodedBatch]:

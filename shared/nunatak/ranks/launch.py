@@ -89,7 +89,9 @@ def _spawn(work: Work, config: LaunchConfig, stops_cleanly: bool) -> int:
     dist.check_gpu_count(config.world_size, config.device)
     log_to_terminal()
     port = dist.environment_number("MASTER_PORT", config.master_port or 0)
-    placement = dist.Placement(launcher="spawn", world_size=config.world_size, port=port)
+    placement = dist.Placement(
+        launcher="spawn", world_size=config.world_size, port=port, on_one_machine=True
+    )
     try:
         store = dist.open_store(placement, config.dist_timeout)
     except UserError:
