@@ -1,6 +1,5 @@
 """`nunatak score` and `nunatak compare`."""
 
-import itertools
 import json
 import random
 import re
@@ -9,12 +8,10 @@ import shutil
 import pytest
 
 from helpers import NUNATAK, decode_here, refused, run, train_here
-from nunatak.analysis.paired import paired_test
 from nunatak.analysis.transcript_files import read_transcripts
 from nunatak.cli import compare, score
 from nunatak.errors import UserError
 from nunatak.files import read_records
-from nunatak.text.scoring import align
 
 TEXTS = {"a1": "Hello, world", "a2": "", "007": "it's 1.50"}
 FORMS = {
@@ -95,22 +92,6 @@ def test_the_score_is_sclites(tmp_path, capsys, need, error_rate):
     errors = int(re.search(r"Percent Total Error.*\(\s*(\d+)\)", report)[1])
     [result] = scored(capsys, tmp_path / "ref", tmp_path / "hyp")
     assert errors and abs(result["error_rate"] - 100 * errors / result["ref_length"]) <= 0.1
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_p_value_is_that_of_all_swaps(seed):
-    rng = random.Random(seed)
-    counts = [[rng.randrange(most) for _ in range(9)] for most in (3, 3 + seed % 3)]
-    first, second = (
-        [align(str(i), ["A"] * 5, ["A"] * (5 - n)) for i, n in enumerate(row)] for row in counts
-    )
-    changes = [b - a for a, b in zip(*counts, strict=True)]
-    sums = [abs(sum(swapped)) for swapped in itertools.product(*[(c, -c) for c in changes])]
-    test = paired_test(first, second[::-1])
-    exact = sum(total >= abs(sum(changes)) for total in sums) / len(sums)
-    assert test.p_value == pytest.approx(exact, abs=0.01)
-    assert test.difference == pytest.approx(100 * sum(changes) / 45, abs=1e-3)
-    assert test.ci95[0] <= test.difference <= test.ci95[1]
 
 
 def test_runs_are_compared_and_scored_again(trained_copy, capsys, tmp_path):

@@ -5,9 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nunatak.text.scoring import Scored, resampled_interval
+from nunatak.text.scoring import (
+    Scored,
+    bootstrap_interval,
+    count_speakers,
+    speaker_blocks,
+    with_speakers,
+)
 
 SIGNIFICANCE_LEVEL = 0.05
+MIN_BLOCKS = 6  # Five speakers who all favour one system give p = 2 / 2**5, which is above that.
 _SHUFFLES = 100_000
 
 
@@ -16,38 +23,55 @@ class PairedTest(NamedTuple):
 
     difference: float  # This and its interval are in points of error rate.
     ci95: tuple[float, float]
-    p_value: float
+    p_value: float | None  # None withholds the verdict: there are too few speakers or utterances.
     better: int  # The second has fewer errors in so many utterances.
     worse: int
+    speakers: int | None  # None if they are unknown, so that utterances count as independent.
 
     @property
-    def is_significant(self) -> bool:
-        return self.p_value < SIGNIFICANCE_LEVEL
+    def is_significant(self) -> bool | None:
+        return None if self.p_value is None else self.p_value < SIGNIFICANCE_LEVEL
 
     def __str__(self) -> str:
+        change = f"{self.difference:+.2f} points"
+        if self.p_value is None:
+            lack = f"speakers and the set has {self.speakers}" if self.speakers else "utterances"
+            return f"{change}: no verdict, since a test needs {MIN_BLOCKS} {lack}"
         verdict = "significantly better" if self.difference < 0 else "significantly worse"
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
+        over = f"{self.speakers} speakers" if self.speakers else "utterances, speakers unknown"
         return (
-            f"{self.difference:+.2f} points (95% interval {self.ci95[0]:+.2f} to "
-            f"{self.ci95[1]:+.2f}), {p_value}: "
-            f"{verdict if self.is_significant else 'no significant difference'}"
+            f"{change} (95% interval {self.ci95[0]:+.2f} to {self.ci95[1]:+.2f} over {over}), "
+            f"{p_value}: {verdict if self.is_significant else 'no significant difference'}"
         )
 
 
 def paired_test(first: Sequence[Scored], second: Sequence[Scored]) -> PairedTest:
-    """A two-sided permutation test, in which each utterance's two results swap places at random."""
+    """A two-sided permutation test, in which each speaker's two results swap places at random.
+
+    The speakers are those of `second`, or of `first` if only that knows any.
+    """
+    if count_speakers(second) is None and count_speakers(first) is not None:
+        second = with_speakers(second, {s.id: s.speaker for s in first if s.speaker})
     before = {utterance.id: utterance.errors for utterance in first}
     changes = np.array([utterance.errors - before[utterance.id] for utterance in second])
-    lengths = np.array([len(utterance.reference) for utterance in second])
+    by_block = np.bincount(speaker_blocks(second), changes).astype(int)
+    low, high = bootstrap_interval(second, changes)
+    length = sum(len(utterance.reference) for utterance in second)
+    return PairedTest(
+        difference=round(float(100 * changes.sum() / max(1, length)), 4),
+        ci95=(round(low, 4), round(high, 4)),
+        p_value=_p_value(by_block) if len(by_block) >= MIN_BLOCKS else None,
+        better=int((changes < 0).sum()),
+        worse=int((changes > 0).sum()),
+        speakers=count_speakers(second),
+    )
+
+
+def _p_value(changes: np.ndarray) -> float:
+    """How often the changes sum to as much as they do, when each takes a random sign."""
     rng, totals = np.random.default_rng(0), np.zeros(_SHUFFLES, int)
     for size, count in zip(*np.unique(abs(changes), return_counts=True), strict=True):
         totals += size * (2 * rng.binomial(count, 0.5, _SHUFFLES) - count)
     as_large = np.count_nonzero(abs(totals) >= abs(changes.sum()))
-    low, high = resampled_interval(changes, lengths)
-    return PairedTest(
-        difference=round(float(100 * changes.sum() / max(1, lengths.sum())), 4),
-        ci95=(round(low, 4), round(high, 4)),
-        p_value=round(float((as_large + 1) / (_SHUFFLES + 1)), 5),
-        better=int((changes < 0).sum()),
-        worse=int((changes > 0).sum()),
-    )
+    return round(float((as_large + 1) / (_SHUFFLES + 1)), 5)

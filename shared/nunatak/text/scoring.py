@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ class Scored:
     reference: list[str]
     hypothesis: list[str]
     pairs: list[Pair]
+    speaker: str | None = None
 
     @property
     def errors(self) -> int:
@@ -51,19 +52,57 @@ def error_rate(scored: Sequence[Scored]) -> float:
     return 100 * sum(s.errors for s in scored) / max(1, sum(len(s.reference) for s in scored))
 
 
+def with_speakers(scored: Sequence[Scored], speakers: Mapping[str, str]) -> list[Scored]:
+    """`speakers` maps an utterance's id to its speaker, and may lack some."""
+    return [replace(s, speaker=speakers.get(s.id) or None) for s in scored]
+
+
+def count_speakers(scored: Sequence[Scored]) -> int | None:
+    """None if no speaker is known. Otherwise, an utterance without one counts as a speaker."""
+    return int(speaker_blocks(scored).max()) + 1 if any(s.speaker for s in scored) else None
+
+
+def speaker_blocks(scored: Sequence[Scored]) -> np.ndarray:
+    """Number each utterance by its speaker. One whose speaker is unknown has its own number."""
+    numbers: dict[str | int, int] = {}
+    return np.array(
+        [numbers.setdefault(s.speaker or row, len(numbers)) for row, s in enumerate(scored)]
+    )
+
+
 def confidence_interval(scored: Sequence[Scored]) -> tuple[float, float]:
-    """Return the central 95 % of the error rate, over sets of utterances drawn with replacement."""
-    return resampled_interval(*np.array([(s.errors, len(s.reference)) for s in scored]).T)
+    """Return the 95 % interval of the error rate."""
+    low, high = bootstrap_interval(scored, np.array([s.errors for s in scored]))
+    return max(0.0, low), high
 
 
-def resampled_interval(errors: np.ndarray, lengths: np.ndarray) -> tuple[float, float]:
-    """The same interval, from a count of errors and a length for each utterance."""
-    counts = np.stack([errors, lengths])
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(counts.shape[1], size=counts.shape[1]) for _ in range(_RESAMPLES))
+def bootstrap_interval(scored: Sequence[Scored], errors: np.ndarray) -> tuple[float, float]:
+    """The 95 % interval of `errors`, a count for each utterance, per 100 reference words.
+
+    A speaker's errors are correlated, so whole speakers are drawn (Liu and Peng, "Statistical
+    Testing on ASR Performance via Blockwise Bootstrap", 2020). Of one speaker, utterances are.
+    """
+    from scipy.special import ndtri, stdtrit  # Commands import this module to print their help.
+
+    counts, blocks = np.array([errors, [len(s.reference) for s in scored]]), speaker_blocks(scored)
+    if blocks.any():
+        counts = np.array([np.bincount(blocks, row) for row in counts])
+    size, rng = counts.shape[1], np.random.default_rng(0)
+    draws = (rng.integers(size, size=size) for _ in range(_RESAMPLES))
     errors, lengths = np.array([counts.take(rows, axis=1).sum(axis=1) for rows in draws]).T
-    low, high = np.percentile(100 * errors / np.maximum(lengths, 1), [2.5, 97.5]).tolist()
+    rates = 100 * errors / np.maximum(lengths, 1)
+    rate = 100 * counts[0].sum() / max(1, counts[1].sum())
+    # Percentiles of few blocks lie too close together. This widens them as Student's t does.
+    widening = (
+        (size / (size - 1)) ** 0.5 * stdtrit(size - 1, 0.975) / ndtri(0.975) if size > 1 else 1
+    )
+    low, high = (rate + widening * (np.percentile(rates, [2.5, 97.5]) - rate)).tolist()
     return low, high
+
+
+def interval_text(ci95: Sequence[float], speakers: int | None) -> str:
+    over = {None: "", 1: " for its one speaker"}.get(speakers, f" over {speakers} speakers")
+    return "95% interval {:.2f} to {:.2f}".format(*ci95) + over
 
 
 def error_kinds(scored: Sequence[Scored]) -> dict[str, int]:
@@ -84,6 +123,7 @@ def summary(scored: Sequence[Scored], metric: Metric) -> dict[str, Any]:
         "errors": sum(utterance.errors for utterance in scored),
         "ref_length": sum(len(utterance.reference) for utterance in scored),
         "utterances": len(scored),
+        "speakers": count_speakers(scored),
         "references": references_hash(scored),
     }
 
