@@ -53,7 +53,7 @@ def refuse_foreign_files(folder: Path, names: Sequence[str], command: str) -> No
 
 def write_own_file(folder: Path, name: str, text: str) -> None:
     data = text.encode(errors="surrogateescape")  # A name keeps its bytes, in any locale.
-    with atomic_write(folder / name) as file:
+    with atomic_write(folder / name, overwrite=True) as file:
         # The entry comes first, so that an interruption leaves no file without one.
         with (folder / LEDGER_NAME).open("a") as ledger:
             print(json.dumps(_ledger_entry(name, data)), file=ledger)

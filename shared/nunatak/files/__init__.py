@@ -1,10 +1,11 @@
-"""Reading text as people save it, and writing files that a crash cannot leave half written."""
+"""Reading text as people save it, and writing files whole, and never over a user's."""
 
 import bz2
 import codecs
 import csv
 import errno
 import fcntl
+import filecmp
 import gzip
 import hashlib
 import io
@@ -21,6 +22,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from nunatak.errors import UserError, describe
+from nunatak.files.ownership import cache_folder as cache_folder
+from nunatak.files.ownership import is_foreign, is_growing, record, refuse_foreign
 
 MAX_LINE_CHARACTERS = 1_000_000
 _JSON_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
@@ -89,16 +92,16 @@ def read_records(path: Path) -> list[dict[str, Any]]:
     records = []
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:
-            record = json.loads(line)
+            parsed = json.loads(line)
         except ValueError:
             continue
-        if isinstance(record, dict):
-            records.append(record)
+        if isinstance(parsed, dict):
+            records.append(parsed)
     return records
 
 
-def json_line(record: dict[str, Any]) -> str:
-    return json.dumps(record, ensure_ascii=False) + "\n"
+def json_line(values: dict[str, Any]) -> str:
+    return json.dumps(values, ensure_ascii=False) + "\n"
 
 
 def as_table(rows: Iterable[Iterable[object]], delimiter: str) -> str:
@@ -114,11 +117,6 @@ def as_table(rows: Iterable[Iterable[object]], delimiter: str) -> str:
     return text.getvalue()
 
 
-def cache_folder(name: str) -> Path:
-    """The folder `name` in the user's cache, for files that can be made again. It may not exist."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nunatak" / name
-
-
 @contextmanager
 def writing_to(path: Path | str) -> Iterator[None]:
     """Put `path` on an OSError that names no file, as the error for a full disk does not."""
@@ -131,16 +129,39 @@ def writing_to(path: Path | str) -> Iterator[None]:
         raise
 
 
+def sync(path: Path) -> None:
+    """Make a file's content, or the renames in a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with writing_to(path):
+            os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Open a binary file that appears at `path` complete and synced to disk, or not at all."""
+def atomic_write(path: Path, *, by: str = "", overwrite: bool = False) -> Iterator[IO[bytes]]:
+    """Open a binary file that appears at `path` complete and synced to disk, or not at all.
+
+    A file that is not ours raises `ForeignFile`, unless the user has asked to `overwrite` it, or it
+    holds the very same bytes. `ownership` explains `by`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with writing_to(path), temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        with writing_to(path):
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if not overwrite and is_foreign(path, by):
+                if path.is_file() and filecmp.cmp(path, temporary, shallow=False):
+                    return
+                refuse_foreign([path], by=by)
+            record(path, temporary, by)
         temporary.replace(path)
     except OSError as error:
         if error.filename == str(temporary):
@@ -148,20 +169,26 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        with writing_to(path):
-            os.fsync(folder)  # makes the rename survive a power cut
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(folder)
+    sync(path.parent)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode())
+def write_text(path: Path, text: str, *, by: str = "", overwrite: bool = False) -> None:
+    with atomic_write(path, by=by, overwrite=overwrite) as file:
+        file.write(text.encode(errors="surrogateescape"))  # A name keeps its bytes, in any locale.
+
+
+def append_text(path: Path, text: str) -> None:
+    """Add to a log of ours, or begin it."""
+    refuse_foreign([path])
+    is_new = not (path.exists() and path.stat().st_size)
+    if is_new:
+        write_text(path, text)
+    with writing_to(path):
+        if is_new or not is_growing(path):
+            record(path, path, grows=True)
+        if not is_new:
+            with path.open("ab") as file:
+                file.write(text.encode(errors="surrogateescape"))
 
 
 @contextmanager
@@ -175,7 +202,7 @@ def try_writing(path: Path) -> Iterator[None]:
 
 def remove_unfinished_writes(folder: Path) -> None:
     """Delete what a killed `atomic_write` left. Call it only while holding the folder's lock."""
-    for path in folder.glob(".*.tmp"):
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
         path.unlink(missing_ok=True)
 
 

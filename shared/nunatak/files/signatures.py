@@ -1,0 +1,178 @@
+"""Recognises nunatak's files by their content, where no ledger lists them.
+
+Checkpoints and manifests always say who wrote them. For the other kinds this is a migration:
+releases up to format 2 kept no ledger, so their files are known by what only they put in them.
+"""
+
+import json
+import re
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import yaml
+
+_END_BYTES = 16_384
+# A gzip header with no name, date or system, which neither lhotse nor the gzip program writes.
+_MANIFEST_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
+
+
+def _head(path: Path) -> bytes:
+    with suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
+        return file.read(_END_BYTES)
+    return b""
+
+
+def _tail(path: Path) -> bytes:
+    with suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _END_BYTES))
+        return file.read()
+    return b""
+
+
+def _checkpoint_keys(path: Path) -> set[str] | None:
+    """Which of the telling keys a file of torch.save's holds. None if it is damaged."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            name = next((n for n in archive.namelist() if n.endswith("/data.pkl")), None)
+            pickled = archive.read(name) if name else b""
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return None
+    keys = ("format_version", "model", "identity", "averaged")
+    return {key for key in keys if b"X%c\0\0\0%b" % (len(key), key.encode()) in pickled}
+
+
+def _is_checkpoint(path: Path, by: str) -> bool:
+    keys = _checkpoint_keys(path)
+    if keys is None:
+        return not by and _head(path)[30:].startswith(b"archive/data.pkl")
+    is_trained = bool(keys & {"identity", "averaged"})
+    return keys >= {"format_version", "model"} and not (by and is_trained)
+
+
+def has_signature(path: Path, by: str, content: Path | None = None) -> bool:
+    """True for the kinds of file that need no ledger. `content` stands in for a future `path`."""
+    content = content or path
+    if path.suffix == ".pt":
+        return by in ("", "import-icefall") and _is_checkpoint(content, by)
+    if path.name.endswith(".jsonl.gz"):
+        return not by and _head(content).startswith(_MANIFEST_HEADER)
+    if path.name == "prepare.conf":  # The shell writes it, and users may edit it.
+        return not by and re.search(rb"(?m)^recipe=", _head(content)) is not None
+    return False
+
+
+def _begins(pattern: bytes) -> Callable[[Path], bool]:
+    return lambda path: re.match(pattern, _head(path), re.DOTALL) is not None
+
+
+def _stamped_size(path: Path, stamp: str) -> int | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads(path.with_name(stamp).read_bytes())["outputs"][path.name])
+    return None
+
+
+def _is_stamped(path: Path) -> bool:
+    stamps = ".tokens.done", f".{path.name}.done"
+    return path.stat().st_size in (_stamped_size(path, stamp) for stamp in stamps)
+
+
+def _is_feature_archive(path: Path) -> bool:
+    size = _stamped_size(path, f".{path.stem}.done")
+    if size is None:  # Stage 1 was interrupted at this shard.
+        return path.with_name(f".{path.stem}.lock").exists()
+    return size == path.stat().st_size
+
+
+def _is_run_config(path: Path) -> bool:
+    """A dump of all settings, with no comment, in a folder that has been trained in."""
+    if not any(path.with_name(name).exists() for name in ("metrics.jsonl", "inputs.json")):
+        return False
+    with suppress(yaml.YAMLError, UnicodeError, TypeError):
+        values = yaml.safe_load(text := path.read_text(encoding="utf-8"))
+        dump = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=False)
+        return dump == text and {"max-bad-steps", "log-cut-ids", "dist-timeout"} <= set(values)
+    return False
+
+
+def _is_listed_result(path: Path) -> bool:
+    name = json.dumps(re.sub("^errs-", "recogs-", path.name), ensure_ascii=False)
+    results = path.with_name("results.jsonl")
+    return results.is_file() and name.encode(errors="surrogateescape") in results.read_bytes()
+
+
+def _is_spoken_set(path: Path) -> bool:
+    listing = path.parent.with_name(path.parent.name.removesuffix("-true") + ".jsonl")
+    name = f'"{path.parent.name}/{path.name}"'
+    return listing.is_file() and name.encode(errors="surrogateescape") in listing.read_bytes()
+
+
+def _is_exported_model(path: Path) -> bool:
+    if path.suffix == ".safetensors":
+        return _head(path)[8:].startswith(b'{"__metadata__":{"nunatak":')
+    if path.name.startswith(("decoder", "joiner")):
+        has_sizes = re.search(rb"\n\nvocab_size\x12.{2,12}\n\x0ccontext_size", _tail(path), re.S)
+        return has_sizes is not None and _is_exported_model(path.with_name("encoder.onnx"))
+    facts = rb"\n\x0carchitecture\x12.*\n\x0bsample_rate\x12.*\n\x0bfeature_dim\x12"
+    return re.search(facts, _tail(path), re.DOTALL) is not None
+
+
+def _is_exported_tokens(path: Path) -> bool:
+    models = "model.onnx", "encoder.onnx", "model.safetensors"
+    return any(_is_exported_model(path.with_name(name)) for name in models)
+
+
+_is_page = _begins(rb"<!doctype html>\n.*\n<style>\n  body \{ font: 15px/1.45 [^\n]* #1c2530;")
+
+# By command, the ends of the paths that the releases wrote, each with its test.
+_RELEASED: dict[str, dict[str, Callable[[Path], bool]]] = {
+    "": {
+        "*_parts.json": _begins(rb'\{"parts": (null|\[.*\])\}\n\Z'),
+        "*_left_out.tsv": _begins(rb"([^\t\n]+\t){3}[^\n]+\n"),
+        "*_summary.txt": _begins(rb"part +cuts +hours  shortest"),
+        "feats-*.lca": _is_feature_archive,
+        "lang.json": _begins(rb'\{"lang_dir": "[^"]*"\}\n\Z'),
+        "lang_*/*": _is_stamped,
+        "lm/lm.json": _begins(rb'\{(\}|"first": )'),
+        "lm/*-gram.arpa": _is_stamped,
+        "train.json": _begins(rb'\{"recipe": .*"runs": '),
+        "data/train.yaml": lambda path: b'"kept": {"' in _head(path.with_suffix(".json")),
+        "config.yaml": _is_run_config,
+        "inputs.json": _begins(rb'\{"init-from": '),
+        "metrics.jsonl": _begins(rb'\{"step": \d+, "epoch": [^\n]*"(audio_s_per_s|valid_loss)"'),
+        "media.jsonl": _begins(rb'\{"step": \d+, "epoch": \d+, "items": '),
+        "media/step-*": lambda path: path.name.encode() in _tail(path.parent.with_suffix(".jsonl")),
+        "cuts-rank-*.jsonl": _begins(rb'\{"step": '),
+        "mix.jsonl": _begins(rb'\{"name": "[^\n]*", "share": [^\n]*, "dev": \['),
+        "left-out.tsv": _begins(rb"[^\t\n]+\t[0-9.e+]+ s\ttoo (short|long)"),
+        "profile/trace-rank-*": lambda path: True,
+        "results.jsonl": _begins(rb'\{"set": "[^\n]*"checkpoint": [^\n]*"rtfx": '),
+        "recogs-*.txt": _is_listed_result,
+        "errs-*.txt": _is_listed_result,
+        "nbest-*.jsonl": _is_listed_result,
+        "?er-summary-*.txt": lambda path: (
+            _begins(rb"settings\t.ER\n")(path) and path.with_name("results.jsonl").is_file()
+        ),
+        "audit.tsv": _begins(rb"id\tpart\tmisfit\tlabel\theard\n"),
+        "*.htm*": _is_page,
+        "synthesis/*.jsonl": _begins(rb'\{"id": [^\n]*"true_seconds": '),
+        "*.wav": _is_spoken_set,
+    },
+    "export": {
+        "tokens.txt": _is_exported_tokens,
+        "*.onnx": _is_exported_model,
+        "model.safetensors": _is_exported_model,
+    },
+    "import-icefall": {"*": lambda path: _is_checkpoint(path, "import-icefall")},
+}
+
+
+def is_from_release(path: Path, by: str) -> bool:
+    """True if the file `path` looks as a release without ledgers wrote it."""
+    place = f"{path.absolute().parent.name}/{path.name}"
+    return any(
+        fnmatchcase(place if "/" in pattern else path.name, pattern) and test(path)
+        for pattern, test in _RELEASED.get(by, {}).items()
+    )
