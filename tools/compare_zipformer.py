@@ -2,9 +2,13 @@
 """Compare our Zipformer with the one in an icefall checkout, whose code is imported and run.
 
   tools/compare_zipformer.py CHECKOUT outputs
+  tools/compare_zipformer.py CHECKOUT gradients
+  tools/compare_zipformer.py CHECKOUT cost
   tools/compare_zipformer.py CHECKOUT train --work-dir W --encoder zipformer [FLAGS]
 
 `outputs` imports random weights of the medium size, and compares the outputs on single utterances.
+`gradients` compares a training step's, with Balancer and Whiten applied everywhere, at three points
+of their schedules. `cost` measures our step with and without them.
 `train` is LibriSpeech's train.py with icefall's encoder in place of ours. The same flags then give
 both encoders the same cuts, steps and optimiser.
 """
@@ -16,6 +20,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from icefall_gradients import compare_gradients, measure_cost
 from icefall_zipformer import IcefallZipformer
 
 import nunatak
@@ -99,7 +104,7 @@ def build(checkout: Path, run: nunatak.Run) -> nunatak.Trainer:
 
 
 def main() -> None:
-    if len(sys.argv) < 3 or sys.argv[2] not in ("outputs", "train"):
+    if len(sys.argv) < 3 or sys.argv[2] not in ("outputs", "gradients", "cost", "train"):
         print(__doc__)
         sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
     checkout = Path(sys.argv[1]).resolve()
@@ -107,10 +112,23 @@ def main() -> None:
         module = load_datamodule(find_recipe("librispeech"))
         nunatak.train_main(module, __doc__, sys.argv[3:], build=functools.partial(build, checkout))
     causal = ZipformerConfig(causal=True, chunk_size=(16,), left_context_frames=(64,))
-    with tempfile.TemporaryDirectory() as folder:
-        found = [compare_outputs(checkout, c, Path(folder)) for c in (ZipformerConfig(), causal)]
+    if sys.argv[2] == "cost":
+        measure_cost()
+        return
+    if sys.argv[2] == "gradients":
+        cases = (
+            (ZipformerConfig(), 0),
+            (replace(causal, tail_frames=0), 3000),
+            (ZipformerConfig(), 30_000),
+        )
+        found = [compare_gradients(checkout, *case) for case in cases]
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            found = [
+                compare_outputs(checkout, c, Path(folder)) for c in (ZipformerConfig(), causal)
+            ]
     if not max(found) < TOLERANCE:
-        sys.exit(f"error: the outputs differ by more than {TOLERANCE}.")
+        sys.exit(f"error: the {sys.argv[2]} differ by more than {TOLERANCE}.")
 
 
 if __name__ == "__main__":

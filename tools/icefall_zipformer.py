@@ -25,7 +25,7 @@ from nunatak.models.encoders.zipformer.config import PER_STACK, ZipformerConfig
 from nunatak.models.layers import length_mask
 
 RECIPE = "egs/librispeech/ASR/zipformer"
-MODULES = ("encoder_interface", "scaling", "subsampling", "zipformer", "optim")
+MODULES = ("encoder_interface", "scaling", "subsampling", "zipformer", "decoder", "optim")
 _SCHEDULE_STEPS = 20_000  # icefall's regularisers relax over so many steps.
 
 

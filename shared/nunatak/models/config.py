@@ -113,6 +113,9 @@ class HeadsConfig(_AttentionConfig):
         0.0, "The weight of an attention decoder's loss; 0 builds none.", at_least=0, at_most=0.99
     )
     num_decoder_layers: int = option(6, "The number of layers in that decoder.", at_least=0)
+    ctc_dropout: float = option(
+        0.0, "The dropout rate before the CTC output.", at_least=0, at_most=0.9
+    )
     inter_layers: tuple[int, ...] = option(
         (), "The layers, from 1, with an inner CTC loss. The default is evenly spaced.", at_least=1
     )
@@ -173,6 +176,8 @@ class HeadsConfig(_AttentionConfig):
         names = ["model", "use_transducer", "use_ctc"]
         if self.use_transducer:
             names += TRANSDUCER_SIZES
+        if self.has_ctc:
+            names += ["ctc_dropout"]
         if self.model not in PLAIN_MODELS:
             names += ["att_rate", "num_decoder_layers"]
         if self.has_decoder:

@@ -78,7 +78,9 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
             free |= {*TRANSDUCER_SIZES}
             shape = {name: value for name, value in shape.items() if name not in TRANSDUCER_SIZES}
         shape["use_ctc"] = shape["use_ctc"] or None  # The flags may add a loss that needs CTC.
-    free |= shape.keys() & TRAINING_ONLY
+    if encoder["name"] == "zipformer":
+        free |= TRAINING_ONLY
+    free.add("ctc_dropout")
     for name in sorted(flags.keys() & {*model_options, "inter_tokenizers"}):
         if name in free:
             shape[name] = flags[name]

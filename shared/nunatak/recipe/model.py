@@ -30,7 +30,9 @@ def make_encoder(run: Run, features: FeatureConfig) -> Encoder | WholeModel:
         state, path = run.starting_model
         if "encoder" in state:
             config, now = state["encoder"]["config"], run.settings.plain("result")
-            free = config.keys() & {"dropout", *TRAINING_ONLY}
+            free = config.keys() & {"dropout"}
+            if state["encoder"]["name"] == "zipformer":
+                free |= TRAINING_ONLY
             config = config | {name: now[name] for name in free}
             changes = {"encoder": state["encoder"] | {"config": config}}
         else:

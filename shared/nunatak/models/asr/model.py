@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from nunatak.errors import UserError
@@ -43,7 +44,9 @@ class AsrModel(CtcModel):
         self.inter_weight = self.inner.weight if self.inner else 0.0
         self.transducer: Transducer | None = None
         if config.use_transducer:
-            self.transducer = Transducer(encoder.dim, vocab_sizes[0], config)
+            self.transducer = Transducer(
+                encoder.dim, vocab_sizes[0], config, has_balancers=encoder.has_balancers
+            )
 
     @property
     def heads(self) -> tuple[str, ...]:
@@ -77,7 +80,9 @@ class AsrModel(CtcModel):
         else:
             hidden, lengths = self.encoder(features, lengths)
         mask = length_mask(lengths, hidden.size(1))
-        logits = self.output(hidden) if self.config.has_ctc else hidden[:, :, :0]
+        logits, rate = hidden[:, :, :0], self.config.ctc_dropout
+        if self.config.has_ctc:
+            logits = self.output(F.dropout(hidden, rate) if rate and self.training else hidden)
         return Predictions(logits=logits, hidden=hidden, mask=mask, inner_logits=inner_logits)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoded:

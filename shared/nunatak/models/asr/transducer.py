@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nunatak.models.balancers import OFF, BalancingSchedule
 from nunatak.models.config import PREDICTOR_GROUP, HeadsConfig
 from nunatak.models.layers import ctc_output, length_mask
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
@@ -14,7 +15,9 @@ BEFORE_START = -1  # In the predictor's context, this is a place before the firs
 class Transducer(nn.Module):
     """Scores the next token from one frame of the encoder and the tokens just before it."""
 
-    def __init__(self, encoder_dim: int, vocab_size: int, config: HeadsConfig) -> None:
+    def __init__(
+        self, encoder_dim: int, vocab_size: int, config: HeadsConfig, *, has_balancers: bool = False
+    ) -> None:
         super().__init__()
         self.context_size, dim = config.context_size, config.decoder_dim
         self.embedding = nn.Embedding(vocab_size, dim)
@@ -28,6 +31,7 @@ class Transducer(nn.Module):
         # The sum of these two is the simple joiner, by which the loss chooses what to prune.
         self.simple_frames = nn.Linear(encoder_dim, vocab_size)
         self.simple_context = ctc_output(dim, vocab_size)
+        self.balancing = BalancingSchedule() if has_balancers else None
 
     def first_context(self, rows: int, device: torch.device) -> Tensor:
         """The (rows, context_size) tokens from which a transcript's first token is predicted."""
@@ -37,9 +41,18 @@ class Transducer(nn.Module):
     def read_tokens(self, tokens: Tensor) -> Tensor:
         """Map (rows, n) to (rows, n - context_size + 1, decoder_dim), one for each full context."""
         x = self.embedding(tokens.clamp(min=0)) * (tokens != BEFORE_START)[:, :, None]
+        of_inputs = of_outputs = OFF
+        if self.training and self.balancing is not None:
+            # Padding is blanks, so only the blank before a first token counts.
+            is_token = tokens[:, :, None] > BLANK_ID
+            is_real = is_token | F.pad(is_token[:, 1:], (0, 0, 0, 1))
+            of_inputs = self.balancing(0.0, is_real)  # The predictor's limits are constant.
+            of_outputs = of_inputs._replace(is_real=is_real[:, self.context_size - 1 :])
+        x = of_inputs.balance(x, "predictor")
         if self.mix_context is None:
             return x
-        return F.relu(self.mix_context(x.transpose(1, 2))).transpose(1, 2)
+        x = F.relu(self.mix_context(x.transpose(1, 2))).transpose(1, 2)
+        return of_outputs.balance(x, "predictor")
 
     def predict(self, context: Tensor) -> Tensor:
         """Map tokens (rows, context_size) to (rows, joiner_dim)."""

@@ -28,6 +28,7 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type]  # This dataclass holds the encoder's sizes, and declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
+    has_balancers = False  # True also gives a transducer's predictor its Balancers.
 
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:
         """`dim` is the width of the hidden states.

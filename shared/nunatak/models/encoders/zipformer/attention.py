@@ -57,6 +57,8 @@ class AttentionWeights(nn.Module):
     def forward(self, x: Tensor, context: Context, rates: Rates | None) -> Tensor:
         """Map (rows, frames, dim) to weights (rows, heads, frames, keys) that sum to one."""
         query, key, distance_query = self.project_in(x).split(self.widths, dim=2)
+        balancing = context.balancing
+        key = balancing.whiten(balancing.balance(key, "keys"), "keys", self.heads)
         query, key, distance_query = (
             _by_head(part, self.heads) for part in (query, context.with_past(key), distance_query)
         )
@@ -81,7 +83,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor, context: Context) -> Tensor:
         values = _by_head(context.with_past(self.project_in(x)), self.heads)
-        return self.project_out((weights @ values).transpose(1, 2).flatten(2))
+        x = self.project_out((weights @ values).transpose(1, 2).flatten(2))
+        return context.balancing.whiten(x, "attention_output")
 
 
 class NonlinearAttention(nn.Module):
@@ -99,4 +102,8 @@ class NonlinearAttention(nn.Module):
             uniform = context.attention_bias[:, 0].softmax(dim=-1).to(weights.dtype)
             weights = torch.where(kept_rows(weights, rates.uniform_attention) > 0, weights, uniform)
         gate_in, values, gate_out = self.project_in(x).split([self.width] * 3, dim=2)
-        return self.project_out((weights @ context.with_past(values * gate_in.tanh())) * gate_out)
+        balancing = context.balancing
+        gate_in = balancing.balance(gate_in, "nonlinear_gate")
+        values = balancing.whiten(values, "nonlinear_values")
+        x = self.project_out((weights @ context.with_past(values * gate_in.tanh())) * gate_out)
+        return balancing.balance(balancing.whiten(x, "nonlinear_output"), "nonlinear_output")

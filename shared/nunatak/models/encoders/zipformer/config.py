@@ -12,10 +12,12 @@ OUTPUT_DOWNSAMPLING = 2  # The stacks pass on 50 frames a second, and the encode
 # These options change no weight's shape, so a fine-tuning run may set them anew.
 TRAINING_ONLY = {
     "regularizer_steps",
+    "balancers",
     "ref_duration",
     "chunk_size",
     "left_context_frames",
     "tail_frames",
+    "train_on_tail",
 }
 PER_STACK = (
     "num_encoder_layers",
@@ -112,10 +114,16 @@ class ZipformerConfig:
         at_least=0,
         at_most=500,
     )
+    train_on_tail: bool = option(
+        True, "Add --tail-frames in training too. icefall adds them only when it decodes."
+    )
 
     dropout: float = option(0.1, "The dropout rate.", at_least=0, at_most=0.9)
     regularizer_steps: int = option(
         20_000, "The regularisers start strong, and relax over so many steps.", at_least=0
+    )
+    balancers: bool = option(
+        False, "Apply icefall's Balancer and Whiten, also to a transducer's predictor."
     )
     ref_duration: float | None = option(
         None, "Count those steps as if each held so many seconds of audio.", at_least=1
@@ -171,7 +179,8 @@ class ZipformerConfig:
 
     def idle_options(self, *, has_decoder: bool) -> list[str]:
         """The fields that have no effect with the other choices."""
-        names = [] if self.causal else ["chunk_size", "left_context_frames", "tail_frames"]
+        causal_only = ["chunk_size", "left_context_frames", "tail_frames", "train_on_tail"]
+        names = [] if self.causal else causal_only
         return names if has_decoder else [*names, *DECODER_OPTIONS]
 
 

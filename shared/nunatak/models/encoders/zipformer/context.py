@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nunatak.models.balancers import OFF, Balancing
 from nunatak.models.encoders.zipformer.config import UNLIMITED
 from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.layers import length_mask
@@ -70,6 +71,7 @@ class Context(NamedTuple):
     chunks: ChunkLayout | None  # Only a causal model has this.
     past: Past | None = None
     past_frames: int = 0  # In a live step, the keys begin with so many earlier frames.
+    balancing: Balancing = OFF
 
     def with_past(self, x: Tensor) -> Tensor:
         """Turn (rows, frames, width) into (rows, keys, width)."""
@@ -89,6 +91,7 @@ def stack_context(
     *,
     factor: int,
     kernel: int,
+    balancing: Balancing,
 ) -> Context:
     """`lengths` and `frames` count the frames of the stack, which is downsampled by `factor`."""
     is_real = length_mask(lengths, frames)
@@ -124,4 +127,5 @@ def stack_context(
         chunks=layout,
         past=past,
         past_frames=earlier,
+        balancing=balancing.over(is_real[:, :, None]),
     )

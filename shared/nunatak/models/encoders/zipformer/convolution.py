@@ -67,7 +67,13 @@ class ConvolutionModule(nn.Module):
         self.project_out = small_linear(dim, dim, 0.05)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = F.glu(self.project_in(x)) * context.is_real
+        x, balancing = self.project_in(x), context.balancing
+        if balancing.is_on:
+            values, gate = x.chunk(2, dim=2)
+            x = values * balancing.balance(gate, "convolution_gate").sigmoid()
+        else:
+            x = F.glu(x)
         chunks = () if context.chunks is None else (context.chunks, context.past)
-        x = self.depthwise(x, *chunks)
+        x = self.depthwise(x * context.is_real, *chunks)
+        x = balancing.whiten(balancing.balance(x, "depthwise"), "depthwise")
         return self.project_out(swoosh_r(x))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from nunatak.audio.fbank import SILENCE
 from nunatak.errors import UserError
+from nunatak.models.balancers import OFF, Balancing, BalancingSchedule
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import AfterLayer, CausalEncoder, Chunks
@@ -25,11 +26,16 @@ from nunatak.models.encoders.zipformer.context import (
     stack_context,
 )
 from nunatak.models.encoders.zipformer.decoder import ZipformerDecoder
-from nunatak.models.encoders.zipformer.front_end import LOOKAHEAD, FrontEnd, subsampled_lengths
+from nunatak.models.encoders.zipformer.front_end import (
+    LOOKAHEAD,
+    REACH,
+    FrontEnd,
+    subsampled_lengths,
+)
 from nunatak.models.encoders.zipformer.layer import ZipformerLayer
 from nunatak.models.encoders.zipformer.parts import Bypass, Downsample, upsample
 from nunatak.models.encoders.zipformer.past import Past
-from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, rates_at
+from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, progress_at, rates_at
 from nunatak.models.layers import FeatureNorm, length_mask
 
 
@@ -66,6 +72,7 @@ class Stack(nn.Module):
         chunking: Chunking | None,
         rates: Rates | None,
         kept_parts: Tensor | None,
+        balancing: Balancing,
     ) -> Tensor:
         factor, kernel = self.sizes.downsampling_factor, self.sizes.cnn_module_kernel
         y = x if self.downsample is None else self.downsample(x, lengths)
@@ -76,7 +83,13 @@ class Stack(nn.Module):
             is_kept = torch.rand_like(distances) >= rates.position_dropout
             distances = distances * is_kept / (1 - rates.position_dropout)
         context = stack_context(
-            divide_up(lengths, factor), frames, distances, chunking, factor=factor, kernel=kernel
+            divide_up(lengths, factor),
+            frames,
+            distances,
+            chunking,
+            factor=factor,
+            kernel=kernel,
+            balancing=balancing,
         )
         if rates is None or kept_parts is None:
             for layer in self.layers:
@@ -105,7 +118,8 @@ class Zipformer(CausalEncoder):
         # --compile takes the members of a ModuleList, which should be layers and not whole stacks.
         self.stacks = nn.ModuleDict({str(index): Stack(config, index) for index in range(count)})
         self.downsample = Downsample(OUTPUT_DOWNSAMPLING)
-        self.is_causal = config.causal
+        self.is_causal, self.has_balancers = config.causal, config.balancers
+        self.balancing = BalancingSchedule() if config.balancers else None
         self._tail = 2 * config.tail_frames if config.causal else 0  # It counts feature frames.
         self._step: Tensor | None = None
         self.chunk_size = max(config.chunk_size, key=as_frames)
@@ -172,8 +186,11 @@ class Zipformer(CausalEncoder):
     def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module:
         return ZipformerDecoder(vocab_size, self.dim, heads.num_decoder_layers, self.config)
 
+    def _tail_in_force(self) -> int:
+        return 0 if self.training and not self.config.train_on_tail else self._tail
+
     def output_lengths(self, lengths: Lengths) -> Lengths:
-        return divide_up(subsampled_lengths(lengths + self._tail), OUTPUT_DOWNSAMPLING)
+        return divide_up(subsampled_lengths(lengths + self._tail_in_force()), OUTPUT_DOWNSAMPLING)
 
     def _chunking(self, device: torch.device) -> Chunking | None:
         if not self.config.causal:
@@ -185,18 +202,22 @@ class Zipformer(CausalEncoder):
     def forward(
         self, features: Tensor, lengths: Tensor, after_layer: AfterLayer | None = None
     ) -> tuple[Tensor, Tensor]:
-        rates = None
+        rates, balancing = None, OFF
         if self.training:
             step = torch.zeros((), device=features.device) if self._step is None else self._step
-            rates = rates_at(step, self.config)
+            progress = progress_at(step, self.config)
+            rates = rates_at(progress, self.config)
+            if self.balancing is not None:  # A filler has one frame, and stays out of statistics.
+                balancing = self.balancing(progress, (lengths >= REACH)[:, None, None])
         output_lengths = self.output_lengths(lengths)
-        if self._tail:
-            features = F.pad(features, (0, 0, 0, self._tail))
+        if tail := self._tail_in_force():
+            features = F.pad(features, (0, 0, 0, tail))
             is_heard = length_mask(lengths, features.size(1))[:, :, None]
-            features, lengths = torch.where(is_heard, features, SILENCE), lengths + self._tail
-        x = self.subsampling(self.feature_norm(features), lengths, rates)
+            features, lengths = torch.where(is_heard, features, SILENCE), lengths + tail
+        x = self.subsampling(self.feature_norm(features), lengths, rates, balancing=balancing)
         inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)
-        return self._run_stacks(x, inner_lengths, chunking, rates, after_layer), output_lengths
+        hidden = self._run_stacks(x, inner_lengths, chunking, rates, after_layer, balancing)
+        return hidden, output_lengths
 
     def _run_stacks(
         self,
@@ -205,6 +226,7 @@ class Zipformer(CausalEncoder):
         chunking: Chunking | None,
         rates: Rates | None,
         after_layer: AfterLayer | None,
+        balancing: Balancing = OFF,
     ) -> Tensor:
         """Map the front end's 50 frames a second to the output's 25."""
         kept_parts = None
@@ -216,7 +238,8 @@ class Zipformer(CausalEncoder):
         for number, (stack, sizes) in enumerate(
             zip(self.stacks.values(), self.config.stacks, strict=True), 1
         ):
-            x = stack(_with_width(x, sizes.encoder_dim), inner_lengths, chunking, rates, kept_parts)
+            x = _with_width(x, sizes.encoder_dim)
+            x = stack(x, inner_lengths, chunking, rates, kept_parts, balancing)
             output = torch.cat([x, output[:, :, sizes.encoder_dim :]], dim=2)
             if after_layer is not None and number < self.num_layers:
                 # An inner head sees what the output would be here, and may add to it.

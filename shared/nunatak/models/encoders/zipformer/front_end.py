@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nunatak.errors import UserError
+from nunatak.models.balancers import OFF, Balancing
 from nunatak.models.base import Lengths
 from nunatak.models.encoders.zipformer.parts import BiasNorm, small_linear, swoosh_l, swoosh_r
 from nunatak.models.encoders.zipformer.past import Past
@@ -19,6 +20,7 @@ _FIRST_CHANNELS = 8
 # Normalised features are small, and SwooshR has a slope of 0.2 near zero. With torch's usual
 # weights, the speech would fade in each convolution, until the output was nearly all bias.
 _INITIAL_GAIN = 3.0
+_FIRST_GRADIENT_SCALE = 0.2  # icefall scales the first convolution's gradient, its largest.
 
 
 def subsampled_lengths(lengths: Lengths) -> Lengths:
@@ -39,13 +41,14 @@ class ConvNeXt(nn.Module):
         self.project_in = nn.Linear(channels, 3 * channels)
         self.project_out = small_linear(3 * channels, channels, 0.01)
 
-    def forward(self, x: Tensor, rates: Rates | None) -> Tensor:
+    def forward(self, x: Tensor, rates: Rates | None, balancing: Balancing) -> Tensor:
         """`x` is (rows, frames, bins, channels), and its padding must be zero."""
         mixed = self.depthwise(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        change = self.project_out(swoosh_l(self.project_in(mixed)))
+        change = self.project_out(swoosh_l(balancing.balance(self.project_in(mixed), "hidden")))
         if rates is None:
             return x + change
-        return torch.addcmul(x, change, kept_rows(change, rates.skip_convnext))
+        x = torch.addcmul(x, change, kept_rows(change, rates.skip_convnext))
+        return balancing.whiten(balancing.balance(x, "convnext_output"), "convnext_output")
 
     def step(self, x: Tensor, past: Past) -> Tensor:
         """This is `forward` for live streams. The last frames of `x` are only its lookahead."""
@@ -75,19 +78,35 @@ class FrontEnd(nn.Module):
         self.norm = BiasNorm(dim)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def _convolve(self, x: Tensor, lengths: Tensor, balancing: Balancing) -> Tensor:
+        """`x` is (rows, channels, frames, bins)."""
+        for convolution in (self.first, self.second, self.third):
+            x, place = convolution(x), "later_subsampling"
+            if balancing.is_on:
+                if convolution is self.first:
+                    x, place = x.detach().lerp(x, _FIRST_GRADIENT_SCALE), "first_subsampling"
+                lengths = (lengths - convolution.kernel_size[0]) // convolution.stride[0] + 1
+                real = balancing.over(length_mask(lengths, x.size(2))[:, :, None])
+                x = real.balance(x.permute(0, 2, 3, 1), place).permute(0, 3, 1, 2)
+            x = swoosh_r(x)
+        return x
+
     def forward(
-        self, features: Tensor, lengths: Tensor, rates: Rates | None, past: Past | None = None
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        rates: Rates | None,
+        past: Past | None = None,
+        balancing: Balancing = OFF,
     ) -> Tensor:
         """Map (rows, frames, bins) to (rows, subsampled frames, dim)."""
         frames = features.size(1)
         x = torch.where(length_mask(lengths, frames)[:, :, None], features, 0)
         # This is arithmetic and no branch, so that an ONNX export holds for every length.
         x = F.pad(x, (0, 0, 0, (REACH - frames) * (frames < REACH)))
-        x = x[..., None].permute(0, 3, 1, 2)
-        for convolution in (self.first, self.second, self.third):
-            x = swoosh_r(convolution(x))
-        is_real = length_mask(subsampled_lengths(lengths), x.size(2))
-        x = x.permute(0, 2, 3, 1) * is_real[:, :, None, None]
-        x = self.convnext(x, rates) if past is None else self.convnext.step(x, past)
-        x = self.norm(self.project(x.flatten(2)))
+        x = self._convolve(x[..., None].permute(0, 3, 1, 2), lengths, balancing)
+        is_real = length_mask(subsampled_lengths(lengths), x.size(2))[:, :, None]
+        x, balancing = x.permute(0, 2, 3, 1) * is_real[..., None], balancing.over(is_real)
+        x = self.convnext(x, rates, balancing) if past is None else self.convnext.step(x, past)
+        x = self.norm(balancing.whiten(self.project(x.flatten(2)), "front_end_output"))
         return x if rates is None else drop_channels(x, rates.dropout)

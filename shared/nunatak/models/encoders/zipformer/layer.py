@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from nunatak.models.balancers import Balancing
 from nunatak.models.encoders.zipformer.attention import (
     AttentionWeights,
     NonlinearAttention,
@@ -23,9 +24,10 @@ class FeedForward(nn.Module):
         self.project_in = nn.Linear(dim, hidden_dim)
         self.project_out = small_linear(hidden_dim, dim, 0.1)
 
-    def forward(self, x: Tensor, rates: Rates | None) -> Tensor:
-        x = swoosh_l(self.project_in(x))
-        return self.project_out(x if rates is None else drop_channels(x, rates.dropout))
+    def forward(self, x: Tensor, rates: Rates | None, balancing: Balancing) -> Tensor:
+        x = swoosh_l(balancing.balance(self.project_in(x), "hidden"))
+        x = self.project_out(x if rates is None else drop_channels(x, rates.dropout))
+        return balancing.whiten(x, "feed_forward_output")
 
 
 def _add(x: Tensor, change: Tensor, kept: Tensor | None) -> Tensor:
@@ -66,14 +68,18 @@ class ZipformerLayer(nn.Module):
         def keep_feed_forward() -> Tensor | None:
             return None if rates is None else kept_rows(x, rates.skip_feed_forward)
 
+        balancing = context.balancing
         weights, attends = self.attention_weights(x, context, rates), keep_mixing()
-        y = x + self.feed_forward_in(x, rates)
+        y = x + self.feed_forward_in(x, rates, balancing)
         y = _add(y, self.nonlinear_attention(y, weights, context, rates), attends)
         y = _add(y, self.first_attention(y, weights, context), attends)
         y = _add(y, self.first_convolution(y, context), keep_mixing())
-        y = _add(y, self.feed_forward_middle(y, rates), keep_feed_forward())
+        change = self.feed_forward_middle(y, rates, balancing)
+        y = _add(y, balancing.balance(change, "middle_feed_forward"), keep_feed_forward())
         y = self.middle_bypass(x, y, rates)
         y = _add(y, self.second_attention(y, weights, context), attends)
         y = _add(y, self.second_convolution(y, context), keep_mixing())
-        y = _add(y, self.feed_forward_out(y, rates), keep_feed_forward())
-        return self.bypass(x, self.norm(y), rates, kept)
+        change = self.feed_forward_out(y, rates, balancing)
+        y = _add(y, balancing.balance(change, "last_feed_forward"), keep_feed_forward())
+        y = self.bypass(x, self.norm(balancing.balance(y, "before_norm")), rates, kept)
+        return balancing.whiten(balancing.balance(y, "layer_output"), "layer_output")

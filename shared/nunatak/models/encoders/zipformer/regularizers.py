@@ -40,10 +40,13 @@ def _piecewise_linear(x: Tensor, *points: tuple[float, float]) -> Tensor:
     return y
 
 
-def rates_at(step: Tensor, config: ZipformerConfig) -> Rates:
-    """The rates at a step. With --regularizer-steps 0, they are the final ones from the start."""
+def progress_at(step: Tensor, config: ZipformerConfig) -> Tensor:
+    """The share of --regularizer-steps that has passed. With 0, all schedules are at their end."""
     steps = config.regularizer_steps
-    progress = step.float() / steps if steps else torch.full_like(step, torch.inf)
+    return step.float() / steps if steps else torch.full_like(step, torch.inf)
+
+
+def rates_at(progress: Tensor, config: ZipformerConfig) -> Rates:
     strength = min(config.dropout / _USUAL_DROPOUT, 1.0)
 
     def rate(*points: tuple[float, float]) -> Tensor:
