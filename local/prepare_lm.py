@@ -12,6 +12,7 @@ from nunatak.data.workdir import WorkDir
 from nunatak.decoding.graph.build import cached_graph, estimate_build_bytes
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
+from nunatak.files.ownership import refuse_foreign
 from nunatak.lm.arpa import MAX_ORDER, count_ngrams
 from nunatak.lm.files import LmFiles, write_listing
 from nunatak.lm.text import first_release_misread, read_lm_text
@@ -72,6 +73,7 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
             cause = "it was made with wrong word boundaries"
         stamp = make_stamp("words by script")
     if not stamp.is_current():
+        refuse_foreign([path], f"To use it as it is, give --lm {path}. Or else delete it.")
         if path.exists():
             logger.warning("%s is made again, since %s.", path, cause)
         logger.info("Training %s on %s", path, options.lm_text or "the training transcripts")
@@ -79,7 +81,6 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
             sentences = read_lm_text(source, module.normalize, tokenizer)
         else:
             sentences = (split_words(text) for text in source.sample)
-        stamp.clear()
         train_ngram(sentences, options.lm_order, path)
         stamp.write([path])
     return LmFiles(path)

@@ -27,7 +27,7 @@ def list_tokens(module: TtsDataModule, work: WorkDir, options: Options) -> None:
     voice = module.espeak_voice if options.units == "phone" else ""
     stamp = Stamp(lang_dir / ".tokens.done", texts, voice)
     if not stamp.is_current():
-        stamp.write(SpokenTokenizer.learn(texts, voice).save(lang_dir))
+        work.save_tokens(lang_dir, SpokenTokenizer.learn(texts, voice).save, stamp)
     work.set_lang_dir(lang_dir)
     logger.info("%d tokens in %s", SpokenTokenizer.load(lang_dir).vocab_size, lang_dir)
 

@@ -4,7 +4,6 @@ With --tokenizer, fit that file to the text instead, in data/lang_given/.
 """
 
 import logging
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -47,8 +46,7 @@ def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
     if not stamp.is_current():
         if lang_dir.resolve() in path.resolve().parents:
             raise UserError(f"{path}: stage 2 rewrites its folder. Give a copy from elsewhere.")
-        shutil.rmtree(lang_dir, ignore_errors=True)  # The last one may have had other files.
-        stamp.write(tokenizer.save(lang_dir))
+        WorkDir.save_tokens(lang_dir, tokenizer.save, stamp)
 
 
 def suits_characters(texts: list[str], vocab_size: int) -> bool:
@@ -72,10 +70,10 @@ def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> N
         adopt(options.tokenizer, texts, lang_dir)
     elif not stamp.is_current():
         if is_char:
-            stamp.write(CharTokenizer.train(texts).save(lang_dir))
+            work.save_tokens(lang_dir, CharTokenizer.train(texts).save, stamp)
         else:
             pieces = SentencePieceTokenizer.train(texts, options.vocab_size, within_words=True)
-            stamp.write(pieces.save(lang_dir))
+            work.save_tokens(lang_dir, pieces.save, stamp)
     work.set_lang_dir(lang_dir)
     logger.info("%d tokens in %s", load_tokenizer(lang_dir).vocab_size, lang_dir)
 

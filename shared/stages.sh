@@ -194,10 +194,30 @@ parse_options() {
   if was_given lm_text && [[ -f $lm$lm_text && $lm != none ]] && ((stop_stage >= 2)); then
     "$NUNATAK_PYTHON" "$NUNATAK_ROOT/local/check_lm_input.py" ${lm:+--lm "$lm"} ${lm_text:+--lm-text "$lm_text"}
   fi
+  if [[ -d $work_dir/data && $features != */* ]]; then check_work_dir; fi
   # Until a stage has passed, a mistyped flag must not replace what is remembered.
   [[ -f $memory ]] || remember
   trap 'if (($? == 0)); then remember; fi' EXIT
   trap '[[ -z $child ]] || kill "$child" 2>/dev/null; wait; exit 130' INT TERM
+}
+
+# Refuses, before anything is written, if a stage would replace files that nunatak did not write.
+check_work_dir() {
+  local stages='' lang_dirs has_noise=$download_musan arpa='' number
+  for number in 1 2; do
+    if ((stage <= number && number <= stop_stage)); then stages+=${stages:+,}$number; fi
+  done
+  case ${tokenizer:+given}${units:-char} in
+    given*) lang_dirs=lang_given ;;
+    auto) lang_dirs=lang_char,lang_bpe_${vocab_size:-} ;;
+    bpe) lang_dirs=lang_bpe_${vocab_size:-} ;;
+    *) lang_dirs=lang_${units:-char} ;;
+  esac
+  if [[ -n $(noise_dir) ]]; then has_noise=true; fi
+  if [[ -n $lm_order && -z $lm ]]; then arpa=$lm_order-gram.arpa; fi
+  step check_work_dir --stages "$stages" --parts "$parts" --noise "$has_noise" \
+    --lang-dirs "$lang_dirs" --arpa "$arpa"
+  has_stepped=false
 }
 
 # Refuses a change to the named flags in a run that starts after stage 1, which they shape.
@@ -251,12 +271,18 @@ make_manifests() {
     --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" ${exclude:+--exclude "$exclude"}
 }
 
-make_features() {
+noise_dir() {
   local noise=$musan_dir folder
-  [[ $features != none ]] || return 0
   for folder in ${corpus_dir:+"$corpus_dir/../musan"} "$work_dir/download/musan"; do
     if [[ -z $noise && -d $folder ]] && ! $is_tts; then noise=$folder; fi
   done
+  printf %s "$noise"
+}
+
+make_features() {
+  local noise
+  [[ $features != none ]] || return 0
+  noise=$(noise_dir)
   step compute_fbank --max-bad-share "$max_bad_share" --num-jobs "$num_jobs" --features "$features" \
     ${noise:+--musan-dir "$noise"}
 }

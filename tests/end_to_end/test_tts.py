@@ -98,7 +98,7 @@ def test_each_validation_reaches_tensorboard_wandb_and_the_report(spoken):
     assert (len([*media.rglob("*.png")]), len([*media.rglob("*.wav")])) == (6, 2)
     page = (exp / "report.html").read_text()
     shown = {base64.b64decode(data) for data in re.findall(r';base64,([^"]+)"', page)}
-    files = [*exp.glob("media/*"), *exp.glob("synthesis/valid*/*.wav")]
+    files = [*exp.glob("media/step-*"), *exp.glob("synthesis/valid*/*.wav")]
     assert len(files) == 8 + 6 and all(path.read_bytes() in shown for path in files)
 
 
@@ -115,7 +115,7 @@ def test_stage_4_speaks_the_held_out_sentences_once(spoken):
 
 
 def test_command_and_script_say_the_same(spoken, tmp_path):
-    text = ["--text", "Printing in 1455.", "--output"]
+    text = ["--text", "Printing in 1455.", "--gate-threshold", "0", "--output"]
     checkpoint = spoken / "exp/best-valid-loss.pt"
     run(*NUNATAK, "synthesize", "--checkpoint", checkpoint, *text, "a.wav", cwd=tmp_path)
     flags = ["--work-dir", str(spoken), *text, str(tmp_path / "b.wav")]
@@ -135,7 +135,7 @@ def test_ctrl_c_and_a_kill_resume_to_the_same_bits(tts_work):
     assert "at step 4" in ranks(tts_work, *flags).succeed()
     assert same_weights(exp, unbroken) and cuts_by_epoch(exp) == cuts_by_epoch(unbroken)
     assert read_records(exp / "media.jsonl") == read_records(unbroken / "media.jsonl")
-    for path in unbroken.glob("media/*"):
+    for path in unbroken.glob("media/step-*"):
         assert path.read_bytes() == (exp / "media" / path.name).read_bytes()
     message = ranks(tts_work, "--max-steps", 20, "--reduction-factor", 4, world=1).fail()[0]
     assert "--reduction-factor 4 (was 8)" in message
@@ -146,7 +146,7 @@ def test_phonemes_train_and_speak(tts_work, tmp_path):
     ranks(tts_work, "--max-steps", 2, "--num-workers", 1, world=1).succeed()
     assert "ð" in last_checkpoint(tts_work / "exp")["tokenizer"]["symbols"]
     flags = ["--work-dir", str(tts_work), "--text", "The book.", "--output", f"{tmp_path}/a.wav"]
-    synthesize_main(load_datamodule(TTS_RECIPE), None, flags)
+    synthesize_main(load_datamodule(TTS_RECIPE), None, [*flags, "--gate-threshold", "0"])
     assert soundfile.info(tmp_path / "a.wav").frames > 0
     output = refused(
         TTS_RECIPE / "prepare.sh", "--work-dir", tts_work, "--stage=2", "--split-seed=1"

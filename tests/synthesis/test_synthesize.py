@@ -19,8 +19,9 @@ def say(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_task(make_tts_task(prenet_dropout=0.5), tmp_path / "model.pt")
 
-    def call(*flags):
-        common = ["--gate-threshold", 1, "--griffin-lim-iterations", 2]
+    def call(*flags, stops=True):
+        common = ["--gate-threshold", 0 if stops else 1]
+        common += ["--griffin-lim-iterations", 2]
         common += [] if "--checkpoint" in flags else ["--checkpoint", "model.pt"]
         with redirect_stdout(io.TextIOWrapper(io.BytesIO())) as printed:
             assert synthesize.main([str(word) for word in (*common, *flags)]) == 0
@@ -29,8 +30,11 @@ def say(tmp_path, monkeypatch):
     return call
 
 
-def test_text_becomes_16_bit_pcm_that_the_cap_ends_with_a_warning(say, tmp_path, capsys):
-    rows = say("--text", "None", "--output", "new/a.wav", "--max-seconds", 0.5)
+def test_text_becomes_16_bit_pcm_and_fails_if_it_is_cut_off(say, tmp_path):
+    flags = ["--text", "None", "--output", "new/a.wav", "--max-seconds", 0.5]
+    assert say(*flags) == [[str(tmp_path / "new/a.wav"), "None"]]
+    with pytest.raises(UserError, match=r"--text: .*a\.wav is cut off at 0.5 s\n.*--max-seconds"):
+        say(*flags, stops=False)
     info = soundfile.info(tmp_path / "new/a.wav")
     assert (info.format, info.subtype, info.channels, info.samplerate) == (
         "WAV",
@@ -38,13 +42,28 @@ def test_text_becomes_16_bit_pcm_that_the_cap_ends_with_a_warning(say, tmp_path,
         1,
         22050,
     )
-    assert 0.45 < info.duration <= 0.5 and rows == [[str(tmp_path / "new/a.wav"), "None"]]
-    assert "--text: the gate did not stop" in capsys.readouterr().err
+    assert 0.45 < info.duration <= 0.5
+
+
+def test_only_our_own_speech_is_replaced_or_removed(say, tmp_path):
+    flags = ["--text-file", "lines.txt", "--output", "out"]
+    (tmp_path / "lines.txt").write_text("a\nb\nc")
+    say(*flags, "--save-mel", "true")
+    (recording := tmp_path / "out/00003.wav").write_bytes(b"a recording")
+    with pytest.raises(UserError, match=r"00003\.wav would be replaced.*--overwrite true"):
+        say(*flags)
+    (tmp_path / "lines.txt").write_text("a")
+    say(*flags)
+    assert sorted(path.name for path in tmp_path.glob("out/0*")) == ["00001.wav", "00003.wav"]
+    assert recording.read_bytes() == b"a recording"
+    say("--text", "a", "--output", recording, "--overwrite", "true")
+    assert soundfile.info(recording).frames
 
 
 def test_default_cap_grows_with_the_text(say, tmp_path):
     for text in ("a", "a" * 40):
-        say("--text", text, "--output", "a.wav")
+        with pytest.raises(UserError, match="cut off"):
+            say("--text", text, "--output", "a.wav", stops=False)
         wanted = 1 + 2 * 1.5 * len(text) * 256 / 22050
         assert soundfile.info(tmp_path / "a.wav").duration == pytest.approx(wanted, abs=0.05)
 
@@ -52,11 +71,16 @@ def test_default_cap_grows_with_the_text(say, tmp_path):
 def test_lines_keep_their_order_and_sound_as_they_do_alone(say, tmp_path):
     texts = ["A fox.", "The\tquick brown 2 dogs", "Twice"]
     (tmp_path / "lines.txt").write_bytes("\r\n \r\n".join(texts).encode("utf-8-sig"))
-    rows = say("--text-file", "lines.txt", "--output", "out", "--batch-size", 2, "--save-mel", "1")
+    flags = ["--text-file", "lines.txt", "--output", "out", "--batch-size", 2, "--save-mel", "1"]
+    rows = say(*flags)
+    with pytest.raises(UserError, match="did not stop in 3 of 3"):  # Long speech shows more.
+        say(*flags, stops=False)
     for number, text in enumerate(texts, 1):
         path = tmp_path / f"out/{number:05}.wav"
         assert rows[number - 1] == [str(path), text.replace("\t", " ")]
-        say("--text", text, "--output", "alone.wav", "--save-mel", "true", "--use-cache", "false")
+        alone = ["--output", "alone.wav", "--save-mel", "true", "--use-cache", "false"]
+        with pytest.raises(UserError, match="cut off"):
+            say("--text", text, *alone, stops=False)
         frames = np.load(path.with_suffix(".npy"))
         np.testing.assert_allclose(frames, np.load(tmp_path / "alone.npy"), atol=1e-4)
         assert soundfile.info(path).frames == len(frames) * 256 - 1

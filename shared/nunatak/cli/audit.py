@@ -15,6 +15,8 @@ from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.decoding.config import ChunkConfig, SearchConfig
 from nunatak.errors import UserError
 from nunatak.files import as_table, json_line, write_text
+from nunatak.files.draft import replacing
+from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import log_to_terminal
 from nunatak.precision import PrecisionConfig
 from nunatak.recipe.find import find_recipe, load_datamodule, recipe_of
@@ -70,6 +72,7 @@ def main(argv: Sequence[str]) -> int:
         raise UserError(
             f"{work.fbank} has no part {unknown[0]}. Give --parts from: {', '.join(prepared)}."
         )
+    refuse_foreign([exp_dir / "audit.tsv", exp_dir / "report.html"], "Move it away or rename it.")
     with heavy_imports():
         from nunatak.analysis.audit import Audited, audit_part
         from nunatak.checkpoints.file import load_checkpoint
@@ -94,7 +97,6 @@ def main(argv: Sequence[str]) -> int:
         ranked += audit_part(part, CutIndex([manifests.path(part)]), search, loader, loss)
     ranked.sort(key=lambda row: (-row.misfit, row.id))
 
-    write_text(exp_dir / "audit.tsv", as_table([Audited._fields, *ranked], "\t"))
     shown = [
         row._asdict()
         | {"misfit": None if math.isinf(row.misfit) else row.misfit, "metric": model.task.metric}
@@ -104,7 +106,9 @@ def main(argv: Sequence[str]) -> int:
         }
         for row in ranked[:_SHOWN_IN_REPORT]
     ]
-    write_text(exp_dir / AUDIT_NAME, "".join(map(json_line, shown)))
+    with replacing(exp_dir) as draft:
+        write_text(draft / "audit.tsv", as_table([Audited._fields, *ranked], "\t"))
+        write_text(draft / AUDIT_NAME, "".join(map(json_line, shown)))
     for row in ranked[:_SHOWN_ON_TERMINAL]:
         print(
             f"{row.misfit:6.2f}  {row.id}\n        label: {row.label}\n        heard: {row.heard}"

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from nunatak.config import Parser, from_values
 from nunatak.errors import UserError
+from nunatak.files import atomic_write
+from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import log_to_terminal
 from nunatak.pretrained.icefall.config import ImportConfig
 from nunatak.startup import heavy_imports
@@ -26,17 +28,17 @@ def main(argv: Sequence[str]) -> int:
     config = from_values(ImportConfig, flags)
     if config.output is None:
         raise UserError("give --output FILE, the checkpoint to write.")
+    refuse_foreign([config.output], "Name a new file with --output.", by="import-icefall")
     # These bring torch, for which --help must not wait.
     with heavy_imports():
-        from nunatak.checkpoints.file import save_checkpoint
+        from nunatak.checkpoints.file import serialize
         from nunatak.pretrained.icefall.checkpoint import import_checkpoint
         from nunatak.pretrained.icefall.repository import find_files
 
     path, lang_dir = find_files(flags["source"].expanduser(), config.lang_dir)
-    if config.output.is_dir() or config.output.resolve() == path.resolve():
-        raise UserError(f"--output {config.output} is a folder, or the input. Name a new file.")
     task = import_checkpoint(path, lang_dir, config)
-    save_checkpoint(config.output, {**task.description(), "model": task.model.state_dict()})
+    with atomic_write(config.output, by="import-icefall") as file:
+        file.write(serialize({**task.description(), "model": task.model.state_dict()}))
     size = sum(parameter.numel() for parameter in task.parameters()) / 1e6
     heads = ", ".join(task.model.heads)
     logger.info(f"{config.output}: {size:.2f}M parameters from {path}. Its heads are: {heads}.")

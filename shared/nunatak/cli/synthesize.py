@@ -37,5 +37,5 @@ def main(argv: Sequence[str]) -> int:
     text = settings[TextConfig]
     lines = lines_to_speak(text)
     check_synthesis_flags(settings, flags)
-    speak_lines(lines, Voice(checkpoint, settings[SynthesisConfig]), save_mel=text.save_mel)
+    speak_lines(lines, Voice(checkpoint, settings[SynthesisConfig]), text)
     return 0

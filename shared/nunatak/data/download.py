@@ -15,6 +15,7 @@ from pathlib import Path
 
 from nunatak.errors import UserError, describe
 from nunatak.files import Stamp, writing_to
+from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -121,6 +122,8 @@ def fetch_archive(archive: Archive, download_dir: Path, mirror: str | None = Non
     if stamp.is_current() and target.is_dir():
         logger.info("%s is already there.", target)
         return
+    if not target.is_dir() or any(target.iterdir()):
+        refuse_foreign([target], f"{_CORPUS_ADVICE} To download it again, move that folder away.")
     download(from_mirror(archive.url, mirror), path, archive.md5)
     logger.info("Unpacking %s", path)
     scratch = download_dir / f".{path.name}.unpacking"
@@ -132,12 +135,9 @@ def fetch_archive(archive: Archive, download_dir: Path, mirror: str | None = Non
     for inner in sorted(member.glob(archive.inner_archives)) if archive.inner_archives else []:
         _unpack(inner, inner.parent)
         inner.unlink()
-    if target.exists():  # not ours, so it may hold the user's changes
-        aside = target.with_name(f".{target.name}.before-{int(time.time())}")
-        logger.warning("%s was there already; it is now %s.", target, target.rename(aside))
     target.parent.mkdir(parents=True, exist_ok=True)
+    stamp.write([])  # first, so that a kill cannot leave a folder that seems to be the user's
     member.rename(target)
-    stamp.write([])
     shutil.rmtree(scratch)
 
 

@@ -1,16 +1,21 @@
 """Says where things lie in a work folder, and reads what the folder remembers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.config import Group, flag, options_of
 from nunatak.errors import UserError
-from nunatak.files import read_records, write_text
+from nunatak.files import Stamp, read_records, write_text
+from nunatak.files.draft import replacing
 
 MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
 MIX_RECORD = "mix.jsonl"  # This file of exp/ lists the corpora that the run has mixed in.
+FOREIGN_DATA_FIX = (
+    "Give another --work-dir, or delete what may go. train.py reads icefall's data/ as it is, with "
+    "--manifest-dir and --lang-dir."
+)
 
 
 def read_options(group: type[Group], texts: Mapping[str, str]) -> Group:
@@ -64,6 +69,13 @@ class WorkDir:
                 f"{self.data} has no lang_*/tokens.txt. Run stage 2 first: prepare.sh --stage 2"
             )
         return found[0]
+
+    @staticmethod
+    def save_tokens(lang_dir: Path, save: Callable[[Path], list[Path]], stamp: Stamp) -> None:
+        """Replace the tokenizer's files together. The last tokenizer may have had others."""
+        with replacing(lang_dir, stale=["[!.]*"], fix=FOREIGN_DATA_FIX) as draft:
+            names = [path.name for path in save(draft)]
+        stamp.write(lang_dir / name for name in names)
 
     def set_lang_dir(self, lang_dir: Path) -> None:
         write_text(self.data / "lang.json", json.dumps({"lang_dir": lang_dir.name}) + "\n")

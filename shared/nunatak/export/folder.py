@@ -11,12 +11,15 @@ from nunatak.errors import UserError
 from nunatak.export import onnx_model
 from nunatak.export.live_graphs import live_graphs
 from nunatak.export.whole_graphs import exports_samples, predictor_and_joiner, whole_graphs
-from nunatak.files import atomic_write
+from nunatak.files import writing_to
+from nunatak.files.draft import replacing
+from nunatak.files.ownership import refuse_foreign
 from nunatak.models.encoders.base import Chunks, causal_encoder
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.loading import load_task
 
 logger = logging.getLogger(__name__)
+_FIX = "Give another folder with --output."
 _MODEL_FILES = [
     *(
         f"{name}{kind}.onnx"
@@ -70,7 +73,7 @@ def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dic
 
 
 def _onnx_files(
-    task: AsrTask, checkpoint: Path, chunks: Chunks | None, int8: bool
+    task: AsrTask, checkpoint: Path, folder: Path, chunks: Chunks | None, int8: bool
 ) -> dict[str, bytes]:
     if task.transducer and exports_samples(task):
         raise UserError(
@@ -79,8 +82,12 @@ def _onnx_files(
         )
     onnx_model.require_packages()
     graphs = whole_graphs(task) if chunks is None else live_graphs(task, chunks)
+    graphs = [*graphs, *predictor_and_joiner(task)]
+    kinds = ("", ".int8") if int8 else ("",)
+    paths = (folder / f"{graph.name}{kind}.onnx" for graph in graphs for kind in kinds)
+    refuse_foreign(paths, _FIX, by="export")
     files: dict[str, bytes] = {}
-    for graph in [*graphs, *predictor_and_joiner(task)]:
+    for graph in graphs:
         files |= _checked_files(graph, checkpoint, int8)
     return files
 
@@ -111,24 +118,25 @@ def export_model(
     chunk_limits: tuple[int | None, int | None] = (None, None),
 ) -> list[Path]:
     """`chunk_limits` are --chunk-size and --left-context-frames, for ONNX files that stream."""
+    names = ["tokens.txt", *(["model.safetensors"] if "safetensors" in formats else [])]
+    refuse_foreign((folder / name for name in names), _FIX, by="export")
     task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe, averaged=averaged)
     table = "".join(f"{symbol} {i}\n" for i, symbol in enumerate(task.tokenizer.symbols))
     files = {"tokens.txt": table.encode()}
     if "onnx" in formats:
         chunks = _live_chunks(task, checkpoint, chunk_limits)
-        files |= _onnx_files(task, checkpoint, chunks, int8)
+        files |= _onnx_files(task, checkpoint, folder, chunks, int8)
     if "safetensors" in formats:
         weights = task.model.state_dict()
         data = files["model.safetensors"] = serialize_weights(task.description(), weights)
         loaded = deserialize(data, checkpoint)["model"]
         if not all(torch.equal(loaded[name], tensor) for name, tensor in weights.items()):
             raise UserError(f"{checkpoint}: its weights are not all numbers. Use another one.")
-    for name, data in files.items():
-        with atomic_write(folder / name) as file:
-            file.write(data)
-    for name in _MODEL_FILES:
-        if name not in files and (folder / name).exists():
-            logger.warning("%s is from an earlier export, and may be another model.", folder / name)
+    stale = [name for name in _MODEL_FILES if (folder / name).resolve() != checkpoint.resolve()]
+    with replacing(folder, stale=stale, by="export", fix=_FIX) as draft:
+        for name, data in files.items():
+            with writing_to(draft / name):
+                (draft / name).write_bytes(data)
     if "onnx" in formats:
         for call in _sherpa_calls(task, is_live=chunks is not None):
             logger.info("In sherpa-onnx: %s", call)

@@ -59,6 +59,8 @@ def has_signature(path: Path, by: str, content: Path | None = None) -> bool:
         return by in ("", "import-icefall") and _is_checkpoint(content, by)
     if path.name.endswith(".jsonl.gz"):
         return not by and _head(content).startswith(_MANIFEST_HEADER)
+    if path.name.endswith("_left_out.tsv"):  # Even a stage 1 that refuses its corpus writes this.
+        return not by and _begins(rb"\Z|([^\t\n]*\t){3}[^\n]+\n")(content)
     if path.name == "prepare.conf":  # The shell writes it, and users may edit it.
         return not by and re.search(rb"(?m)^recipe=", _head(content)) is not None
     return False
@@ -84,6 +86,14 @@ def _is_feature_archive(path: Path) -> bool:
     if size is None:  # Stage 1 was interrupted at this shard.
         return path.with_name(f".{path.stem}.lock").exists()
     return size == path.stat().st_size
+
+
+def _is_demo_file(path: Path) -> bool:
+    for folder in path.parents:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            sizes = json.loads((folder.parent / f".{folder.name}.done").read_bytes())["outputs"]
+            return bool(sizes[str(path.relative_to(folder.parent))] == path.stat().st_size)
+    return False
 
 
 def _is_run_config(path: Path) -> bool:
@@ -130,7 +140,6 @@ _is_page = _begins(rb"<!doctype html>\n.*\n<style>\n  body \{ font: 15px/1.45 [^
 _RELEASED: dict[str, dict[str, Callable[[Path], bool]]] = {
     "": {
         "*_parts.json": _begins(rb'\{"parts": (null|\[.*\])\}\n\Z'),
-        "*_left_out.tsv": _begins(rb"([^\t\n]+\t){3}[^\n]+\n"),
         "*_summary.txt": _begins(rb"part +cuts +hours  shortest"),
         "feats-*.lca": _is_feature_archive,
         "lang.json": _begins(rb'\{"lang_dir": "[^"]*"\}\n\Z'),
@@ -160,6 +169,7 @@ _RELEASED: dict[str, dict[str, Callable[[Path], bool]]] = {
         "synthesis/*.jsonl": _begins(rb'\{"id": [^\n]*"true_seconds": '),
         "*.wav": _is_spoken_set,
     },
+    "prepare": {"*": _is_demo_file},
     "export": {
         "tokens.txt": _is_exported_tokens,
         "*.onnx": _is_exported_model,

@@ -12,9 +12,10 @@ from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, audio_info, holds_audio
 from nunatak.data.corpus import DataModule, walk_files
 from nunatak.data.cuts import Cut, audio_checksums_path, read_manifest
-from nunatak.data.workdir import MUSAN_MANIFEST, Manifests, WorkDir
+from nunatak.data.workdir import FOREIGN_DATA_FIX, MUSAN_MANIFEST, Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state, json_line, read_records, write_text
+from nunatak.files.ownership import refuse_foreign, remove_own
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import check_faults, faults_file, read_faults, show_faults
 from nunatak.prepare.manifests import StageOneOptions
@@ -52,6 +53,7 @@ def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) 
 def _pending(shards: Iterable[Shard]) -> list[Shard]:
     """Choose the shards to compute. The first release's are kept, unless it misread their audio."""
     stale = [shard for shard in shards if not shard.stamp.is_current()]
+    refuse_foreign((shard.archive for shard in stale), FOREIGN_DATA_FIX)
     released = [shard for shard in stale if shard.first_release_stamp.is_current()]
     with progress_bar("checking features", len(released), " shards", shown=bool(released)) as bar:
         for shard in released:
@@ -131,6 +133,7 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
     corpus, config = module.corpus, module.feature_config(work)
     parts = Manifests(work.manifests, corpus, "recordings").parts()
     output = Manifests(work.fbank, corpus)
+    refuse_foreign(map(output.path, parts), FOREIGN_DATA_FIX)
     cuts = {part: list(_speech_cuts(work.manifests, corpus, part)) for part in parts}
     shards = {
         part: _split(part, cuts[part], _feature_folder(work, corpus, part), config)
@@ -186,6 +189,7 @@ def extract_noise(musan_dir: Path, work: WorkDir, config: FeatureConfig, num_job
     """Write `fbank/musan_cuts.jsonl.gz`: MUSAN, or any folder of recordings, in short windows."""
     if not musan_dir.is_dir():
         raise UserError(f"{musan_dir}: there is no such folder. Check --musan-dir.")
+    refuse_foreign([work.fbank / MUSAN_MANIFEST], FOREIGN_DATA_FIX)
     cuts = []
     paths = list(filter(holds_audio, walk_files(musan_dir)))
     stems = Counter(path.stem for path in paths)
@@ -205,7 +209,7 @@ def extract_noise(musan_dir: Path, work: WorkDir, config: FeatureConfig, num_job
         raise UserError(f"{musan_dir} holds no readable audio. Check --musan-dir.")
     shards = _split("musan", cuts, work.fbank / "musan_feats", config)
     if pending := _pending(shards):
-        (work.fbank / MUSAN_MANIFEST).unlink(missing_ok=True)
+        remove_own(work.fbank / MUSAN_MANIFEST)
         extract_shards(pending, num_jobs)
     for fault in [fault for shard in shards for fault in read_faults(shard.faults)]:
         logger.warning("%s: %s, so this noise is left out.", fault.place, fault.cause)

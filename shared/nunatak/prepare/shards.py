@@ -17,6 +17,7 @@ from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, channels_cancel
 from nunatak.data.corpus import MODEL_LABELLED
 from nunatak.data.cuts import Cut, load_channels, load_features, load_samples, read_manifest
+from nunatak.data.workdir import FOREIGN_DATA_FIX
 from nunatak.errors import UserError
 from nunatak.files import (
     Stamp,
@@ -29,6 +30,7 @@ from nunatak.files import (
     write_text,
     writing_to,
 )
+from nunatak.files.draft import replacing
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import SILENT, Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
@@ -91,8 +93,7 @@ class Shard:
         elif self.manifest.exists():
             checksums["first_release"] = checksums["now"] if self._holds(matrices) else 0
         write_text(self.checksums, json_line(checksums))
-        with writing_to(self.archive):
-            write_manifest(self.manifest, self._store(cuts, matrices))
+        write_manifest(self.manifest, self._store(cuts, matrices))
         write_faults(self.faults, faults)
         self._finish()
 
@@ -134,17 +135,19 @@ class Shard:
         from lhotse import LilcomChunkyWriter  # This imports torch, which takes seconds.
 
         stored = []
-        with LilcomChunkyWriter(self.archive) as writer:
+        with (
+            replacing(self.archive.parent, fix=FOREIGN_DATA_FIX) as draft,
+            writing_to(self.archive),
+            LilcomChunkyWriter(draft / self.archive.name) as writer,
+        ):
             for cut in cuts:
                 matrix = matrices[cut["id"]]
                 features = features_record(cut, len(matrix), self.config) | {
                     "storage_type": writer.name,
-                    "storage_path": writer.storage_path,
+                    "storage_path": str(self.archive),
                     "storage_key": writer.write(cut["id"], matrix),
                 }
                 stored.append({**cut, "features": features})
-            writer.file.flush()
-            os.fsync(writer.file.fileno())
         return stored
 
 

@@ -158,4 +158,4 @@ def synthesize_main(
             return speak_held_out(module(settings[module.Options]), settings, recipe)
         lines = lines_to_speak(text)
         path = local_checkpoint(choose_checkpoint(settings[Folders].exp, settings[WeightsConfig]))
-        speak_lines(lines, Voice(path, settings[SynthesisConfig], recipe), save_mel=text.save_mel)
+        speak_lines(lines, Voice(path, settings[SynthesisConfig], recipe), text)

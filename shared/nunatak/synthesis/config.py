@@ -28,7 +28,7 @@ class SynthesisConfig:
     )
     max_seconds: float | None = option(
         None,
-        "Cut a sentence off at this length. The default is twice its expected length, plus 1 s.",
+        "Fail if a sentence lasts longer. The default is twice its expected length, plus 1 s.",
         at_least=0.1,
         at_most=600,
     )
@@ -65,8 +65,13 @@ class TextConfig:
     save_mel: bool = option(
         False, "Also write the mel spectrogram, as a .npy file beside each WAV file.", scope="call"
     )
+    overwrite: bool = option(
+        False, "Replace files at --output that synthesize did not write.", scope="call"
+    )
 
     def __post_init__(self) -> None:
+        if self.overwrite and not self.is_given:
+            raise UserError("--overwrite applies to --output. Give --text or --text-file.")
         if self.text is not None and self.text_file:
             raise UserError("give --text or --text-file, not both.")
 

@@ -1,5 +1,6 @@
 """Speaks a prepared part that training never saw, and adds the result to `report.html`."""
 
+import glob
 import logging
 import os
 import time
@@ -18,6 +19,8 @@ from nunatak.data.index import CutIndex
 from nunatak.data.tts_corpus import TtsDataModule, stored_mel_config
 from nunatak.errors import UserError
 from nunatak.files import json_line, read_records, write_text
+from nunatak.files.draft import replacing
+from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import progress_bar
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.reporting.media import Sound
@@ -30,6 +33,7 @@ from nunatak.synthesis.voice import Voice
 logger = logging.getLogger(__name__)
 
 EXAMPLES_SHOWN = 3  # The report plays so many sentences of each set.
+_FIX = "Move it away or rename it."
 
 
 def synthesize_set(
@@ -50,28 +54,34 @@ def synthesize_set(
             spoken.append(cut)
         except UserError as error:  # One rare character must not cost the whole set.
             logger.warning("%s Left out.", error)
+    audio = [f"{name}/{quote(cut['id'], safe='')}.wav" for cut in spoken]
+    outputs = [*audio, f"{name}.jsonl", "results.jsonl"]
+    refuse_foreign([*(folder / output for output in outputs), exp_dir / "report.html"], _FIX)
+    stale = [f"{glob.escape(name)}{kind}/*.wav" for kind in ("", "-true")]
     started, records = time.monotonic(), {}
-    with progress_bar(name, len(spoken), " sentences") as bar:
+    with (
+        replacing(folder, stale=stale, fix=_FIX) as draft,
+        progress_bar(name, len(spoken), " sentences") as bar,
+    ):
         for number, speech in voice.speak(sentences):
             cut = spoken[number]
-            audio = f"{name}/{quote(cut['id'], safe='')}.wav"
-            speech.sound.save(folder / audio)
+            speech.sound.save(draft / audio[number])
             records[number] = {
                 "id": cut["id"],
                 "text": cut_text(cut),
-                "audio": audio,
+                "audio": audio[number],
                 "seconds": speech.seconds,
                 "true_seconds": cut["duration"],
                 "stopped": speech.stopped,
             }
             bar.update()
-    elapsed = time.monotonic() - started
-    rows = [records[number] for number in range(len(spoken))]
-    for row, cut in zip(rows[:EXAMPLES_SHOWN], spoken, strict=False):
-        samples = griffin_lim(torch.from_numpy(load_features(cut, cuts.folder_of(0))), features)
-        row["true_audio"] = row["audio"].replace("/", "-true/")
-        Sound(samples=samples, sample_rate=features.sample_rate).save(folder / row["true_audio"])
-    write_text(folder / f"{name}.jsonl", "".join(map(json_line, rows)))
+        elapsed = time.monotonic() - started
+        rows = [records[number] for number in range(len(spoken))]
+        for row, cut in zip(rows[:EXAMPLES_SHOWN], spoken, strict=False):
+            mel = torch.from_numpy(load_features(cut, cuts.folder_of(0)))
+            row["true_audio"] = row["audio"].replace("/", "-true/")
+            Sound(griffin_lim(mel, features), features.sample_rate).save(draft / row["true_audio"])
+        write_text(draft / f"{name}.jsonl", "".join(map(json_line, rows)))
     seconds = sum(row["seconds"] for row in rows)
     result = {
         "set": name,

@@ -1,0 +1,74 @@
+"""Before any stage: refuse a work folder in which a stage would replace another program's files.
+
+icefall gives its manifests, features and tokens the same names. Each step checks its own outputs
+too, but by then the earlier steps have written theirs.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from nunatak.config import option, parse_flags
+from nunatak.data.workdir import FOREIGN_DATA_FIX, MUSAN_MANIFEST, Manifests, WorkDir
+from nunatak.errors import report_errors
+from nunatak.files import read_records
+from nunatak.files.ownership import is_own, refuse_foreign
+from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.prepare_step import StepPlace, module_for_preparation
+
+USUAL_PARTS = ("train*", "dev*", "valid*", "test*")  # The true ones are known only after stage 0.
+
+
+@dataclass(frozen=True)
+class Options:
+    """What prepare.sh is about to do."""
+
+    stages: tuple[int, ...] = option((), "It runs these stages.")
+    parts: tuple[str, ...] = option((), "Stage 1 prepares only these parts.")
+    noise: bool = option(False, "Stage 1 computes the features of noise.")
+    lang_dirs: tuple[str, ...] = option((), "Stage 2 writes its tokens into one of these folders.")
+    arpa: str = option("", "Stage 2 trains an n-gram model of this name.")
+
+
+def stage_1_outputs(work: WorkDir, corpus: str, options: Options) -> Iterator[Path]:
+    listings = [folder / f"{corpus}_parts.json" for folder in (work.manifests, work.fbank)]
+    yield from listings
+    yield work.manifests / f"{corpus}_left_out.tsv"
+    yield work.fbank / f"{corpus}_summary.txt"
+    prepared = read_records(listings[1])[0]["parts"] if is_own(listings[1]) else None
+    for part in options.parts or prepared or USUAL_PARTS:
+        for kind in ("cuts", "recordings", "supervisions"):
+            path = Manifests(work.fbank if kind == "cuts" else work.manifests, corpus, kind).path(
+                part
+            )
+            yield from sorted(path.parent.glob(path.name))
+        if not listings[1].exists():  # Otherwise only those that are out of date are worth reading.
+            yield from sorted(work.fbank.glob(f"{corpus}_feats_{part}/feats-*.lca"))
+    if options.noise:
+        yield work.fbank / MUSAN_MANIFEST
+
+
+def stage_2_outputs(work: WorkDir, options: Options) -> Iterator[Path]:
+    yield work.data / "lang.json"
+    last = work.lang_dir().name if is_own(work.data / "lang.json") else None
+    for name in [last] if last in options.lang_dirs else options.lang_dirs:
+        yield work.data / name / "tokens.txt"
+        if name.startswith("lang_bpe"):
+            yield work.data / name / "bpe.model"
+    yield work.data / "lm" / "lm.json"
+    if options.arpa:
+        yield work.data / "lm" / options.arpa
+
+
+if __name__ == "__main__":
+    with report_errors():
+        settings = parse_flags([StepPlace, Options], __doc__)
+        place, options = settings[StepPlace], settings[Options]
+        work = WorkDir(place.work_dir)
+        outputs = [work.data / "prepare.conf"]
+        if 2 in options.stages:
+            outputs += stage_2_outputs(work, options)
+        if 1 in options.stages:
+            module = module_for_preparation(load_datamodule(find_recipe(place.recipe)))
+            outputs += stage_1_outputs(work, module.corpus, options)
+        refuse_foreign(outputs, FOREIGN_DATA_FIX)
