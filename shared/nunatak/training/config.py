@@ -24,6 +24,9 @@ class TrainConfig:
     start_epoch: int | None = option(
         None, "Go back to the start of this epoch, and do not just resume.", scope="run"
     )
+    reset_optimizer: bool = option(
+        False, "With --start-epoch, start the optimiser's state afresh.", scope="call"
+    )
     seed: int = option(42, "Seed the weights, batches and dropout.", at_least=0, at_most=2**32 - 1)
     accum_grad: int = option(1, "The number of batches per rank in one step.", at_least=1)
     grad_clip: float = option(5.0, "Clip the gradient to this norm; 0 does not clip.", at_least=0)
@@ -46,7 +49,12 @@ class TrainConfig:
     save_every_n: int = option(
         2000, "Write checkpoint-STEP.pt every so many steps; 0 never does.", at_least=0, scope="run"
     )
-    keep_last_k: int = option(5, "Keep so many checkpoint-STEP.pt files.", at_least=1, scope="host")
+    keep_last_k: int = option(
+        5,
+        "Keep so many checkpoint-STEP.pt files, and the newest that has proved sound.",
+        at_least=1,
+        scope="host",
+    )
     keep_last_epochs: int | None = option(
         None, "Keep only so many epoch-N.pt files. By default all stay.", at_least=1, scope="host"
     )
@@ -76,6 +84,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if self.start_epoch is not None and self.start_epoch < 1:
             raise UserError(f"--start-epoch is {self.start_epoch}, but epochs count from 1.")
+        if self.reset_optimizer and self.start_epoch is None:
+            raise UserError("--reset-optimizer needs --start-epoch. Add that, or leave it out.")
         if self.num_epochs is None and self.max_steps is None:
             raise UserError("the run has no length. Give --num-epochs or --max-steps.")
 

@@ -17,7 +17,7 @@ from nunatak.batching.train_data import StepBatches, TrainData
 from nunatak.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize
 from nunatak.config import from_values
 from nunatak.errors import EXIT_UNFINISHED, UserError
-from nunatak.files import digest, json_line, try_writing, write_text
+from nunatak.files import read_records, try_writing
 from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.optim.optimizers import optimizer_name
 from nunatak.optim.schedules import Progress, Schedule
@@ -26,11 +26,13 @@ from nunatak.run import Run
 from nunatak.tasks.base import Task
 from nunatak.training.average import RunningAverage
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
+from nunatak.training.divergence import Diverged, Health, health_of, rescue_advice
 from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
 from nunatak.training.profile import Profile
+from nunatak.training.record import RunRecord
 from nunatak.training.resume import Experiment, RunFacts
-from nunatak.training.saving import announce_disk_use, save_under, tensors_in
+from nunatak.training.saving import announce_disk_use, numbered_name, save_under, tensors_in
 from nunatak.training.speed.choice import choose_paths
 from nunatak.training.speed.paths import OVERLAP
 from nunatak.training.state import Position, Stateful, StepHook, TrainingState
@@ -82,7 +84,7 @@ class Trainer:
             )
         identity = task.identity() | data.identity() | {"optimizer": kind}
         self._facts = RunFacts(identity=identity, settings=run.settings.plain("result"))
-        self._position = Position()
+        self._position, self._health = Position(), Health()
         self._last_step = math.inf  # This is an estimate, from the first step on.
 
     def run(self) -> int:
@@ -101,6 +103,7 @@ class Trainer:
             self._start(saved)
             del saved
             stack.enter_context(closing(self._monitor))
+            stack.enter_context(self._going_back_if_diverged(experiment))
             steps, profile = self.data.steps(config.accum_grad), None
             if self._run[SpeedConfig].profile:
                 profile = stack.enter_context(closing(Profile(self._folder, group)))
@@ -118,6 +121,17 @@ class Trainer:
             return EXIT_UNFINISHED
         logger.info("Training finished at step %d, in %s", position.step, self._folder)
         return 0
+
+    @contextmanager
+    def _going_back_if_diverged(self, experiment: Experiment) -> Iterator[None]:
+        try:
+            yield
+        except Diverged as error:
+            if not self._group.is_leader:
+                self._group.fail_together(str(error))
+            outlook = experiment.go_back(self._health.sound_step)
+            self._record.note_divergence(self._position.step)
+            raise Diverged(f"{error} {rescue_advice(self._run)} {outlook}.") from None
 
     @property
     def best_valid_error(self) -> float:
@@ -139,6 +153,11 @@ class Trainer:
         path = saved.path if saved else Path("the leader's checkpoint")
         state = saved.state if saved else deserialize(data, path)
         self._position = from_values(Position, state)
+        self._health = health_of(state, read_records(self._folder / "metrics.jsonl"))
+        if name := numbered_name(state["saved_as"]):
+            self._position.newest_file = (state["step"], name)
+        if state["settings"] != self._facts.settings and not self._health.is_diverging:
+            self._health.rebase()
         logger.info("Resuming from %s, at step %d.", path, self._position.step)
         return state, path
 
@@ -179,9 +198,8 @@ class Trainer:
                 self._choose_max_duration(saved[0] if saved else None)
             if group.is_leader:
                 data.report(self._folder)
-                with try_writing(self._folder / "config.yaml"):
-                    write_text(self._folder / "config.yaml", run.settings.to_yaml())
-                    write_text(self._folder / "inputs.json", json_line(self._inputs()))
+                self._record = RunRecord(run, task, self._facts.identity, saved and saved[0])
+                self._record.write(data)
             batches_per_step = group.world_size * self._config.accum_grad
             task.step_seconds = batches_per_step * data.max_frames / data.frames_per_second
             check_memory(self._stepper, data)
@@ -190,20 +208,7 @@ class Trainer:
         if self._rate_scale != 1:
             peak = self._stepper.updater.peak_rate * self._rate_scale
             logger.info("Scaled to the size of a step, the peak rate is %.3g.", peak)
-        self._monitor = Monitor(
-            run, task.loss_weights, self._position.step, self._position.bad_streak
-        )
-
-    def _inputs(self) -> dict[str, str | None]:
-        """What tells runs apart beyond their configs, for `nunatak compare`."""
-        start, data = self._run[InitConfig].init_from, self.data
-        if start and not start.exists():  # This is a model's name, which its flag made absolute.
-            start = Path(os.path.relpath(start))
-        hours = data.num_frames / data.frames_per_second / 3600
-        return {
-            "init-from": str(start) if start else None,
-            "training data": f"{data.num_cuts} cuts, {hours:.2f} h, {digest(data.identity())[:6]}",
-        }
+        self._monitor = Monitor(run, task.loss_weights, self._position.step, self._health)
 
     def _load(self, saved: tuple[dict[str, Any], Path] | None) -> None:
         """Restore a resumed run, or take over what --init-optimizer and --init-step ask for."""
@@ -336,7 +341,7 @@ class Trainer:
         if not (names or validates or number == 1 or _is_due(number, config.log_interval)):
             return False
         record = monitor.read_back()
-        if is_last and monitor.bad_streak >= min(3, number):  # The run ended before the limit.
+        if is_last and self._health.bad_streak >= min(3, number):  # It ended before the limit.
             monitor.fail_on_bad_steps(number)
         if validates and self.data.can_validate:
             return self._validate_and_save(record, names, stops)
@@ -377,16 +382,18 @@ class Trainer:
         # When the leader saves, every rank's log of cuts is whole, since they met in read_back.
         if names and self._group.is_leader:
             position = self._position
-            position.bad_streak = self._monitor.bad_streak
             position.max_frames = self.data.max_frames
+            released = position.sound_file
+            self._update_sound_file(names)
             state = self._state.gather() | asdict(self._facts) | asdict(position)
+            state |= {"health": asdict(self._health), "history": self._record.history}
             tensors = [tensor for tensor in tensors_in(state) if tensor.is_floating_point()]
             if not torch.nn.utils.get_total_norm(tensors, math.inf).isfinite():
-                raise UserError(
-                    f"the weights are non-finite at step {position.step}, so they were not saved. "
-                    "Lower --lr and run again: it will resume from the last checkpoint."
-                )
-            if not save_under(self._folder, names, state, self._config) and must_succeed:
+                raise Diverged(f"the weights are non-finite at step {position.step}.")
+            if save_under(self._folder, names, state, self._config, released):
+                if name := numbered_name(names):
+                    position.newest_file = (position.step, name)
+            elif must_succeed:
                 raise UserError(
                     f"{self._folder}: step {position.step} could not be saved. Free some space and "
                     "run the same command: it will resume from the last good checkpoint."
@@ -394,3 +401,10 @@ class Trainer:
         if names:
             self._group.barrier()
         self._monitor.restart_clock()
+
+    def _update_sound_file(self, names: list[str]) -> None:
+        position, sound_step = self._position, self._health.sound_step
+        if self._is_finished() and sound_step == position.step - 1:  # It ends well: keep no extra.
+            position.sound_file = numbered_name(names) or position.newest_file[1]
+        elif position.newest_file[0] <= sound_step:
+            position.sound_file = position.newest_file[1]

@@ -16,6 +16,7 @@ from nunatak.reporting.media import Sample
 from nunatak.reporting.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBiases, texts_of
 from nunatak.run import Run
 from nunatak.training.config import TrainConfig
+from nunatak.training.divergence import Diverged, Health
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +43,11 @@ class Monitor:
     """
 
     def __init__(
-        self, run: Run, loss_weights: Mapping[str, float], step: int, bad_streak: int
+        self, run: Run, loss_weights: Mapping[str, float], step: int, health: Health
     ) -> None:
         exp_dir, group = run.folders.exp, run.group
         self._config, self._loss_weights, self._group = run[TrainConfig], loss_weights, group
-        self.bad_streak = bad_streak  # non-finite steps in a row, as of the last read-back
+        self._health = health  # as of the last read-back
         self._pending: list[StepRecord] = []
         self._metrics = StepLog(exp_dir / "metrics.jsonl")
         self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
@@ -86,13 +87,15 @@ class Monitor:
         bad_ids = {step.step: step.ids for step, bad in zip(steps, is_bad, strict=True) if bad}
         wait = min(1.0, sum(step.data_wait for step in steps) / elapsed)
         sums, waits, bad_ids_by_rank = zip(
-            *self._group.gather((figures[~is_bad, :-1].sum(axis=0), wait, bad_ids)), strict=True
+            *self._group.gather((np.where(is_bad[:, None], 0, figures[:, :-1]), wait, bad_ids)),
+            strict=True,
         )
-        self._check_bad_steps(steps, bad_ids_by_rank)
-        counts = np.array([step.counts for step in steps])[~is_bad].sum(axis=0)
-        losses = dict(
-            zip(self._loss_weights, (sum(sums) / np.maximum(counts, 1)).tolist(), strict=True)
-        )
+        totals = np.sum(sums, axis=0)  # (steps, losses), over all ranks
+        counts = np.array([step.counts for step in steps])
+        step_losses = totals / np.maximum(counts, 1) @ [*self._loss_weights.values()]
+        self._check_steps(steps, step_losses.tolist(), bad_ids_by_rank)
+        means = totals[~is_bad].sum(axis=0) / np.maximum(counts[~is_bad].sum(axis=0), 1)
+        losses = dict(zip(self._loss_weights, means.tolist(), strict=True))
         has_good = not is_bad.all()
         record: dict[str, Any] = {
             "step": steps[-1].step,
@@ -116,24 +119,31 @@ class Monitor:
                 )
         return record
 
-    def _check_bad_steps(
-        self, steps: list[StepRecord], bad_ids: tuple[dict[int, list[str]], ...]
+    def _check_steps(
+        self,
+        steps: list[StepRecord],
+        losses: list[float],
+        bad_ids: tuple[dict[int, list[str]], ...],
     ) -> None:
-        for step in steps:
-            self.bad_streak = self.bad_streak + 1 if step.step in bad_ids[0] else 0
-            if self.bad_streak and self._group.is_leader:
+        health = self._health
+        for step, loss in zip(steps, losses, strict=True):
+            if step.step in bad_ids[0]:
+                health.add(step.step, None)
+            elif any(step.counts):  # A step of fillers alone says nothing about the weights.
+                health.add(step.step, loss)
+            if step.step in bad_ids[0] and self._group.is_leader:
                 cuts = (f"rank {r}: {' '.join(ids[step.step])}" for r, ids in enumerate(bad_ids))
                 logger.warning(
                     f"Step {step.step} had a non-finite loss or gradient, and was skipped on all "
                     f"ranks. Its cuts: {'; '.join(cuts)}"
                 )
-            if self.bad_streak >= self._config.max_bad_steps:
+            if health.bad_streak >= self._config.max_bad_steps:
                 self.fail_on_bad_steps(step.step)
 
     def fail_on_bad_steps(self, step: int) -> None:
-        self._group.fail_together(
-            f"the last {self.bad_streak} steps, up to step {step}, had a non-finite loss or "
-            "gradient. Lower --lr, or check the cuts in the log. No checkpoint holds NaN."
+        raise Diverged(
+            f"the last {self._health.bad_streak} steps, up to step {step}, had a non-finite loss "
+            "or gradient; the log names their cuts."
         )
 
     def report(self, record: dict[str, Any], samples: Mapping[str, Sample]) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,11 +16,14 @@ from nunatak.checkpoints.file import (
     deserialize,
     load_checkpoint,
     numbered_checkpoints,
+    serialize,
 )
+from nunatak.checkpoints.provenance import changed
 from nunatak.config import flag
 from nunatak.errors import UserError
-from nunatak.files import locked, remove_unfinished_writes
+from nunatak.files import locked, read_records, remove_unfinished_writes
 from nunatak.training.config import TrainConfig
+from nunatak.training.divergence import health_of
 from nunatak.training.saving import write_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -46,10 +50,9 @@ class RunFacts:
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Say what differs. A key is an option's name, or else a phrase of several words."""
-    changed = [name for name in now if name in before and before[name] != now[name]]
     return ", ".join(
-        f"{name} (changed)" if " " in name else f"{flag(name)} {now[name]} (was {before[name]})"
-        for name in changed
+        f"{name} (changed)" if " " in name else f"{flag(name)} {new} (was {old})"
+        for name, (old, new) in changed(before, now).items()
     )
 
 
@@ -57,6 +60,13 @@ def _changed_settings(saved: Saved, facts: RunFacts) -> str:
     """An option that is part of the identity is compared there, with its default filled in."""
     others = {name: value for name, value in facts.settings.items() if name not in facts.identity}
     return _changes(saved.state["settings"], others)
+
+
+def _changed_identity(saved: Saved, facts: RunFacts) -> str:
+    identity = dict(saved.state["identity"])
+    if original := facts.identity.get("the first release's audio"):
+        identity.setdefault("the training audio", original)  # That release did not record it.
+    return _changes(identity, facts.identity)
 
 
 def _free_name(folder: Path, stem: str) -> Path:
@@ -84,6 +94,9 @@ class Experiment:
         rewinds = start_epoch is not None and not (saved and self._has_rewound(saved))
         if start_epoch is not None and rewinds:
             saved = self._epoch_before(start_epoch)
+        elif saved and (sound_step := self._rescue_step(saved, facts)) is not None:
+            logger.warning("%s was saved while the run diverged.", saved.path)
+            saved, rewinds = self._newest(up_to=sound_step), True
         if saved and (conflict := self._conflict(saved, facts)):
             if self._config.if_changed == "refuse" or rewinds:
                 raise UserError(
@@ -92,6 +105,13 @@ class Experiment:
                 )
             logger.warning("%s %s. That run is now in %s.", saved.path, conflict, self._move_away())
             return None
+        resets = rewinds and self._config.reset_optimizer
+        if saved and "optimizer" not in saved.state and not resets:
+            raise UserError(
+                f"{saved.path} has no optimiser state, since only the newest epochs keep it "
+                "(--keep-optimizer-gb). To go on from its weights with a fresh optimiser, give "
+                f"--start-epoch {saved.state['epochs_done'] + 1} --reset-optimizer true."
+            )
         for path, cause in self._damaged.items():
             aside = path.replace(path.with_name(path.name + ".damaged"))
             logger.warning("%s It is now %s.", cause.removesuffix(" Use another one."), aside.name)
@@ -99,10 +119,25 @@ class Experiment:
             self._set_aside_after(saved.state["step"] if saved else 0)
         remove_unfinished_writes(self.folder)
         if saved:
-            if changes := _changed_settings(saved, facts):
-                logger.warning("Going on with other settings: %s.", changes)
             self._finish_saving(saved)
+        if saved and resets:
+            state = {key: value for key, value in saved.state.items() if key != "optimizer"}
+            return Saved(saved.path, bytes(serialize(state)), state)
         return saved
+
+    def _rescue_step(self, saved: Saved, facts: RunFacts) -> int | None:
+        """The step to go back to, if the run was stopped while it diverged and --lr is lower."""
+        health = health_of(saved.state, read_records(self.folder / "metrics.jsonl"))
+        old, new = changed(saved.state["settings"], facts.settings).get("lr", (0, 0))
+        is_rescue = health.is_diverging and new < old and not _changed_identity(saved, facts)
+        return health.sound_step if is_rescue else None
+
+    def go_back(self, sound_step: int) -> str:
+        """Set aside the checkpoints of a diverged run, and say where the next run will start."""
+        self._set_aside_after(sound_step)
+        if saved := self._newest():
+            return f"It will go on from {saved.path}, at step {saved.state['step']}"
+        return "It will start afresh, as no checkpoint is from before the divergence"
 
     def _has_rewound(self, saved: Saved) -> bool:
         return saved.state["start_epoch"] == self._config.start_epoch
@@ -127,10 +162,11 @@ class Experiment:
         best = [[*self.folder.glob(name)] for name in BEST_NAMES]
         return [*(list(files.values())[::-1] for files in numbered), *best]
 
-    def _newest(self) -> Saved | None:
+    def _newest(self, up_to: float = math.inf) -> Saved | None:
         newest = None
         for paths in self._series():
-            saved = next(filter(None, map(self._read, paths)), None)
+            whole = filter(None, map(self._read, paths))
+            saved = next((each for each in whole if each.state["step"] <= up_to), None)
             if saved and (newest is None or saved.state["step"] > newest.state["step"]):
                 newest = saved
         if newest is None and self._damaged:
@@ -153,10 +189,7 @@ class Experiment:
 
     def _conflict(self, saved: Saved, facts: RunFacts) -> str | None:
         state = saved.state
-        identity = dict(state["identity"])
-        if original := facts.identity.get("the first release's audio"):
-            identity.setdefault("the training audio", original)  # That release did not record it.
-        if changes := _changes(identity, facts.identity):
+        if changes := _changed_identity(saved, facts):
             return f"is of another model or other data: {changes}"
         changes = _changed_settings(saved, facts)
         if changes and self._config.is_finished(state["step"], state["epochs_done"]):

@@ -68,10 +68,18 @@ def write_checkpoint(path: Path, data: bytes | memoryview) -> bool:
     return True
 
 
+def numbered_name(names: Sequence[str]) -> str:
+    """Of one step's files, the one to keep for a rescue. A best checkpoint gets overwritten."""
+    return min((name for name in names if name not in BEST_NAMES), default="")
+
+
 def save_under(
-    folder: Path, names: Sequence[str], state: dict[str, Any], config: TrainConfig
+    folder: Path, names: Sequence[str], state: dict[str, Any], config: TrainConfig, released: str
 ) -> bool:
-    """Save one state under each name, then prune older files. Return whether all were written."""
+    """Save one state under each name, then prune older files. Return whether all were written.
+
+    The state's `sound_file` stays whole. `released` was the sound file at the last save.
+    """
     names = sorted(names, key=lambda name: (name not in BEST_NAMES, name))
     data = serialize({**state, "saved_as": names, "start_epoch": config.start_epoch})
     if not all(write_checkpoint(folder / name, data) for name in names):
@@ -80,10 +88,13 @@ def save_under(
         list(numbered_checkpoints(folder, k).values()) for k in ("checkpoint", "epoch")
     )
     for path in steps[: -config.keep_last_k] + epochs[: -(config.keep_last_epochs or len(epochs))]:
-        path.unlink(missing_ok=True)
+        if path.name != state["sound_file"]:
+            path.unlink(missing_ok=True)
     older = epochs[: -_epochs_with_optimizer(state, config)]
-    if older and older[-1].exists() and epochs[-1].name in names:
-        _drop_optimizer(older[-1])
+    for path in older:
+        is_due = path.name == released or (path == older[-1] and epochs[-1].name in names)
+        if is_due and path.name != state["sound_file"] and path.exists():
+            _drop_optimizer(path)
     return True
 
 

@@ -42,10 +42,11 @@ class Position:
     best_valid_error: tuple[float, ...] = (math.inf,)  # A tie in the rate goes to the lower loss.
     prefers_average: bool = False  # At this step the running average was better on dev.
     restarts_average: bool = False  # The running average begins anew with the next step.
-    bad_streak: int = 0  # So many steps in a row were not finite.
     unreadable: int = 0  # So many cuts could not be read in this epoch.
     max_frames: int = 0  # This was the limit of a batch.
-    unvalidated: dict[str, Any] | None = None  # A stop put off the validation of this log record.
+    unvalidated: dict[str, Any] | None = None  # The log record of a validation that is pending.
+    newest_file: tuple[int, str] = (0, "")  # The step and name of the newest numbered checkpoint.
+    sound_file: str = ""  # The newest numbered checkpoint that proved sound. It is never pruned.
 
 
 class TrainingState:
@@ -82,5 +83,5 @@ class TrainingState:
         for name, part in self._parts.items():
             if name in state:
                 part.load_state_dict(state[name])
-            else:
-                logger.warning(f"{path} has no state for {name}, which therefore starts afresh.")
+            else:  # It is a new hook, or --reset-optimizer has taken the state out.
+                logger.info(f"The state of {name} starts afresh.")

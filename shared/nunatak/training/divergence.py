@@ -1,0 +1,90 @@
+"""Finds the last step before a run diverged, so that a checkpoint from before it is kept.
+
+The weights blow up some time before the loss turns non-finite, so a finite checkpoint need not be
+a sound one. A step's loss shows whether the weights from before that step were sound.
+"""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nunatak.errors import UserError
+from nunatak.optim.config import SCALED_ADAM_LR, OptimizerConfig
+from nunatak.run import Run
+from nunatak.training.config import InitConfig
+
+_SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
+_SOUND_RISE = 2  # A sound step's loss is at most so many times the lowest mean.
+_DIVERGED_RISE = 10
+_USUAL_LR_FACTOR = 5  # This is icefall's, for the Noam schedule.
+_PROBATION_STEPS = 10  # Weights near overflow give some finite steps among the non-finite ones.
+
+
+class Diverged(UserError):
+    """Training cannot go on from the present weights."""
+
+
+@dataclass
+class Health:
+    """What the losses so far say about the weights. Checkpoints hold it."""
+
+    sound_step: int = 0  # The weights after this step are the newest that proved sound.
+    bad_streak: int = 0  # So many steps in a row were not finite.
+    probation: int = 0  # So many more finite steps must pass before one counts as sound.
+    mean_loss: float | None = None
+    lowest_loss: float = math.inf  # This is the lowest `mean_loss` so far.
+
+    def add(self, step: int, loss: float | None) -> None:
+        """`loss` is None if the step was skipped as non-finite."""
+        if loss is None:
+            self.bad_streak, self.probation = self.bad_streak + 1, _PROBATION_STEPS
+            return
+        self.bad_streak, self.probation = 0, max(0, self.probation - 1)
+        if not (self.probation or self._has_risen(loss, _SOUND_RISE)):
+            self.sound_step = step - 1
+        mean = loss if self.mean_loss is None else self.mean_loss
+        self.mean_loss = mean + _SMOOTHING * (loss - mean)
+        self.lowest_loss = min(self.lowest_loss, self.mean_loss)
+
+    def _has_risen(self, loss: float, factor: float) -> bool:
+        return loss - self.lowest_loss > (factor - 1) * abs(self.lowest_loss)  # It may be negative.
+
+    @property
+    def is_diverging(self) -> bool:
+        mean = self.mean_loss
+        return self.bad_streak > 1 or (mean is not None and self._has_risen(mean, _DIVERGED_RISE))
+
+    def rebase(self) -> None:
+        """Forget the level of the loss, which other settings may rightly raise."""
+        self.mean_loss, self.lowest_loss = None, math.inf
+
+
+def health_of(state: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]]) -> Health:
+    """A checkpoint's health. If it holds none, the logged losses stand in for each step's."""
+    if "health" in state:
+        return Health(**state["health"])
+    health = Health()
+    for record in metrics:
+        if record["step"] <= state["step"]:
+            health.add(record["step"], record["loss"])
+    health.bad_streak = state.get("bad_streak", 0)
+    return health
+
+
+def rescue_advice(run: Run) -> str:
+    """Name the flag to change, as the user spelled it, and a learning rate that should hold."""
+    if "lr" not in run.options_read:
+        return f"Lower the learning rate in {run.recipe / 'train.py'}, and run the same command."
+    if factor := run.flags.get("lr_factor"):
+        return f"Run the same command with --lr-factor {min(factor / 2, _USUAL_LR_FACTOR):g}."
+    config = run.settings[OptimizerConfig]
+    usual = SCALED_ADAM_LR if config.optimizer == "scaled-adam" else OptimizerConfig.lr
+    if run.settings[InitConfig].init_from:
+        usual /= 10
+    is_icefalls = any(word.replace("_", "-").startswith("--base-lr") for word in sys.argv)
+    name = "--base-lr" if is_icefalls else "--lr"
+    # A rate within reach of the usual one is halved. One far above it is a mistake.
+    lower = config.lr / 2 if config.lr <= 10 * usual else usual
+    return f"Run the same command with {name} {lower:g} in place of {config.lr:g}."
