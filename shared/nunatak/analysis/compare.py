@@ -1,6 +1,7 @@
 """Sets runs side by side: the settings that differ, their curves, and their results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ from nunatak.decoding.results import (
     error_rate_text,
     read_recogs,
     result_notes,
+    speakers_of,
     versions_by_key,
 )
 from nunatak.errors import UserError, describe
 from nunatak.files import read_lines, read_records
+from nunatak.files.ownership import is_own
 from nunatak.reporting.page import draw_chart, render_page
+from nunatak.text.scoring import with_speakers
+from nunatak.training.history import Entry, describe_changes, parts_of, read_history
 
 MAX_RUNS = 10  # A chart has so many colours.
 Table = list[list[str]]  # The first row is the header.
@@ -28,6 +33,7 @@ _CHARTS = {
     "Validation error rate (%)": ("valid_wer", "valid_cer"),
     "Learning rate": ("lr",),
 }
+_OUTSIDE_THE_CONFIG = ("init-from", "world-size")
 _ERROR_KEYS = ("valid_wer", "valid_cer", "valid_averaged_wer", "valid_averaged_cer")
 
 
@@ -37,6 +43,7 @@ class RunRecord(NamedTuple):
     letter: str
     folder: Path
     settings: dict[str, Any]
+    history: list[Entry]
     metrics: list[dict[str, Any]]
     results: dict[str, list[Result]]  # Results under one key are on the same version of a set.
 
@@ -57,11 +64,13 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
                 f"{given} has no metrics.jsonl and no results.jsonl. Give the --exp-dir of a run "
                 "that has trained or decoded."
             )
+        history = read_history(folder)
         runs.append(
             RunRecord(
                 letter=chr(ord("A") + number),
                 folder=folder,
-                settings=_settings(folder),
+                settings=_settings(folder, history),
+                history=history,
                 metrics=read_records(folder / "metrics.jsonl"),
                 results=versions_by_key(folder),
             )
@@ -69,16 +78,41 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     return runs
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    """The run's data and starting model, and then its config."""
+def _settings(folder: Path, history: Sequence[Entry]) -> dict[str, Any]:
+    """The run's data and starting model, its parts, its config and its code, as they were last.
+
+    A name with a space is no flag.
+    """
     inputs: dict[str, Any] = next(iter(read_records(folder / "inputs.json")), {})
     path = folder / "config.yaml"
+    if not history:
+        return inputs | _parts_in_checkpoint(folder) | _config(path)
+    last = history[-1]
+    config = {name.replace("_", "-"): value for name, value in last["settings"].items()}
+    config |= _config(path) if is_own(path) else {}
+    code = {"commit of the recipe": last["commit"], "commit of nunatak": last["nunatak_commit"]}
+    code |= {f"code of {name}": value for name, value in last["code"].items()}
+    code |= {f"version of {name}": value for name, value in last["versions"].items()}
+    return inputs | last["parts"] | config | code
+
+
+def _config(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        return inputs
+        return {}
     try:
-        return inputs | dict(yaml.safe_load("\n".join(line for _, line in read_lines(path))))
+        return dict(yaml.safe_load("\n".join(line for _, line in read_lines(path))))
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(f"{path}: damaged ({describe(error)}). Restore or remove it.") from None
+
+
+def _parts_in_checkpoint(folder: Path) -> dict[str, Any]:
+    """For a run without a history, only a checkpoint names the encoder's class."""
+    for path in sorted(folder.glob("*.pt")):
+        from nunatak.checkpoints.file import load_checkpoint  # torch is slow to import.
+
+        with suppress(UserError, KeyError):
+            return parts_of(load_checkpoint(path)["identity"])
+    return {}
 
 
 def _shown(value: Any) -> str:
@@ -100,24 +134,39 @@ def _runs_table(runs: Sequence[RunRecord]) -> Table:
     return rows
 
 
-def _settings_table(runs: Sequence[RunRecord]) -> Table:
-    """A setting differs only between runs that recorded it, since releases add new ones."""
+def _settings_table(runs: Sequence[RunRecord], defaults: Mapping[str, Any]) -> Table:
+    """Releases add flags, so a run that lacks one of the library's counts as having its default."""
     rows = [["Setting", *(run.letter for run in runs)]]
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         values = [_shown(run.settings[name]) if name in run.settings else "-" for run in runs]
-        if len(set(values) - {"-"}) > 1:
+        default = defaults.get(str(name).replace("-", "_"), "-")
+        is_flag = " " not in str(name) and name not in _OUTSIDE_THE_CONFIG
+        # An older run may not have recorded it, and an imported model has no settings at all.
+        known = [r for r in runs if name in r.settings or r.history or (is_flag and r.settings)]
+        if len({_shown(run.settings.get(name, default)) for run in known}) > 1:
             rows.append([str(name), *values])
     return rows
+
+
+def _changes_table(runs: Sequence[RunRecord]) -> Table:
+    return [["Run", "After step", "Change"]] + [
+        [run.letter, str(entry["step"]), describe_changes({name: values})]
+        for run in runs
+        for entry in run.history
+        for name, values in entry.get("changes", {}).items()
+    ]
 
 
 def _result_tables(runs: Sequence[RunRecord]) -> Iterator[tuple[str, Table]]:
     """There is a table for each version of a set, with each run's newest result by each method.
 
+    A result from changed code does not hide one from the code that trained the model.
+
     A result is tested against the first one by the same method, or else against the very first.
     """
     for key in dict.fromkeys(key for run in runs for key in run.results):
         newest = {
-            (run.letter, result["method"]): (run, result)
+            (run.letter, result["method"], *result.get("changed_since_training", ())): (run, result)
             for run in runs
             for result in run.results.get(key, ())
         }
@@ -140,18 +189,22 @@ def _result_tables(runs: Sequence[RunRecord]) -> Iterator[tuple[str, Table]]:
 def _verdict(first: tuple[RunRecord, Result], second: tuple[RunRecord, Result]) -> str:
     paths = [run.folder / result["recogs"] for run, result in (first, second)]
     try:
-        test = paired_test(*map(read_recogs, paths))
-    except (UserError, ValueError, SyntaxError, KeyError):
-        return f"untested, since {paths[0]} or {paths[1]} is missing or damaged"
+        test = paired_test(*(with_speakers(read_recogs(p), speakers_of(p)) for p in paths))
+    except UserError as error:
+        return f"untested: {error}"
+    except (ValueError, SyntaxError, KeyError):
+        return f"untested, since {paths[0]} or {paths[1]} is damaged"
     method = "" if first[1]["method"] == second[1]["method"] else f" by {first[1]['method']}"
     return f"against {first[0].letter}{method}: {test}"
 
 
-def tables(runs: Sequence[RunRecord]) -> list[tuple[str, Table]]:
-    """Each table with its title."""
-    settings = _settings_table(runs)
+def tables(runs: Sequence[RunRecord], defaults: Mapping[str, Any]) -> list[tuple[str, Table]]:
+    """Each table with its title. `defaults` are those of the library's training options."""
+    settings, changes = _settings_table(runs, defaults), _changes_table(runs)
     found = [("Runs", _runs_table(runs))]
     found.append(("Settings that differ", settings) if settings[1:] else ("No setting differs", []))
+    if changes[1:]:
+        found.append(("Changes on resuming", changes))
     return found + (list(_result_tables(runs)) or [("No run has results. Run decode.py.", [])])
 
 

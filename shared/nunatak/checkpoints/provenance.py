@@ -4,6 +4,7 @@ A record has `commit` and `nunatak_commit`, and the mappings `code` and `version
 """
 
 import functools
+import logging
 import os
 import platform
 import subprocess
@@ -17,7 +18,9 @@ from typing import Any
 
 from nunatak.files import content_hash, digest
 
-LIBRARY = "nunatak"  # In `code`, this stands for all of the library's files.
+logger = logging.getLogger(__name__)
+
+_LIBRARY = "nunatak"  # In `code`, this stands for all of the library's files.
 _LIBRARY_FOLDER = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGES = ("nunatak", "torch", "triton", "k2", "lhotse", "numpy", "sentencepiece", "kaldialign")
@@ -96,7 +99,7 @@ def provenance(recipe: Path, classes: Iterable[type] = ()) -> dict[str, Any]:
     return {
         "commit": _commit(recipe),
         "nunatak_commit": _commit(_LIBRARY_FOLDER),
-        "code": {LIBRARY: _library_hash(), **users_code(recipe, classes)},
+        "code": {_LIBRARY: _library_hash(), **users_code(recipe, classes)},
         "versions": dict(_versions()),
     }
 
@@ -115,6 +118,12 @@ def code_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
     files, versions = (changed(before.get(k, {}), now.get(k, {})) for k in ("code", "versions"))
     named = {f"code of {name}": values for name, values in files.items()}
     return named | {f"version of {name}": values for name, values in versions.items()}
+
+
+def warn_of_other_code(checkpoint: Path, changes: Mapping[str, list[Any]]) -> None:
+    if changes:
+        what = ", ".join(f"{name} (was {old}, now {new})" for name, (old, new) in changes.items())
+        logger.warning(f"The code differs from that which trained {checkpoint}: {what}.")
 
 
 def trained_with(state: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import time
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,12 @@ from typing import Any
 from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
 from nunatak.checkpoints.config import WeightsConfig
 from nunatak.checkpoints.file import deserialize, load_checkpoint
+from nunatak.checkpoints.provenance import (
+    code_changes,
+    provenance,
+    trained_with,
+    warn_of_other_code,
+)
 from nunatak.checkpoints.select import choose_checkpoint
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
@@ -19,17 +26,25 @@ from nunatak.decoding.config import DecodeConfig, SearchConfig
 from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel, load_model
 from nunatak.decoding.repeated_flags import check_repeated_flags
-from nunatak.decoding.results import record_result, result_label, result_line
-from nunatak.decoding.search import SearchFolders
+from nunatak.decoding.results import (
+    label_for_code,
+    manifest_speakers,
+    record_result,
+    refuse_foreign_results,
+    result_label,
+    result_line,
+)
+from nunatak.decoding.search import Search, SearchFolders
 from nunatak.decoding.sets import Decoded, SetDecoder, duration
 from nunatak.decoding.tuning import as_flags, tune
 from nunatak.errors import UserError
-from nunatak.files import json_line, read_records, write_text
+from nunatak.files import read_records
+from nunatak.files.ownership import is_own
 from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.precision import PrecisionConfig
 from nunatak.pretrained.huggingface import local_checkpoint
 from nunatak.run import Folders, Run
-from nunatak.text.scoring import Metric, align, scoring_units
+from nunatak.text.scoring import Metric, Scored, align, scoring_units, with_speakers
 from nunatak.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,8 +56,10 @@ def evaluate(run: Run) -> int:
     assert isinstance(module, AsrDataModule)
     parts, dev = _chosen_parts(run)
     module.recall(folders.work, folders.cuts(module))
-    model = _load_model(run)
     mixed = {} if config.test_sets else group.broadcast(_mixed_dev_sets(folders.exp))
+    if group.is_leader:
+        refuse_foreign_results(folders.exp, [*parts, *mixed], module.metric)
+    model, trained = _load_model(run)
     if group.is_leader:
         log_to_file(folders.exp / "log" / "log-decode.txt")
     with group.apart():
@@ -75,6 +92,10 @@ def evaluate(run: Run) -> int:
         others = identity | _other_settings(run)
         named = model.variant | search.scales
         label = result_label(folders.exp, search.config.method, model.path, named, others)
+        if group.is_leader:
+            code = _code_facts(run, model, trained)
+            label = label_for_code(folders.exp, label, code)
+            refuse_foreign_results(folders.exp, parts, module.metric, label)
         for part in parts:
             group.barrier()
             started = time.perf_counter()
@@ -83,10 +104,13 @@ def evaluate(run: Run) -> int:
             with group.apart():
                 if group.is_leader:
                     manifest = os.path.relpath(paths[part].resolve(), folders.exp.resolve())
-                    details = {"rtfx": rtfx, **tuning, "manifest": manifest}
+                    details = {"rtfx": rtfx, **tuning, "manifest": manifest, **code}
                     if audio := cuts[part].audio_fingerprints.get("the training audio"):
                         details["set_fingerprint"] = audio
-                    _record(folders.exp, part, label, sets, module.metric, decoded, details)
+                    scored = _scored(sets, decoded, module.metric, paths[part])
+                    _record(
+                        folders.exp, part, label, search, module.metric, decoded, scored, details
+                    )
     with group.apart():
         if group.is_leader:
             from nunatak.decoding.report import write_report  # matplotlib is slow to import.
@@ -115,7 +139,7 @@ def _chosen_parts(run: Run) -> tuple[list[str], list[str]]:
 def _mixed_dev_sets(exp_dir: Path) -> dict[str, Path]:
     """Return the manifest of each dev part of the corpora that training mixed in, as NAME-PART."""
     found = {}
-    for record in read_records(exp_dir / MIX_RECORD):
+    for record in read_records(exp_dir / MIX_RECORD) if is_own(exp_dir / MIX_RECORD) else ():
         for path in map(Path, record["dev"]):
             if path.is_file():
                 part = path.name.partition("_cuts_")[2].removesuffix(".jsonl.gz")
@@ -125,8 +149,11 @@ def _mixed_dev_sets(exp_dir: Path) -> dict[str, Path]:
     return found
 
 
-def _load_model(run: Run) -> AcousticModel:
-    """The leader sends its checkpoint, since other nodes may not share its disk."""
+def _load_model(run: Run) -> tuple[AcousticModel, Mapping[str, Any]]:
+    """Return the model and the provenance of its training.
+
+    The leader sends its checkpoint, since other nodes may not share its disk.
+    """
     group, path, data = run.group, Path(), b""
     with group.apart():
         if group.is_leader:
@@ -136,9 +163,18 @@ def _load_model(run: Run) -> AcousticModel:
     path, data = group.broadcast(path), group.broadcast_bytes(data)
     with group.apart():
         state = deserialize(data, path) if data else state
-        model = load_model(state, path, group.device, run.settings, run.recipe)
+        model = load_model(state, path, group.device, run.settings, run.recipe, checks_code=False)
         check_repeated_flags(run.flags, model, state.get("settings", {}))
-        return model
+        return model, trained_with(state)
+
+
+def _code_facts(run: Run, model: AcousticModel, trained: Mapping[str, Any]) -> dict[str, Any]:
+    """The provenance that a result records. A change since `trained` is a warning."""
+    facts = provenance(run.recipe, map(type, model.task.modules()))
+    if changes := code_changes(trained, facts):
+        facts["changed_since_training"] = list(changes)
+    warn_of_other_code(model.path, changes)
+    return facts
 
 
 def _graph_dir(folders: Folders, model: AcousticModel) -> Path:
@@ -180,16 +216,27 @@ def _tune(
     return {"tuned_on": list(dev), "tuning_seconds": round(time.perf_counter() - started, 2)}
 
 
+def _scored(
+    sets: SetDecoder, decoded: list[Decoded], metric: Metric, manifest: Path
+) -> list[Scored]:
+    units = functools.partial(scoring_units, metric=metric)
+    scored = [
+        align(row.id, units(row.reference), units(sets.normalize(row.hypotheses[0].text)))
+        for row in decoded
+    ]
+    return with_speakers(scored, manifest_speakers(manifest))
+
+
 def _record(
     exp_dir: Path,
     part: str,
     label: str,
-    sets: SetDecoder,
+    search: Search,
     metric: Metric,
     decoded: list[Decoded],
+    scored: list[Scored],
     details: dict[str, Any],
 ) -> None:
-    search = sets.search
     details = {**details, "backend": search.backend, **search.model.variant, **search.scales}
     if search.model.hears_chunks:
         details["latency_ms"] = search.model.latency_ms
@@ -202,17 +249,10 @@ def _record(
             "they have their greedy text. Raise --search-beam, or use a language model with more "
             "words."
         )
-    if search.config.nbest:
-        details["nbest"] = f"nbest-{part}-{label}.jsonl"
-        rows = ({"id": r.id, "hypotheses": [h.record() for h in r.hypotheses]} for r in decoded)
-        write_text(exp_dir / details["nbest"], "".join(map(json_line, rows)))
-    units = functools.partial(scoring_units, metric=metric)
-    scored = [
-        align(row.id, units(row.reference), units(sets.normalize(row.hypotheses[0].text)))
-        for row in decoded
-    ]
+    rows = ({"id": r.id, "hypotheses": [h.record() for h in r.hypotheses]} for r in decoded)
+    method, nbest = search.config.method, rows if search.config.nbest else None
     result = record_result(
-        exp_dir, part, search.config.method, label, search.model.path, metric, scored, details
+        exp_dir, part, method, label, search.model.path, metric, scored, details, nbest
     )
     logger.info("%s", result_line(result), extra=FILE_ONLY)
     print(result_line(result), flush=True)

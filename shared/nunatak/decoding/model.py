@@ -122,11 +122,17 @@ class AcousticModel:
 
 
 def load_model(
-    state: dict[str, Any], path: Path, device: torch.device, settings: Settings, recipe: Path | None
+    state: dict[str, Any],
+    path: Path,
+    device: torch.device,
+    settings: Settings,
+    recipe: Path | None,
+    *,
+    checks_code: bool = True,
 ) -> AcousticModel:
     """The recogniser in the checkpoint `state`, with the weights and chunks that flags choose."""
     averaged = uses_average(state, path, settings[AverageConfig].use_averaged_model)
-    task = load_task(state, path, AsrTask, recipe, averaged=averaged)
+    task = load_task(state, path, AsrTask, recipe, averaged=averaged, checks_code=checks_code)
     variant: dict[str, Any] = {"averaged": True} if averaged else {}
     limits, encoder = settings[ChunkConfig].limits, causal_encoder(task.model)
     if encoder is not None:

@@ -3,16 +3,21 @@
 import ast
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nunatak.checkpoints.provenance import code_changes
+from nunatak.data.cuts import read_manifest
 from nunatak.errors import UserError
 from nunatak.files import digest, json_line, locked, read_lines, read_records, write_text
+from nunatak.files.draft import replacing
+from nunatak.files.ownership import refuse_foreign
 from nunatak.text.scoring import (
     Metric,
     Scored,
     align,
+    interval_text,
     references_hash,
     summary,
     write_errors,
@@ -20,6 +25,7 @@ from nunatak.text.scoring import (
 )
 
 Result = dict[str, Any]  # a line of results.jsonl
+_FIX = "Move it away, or give another --exp-dir."
 
 
 def result_label(
@@ -41,6 +47,26 @@ def result_label(
     return "-".join([*words, digest(others)[:8]] if others else words)
 
 
+def label_for_code(exp_dir: Path, label: str, code: Mapping[str, Any]) -> str:
+    """`label`, with a hash of the provenance `code` if other code has results under it."""
+    for result in read_records(exp_dir / "results.jsonl"):
+        has_label = result["recogs"] == f"recogs-{result['set']}-{label}.txt"
+        if has_label and ("code" not in result or code_changes(result, code)):
+            return f"{label}-code_{digest(code['code'], code['versions'])[:8]}"
+    return label
+
+
+def refuse_foreign_results(
+    exp_dir: Path, sets: Sequence[str], metric: Metric, label: str = ""
+) -> None:
+    """Stop if a user's file is in the way. Without `label`, check what every decode writes."""
+    names = ["results.jsonl", "report.html", *(f"{metric}-summary-{name}.txt" for name in sets)]
+    if label:
+        names += [f"{kind}-{name}-{label}.txt" for name in sets for kind in ("recogs", "errs")]
+        names += [f"nbest-{name}-{label}.jsonl" for name in sets]
+    refuse_foreign((exp_dir / name for name in names), _FIX)
+
+
 def record_result(
     exp_dir: Path,
     test_set: str,
@@ -50,36 +76,42 @@ def record_result(
     metric: Metric,
     scored: Sequence[Scored],
     details: dict[str, Any],
+    nbest: Iterable[dict[str, Any]] | None = None,
 ) -> Result:
     """Write a decode's files, and rank it among the results on the same version of its set.
 
     `details` goes into the result as it is. Its optional `set_fingerprint` identifies the audio.
     """
-    recogs = exp_dir / f"recogs-{test_set}-{label}.txt"
-    write_recogs(recogs, scored)
-    write_errors(exp_dir / f"errs-{test_set}-{label}.txt", scored)
     result = {
         "set": test_set,
         "method": method,
         "checkpoint": os.path.relpath(checkpoint.resolve(), exp_dir.resolve()),
         **summary(scored, metric),
         **details,
-        "recogs": recogs.name,
+        "recogs": f"recogs-{test_set}-{label}.txt",
     }
-    with locked(exp_dir / ".results.lock", wait_seconds=math.inf, busy=""):  # parallel decodes
+    with (
+        locked(exp_dir / ".results.lock", wait_seconds=math.inf, busy=""),  # parallel decodes
+        replacing(exp_dir, fix=_FIX) as draft,
+    ):
+        write_recogs(draft / result["recogs"], scored)
+        write_errors(draft / f"errs-{test_set}-{label}.txt", scored)
+        if nbest is not None:
+            result["nbest"] = f"nbest-{test_set}-{label}.jsonl"
+            write_text(draft / result["nbest"], "".join(map(json_line, nbest)))
+        # With this copy, a run can be compared on a machine that lacks its data/.
+        if speakers := {each.id: each.speaker for each in scored if each.speaker}:
+            result["utt2spk"] = f"utt2spk-{test_set}-{digest(speakers)[:8]}.json"
+            write_text(draft / result["utt2spk"], json_line(speakers))
         results = [*read_records(exp_dir / "results.jsonl"), result]
-        write_text(exp_dir / "results.jsonl", "".join(map(json_line, results)))
-        comparable = next(
-            version
-            for version in results_by_version(exp_dir)
-            if version[-1]["recogs"] == recogs.name
-        )
+        write_text(draft / "results.jsonl", "".join(map(json_line, results)))
+        *_, comparable = _grouped(exp_dir, results).values()
         rows = []
         for other in sorted(comparable, key=lambda other: other["error_rate"]):
             settings = other["recogs"].removeprefix(f"recogs-{test_set}-").removesuffix(".txt")
             rows.append(f"{settings}\t{round(other['error_rate'], 2)}\n")
         table = f"settings\t{metric.upper()}\n{''.join(rows)}"
-        write_text(exp_dir / f"{metric}-summary-{test_set}.txt", table)
+        write_text(draft / f"{metric}-summary-{test_set}.txt", table)
     return result
 
 
@@ -94,7 +126,10 @@ def results_by_version(exp_dir: Path) -> list[list[Result]]:
 
 def versions_by_key(exp_dir: Path) -> dict[str, list[Result]]:
     """The groups of `results_by_version`, each under a key that is the same in every run."""
-    results = read_records(exp_dir / "results.jsonl")
+    return _grouped(exp_dir, read_records(exp_dir / "results.jsonl"))
+
+
+def _grouped(exp_dir: Path, results: Sequence[Result]) -> dict[str, list[Result]]:
     newest = {result["recogs"]: result for result in results}
     # A result with no fingerprint counts as having the first one recorded for its references.
     first_audio: dict[tuple[str, str | None], Any] = {}
@@ -131,8 +166,32 @@ def read_recogs(path: Path) -> list[Scored]:
     return scored
 
 
+def manifest_speakers(manifest: Path) -> dict[str, str]:
+    """The speaker of each cut that has one."""
+    speakers = {}
+    for cut in read_manifest(manifest):
+        if speaker := (cut.get("supervisions") or [{}])[0].get("speaker"):
+            speakers[cut["id"]] = str(speaker)
+    return speakers
+
+
+def speakers_of(recogs: Path) -> dict[str, str]:
+    """The speaker of each utterance in a recogs file, as far as the results beside it know them."""
+    results = read_records(recogs.with_name("results.jsonl"))
+    result = next((each for each in results[::-1] if each.get("recogs") == recogs.name), {})
+    if "utt2spk" in result:
+        path = recogs.parent / result["utt2spk"]
+        for speakers in read_records(path):
+            return speakers
+        raise UserError(f"{path} is missing, so the speakers are unknown. Decode again.")
+    if "manifest" in result and "speakers" not in result:  # A result of format 2 has no copy.
+        manifest = Path(os.path.normpath(recogs.parent.resolve() / result["manifest"]))
+        return manifest_speakers(manifest) if manifest.is_file() else {}
+    return {}
+
+
 def result_notes(result: Result) -> str:
-    """Describe the scales, the sets that they were tuned on, the chunks, and any fallbacks."""
+    """Describe the scales, their tuning sets, the chunks, fallbacks and changed code."""
     names = ("lm_scale", "length_bonus", "attention_scale", "blank_penalty")
     notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in names if name in result]
     if "tuned_on" in result:
@@ -144,11 +203,14 @@ def result_notes(result: Result) -> str:
         )
     if result.get("fallbacks"):
         notes.append(f"{len(result['fallbacks'])} fell back to greedy")
+    if result.get("changed_since_training"):
+        notes.append(f"other {' and '.join(result['changed_since_training'])} than in training")
     return ", ".join(notes)
 
 
 def error_rate_text(result: Result) -> str:
-    interval = ", 95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if "ci95" in result else ""
+    ci95 = result.get("ci95")
+    interval = f", {interval_text(ci95, result.get('speakers'))}" if ci95 else ""
     return (
         f"{result['metric'].upper()} {result['error_rate']:.2f}% "
         f"({result['errors']} / {result['ref_length']}){interval}"

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nunatak.errors import UserError, describe
-from nunatak.files import json_line, read_records, write_text
+from nunatak.files import append_text, json_line, read_records, write_text
+from nunatak.files.ownership import is_own, remove_own
 from nunatak.reporting.media import MEDIA_LOG, Picture, Sample, Sound
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class StepLog(_Tolerant):
 
     def rewind(self, step: int) -> None:
         """Drop what a crashed run wrote after its last checkpoint, so each step stands once."""
-        if self._path.exists():
+        if is_own(self._path):
             kept = [record for record in read_records(self._path) if record["step"] <= step]
             text = "".join(map(json_line, kept))
             if len(text.encode()) != self._path.stat().st_size:
@@ -44,11 +45,9 @@ class StepLog(_Tolerant):
                     write_text(self._path, text)
 
     def write(self, record: dict[str, Any]) -> None:
-        with self._writing(), self._path.open("a", encoding="utf-8") as file:
-            if self._has_failed:
-                file.write("\n")  # The failed write may have left half a line.
-            file.write(json_line(record))
-            file.flush()
+        with self._writing():
+            # A failed write may have left half a line.
+            append_text(self._path, "\n" * self._has_failed + json_line(record))
             self._has_failed = False
 
 
@@ -65,7 +64,7 @@ class MediaLog(_Tolerant):
         with self._writing():
             for path in self._path.glob("step-*"):
                 if (step := path.name.split("-")[1]).isdecimal() and int(step) > start_step:
-                    path.unlink()
+                    remove_own(path)
         self._listing.rewind(start_step)
 
     def write(self, record: Mapping[str, Any], samples: Mapping[str, Sample]) -> None:

@@ -5,6 +5,12 @@ from typing import Any, TypeVar, cast
 
 from nunatak.checkpoints.average import averaged_weights, uses_average
 from nunatak.checkpoints.file import load_weights
+from nunatak.checkpoints.provenance import (
+    code_changes,
+    trained_with,
+    users_code,
+    warn_of_other_code,
+)
 from nunatak.errors import UserError
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.base import Task
@@ -27,11 +33,13 @@ def load_task(
     recipe: Path | None = None,
     *,
     averaged: bool | None = None,
+    checks_code: bool = True,
 ) -> Kind:
     """The trained task in the checkpoint `state`, which was read from `path`, ready to evaluate.
 
     It must be a `wanted`. Classes that are not the library's are taken from the `recipe` folder.
     `averaged` chooses between the running average and the plain weights. None lets dev choose.
+    `checks_code` warns if a model with a user's classes was trained with other code.
     """
     try:
         name = state["task"]
@@ -52,4 +60,8 @@ def load_task(
         ) from None
     weights = averaged_weights(state) if uses_average(state, path, averaged) else state["model"]
     load_weights(task.model, weights, path)
+    own = [m for m in task.modules() if not m.__module__.startswith(("nunatak.", "torch."))]
+    if own and checks_code:
+        now = {"code": users_code(recipe, map(type, own))}
+        warn_of_other_code(path, code_changes(trained_with(state), now))
     return cast(Kind, task.eval())

@@ -18,6 +18,7 @@ from nunatak.training.config import InitConfig
 _SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
 _SOUND_RISE = 2  # A sound step's loss is at most so many times the lowest mean.
 _DIVERGED_RISE = 10
+_WHERE = "(for run.sh, after `--`)"
 _USUAL_LR_FACTOR = 5  # This is icefall's, for the Noam schedule.
 _PROBATION_STEPS = 10  # Weights near overflow give some finite steps among the non-finite ones.
 
@@ -78,7 +79,8 @@ def rescue_advice(run: Run) -> str:
     if "lr" not in run.options_read:
         return f"Lower the learning rate in {run.recipe / 'train.py'}, and run the same command."
     if factor := run.flags.get("lr_factor"):
-        return f"Run the same command with --lr-factor {min(factor / 2, _USUAL_LR_FACTOR):g}."
+        lower = min(factor / 2, _USUAL_LR_FACTOR)
+        return f"Run the same command with --lr-factor {lower:g} {_WHERE}."
     config = run.settings[OptimizerConfig]
     usual = SCALED_ADAM_LR if config.optimizer == "scaled-adam" else OptimizerConfig.lr
     if run.settings[InitConfig].init_from:
@@ -87,4 +89,4 @@ def rescue_advice(run: Run) -> str:
     name = "--base-lr" if is_icefalls else "--lr"
     # A rate within reach of the usual one is halved. One far above it is a mistake.
     lower = config.lr / 2 if config.lr <= 10 * usual else usual
-    return f"Run the same command with {name} {lower:g} in place of {config.lr:g}."
+    return f"Run the same command with {name} {lower:g} {_WHERE}, in place of {config.lr:g}."

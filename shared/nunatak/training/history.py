@@ -19,7 +19,11 @@ Entry = dict[str, Any]
 
 def parts_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """What a recipe may build by itself, whatever the flags say."""
-    names = {"encoder": "encoder class", "optimizer": "optimizer class", "the tokenizer": "tokens"}
+    names = {
+        "encoder": "encoder class",
+        "optimizer": "optimizer class",
+        "the tokenizer": "hash of the tokenizer",
+    }
     return {title: identity[name] for name, title in names.items() if name in identity}
 
 
@@ -58,6 +62,10 @@ def config_header(history: Sequence[Entry]) -> str:
     ]
     opening = "# These are the newest settings. The run was changed on the way:\n"
     return "".join([opening, *lines]) if lines else ""
+
+
+def read_history(exp_dir: Path) -> list[Entry]:
+    return [entry for entry in read_records(exp_dir / HISTORY_NAME) if "settings" in entry]
 
 
 def has_diverged(exp_dir: Path) -> bool:

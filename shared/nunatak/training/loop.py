@@ -30,7 +30,7 @@ from nunatak.training.divergence import Diverged, Health, health_of, rescue_advi
 from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
 from nunatak.training.monitor import Monitor, StepRecord
 from nunatak.training.profile import Profile
-from nunatak.training.record import RunRecord
+from nunatak.training.record import RunRecord, files_to_write
 from nunatak.training.resume import Experiment, RunFacts
 from nunatak.training.saving import announce_disk_use, numbered_name, save_under, tensors_in
 from nunatak.training.speed.choice import choose_paths
@@ -94,6 +94,7 @@ class Trainer:
         experiment = Experiment(self._folder, config)
         with ExitStack() as stack:
             if group.is_leader:
+                experiment.refuse_foreign(files_to_write(self._run))
                 stack.enter_context(experiment.lock())
             saved = self._find_checkpoint(experiment)
             position = self._position

@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from nunatak.files import try_writing, write_text
+from nunatak.files.draft import replacing
 from nunatak.ranks.group import Group
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Profile:
         order = "self_device_time_total" if self._has_gpu else "self_cpu_time_total"
         table = self._profiler.key_averages().table(sort_by=order, row_limit=40)
         with try_writing(self._path):
-            write_text(self._path.with_suffix(".txt"), table)
-            self._profiler.export_chrome_trace(str(self._path))
+            with replacing(self._path.parent) as draft:
+                write_text(draft / f"{self._path.stem}.txt", table)
+                self._profiler.export_chrome_trace(str(draft / self._path.name))
             logger.info("A trace of %d steps is in %s", self._traced, self._path)

@@ -9,9 +9,11 @@ from typing import Any
 from nunatak.batching.train_data import TrainData
 from nunatak.checkpoints.provenance import provenance
 from nunatak.files import digest, json_line, try_writing, write_text
+from nunatak.files.ownership import is_foreign
+from nunatak.reporting.media import MEDIA_LOG
 from nunatak.run import Run
 from nunatak.tasks.base import Task
-from nunatak.training.config import InitConfig
+from nunatak.training.config import InitConfig, TrainConfig
 from nunatak.training.history import (
     HISTORY_NAME,
     config_header,
@@ -21,6 +23,18 @@ from nunatak.training.history import (
 )
 
 logger = logging.getLogger(__name__)
+
+
+def files_to_write(run: Run) -> list[Path]:
+    """The files besides checkpoints that no file of a user's may be in the way of."""
+    exp, given = run.folders.exp, run.folders.config
+    paths = [exp / "inputs.json", exp / HISTORY_NAME, exp / "metrics.jsonl", exp / MEDIA_LOG]
+    if run.settings[TrainConfig].log_cut_ids:
+        paths += exp.glob("cuts-rank-*.jsonl")
+    # A user may keep the run's config in its folder, or edit ours to resume with it.
+    config = exp / "config.yaml"
+    is_in_use = given and Path(given).expanduser().resolve() == config.resolve()
+    return paths if is_in_use or (exp / "metrics.jsonl").exists() else [config, *paths]
 
 
 class RunRecord:
@@ -41,9 +55,12 @@ class RunRecord:
             logger.warning("Going on with %s.", describe_changes(self.history[-1]["changes"]))
 
     def write(self, data: TrainData) -> None:
-        config = config_header(self.history) + self._run.settings.to_yaml()
-        with try_writing(self._folder / "config.yaml"):
-            write_text(self._folder / "config.yaml", config)
+        config = self._folder / "config.yaml"
+        with try_writing(config):
+            if is_foreign(config):
+                logger.info(f"{config} is yours, and stays. {HISTORY_NAME} has the settings.")
+            else:
+                write_text(config, config_header(self.history) + self._run.settings.to_yaml())
             write_text(self._folder / "inputs.json", json_line(self._inputs(data)))
         self._write_history(self.history)
 

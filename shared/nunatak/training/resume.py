@@ -3,7 +3,9 @@
 import itertools
 import logging
 import math
+import re
 import shutil
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from nunatak.checkpoints.provenance import changed
 from nunatak.config import flag
 from nunatak.errors import UserError
 from nunatak.files import locked, read_records, remove_unfinished_writes
+from nunatak.files.ownership import LEDGER_NAME, is_own, refuse_foreign
 from nunatak.training.config import TrainConfig
 from nunatak.training.divergence import health_of
 from nunatak.training.saving import write_checkpoint
@@ -30,6 +33,10 @@ logger = logging.getLogger(__name__)
 
 _LOCK_NAME = ".lock"
 _LOCK_WAIT_SECONDS = 4  # A run that was just killed may take a moment to die.
+# These move with their run, though no ledger lists them.
+_PARTS_OF_A_RUN = re.compile(
+    r"log|tensorboard|wandb|media|profile|export|graphs|synthesis|superseded-\d+|.*\.pt\.damaged.*"
+)
 
 
 class Saved(NamedTuple):
@@ -80,6 +87,12 @@ class Experiment:
         self.folder, self._config = folder, config
         self._damaged: dict[Path, str] = {}
 
+    def refuse_foreign(self, others: list[Path]) -> None:
+        """Stop if a user's file has the name of a checkpoint, or of one of `others`."""
+        # A file that is no archive at all is taken for a damaged checkpoint, which gets renamed.
+        whole = [path for paths in self._series() for path in paths if zipfile.is_zipfile(path)]
+        refuse_foreign([*others, *whole], "Move it away, or give another --exp-dir.")
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         busy = f"{self.folder} is in use by another run. Stop that one, or give another --exp-dir."
@@ -113,7 +126,8 @@ class Experiment:
                 f"--start-epoch {saved.state['epochs_done'] + 1} --reset-optimizer true."
             )
         for path, cause in self._damaged.items():
-            aside = path.replace(path.with_name(path.name + ".damaged"))
+            aside = path.with_name(f"{path.name}.damaged")
+            aside = path.replace(_free_name(self.folder, aside.name) if aside.exists() else aside)
             logger.warning("%s It is now %s.", cause.removesuffix(" Use another one."), aside.name)
         if rewinds:
             self._set_aside_after(saved.state["step"] if saved else 0)
@@ -197,14 +211,19 @@ class Experiment:
         return None
 
     def _move_away(self) -> Path:
+        """Move the run to a folder beside this one. The user's own files stay."""
         target = _free_name(self.folder.parent, f"{self.folder.name}.old")
         target.mkdir()
+        if (self.folder / LEDGER_NAME).is_file():
+            shutil.copy(self.folder / LEDGER_NAME, target)
+        moved = [
+            path
+            for path in self.folder.iterdir()
+            if path in self._damaged or _PARTS_OF_A_RUN.fullmatch(path.name) or is_own(path)
+        ]
         # Checkpoints go last and the newest very last, so a crash here changes no decision.
-        for path in sorted(
-            self.folder.iterdir(), key=lambda p: (p.suffix == ".pt", p.lstat().st_mtime)
-        ):
-            if path.name != _LOCK_NAME:
-                shutil.move(path, target / path.name)
+        for path in sorted(moved, key=lambda p: (p.suffix == ".pt", p.lstat().st_mtime)):
+            shutil.move(path, target / path.name)
         return target
 
     def _set_aside_after(self, step: int) -> None:

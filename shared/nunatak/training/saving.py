@@ -14,6 +14,7 @@ from nunatak.checkpoints.average import shrink_average
 from nunatak.checkpoints.file import BEST_NAMES, load_checkpoint, numbered_checkpoints, serialize
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write
+from nunatak.files.ownership import remove_own
 from nunatak.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def save_under(
     )
     for path in steps[: -config.keep_last_k] + epochs[: -(config.keep_last_epochs or len(epochs))]:
         if path.name != state["sound_file"]:
-            path.unlink(missing_ok=True)
+            remove_own(path)
     older = epochs[: -_epochs_with_optimizer(state, config)]
     for path in older:
         is_due = path.name == released or (path == older[-1] and epochs[-1].name in names)
