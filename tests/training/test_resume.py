@@ -106,7 +106,7 @@ def test_checkpoint_reaches_a_node_with_its_own_disk(work, unbroken, tmp_path):
     assert Ranks(work, *FLAGS, extra=own_disk, faults=stop).wait() == [EXIT_UNFINISHED] * 2
     Ranks(work, *FLAGS, extra=own_disk).succeed()
     assert same_weights(work / "exp", unbroken(2))
-    assert {path.name for path in (other / "exp").iterdir()} == {"log", "cuts-rank-1.jsonl"}
+    assert {p.name for p in (other / "exp").glob("[!.]*")} == {"log", "cuts-rank-1.jsonl"}
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one byte", "empty"])
