@@ -144,13 +144,13 @@ class Hotwords(Scorer):
             reward = round(boost * len(tokenizer.encode(phrase)) * ONE)
             written = phrase if tokenizer.has_words else "".join(phrase.split())
             words = "".join(w if has_unspaced(w) else f"{w} " for w in split_words(written))
-            tree.add([letters[c] for c in words], reward)
+            tree.add([letters[c] for c in words], reward, round(boost * ONE))
         if len(tree.children) * max(len(columns), len(letters)) > MAX_TABLE_SIZE:
             raise UserError(
                 f"{len(boosts):,} hotwords need a table over the limit of {MAX_TABLE_SIZE:,} "
                 "entries. Use fewer, or add them to the language model's text (--lm-text)."
             )
-        moves, rewards, advances = tree.automaton(len(letters) + 2)
+        moves, rewards, advances, self._boosts = tree.automaton(len(letters) + 2)
         self.start = [int(moves[0, letters[" "]]), 0]
         after_space = tree.ends_word()
 
@@ -173,15 +173,29 @@ class Hotwords(Scorer):
     def _cells(self, state: Array, tokens: Array) -> Array:
         return state[0] * self._gains.shape[1] + self._columns.take(tokens)
 
+    def _rows(self, state: Array, tokens: Array) -> Array:
+        xp = library(state)
+        return xp.asarray(self._targets.take(self._cells(state, tokens)), dtype=xp.int64)
+
     def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
         return state[1] + self._gains.take(self._cells(state, tokens))
 
     def advance(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
-        rows = self._targets.take(self._cells(state, tokens))
-        return library(state).stack([rows, self.peek(state, tokens, breaks)])
+        return library(state).stack([self._rows(state, tokens), self.peek(state, tokens, breaks)])
 
     def finish(self, state: Array) -> tuple[Array, Array]:
         return state[1] + self._end_gains.take(state[0]), 0
+
+    def partial_boost(self, state: Array, tokens: Array | None = None) -> Array:
+        """The part of each score that is taken back if the phrase breaks off here.
+
+        With `tokens`, as for `peek`, it is that of each prefix followed by each of them.
+        """
+        return -self._end_gains.take(state[0] if tokens is None else self._rows(state, tokens))
+
+    def boost_ahead(self, state: Array, tokens: Array) -> Array:
+        """The highest boost among the phrases that each of `tokens` begins or continues, or 0."""
+        return self._boosts.take(self._rows(state, tokens))
 
 
 class _PhraseTree:
@@ -193,8 +207,9 @@ class _PhraseTree:
         self._last_letters = [0]
         self._rewards = [0]  # A node has the reward of the phrase that ends there.
         self._advances = [0]  # A node is paid this in advance, for the best phrase that goes on.
+        self._boosts = [0]  # A node has the highest boost of the phrases that it is a part of.
 
-    def add(self, letters: list[int], reward: int) -> None:
+    def add(self, letters: list[int], reward: int, boost: int) -> None:
         node, size = 0, len(letters) - (letters[-1] == self._space)
         for done, letter in enumerate([self._space, *letters]):
             self._advances[node] = max(self._advances[node], reward * max(done - 1, 0) // size)
@@ -204,6 +219,9 @@ class _PhraseTree:
                 self._last_letters.append(letter)
                 self._rewards.append(0)
                 self._advances.append(0)
+                self._boosts.append(0)
+            if 0 < done <= size:
+                self._boosts[node] = max(self._boosts[node], boost)
         self._rewards[node] = reward
 
     def ends_word(self) -> NDArray[np.bool_]:
@@ -211,20 +229,21 @@ class _PhraseTree:
 
     def automaton(
         self, letter_count: int
-    ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
-        """Return Aho-Corasick's (nodes, letters) moves, and each node's reward and advance."""
+    ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        """Return Aho-Corasick's (nodes, letters) moves, and each node's reward, advance, boost."""
         moves = np.zeros((len(self.children), letter_count), np.int32)
         moves[0, self._unspaced] = self.children[0].get(self._space, 0)
-        rewards, advances = np.array(self._rewards), np.array(self._advances)
+        rewards, advances, boosts = map(np.array, (self._rewards, self._advances, self._boosts))
         queue = deque([(0, 0)])  # Each node comes with its longest proper suffix in the tree.
         while queue:
             node, suffix = queue.popleft()
             moves[node] = moves[suffix]
             rewards[node] += rewards[suffix]
             advances[node] = max(advances[node], advances[suffix])
+            boosts[node] = max(boosts[node], boosts[suffix])
             for letter, child in self.children[node].items():
                 queue.append((child, moves[node, letter]))
                 moves[node, letter] = child
         after_space = np.flatnonzero(self.ends_word())
         moves[after_space, self._space] = after_space  # Two spaces are one.
-        return moves, rewards, advances
+        return moves, rewards, advances, boosts

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 
+import nunatak
 from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
 from fast_paths import SMALL
+from nunatak.audio.io import read_audio
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import SearchFolders
 from nunatak.decoding.transducer import beam_search, beams
+from nunatak.lm.hotwords import Hotwords
 from nunatak.precision import PrecisionConfig
 from small_models import TRANSDUCER, make_asr_task
 
@@ -65,7 +68,8 @@ def all_sequences(head, hidden, penalty):
 
 @pytest.mark.parametrize("boosted", [False, True])
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_wide_beam_equals_exhaustive_search(tmp_path, setup, boosted):
+def test_a_wide_beam_equals_exhaustive_search(tmp_path, monkeypatch, setup, boosted):
+    monkeypatch.setattr(beams, "_HOTWORD_REACH", 1000)
     penalty = 0.7 * boosted
     search, lm = opened(setup, tmp_path, boosted=boosted, nbest=600, blank_penalty=penalty)
     tokenizer, outputs = search.model.tokenizer, random_outputs([3, 4, 1])
@@ -138,6 +142,62 @@ def test_torch_gives_what_numpy_gives_with_no_read_back_per_frame(tmp_path, monk
         counters.append(counter)
     assert found == expected
     assert counters[1].calls > 4 * counters[0].calls and counters[1].reads == counters[0].reads
+
+
+def test_no_frame_assigns_a_number_at_tensor_indexes(tmp_path, monkeypatch):
+    """On a GPU, that would wait for a copy of the number."""
+    for module in (beam_search, beams):
+        monkeypatch.setattr(module, "search_device", lambda scores: scores.device)
+    assign, assigned = torch.Tensor.__setitem__, []
+
+    def record(tensor, index, value):
+        parts = index if isinstance(index, tuple) else (index,)
+        assigned.append(any(map(torch.is_tensor, parts)) and not torch.is_tensor(value))
+        assign(tensor, index, value)
+
+    search, _ = opened("no lm", tmp_path, boosted=True, variant={"chunk_size": 16})
+    outputs = random_outputs([25, 3])
+    monkeypatch.setattr(torch.Tensor, "__setitem__", record)
+    search(outputs)
+    assert assigned and not any(assigned)
+
+
+@pytest.mark.parametrize("chunks", [{}, {"chunk_size": 16, "left_context_frames": 64}])
+def test_a_hotword_that_is_half_spoken_changes_no_word(causal_checkpoint, real_data, chunks):
+    search = nunatak.Recognizer(causal_checkpoint, method=BEAM, **chunks)._search
+    model, paths = search.model, sorted(real_data.glob("zipformer/wavs/*.flac"))
+    outputs = model.encode(model.batch([read_audio(path, 16000) for path in paths]), search.reads)
+
+    def texts(phrases):
+        search._hotwords = Hotwords(dict.fromkeys(phrases, 1.5), model.tokenizer)
+        return [found[0].text for found in search(outputs)]
+
+    plain = [found[0].text for found in search(outputs)]
+    assert texts(["FOUR ZERO THREE NINE ONE"])[3] == plain[3] == "FOUR ZERO THREE SEVEN"
+    for ending in ("EIGHT", "NINE ONE"):
+        assert texts(" ".join([*text.split()[:2], ending]) for text in plain) == plain
+
+
+@pytest.mark.parametrize("chunk_size", [None, 16])
+def test_a_long_hotword_corrects_its_first_word(tmp_path, chunk_size):
+    """The phrase lasts for several settlings of a stream."""
+    variant = chunk_size and {"chunk_size": chunk_size}
+    search, _ = opened("no lm", tmp_path, variant=variant)
+    tokenizer, phrase = search.model.tokenizer, "AB BA AAB BBA"
+    tokens = tokenizer.encode(phrase)
+    logits = torch.zeros(8 * len(tokens), tokenizer.vocab_size)
+    logits[:, 0] = 20
+    logits[range(0, len(logits), 8), tokens] = 40
+    first = tokens.index(tokenizer.symbols.index("A"))
+    logits[8 * first, tokenizer.symbols.index("B")] = 42
+    search.transducer.project_frames = torch.nn.Identity()
+    search.transducer.next_token = lambda frame, predicted, _: frame.log_softmax(-1).expand(
+        len(predicted), -1, -1
+    )
+    outputs = Outputs({"hidden": logits[None]}, torch.tensor([len(logits)]))
+    assert search(outputs)[0][0].text == "BB BA AAB BBA" and len(logits) > 80
+    search._hotwords = Hotwords({phrase: 1.5}, tokenizer)
+    assert search(outputs)[0][0].text == phrase
 
 
 def test_greedy_search_reads_nothing_back_on_another_device(tmp_path):
