@@ -40,18 +40,26 @@ class Options:
         "auto", "Build the graph now. With auto, do so if that takes under 3 GB of memory."
     )
     fetch: tuple[str, ...] = option((), "Download this model, as URL#MD5, and a second to rescore.")
+    must_fetch: bool = option(False, "Fail if a download does, and train no model in its place.")
     mirror: str | None = option(None, "Download from this server, and not from the models' home.")
 
 
 def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
-    """Download the published models. A failure is a warning, since stage 2 can do without them."""
+    """Download the published models. Stage 2 can do without those that nobody asked for."""
     paths: list[Path] = []
     for url, _, md5 in (source.partition("#") for source in options.fetch):
         path = lm_dir / url.rsplit("/", 1)[1]
         instead = f"{paths[0].name} rescores too" if paths else "one is trained on the transcripts"
+        advice = (
+            "If you have the model, give it with --lm."
+            if options.must_fetch
+            else f"For now {instead}."
+        )
         try:
-            download(from_mirror(url, options.mirror), path, md5 or None, f"For now {instead}.")
+            download(from_mirror(url, options.mirror), path, md5 or None, advice)
         except UserError as error:
+            if options.must_fetch:
+                raise
             logger.warning("%s", error)
             break
         paths.append(path)

@@ -78,6 +78,14 @@ def test_earlier_attempt_is_continued(server, tmp_path, resumes, have):
     assert [path.name for path in (tmp_path / "corpus").iterdir()] == ["wav"]
 
 
+def test_users_folder_in_the_way_is_refused_before_the_download(server, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/a.wav").write_bytes(b"mine")
+    with pytest.raises(UserError, match=r"corpus would be replaced.*--corpus-dir"):
+        fetch_archive(server.archive, tmp_path)
+    assert not server.requests and (tmp_path / "corpus/a.wav").read_bytes() == b"mine"
+
+
 def test_server_that_cannot_resume_and_keeps_breaking_is_given_up(server, tmp_path):
     server.resumes, server.bytes_per_connection = False, 999
     with pytest.raises(UserError, match="closed early"):

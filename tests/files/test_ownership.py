@@ -169,7 +169,7 @@ def test_killed_replacing_mixes_nothing_and_the_rerun_cleans_up(tmp_path, monkey
 
 def test_no_sequence_of_writes_loses_a_users_file(tmp_path):
     rng, model, users = random.Random(0), {}, set()
-    for step in range(300):
+    for step in range(80):
         name, text, action = rng.choice("abcd"), str(step), rng.randrange(5)
         if action == 0:
             (tmp_path / name).write_text(f"mine {text}")

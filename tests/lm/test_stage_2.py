@@ -74,10 +74,12 @@ def test_text_in_another_script_is_refused(tmp_path):
         list(read_lm_text(tmp_path / "text", str, CharTokenizer.train(["A B"])))
 
 
-def test_a_wrong_official_model_gives_way_to_the_transcripts(work, mirror):
+def test_a_wrong_official_model_gives_way_to_the_transcripts_unless_it_was_asked_for(work, mirror):
     url, folder = mirror
     (folder / "3-gram.pruned.3e-7.arpa.gz").write_bytes(gzip.compress(b"something else"))
-    output = run(*stage_2(work, "--official-lm", "3-gram", "--mirror", url))
+    assert "MD5" in refused(*stage_2(work, "--official-lm", "3-gram", "--mirror", url))
+    step = [sys.executable, ROOT / "local/prepare_lm.py", "--recipe", RECIPE, "--work-dir", work]
+    output = run(*step, "--fetch", f"{url}/resources/11/3-gram.pruned.3e-7.arpa.gz#0")
     assert "MD5" in output and "trained on the transcripts" in output
     assert lm_words(work) == set(WORDS)
 

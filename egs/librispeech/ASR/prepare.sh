@@ -53,5 +53,6 @@ if stage 2 "tokens and language model"; then
     fetch=$trigram
   fi
   if [[ -n $lm$lm_text ]]; then fetch=''; fi
-  make_language_model --fetch "$fetch"
+  if [[ $official_lm == auto ]]; then must_fetch=false; else must_fetch=true; fi
+  make_language_model --fetch "$fetch" --must-fetch "$must_fetch"
 fi

@@ -22,8 +22,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from nunatak.errors import UserError, describe
+from nunatak.files.ownership import adopt, is_foreign, record, refuse_foreign
 from nunatak.files.ownership import cache_folder as cache_folder
-from nunatak.files.ownership import is_foreign, is_growing, record, refuse_foreign
 
 MAX_LINE_CHARACTERS = 1_000_000
 _JSON_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
@@ -161,6 +161,7 @@ def atomic_write(path: Path, *, by: str = "", overwrite: bool = False) -> Iterat
                 if path.is_file() and filecmp.cmp(path, temporary, shallow=False):
                     return
                 refuse_foreign([path], by=by)
+            adopt(path, by)
             record(path, temporary, by)
         temporary.replace(path)
     except OSError as error:
@@ -184,8 +185,7 @@ def append_text(path: Path, text: str) -> None:
     if is_new:
         write_text(path, text)
     with writing_to(path):
-        if is_new or not is_growing(path):
-            record(path, path, grows=True)
+        record(path, path, grows=True)
         if not is_new:
             with path.open("ab") as file:
                 file.write(text.encode(errors="surrogateescape"))

@@ -6,13 +6,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nunatak.files import sync, writing_to
 from nunatak.files.ownership import (
     DEFAULT_FIX,
     DRAFT_PREFIX,
+    adopt,
     is_own,
     locked_ledger,
     record,
@@ -63,29 +64,28 @@ def _is_twin(path: Path, new: Path, by: str) -> bool:
 def _commit(
     folder: Path, moves: dict[Path, Path], removals: Sequence[Path], scratch: Path, by: str
 ) -> None:
+    for path in [*moves, *removals]:
+        adopt(path, by)
     for path, new in moves.items():
         sync(new)
         path.parent.mkdir(parents=True, exist_ok=True)
         record(path, new, by)
-    # A release's file may be known only by its neighbour, which a kill below could take away.
-    for path in [path for path in [*moves, *removals] if is_own(path, by)]:
-        record(path, path, by)
-    done: list[tuple[Path, Path]] = []
-    with locked_ledger(folder):
+    with locked_ledger(folder), ExitStack() as undo:
         # All old files leave before a new one comes, so not even a kill can leave a mixture.
-        old = [path for path in [*removals, *moves] if os.path.lexists(path)]
-        renames = [(path, scratch / f"old-{number}") for number, path in enumerate(old)]
-        try:
-            for source, target in [*renames, *((new, path) for path, new in moves.items())]:
-                done.append((source, target))
-                shutil.move(source, target)  # A subfolder may be a link to another disk.
-        except BaseException:
-            for source, target in reversed(done):
-                if not os.path.lexists(source):
-                    shutil.move(target, source)
-            raise
+        for number, path in enumerate(filter(os.path.lexists, [*removals, *moves])):
+            undo.callback(_restore, path, aside := scratch / f"old-{number}")
+            shutil.move(path, aside)  # A subfolder may be a link to another disk.
+        for path, new in moves.items():
+            undo.callback(path.unlink, missing_ok=True)
+            shutil.move(new, path)
+        undo.pop_all()
     for parent in {path.parent for path in moves}:
         sync(parent)
+
+
+def _restore(path: Path, aside: Path) -> None:
+    if not os.path.lexists(path):
+        shutil.move(aside, path)
 
 
 @contextmanager

@@ -82,13 +82,20 @@ _ledgers: dict[str, _Ledger] = {}
 _reading = threading.Lock()
 
 
-def _entries(path: Path, ledger_name: str = LEDGER_NAME) -> list[Entry]:
-    place = os.path.abspath(path.parent / ledger_name)
-    with suppress(FileNotFoundError), _reading, open(place, "rb") as file:
-        ledger = _ledgers.setdefault(place, _Ledger())
-        ledger.read_on(file)
-        return ledger.entries.get(path.name, [])
-    return []
+def _ledger_names() -> tuple[str, str]:
+    """The second serves where the first is another account's, as it may be in /tmp."""
+    return LEDGER_NAME, f".nunatak-{os.getuid()}.jsonl"
+
+
+def _entries(path: Path, *ledger_names: str) -> list[Entry]:
+    entries = []
+    for name in ledger_names or _ledger_names():
+        place = os.path.abspath(path.parent / name)
+        with suppress(FileNotFoundError, PermissionError), _reading, open(place, "rb") as file:
+            ledger = _ledgers.setdefault(place, _Ledger())
+            ledger.read_on(file)
+            entries += ledger.entries.get(path.name, [])
+    return entries
 
 
 def _checksum(path: Path, size: int) -> str:
@@ -105,26 +112,25 @@ def _head(path: Path) -> str:
         return file.read(_HEAD_BYTES).hex()
 
 
+def _describes(entry: Entry, path: Path) -> bool:
+    size, written = path.stat().st_size, entry.get("size", -1)
+    if size < written:
+        return "head" in entry and entry["head"].startswith(_head(path))
+    fits = size == written or bool(entry.get("grows"))
+    return fits and _checksum(path, written) == entry.get("sha256")
+
+
 def is_own(path: Path, by: str = "") -> bool:
     """True if `path` is a file that nunatak wrote, as it wrote it."""
     if not path.is_file():
         return False
     if _is_internal(path) or has_signature(path, by):
         return True
-    size, entries = path.stat().st_size, _entries(path)
-    if not entries:
-        if transcribed := _entries(path, _TRANSCRIBE_LEDGER_NAME):
-            return _checksum(path, size) in (entry.get("sha256") for entry in transcribed)
-        return is_from_release(path, by)
-    for entry in reversed(entries):
-        if entry.get("by", "") != by:
-            continue
-        fits = size == entry["size"] or (size > entry["size"] and entry.get("grows"))
-        if fits and _checksum(path, entry["size"]) == entry["sha256"]:
-            return True
-        if "head" in entry and size < entry["size"] and entry["head"].startswith(_head(path)):
-            return True
-    return False
+    if entries := _entries(path):
+        return any(e.get("by", "") == by and _describes(e, path) for e in reversed(entries))
+    if entries := _entries(path, _TRANSCRIBE_LEDGER_NAME):
+        return _checksum(path, path.stat().st_size) in (entry.get("sha256") for entry in entries)
+    return is_from_release(path, by)
 
 
 def is_foreign(path: Path, by: str = "") -> bool:
@@ -159,7 +165,9 @@ def remove_own(path: Path, by: str = "") -> None:
 @contextmanager
 def locked_ledger(folder: Path) -> Iterator[IO[bytes]]:
     """Open a folder's ledger for appending, while no other thread, process or machine does."""
-    with (folder / LEDGER_NAME).open("a+b") as ledger:
+    shared, private = (folder / name for name in _ledger_names())
+    is_barred = shared.exists() and not os.access(shared, os.W_OK)
+    with (private if is_barred else shared).open("a+b") as ledger:
         with suppress(OSError):  # Some Lustre mounts have no locks.
             fcntl.flock(ledger, fcntl.LOCK_EX)
         try:
@@ -175,6 +183,8 @@ def record(path: Path, content: Path, by: str = "", *, grows: bool = False) -> N
     With `grows`, it stays ours as lines are added to it.
     """
     if _is_internal(path) or has_signature(path, by, content):
+        return
+    if grows and any(e.get("grows") and _describes(e, content) for e in _entries(path)):
         return
     size = content.stat().st_size
     entry: Entry = {"name": path.name, "size": size, "sha256": _checksum(content, size)}
@@ -194,6 +204,7 @@ def record(path: Path, content: Path, by: str = "", *, grows: bool = False) -> N
         os.fsync(ledger.fileno())
 
 
-def is_growing(path: Path) -> bool:
-    """True if the ledger's last word on `path` is that lines are added to it."""
-    return any(entry.get("grows") for entry in _entries(path)[-1:])
+def adopt(path: Path, by: str = "") -> None:
+    """Give a release's file an entry, before that of its successor would make it look edited."""
+    if not _entries(path) and is_own(path, by):
+        record(path, path, by)

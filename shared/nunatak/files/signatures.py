@@ -96,27 +96,37 @@ def _is_demo_file(path: Path) -> bool:
     return False
 
 
-def _is_run_config(path: Path) -> bool:
-    """A dump of all settings, with no comment, in a folder that has been trained in."""
-    if not any(path.with_name(name).exists() for name in ("metrics.jsonl", "inputs.json")):
+def _is_settings_dump(path: Path, *neighbours: str) -> bool:
+    """A dump of all settings, with no comment, beside a file that is written along with it."""
+    if not any(path.with_name(name).exists() for name in neighbours):
         return False
     with suppress(yaml.YAMLError, UnicodeError, TypeError):
         values = yaml.safe_load(text := path.read_text(encoding="utf-8"))
-        dump = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=False)
-        return dump == text and {"max-bad-steps", "log-cut-ids", "dist-timeout"} <= set(values)
+        dumps = (yaml.safe_dump(values, sort_keys=False, allow_unicode=u) for u in (True, False))
+        return text in dumps and {"max-bad-steps", "log-cut-ids", "dist-timeout"} <= set(values)
     return False
 
 
-def _is_listed_result(path: Path) -> bool:
-    name = json.dumps(re.sub("^errs-", "recogs-", path.name), ensure_ascii=False)
-    results = path.with_name("results.jsonl")
-    return results.is_file() and name.encode(errors="surrogateescape") in results.read_bytes()
+def _is_listed(name: str, listing: Path) -> bool:
+    quoted = json.dumps(name, ensure_ascii=False).encode(errors="surrogateescape")
+    return listing.is_file() and quoted in listing.read_bytes()
 
 
-def _is_spoken_set(path: Path) -> bool:
-    listing = path.parent.with_name(path.parent.name.removesuffix("-true") + ".jsonl")
-    name = f'"{path.parent.name}/{path.name}"'
-    return listing.is_file() and name.encode(errors="surrogateescape") in listing.read_bytes()
+def _is_result(path: Path) -> bool:
+    return _is_listed(re.sub("^errs-", "recogs-", path.name), path.with_name("results.jsonl"))
+
+
+def _is_summary(path: Path) -> bool:
+    """icefall's has the same name and form, but other rows."""
+    row = re.match(r"settings\t.ER\n([^\t]+)", _head(path).decode(errors="replace"))
+    part = path.stem.partition("-summary-")[2]
+    return row is not None and _is_result(path.with_name(f"recogs-{part}-{row[1]}.txt"))
+
+
+def _is_listed_media(path: Path) -> bool:
+    folder = path.absolute().parent
+    listing = folder.parent / f"{folder.name.removesuffix('-true')}.jsonl"
+    return _is_listed(f"{folder.name}/{path.name}", listing)
 
 
 def _is_exported_model(path: Path) -> bool:
@@ -147,27 +157,27 @@ _RELEASED: dict[str, dict[str, Callable[[Path], bool]]] = {
         "lm/lm.json": _begins(rb'\{(\}|"first": )'),
         "lm/*-gram.arpa": _is_stamped,
         "train.json": _begins(rb'\{"recipe": .*"runs": '),
-        "data/train.yaml": lambda path: b'"kept": {"' in _head(path.with_suffix(".json")),
-        "config.yaml": _is_run_config,
+        "data/train.yaml": lambda path: _is_settings_dump(path, "train.json"),
+        "config.yaml": lambda path: _is_settings_dump(path, "metrics.jsonl", "inputs.json"),
         "inputs.json": _begins(rb'\{"init-from": '),
         "metrics.jsonl": _begins(rb'\{"step": \d+, "epoch": [^\n]*"(audio_s_per_s|valid_loss)"'),
         "media.jsonl": _begins(rb'\{"step": \d+, "epoch": \d+, "items": '),
-        "media/step-*": lambda path: path.name.encode() in _tail(path.parent.with_suffix(".jsonl")),
+        "media/step-*": _is_listed_media,
         "cuts-rank-*.jsonl": _begins(rb'\{"step": '),
         "mix.jsonl": _begins(rb'\{"name": "[^\n]*", "share": [^\n]*, "dev": \['),
         "left-out.tsv": _begins(rb"[^\t\n]+\t[0-9.e+]+ s\ttoo (short|long)"),
         "profile/trace-rank-*": lambda path: True,
         "results.jsonl": _begins(rb'\{"set": "[^\n]*"checkpoint": [^\n]*"rtfx": '),
-        "recogs-*.txt": _is_listed_result,
-        "errs-*.txt": _is_listed_result,
-        "nbest-*.jsonl": _is_listed_result,
-        "?er-summary-*.txt": lambda path: (
-            _begins(rb"settings\t.ER\n")(path) and path.with_name("results.jsonl").is_file()
-        ),
+        "recogs-*.txt": _is_result,
+        "errs-*.txt": _is_result,
+        "nbest-*.jsonl": _is_result,
+        "?er-summary-*.txt": _is_summary,
         "audit.tsv": _begins(rb"id\tpart\tmisfit\tlabel\theard\n"),
         "*.htm*": _is_page,
-        "synthesis/*.jsonl": _begins(rb'\{"id": [^\n]*"true_seconds": '),
-        "*.wav": _is_spoken_set,
+        "synthesis/*.jsonl": _begins(rb'\{"id": [^\n]*"(true_seconds|synthesised)": '),
+        "*.wav": lambda path: (
+            path.absolute().parent.parent.name == "synthesis" and _is_listed_media(path)
+        ),
     },
     "prepare": {"*": _is_demo_file},
     "export": {
