@@ -1,20 +1,26 @@
-"""Scores a file of hypotheses against a file of references, under the text rule."""
+"""Scores files of hypotheses against a file of references, under the text rule."""
 
 import logging
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from nunatak.analysis.transcript_files import read_transcripts
+from nunatak.analysis.transcripts.entry import Entry, Transcripts
+from nunatak.analysis.transcripts.pairing import Pairing, pair
+from nunatak.analysis.transcripts.read import Reader, UnknownForm
+from nunatak.decoding.results import speakers_of
 from nunatak.errors import UserError
+from nunatak.files import read_lines
+from nunatak.text.alignment import Alternatives, Costs, Item, OptionalWord, count_readings, word_of
 from nunatak.text.asr_rules import is_unspaced
-from nunatak.text.scoring import Metric, Scored, align, scoring_units
+from nunatak.text.scoring import Metric, Scored, align, scoring_units, with_speakers
 
 logger = logging.getLogger(__name__)
 
-# Aligning two texts takes memory for the product of their lengths, so those have a limit.
-MAX_UNITS = 20_000
+# Aligning two texts takes time for the product of their lengths, so those have a limit.
+MAX_UNITS = 100_000
+MAX_READINGS = 4096  # A hypothesis is aligned once for each reading of its alternatives.
 _IDS_SHOWN = 10
 
 
@@ -26,61 +32,122 @@ class System(NamedTuple):
     extra: list[str]  # These hypotheses have no reference, and are not scored.
 
 
-class References:
-    """The references of one file. Without a `metric`, their script chooses it."""
-
-    def __init__(self, path: Path, normalize: Callable[[str], str], metric: Metric | None) -> None:
-        self._path, self._normalize = path, normalize
-        texts = read_transcripts(path, "ref")
-        self.metric: Metric = metric or ("cer" if is_unspaced("".join(texts.values())) else "wer")
-        self._units = self._as_units(texts, path)
-        if not any(self._units.values()):
+def read_sides(
+    paths: Sequence[Path], ref: Reader, hyp: Reader
+) -> tuple[Transcripts, list[Transcripts]]:
+    """Read the references, which come first, and each system's hypotheses."""
+    try:
+        references = ref.read(paths[0])
+    except UnknownForm as unknown:  # The hypotheses may show that its first words are ids.
+        try:
+            known_ids = {entry.id for entry in hyp.read(paths[1]).entries}
+        except UserError:
+            raise unknown from None
+        references = ref._replace(known_ids=known_ids).read(paths[0])
+    hyp = hyp._replace(known_ids={entry.id for entry in references.entries})
+    systems = [hyp.read(path) for path in paths[1:]]
+    for system in systems:
+        if system.column and system.column == references.column and system.path.samefile(paths[0]):
             raise UserError(
-                f"{path} holds no words. Write an id, a space and its text on each line."
+                f"{system.path}: {system.column} would be both the references and the hypotheses. "
+                "Give a file of hypotheses, or name their column with --hyp-column."
             )
+    return references, systems
 
-    def _as_units(self, texts: Mapping[str, str], path: Path) -> dict[str, list[str]]:
-        units = {n: scoring_units(self._normalize(text), self.metric) for n, text in texts.items()}
-        for name in (name for name in units if len(units[name]) > MAX_UNITS):
+
+def read_speakers(paths: Sequence[Path], utt2spk: Path | None) -> dict[str, str]:
+    """The speakers in `utt2spk`, or else those of the files' Kaldi folder or run."""
+    if utt2spk is None:
+        utt2spk = paths[0].parent / "utt2spk"
+        if not utt2spk.is_file():
+            return next(filter(None, map(speakers_of, paths)), {})
+    speakers = {}
+    for number, line in read_lines(utt2spk):
+        if len(cells := line.split("\t" if "\t" in line else None)) != 2:
+            raise UserError(f"{utt2spk}:{number}: write an id and its speaker on each line.")
+        speakers[cells[0].strip()] = cells[1].strip()
+    return speakers
+
+
+def metric_by_script(references: Transcripts) -> Metric:
+    texts = (text for entry in references.entries for text in _texts(entry.items))
+    return "cer" if is_unspaced(" ".join(texts)) else "wer"
+
+
+def _texts(items: Sequence[Item]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, Alternatives):
+            yield from (text for branch in item.branches for text in _texts(branch))
+        else:
+            yield word_of(item)
+
+
+class Scorer(NamedTuple):
+    normalize: Callable[[str], str]
+    metric: Metric
+    costs: Costs
+    speakers: Mapping[str, str]  # by id; these win over any that the transcripts name
+
+    def score(self, references: Transcripts, systems: Sequence[Transcripts]) -> list[System]:
+        pairings = [pair(references, system) for system in systems]
+        if len({frozenset(ref.id for ref, _ in pairing.pairs) for pairing in pairings}) > 1:
+            # One system has times and one has not, and a paired test needs the same utterances.
+            pairings = [pair(references, system, whole=True) for system in systems]
+        return [
+            self._score(references.path, system.path, pairing)
+            for system, pairing in zip(systems, pairings, strict=True)
+        ]
+
+    def _score(self, references: Path, hypotheses: Path, pairing: Pairing) -> System:
+        scored, speakers = [], {}
+        for ref, hyp in pairing.pairs:
+            scored.append(align(ref.id, self._units(ref), self._heard(hyp), self.costs))
+            named = ref.speaker or (hyp.speaker if hyp and hyp.id == ref.id else None)
+            speakers[ref.id] = self.speakers.get(ref.id) or named or ""
+        if not any(utterance.reference for utterance in scored):
             raise UserError(
-                f"{path}: {name} is over the limit of {MAX_UNITS:,} words or characters for one "
-                "utterance. Score it in parts."
+                f"{references} holds no words. Write an id, a space and its text on each line."
+            )
+        missing = [ref.id for ref, hyp in pairing.pairs if hyp is None]
+        if missing:
+            logger.warning(
+                f"{hypotheses} lacks {len(missing)} of the {len(scored)} ids, whose words count as "
+                f"deleted: {_some(missing)}"
+            )
+        if pairing.extra:
+            logger.warning(
+                f"{references} lacks {len(pairing.extra)} ids of {hypotheses}, which are not "
+                f"scored: {_some(pairing.extra)}"
+            )
+        return System(with_speakers(scored, speakers), missing, pairing.extra)
+
+    def _heard(self, entry: Entry | None) -> list[Item]:
+        units = self._units(entry) if entry else []
+        if entry and count_readings(units) > MAX_READINGS:
+            raise UserError(
+                f"{entry.place}: the alternatives of this hypothesis have over {MAX_READINGS:,} "
+                "readings. Choose among them, or score shorter segments."
             )
         return units
 
-    def score(self, path: Path) -> System:
-        found = self._with_own_ids(self._as_units(read_transcripts(path, "hyp"), path))
-        missing = [name for name in self._units if name not in found]
-        extra = [name for name in found if name not in self._units]
-        if len(missing) == len(self._units):
+    def _units(self, entry: Entry) -> list[Item]:
+        units = list(self._split(entry.items))
+        if sum(1 for _ in _texts(units)) > MAX_UNITS:
             raise UserError(
-                f"{path} has none of the ids of {self._path}: it begins with {extra[0]!r}, and "
-                f"that with {missing[0]!r}. Give files of the same utterances, each with its id."
+                f"{entry.place}: {entry.id} is over the limit of {MAX_UNITS:,} words or characters "
+                "for one utterance. Score it in parts."
             )
-        if missing:
-            logger.warning(
-                f"{path} lacks {len(missing)} of the {len(self._units)} ids, whose words count as "
-                f"deleted: {_some(missing)}"
-            )
-        if extra:
-            logger.warning(
-                f"{self._path} lacks {len(extra)} ids of {path}, which are not scored: "
-                f"{_some(extra)}"
-            )
-        scored = [align(name, words, found.get(name, [])) for name, words in self._units.items()]
-        return System(scored=scored, missing=missing, extra=extra)
+        return units
 
-    def _with_own_ids(self, found: dict[str, list[str]]) -> dict[str, list[str]]:
-        """If no id matches, a path stands for its file's name, where that tells the files apart."""
-        own, theirs = ({_stem(name): name for name in names} for names in (self._units, found))
-        is_clear = len(own) == len(self._units) and len(theirs) == len(found)
-        if found.keys() & self._units.keys() or not is_clear:
-            return found
-        return {own.get(stem, name): found[name] for stem, name in theirs.items()}
-
-
-def _stem(name: str) -> str:
-    return "_".join(re.sub(r"^.*[/\\]|\.[A-Za-z]\w{1,3}$", "", name).split())
+    def _split(self, items: Sequence[Item]) -> Iterator[Item]:
+        """Apply the text rule, and split each text into words or characters."""
+        for is_text, run in groupby(items, lambda item: isinstance(item, str)):
+            for item in [" ".join(_texts(list(run)))] if is_text else run:
+                if isinstance(item, Alternatives):
+                    yield Alternatives([list(self._split(branch)) for branch in item.branches])
+                else:
+                    units = scoring_units(self.normalize(word_of(item)), self.metric)
+                    yield from units if is_text else map(OptionalWord, units)
 
 
 def _some(names: Collection[str]) -> str:

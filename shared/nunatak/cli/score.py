@@ -1,20 +1,24 @@
 """Scores hypotheses from any recogniser. Given two, it tests whether they really differ.
 
-Each file is Kaldi text, NIST trn, JSONL, a table, icefall's recogs, or a transcript of ours.
+Each file is Kaldi text, NIST trn, STM or CTM, a JSONL manifest, a table, icefall's recogs, or a
+transcript of ours.
 """
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from nunatak.analysis.paired import paired_test
-from nunatak.analysis.score import References
+from nunatak.analysis.score import Scorer, metric_by_script, read_sides, read_speakers
+from nunatak.analysis.transcripts.read import PlainForm, Reader
 from nunatak.config import Parser, from_values, option
 from nunatak.decoding.results import error_rate_text
 from nunatak.errors import UserError
 from nunatak.files import json_line
 from nunatak.logs import log_to_terminal
+from nunatak.text.alignment import EDIT_DISTANCE, SCLITE
 from nunatak.text.asr_rules import Case, Punctuation, normalize_text
 from nunatak.text.scoring import Metric, error_kinds, summary
 
@@ -29,6 +33,15 @@ class ScoreConfig:
     format: Literal["text", "jsonl"] = option("text", "jsonl gives lines as in results.jsonl.")
     text_case: Case = option("upper", "Put all text into this letter case.")
     punctuation: Punctuation = option("remove", "Do this with the punctuation in all text.")
+    read_as: PlainForm | None = option(
+        None, "Read every file as Kaldi text, or as a sentence on each line with no ids."
+    )
+    ref_column: str | None = option(None, "Column or JSON key that holds the references.")
+    hyp_column: str | None = option(None, "Column or JSON key that holds the hypotheses.")
+    utt2spk: Path | None = option(None, "File of `ID SPEAKER` lines, for resampling speakers.")
+    alignment: Literal["edit-distance", "sclite"] | None = option(
+        None, "Alignment costs. The default is sclite for references in trn, STM or CTM."
+    )
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,12 +53,28 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("give the references, and one or two files of hypotheses: REF HYP [HYP2]")
     config = from_values(ScoreConfig, flags)
     rule = functools.partial(normalize_text, case=config.text_case, punctuation=config.punctuation)
-    references = References(paths[0], rule, config.metric)
-    systems = [references.score(path) for path in paths[1:]]
+    references, hypotheses = read_sides(
+        paths,
+        Reader("ref", config.ref_column, config.read_as),
+        Reader("hyp", config.hyp_column, config.read_as),
+    )
+    is_sclite = config.alignment == "sclite" if config.alignment else references.is_nist
+    scorer = Scorer(
+        normalize=rule,
+        metric=config.metric or metric_by_script(references),
+        costs=SCLITE if is_sclite else EDIT_DISTANCE,
+        speakers=read_speakers(paths, config.utt2spk),
+    )
+    systems = scorer.score(references, hypotheses)
+    if config.utt2spk and not any(row.id in scorer.speakers for row in systems[0].scored):
+        raise UserError(
+            f"{config.utt2spk} has none of the ids of {paths[0]}, such as "
+            f"{systems[0].scored[0].id}. Give the utt2spk of these utterances."
+        )
     for path, system in zip(paths[1:], systems, strict=True):
         kinds = error_kinds(system.scored)
         result: dict[str, Any] = {"set": str(paths[0]), "recogs": str(path)}
-        result |= summary(system.scored, references.metric) | kinds
+        result |= summary(system.scored, scorer.metric) | kinds
         result |= {"missing": system.missing, "extra": system.extra}
         lines = [
             f"{path}: {error_rate_text(result)}; " + ", ".join(f"{n} {k}" for k, n in kinds.items())

@@ -11,6 +11,7 @@ import kaldialign
 import numpy as np
 
 from nunatak.files import digest, write_text
+from nunatak.text.alignment import EDIT_DISTANCE, Costs, Item, Pair, best_pairs
 from nunatak.text.words import split_words
 
 Metric = Literal["wer", "cer"]
@@ -23,12 +24,12 @@ def scoring_units(text: str, metric: Metric) -> list[str]:
 
 _GAP = "\0"  # icefall uses `*`, which could be a word of the text.
 _RESAMPLES = 1000
-Pair = tuple[str | None, str | None]  # A reference word and its hypothesis. None is a gap.
+_MOST_KALDI_CELLS = 4_000_000  # Kaldi's alignment is the faster, but keeps 4 bytes for each cell.
 
 
 @dataclass(frozen=True)
 class Scored:
-    """An utterance's reference and hypothesis, with the alignment that has the fewest errors."""
+    """An utterance's reference and hypothesis, with their best alignment."""
 
     id: str
     reference: list[str]
@@ -41,10 +42,24 @@ class Scored:
         return sum(ref != hyp for ref, hyp in self.pairs)
 
 
-def align(name: str, reference: list[str], hypothesis: list[str]) -> Scored:
-    aligned = kaldialign.align(reference, hypothesis, _GAP)
-    pairs = [(None if r == _GAP else r, None if h == _GAP else h) for r, h in aligned]
-    return Scored(id=name, reference=reference, hypothesis=hypothesis, pairs=pairs)
+def align(
+    name: str,
+    reference: Sequence[Item],
+    hypothesis: Sequence[Item],
+    costs: Costs = EDIT_DISTANCE,
+) -> Scored:
+    is_plain = costs == EDIT_DISTANCE and all(isinstance(w, str) for w in (*reference, *hypothesis))
+    if is_plain and len(reference) * len(hypothesis) <= _MOST_KALDI_CELLS:
+        aligned = kaldialign.align(reference, hypothesis, _GAP)
+        pairs = [(None if r == _GAP else r, None if h == _GAP else h) for r, h in aligned]
+    else:
+        pairs = best_pairs(reference, hypothesis, costs)
+    return Scored(
+        id=name,
+        reference=[ref for ref, _ in pairs if ref is not None],
+        hypothesis=[hyp for _, hyp in pairs if hyp is not None],
+        pairs=pairs,
+    )
 
 
 def error_rate(scored: Sequence[Scored]) -> float:
