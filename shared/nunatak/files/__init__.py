@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nunatak.errors import UserError, describe
-from nunatak.files.ownership import adopt, is_foreign, record, refuse_foreign
+from nunatak.files.ownership import ForeignFile, adopt, is_foreign, record, refuse_foreign
 from nunatak.files.ownership import cache_folder as cache_folder
 
 MAX_LINE_CHARACTERS = 1_000_000
@@ -196,6 +196,8 @@ def try_writing(path: Path) -> Iterator[None]:
     """Turn a failed write into a warning. Use it for files that a run can do without."""
     try:
         yield
+    except ForeignFile as error:
+        logging.getLogger(__name__).warning("%s Until then it stays as it is.", error)
     except OSError as error:
         logging.getLogger(__name__).warning("%s cannot be written (%s).", path, describe(error))
 
