@@ -20,6 +20,7 @@ from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
 from nunatak.text.tokenizer import (
     SPECIAL_SYMBOLS,
     CharTokenizer,
+    PieceModel,
     SentencePieceTokenizer,
     load_tokenizer,
 )
@@ -32,8 +33,10 @@ logger = logging.getLogger("nunatak")
 class Options:
     """Which tokens to make."""
 
-    units: Literal["char", "bpe", "auto"] = option("bpe", "Kind of token; auto goes by the script")
-    vocab_size: int = option(500, "Most pieces that BPE may learn", at_least=4)
+    units: Literal["char", "bpe", "unigram", "auto"] = option(
+        "bpe", "Kind of token; auto goes by the script"
+    )
+    vocab_size: int = option(500, "Most pieces to learn", at_least=4)
     tokenizer: Path | None = option(
         None, "Use this SentencePiece model, tokens.txt or Hugging Face tokenizer.json instead"
     )
@@ -57,6 +60,12 @@ def suits_characters(texts: list[str], vocab_size: int) -> bool:
     return has_unspaced(characters) and len(SPECIAL_SYMBOLS) + len(characters) > vocab_size
 
 
+def has_other_pieces(lang_dir: Path, piece_model: PieceModel) -> bool:
+    """As in icefall, lang_bpe_N holds pieces of either kind."""
+    tokenizer = load_tokenizer(lang_dir)
+    return isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.piece_model != piece_model
+
+
 def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> None:
     transcripts = training_texts(module, work)
     texts = transcripts.sample
@@ -65,14 +74,17 @@ def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> N
     )
     lang_dir = work.data / ("lang_char" if is_char else f"lang_bpe_{options.vocab_size}")
     stamp = Stamp(lang_dir / ".tokens.done", iter(transcripts))
+    piece_model: PieceModel = "unigram" if options.units == "unigram" else "bpe"
     if options.tokenizer:
         lang_dir = work.data / "lang_given"
         adopt(options.tokenizer, texts, lang_dir)
-    elif not stamp.is_current():
+    elif not stamp.is_current() or has_other_pieces(lang_dir, piece_model):
         if is_char:
             work.save_tokens(lang_dir, CharTokenizer.train(texts).save, stamp)
         else:
-            pieces = SentencePieceTokenizer.train(texts, options.vocab_size, within_words=True)
+            pieces = SentencePieceTokenizer.train(
+                texts, options.vocab_size, within_words=True, piece_model=piece_model
+            )
             work.save_tokens(lang_dir, pieces.save, stamp)
     work.set_lang_dir(lang_dir)
     logger.info("%d tokens in %s", load_tokenizer(lang_dir).vocab_size, lang_dir)

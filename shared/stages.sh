@@ -210,7 +210,7 @@ check_work_dir() {
   case ${tokenizer:+given}${units:-char} in
     given*) lang_dirs=lang_given ;;
     auto) lang_dirs=lang_char,lang_bpe_${vocab_size:-} ;;
-    bpe) lang_dirs=lang_bpe_${vocab_size:-} ;;
+    bpe | unigram) lang_dirs=lang_bpe_${vocab_size:-} ;;
     *) lang_dirs=lang_${units:-char} ;;
   esac
   if [[ -n $(noise_dir) ]]; then has_noise=true; fi

@@ -51,7 +51,9 @@ def compare_outputs(checkout: Path, config: ZipformerConfig, folder: Path) -> fl
     symbols = [*SPECIAL_SYMBOLS, *(chr(ord("一") + n) for n in range(VOCABULARY))][:VOCABULARY]
     lines = [f"{symbol} {number}\n" for number, symbol in enumerate(symbols)]
     (folder / "tokens.txt").write_text("".join(lines), encoding="utf-8")
-    ours = import_checkpoint(folder / "pretrained.pt", folder, ImportConfig()).model.eval()
+    ours = import_checkpoint(
+        folder / "pretrained.pt", folder, ImportConfig(tail_frames=0)
+    ).model.eval()
     if config.causal:
         ours.encoder.limit_context(*config.chunk_size, *config.left_context_frames)  # type: ignore[union-attr, operator]
 

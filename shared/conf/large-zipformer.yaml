@@ -1,4 +1,7 @@
 # What --encoder zipformer changes in large. This is icefall's large size, of 147M parameters.
+#
+# This is not icefall's recipe: it trains CTC with large's AdamW and cosine schedule, and has neither
+# ScaledAdam, Eden, Balancer nor Whiten. For those, give these sizes to zipformer/train.py.
 base: large
 encoder: zipformer
 num-encoder-layers: 2,2,4,5,4,2

@@ -1,4 +1,11 @@
-# The width and depth of icefall's conformer_ctc, with its attention decoder.
+# A Conformer with an attention decoder, as wide and as deep as that of icefall's conformer_ctc.
+#
+# This is not icefall's recipe. It differs in these ways:
+# - It trains with AdamW and a cosine schedule, against Adam with Noam and 80,000 warm-up steps.
+# - It makes 60 passes over the audio, against icefall's 234 (78 epochs at three speeds).
+# - Its att-rate is 0.7, against 0.8.
+# - Its layers are this project's Conformer, with rotary positions and no BatchNorm.
+# - It mixes in noise only if MUSAN is prepared.
 attention-dim: 512
 nhead: 8
 feedforward-dim: 2048

@@ -80,7 +80,7 @@ def test_a_run_trains_and_decodes_with_its_sizes_repeated(work):
     heads = f"{CTC} --use-cr-ctc 1 --use-attention-decoder 1 {SMALL} --max-duration 60"
     heads += f" --bpe-model {work}/data/lang_bpe_80/bpe.model --num-workers 0"
     training = "--num-epochs 2 --average-period 1 --enable-spec-aug 0 --use-fp16 1"
-    training += " --subsampling-channels 4 --num-buckets 2 --tensorboard 0"
+    training += " --subsampling-channels 4 --num-buckets 2 --tensorboard 0 --enable-musan 0"
     run(*command(RECIPE, "train.py", work, f"{heads} {training}"), cwd=work)
     assert last_checkpoint(work / "zipformer/exp")["epochs_done"] == 2
 
@@ -93,5 +93,8 @@ def test_a_run_trains_and_decodes_with_its_sizes_repeated(work):
     results = read_records(work / "zipformer/exp/results.jsonl")
     assert [result["method"] for result in results] == ["ctc-decoding", "attention-decoder"]
 
-    output = refused(*command(RECIPE, "ctc_decode.py", work, "--num-heads 2 --causal 1"), cwd=work)
+    output = refused(
+        *command(RECIPE, "ctc_decode.py", work, "--epoch 2 --avg 1 --num-heads 2 --causal 1"),
+        cwd=work,
+    )
     assert "--num-heads is 2" in output and "--causal is true" in output

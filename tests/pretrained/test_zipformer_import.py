@@ -52,7 +52,8 @@ def without(state, *prefixes):
 @pytest.mark.parametrize(("source", "mode"), MODES)
 @torch.no_grad()
 def test_outputs_are_icefalls_in_a_padded_batch(theirs, convert, source, mode):
-    path, wanted = convert(source), np.load((theirs / source).with_name("outputs.npz"))
+    path = convert(source, "--tail-frames", 0)
+    wanted = np.load((theirs / source).with_name("outputs.npz"))
     task = load_asr_task(load_checkpoint(path), path)
     if CHUNKS[mode]:
         task.model.encoder.limit_context(*CHUNKS[mode].values())
@@ -82,6 +83,18 @@ def test_texts_are_icefalls(theirs, convert, source, mode):
             transcript = recognizer.transcribe(theirs / f"wavs/{name}.flac")
             assert transcript.text == wanted[f"{mode}/{head}"]
             assert [word.text for word in transcript.words] == transcript.text.split()
+
+
+@torch.no_grad()
+def test_a_causal_models_input_is_padded_as_in_icefall_but_not_in_training(convert):
+    paths = (convert(CAUSAL, *flags) for flags in ([], ["--tail-frames", 0]))
+    usual, bare = (load_asr_task(load_checkpoint(path), path).model for path in paths)
+    features = torch.randn(1, 101, 80)
+    padded = torch.nn.functional.pad(features, (0, 0, 0, 30), value=np.log(1e-10))
+    wanted = bare(padded, torch.tensor([131])).log_probs
+    torch.testing.assert_close(usual(features, torch.tensor([101])).log_probs, wanted)
+    assert usual.train().output_lengths(101) == bare.output_lengths(101)
+    assert usual.identity() == bare.identity()  # So a run resumes with either.
 
 
 def test_a_transducer_alone_gets_its_own_search(theirs, convert):

@@ -38,7 +38,7 @@ READS: dict[str, set[str]] = {
     "attention-decoder": _PATHS | BEAM_ONLY | {"attention_scale"},
     "nbest-oracle": _PATHS,
     "greedy_search": {"blank_penalty"},
-    "modified_beam_search": _LM | BEAM_ONLY | {"nbest", "blank_penalty"},
+    "modified_beam_search": _LM | BEAM_ONLY | {"nbest", "blank_penalty", "length_norm"},
 }
 
 
@@ -62,6 +62,9 @@ class SearchConfig:
         "Lower a transducer's blank by this, so that it drops fewer words.",
         at_least=0,
         at_most=100,
+    )
+    length_norm: bool | None = option(
+        None, "Rank a transducer's final hypotheses by their score per token, as icefall does."
     )
     beam_size: int | None = option(
         None,

@@ -46,7 +46,15 @@ class ScheduleConfig:
         7500.0, "With --schedule eden, the rate falls markedly after so many steps.", at_least=1
     )
     lr_epochs: float = option(
-        3.5, "With --schedule eden, it also falls markedly after so many epochs.", at_least=0.01
+        3.5,
+        "With --schedule eden, it also falls markedly after so many epochs.",
+        at_least=0.01,
+        replaces="lr_passes",
+    )
+    lr_passes: float | None = option(
+        None,
+        "This is --lr-epochs in passes over the audio, however many an epoch has. icefall's has 3.",
+        at_least=0.01,
     )
     plateau_patience: int = option(
         2, "With --schedule plateau, sit out so many validations without a gain.", at_least=0

@@ -17,6 +17,7 @@ from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, count_inner_vocabularies
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
+from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.finetune import kept_tokenizer
 from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
 from nunatak.recipe.whisper_defaults import lacks_heads
@@ -24,10 +25,18 @@ from nunatak.run import Run
 from nunatak.tasks.config import LossConfig, TokenizerConfig
 from nunatak.tasks.tts import TextFacts
 from nunatak.text.make_tokenizer import TrainingText, named_tokenizer, smaller_tokenizers
-from nunatak.text.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_state
+from nunatak.text.tokenizer import (
+    MODEL_NAME,
+    SentencePieceTokenizer,
+    Tokenizer,
+    load_tokenizer,
+    tokenizer_from_state,
+)
 from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 logger = logging.getLogger(__name__)
+
+_STORED_SPEEDS = 3  # icefall stores each cut at 0.9, 1.0 and 1.1 times its speed.
 
 
 class _Corpus:
@@ -71,15 +80,17 @@ class AsrCorpus(_Corpus):
         self._text = TrainingText(
             lambda: (text for index in indexes for text in index.texts()), sum(map(len, indexes))
         )
+        self._stored_passes = _STORED_SPEEDS if self._has_speed_copies() else 1
+        if lr_passes := run.settings[ScheduleConfig].lr_passes:
+            passes = max(run.settings[AugmentConfig].passes_per_epoch, self._stored_passes)
+            run.settings = run.settings.updated({"lr_epochs": lr_passes / passes})
 
     def train_sources(self) -> list[Source]:
         """The training cuts that the data module keeps, weighted by --passes-per-epoch.
 
         The corpora of --mix follow, each with the weight that gives it its share.
         """
-        passes = float(self._run[AugmentConfig].passes_per_epoch)
-        if passes > 1 and self._has_speed_copies():  # Those are three passes already.
-            passes = max(1, passes / 3)
+        passes = max(1.0, self._run[AugmentConfig].passes_per_epoch / self._stored_passes)
         own = [source._replace(weight=passes) for source in super().train_sources()]
         return mixed_sources(own, self._mixed)
 
@@ -116,11 +127,11 @@ class AsrCorpus(_Corpus):
         return [final, *inner]
 
     def _new_tokenizer(self, encoder: Encoder | WholeModel) -> Tokenizer:
-        folders, name = self._run.folders, self._run[TokenizerConfig].tokenizer
-        if name:
-            tokenizer = named_tokenizer(name, self._text)
+        config = self._run[TokenizerConfig]
+        if name := config.tokenizer:
+            tokenizer = named_tokenizer(name, self._text, config.piece_model or "bpe")
         else:
-            tokenizer = load_tokenizer(folders.lang_dir or folders.work.lang_dir())
+            tokenizer = self._prepared_tokenizer(config.piece_model)
         if tokenizer.is_characters or not encoder.needs_characters:
             return tokenizer
         if name:
@@ -130,6 +141,21 @@ class AsrCorpus(_Corpus):
             )
         logger.info("This model trains on the characters of the text, not on stage 2's pieces.")
         return self._text.char_tokenizer()
+
+    def _prepared_tokenizer(self, piece_model: str | None) -> Tokenizer:
+        """Pieces of another kind than --piece-model are taken only if the user has named them."""
+        folders = self._run.folders
+        lang_dir = folders.lang_dir or folders.work.lang_dir()
+        tokenizer = load_tokenizer(lang_dir)
+        is_named = folders.lang_dir or lang_dir.name == "lang_given"
+        found = tokenizer.piece_model if isinstance(tokenizer, SentencePieceTokenizer) else None
+        if piece_model and found not in (None, piece_model) and not is_named:
+            raise UserError(
+                f"{lang_dir / MODEL_NAME} has {found} pieces, and this run takes {piece_model} "
+                f"pieces. Run prepare.sh --stage 2 --units {piece_model}, or give --piece-model "
+                f"{found} to keep these."
+            )
+        return tokenizer
 
     def transforms(self) -> list[Transform]:
         """The data module's transforms, fitted to cuts stored at several speeds and to CR-CTC."""
@@ -141,7 +167,7 @@ class AsrCorpus(_Corpus):
             listed += [MixNoise(noise)] if noise else []
             listed += [SpecAugment(config)] if config.enable_spec_aug else []
         transforms = list(listed)
-        if config.speed_perturb and self._has_speed_copies():
+        if config.speed_perturb and self._stored_passes > 1:
             logger.info(
                 "The cuts are stored at several speeds, so their speed is not changed again."
             )
@@ -162,7 +188,9 @@ class AsrCorpus(_Corpus):
         path, noise = self._manifests.folder / MUSAN_MANIFEST, None
         if config.enable_musan and not path.is_file():
             raise UserError(
-                f"--enable-musan true needs {path}. Run prepare.sh --stage 1 --musan-dir DIR first."
+                f"this run mixes in MUSAN's noise, and {path} is missing. Run prepare.sh with "
+                "--download-musan true or --musan-dir DIR, or give --enable-musan 0 to train "
+                "without noise."
             )
         if config.enable_musan is not False and path.is_file():
             noise = CutIndex([path])

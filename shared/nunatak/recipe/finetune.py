@@ -64,6 +64,8 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
         heads = state["model_config"]
         shape = asdict(from_values(HeadsConfig, heads)) | heads | shape
     shape = {name: tuple(v) if isinstance(v, list) else v for name, v in shape.items()}
+    for name in ("balancers", "ctc_dropout"):  # These follow the config, as the optimiser does.
+        shape.pop(name, None)
     if "regularizer_steps" in shape:  # A trained model has no need of their strong start.
         shape["regularizer_steps"] = 0
     takes_samples = not state["features"]["num_mel_bins"]

@@ -132,7 +132,8 @@ def check_loop_flags(settings: Settings, flags: Flags) -> Settings:
     no_eden = schedule.schedule != "eden" and f"--schedule {schedule.schedule}"
     is_scaled = settings[OptimizerConfig].optimizer == "scaled-adam"
     causes = {
-        **dict.fromkeys(("warmup_start", "lr_batches", "lr_epochs"), no_eden),
+        **dict.fromkeys(("warmup_start", "lr_batches", "lr_passes"), no_eden),
+        "lr_epochs": no_eden or (flags.get("lr_passes") and "--lr-passes"),
         "weight_decay": is_scaled and flags.get("weight_decay") and "--optimizer scaled-adam",
         "max_duration": flags.get("batch_size") and "--batch-size",
         "compile_cache": speed.compile is False and "--compile false",

@@ -13,14 +13,18 @@ from nunatak.errors import UserError, describe
 from nunatak.files import read_lines
 from nunatak.text.foreign_vocabulary import ForeignVocabulary, open_vocabulary
 from nunatak.text.tokenizer import (
+    BYTE_MODEL_NAME,
     SPECIAL_SYMBOLS,
+    UNKNOWN_ID,
     WORD_START,
     ByteTokenizer,
     CharTokenizer,
     MappedTokenizer,
+    PieceModel,
     SentencePieceTokenizer,
     Tokenizer,
     read_symbols,
+    sentencepiece_tokenizer,
 )
 
 logger = logging.getLogger(__name__)
@@ -67,8 +71,8 @@ def is_file_name(name: str) -> bool:
     return name != "char" and not name.isdecimal()
 
 
-def named_tokenizer(name: str, text: TrainingText) -> Tokenizer:
-    """Make the tokenizer that `name` asks for: `char`, a number of BPE pieces, or a file."""
+def named_tokenizer(name: str, text: TrainingText, piece_model: PieceModel = "bpe") -> Tokenizer:
+    """Make the tokenizer that `name` asks for: `char`, a number of pieces, or a file."""
     if is_file_name(name):
         return read_tokenizer(Path(name).expanduser(), text)
     if name == "char":
@@ -79,7 +83,9 @@ def named_tokenizer(name: str, text: TrainingText) -> Tokenizer:
             f"a tokenizer of {name} pieces does not suit the training text. Use char, or a number "
             f"from {needed}, which holds its characters, to 1000000."
         )
-    return SentencePieceTokenizer.train(text.every_character_sample(), int(name))
+    return SentencePieceTokenizer.train(
+        text.every_character_sample(), int(name), piece_model=piece_model
+    )
 
 
 def smaller_tokenizers(final: Tokenizer, levels: int, text: TrainingText) -> list[Tokenizer]:
@@ -115,12 +121,26 @@ def read_tokenizer(path: Path, text: TrainingText) -> Tokenizer:
         cause = describe(error).split(" at line ")[0]  # That line is of our copy, not the file.
         raise UserError(f"{path}: not a usable tokenizer ({cause}). {_FORMATS}") from None
     special, rest = vocabulary.pieces[:3], vocabulary.pieces[3:]
-    if tuple(special) == SPECIAL_SYMBOLS and text.coverage(rest) >= _NATIVE_COVERAGE:
-        if source["format"] == "sentencepiece":
-            return SentencePieceTokenizer(bytes.fromhex(source["content"]))
-        if source["format"] == "table" and all(len(piece or "") == 1 for piece in rest):
-            return CharTokenizer(source["content"])
+    is_native = tuple(special) == SPECIAL_SYMBOLS
+    if is_native and source["format"] == "sentencepiece":
+        model = bytes.fromhex(source["content"])
+        own = sentencepiece_tokenizer(model, is_byte_level=path.name == BYTE_MODEL_NAME)
+        if _writes(own, text):
+            return own
+    is_characters = source["format"] == "table" and all(len(piece or "") == 1 for piece in rest)
+    if is_native and is_characters and text.coverage(rest) >= _NATIVE_COVERAGE:
+        return CharTokenizer(source["content"])
     return _map(path, source, vocabulary, text)
+
+
+def _writes(tokenizer: Tokenizer, text: TrainingText) -> bool:
+    """Bytes write any character but ASCII's, which would show that the letter case is wrong."""
+    known = tokenizer.symbols[len(SPECIAL_SYMBOLS) :]
+    if tokenizer.splits_characters:
+        known = [symbol for symbol in known if not symbol.startswith("<0x")]
+        wide = (c for c in text.characters if not c.isascii())
+        known += [c for c in wide if UNKNOWN_ID not in tokenizer.encode(c)]
+    return text.coverage(known) >= _NATIVE_COVERAGE
 
 
 def _read_source(path: Path) -> dict[str, Any]:

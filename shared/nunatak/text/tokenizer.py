@@ -3,28 +3,36 @@
 All are numbered as icefall's are.
 """
 
+import codecs
 import io
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import sentencepiece
 
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write, read_lines, write_text
+from nunatak.text import byte_pieces
 from nunatak.text.foreign_vocabulary import WORD_START, ForeignVocabulary, open_vocabulary
 from nunatak.text.words import close_up, has_unspaced
 
 BLANK_ID, SOS_EOS_ID, UNKNOWN_ID = 0, 1, 2
 SPECIAL_SYMBOLS = ("<blk>", "<sos/eos>", "<unk>")
 MAPPED_NAME = "mapped.json"
+MODEL_NAME, BYTE_MODEL_NAME = "bpe.model", "bbpe.model"  # icefall names a unigram model so too.
+PieceModel = Literal["bpe", "unigram"]
 _MAX_CACHED_WORDS = 200_000
+_NO_PIECE = re.compile(r".|<(?!0x).*>|\[.*\]")  # A character, or a tag such as <noise>.
 
 
 class Tokenizer(ABC):
     """Turns text into token ids and back. `symbols[i]` spells token i, with WORD_START as space."""
+
+    splits_characters = False  # True if a token may hold only some of a character's bytes.
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = list(symbols)
@@ -44,14 +52,26 @@ class Tokenizer(ABC):
     @property
     def has_unspaced(self) -> bool:
         """True if some token is of a script that is written without spaces, such as Chinese."""
-        return has_unspaced("".join(self._spellings))
+        return has_unspaced("".join(self.symbols))
 
     @property
     def is_characters(self) -> bool:
         return all(len(spelling) <= 1 for spelling in self._spellings)
 
     def decode(self, ids: Iterable[int]) -> str:
+        return self.letters(ids)
+
+    def decode_each(self, ids: Iterable[int]) -> list[str]:
+        """Return the text that each token completes, with its spaces."""
+        return [self._spellings[i] for i in ids]
+
+    def letters(self, ids: Iterable[int]) -> str:
+        """The text that searches match. It differs from `decode`'s as `byte_pieces` describes."""
         return " ".join("".join(self._spellings[i] for i in ids).split())
+
+    def as_letters(self, text: str) -> str:
+        """Write a text as `letters` gives it."""
+        return text
 
     def encode(self, text: str) -> list[int]:
         """Return the tokens of a text. A space between two unspaced characters gets no token."""
@@ -98,16 +118,29 @@ class CharTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """Word pieces, from the bytes of a SentencePiece model."""
+    """Word pieces, from the bytes of a SentencePiece model. See also `sentencepiece_tokenizer`."""
+
+    _file_name = MODEL_NAME
 
     def __init__(self, model: bytes) -> None:
         self._model = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         super().__init__([self._processor.id_to_piece(i) for i in range(len(self._processor))])
 
+    @property
+    def piece_model(self) -> PieceModel:
+        """A BPE model's scores are ranks, and a unigram model's are log-probabilities."""
+        scores = map(self._processor.get_score, range(self.vocab_size))
+        return "bpe" if all(score.is_integer() for score in scores) else "unigram"
+
     @classmethod
     def train(
-        cls, texts: Sequence[str], vocab_size: int, *, within_words: bool = False
+        cls,
+        texts: Sequence[str],
+        vocab_size: int,
+        *,
+        within_words: bool = False,
+        piece_model: PieceModel = "bpe",
     ) -> "SentencePieceTokenizer":
         """Learn up to `vocab_size` pieces; a small text may give fewer.
 
@@ -125,7 +158,7 @@ class SentencePieceTokenizer(Tokenizer):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=map(close_up, texts),
             model_writer=model,
-            model_type="bpe",
+            model_type=piece_model,
             vocab_size=vocab_size,
             hard_vocab_limit=False,
             character_coverage=1.0,
@@ -150,9 +183,70 @@ class SentencePieceTokenizer(Tokenizer):
         return {"type": "sentencepiece", "model": self._model.hex()}
 
     def save(self, lang_dir: Path) -> list[Path]:
-        with atomic_write(lang_dir / "bpe.model") as file:
+        with atomic_write(lang_dir / self._file_name) as file:
             file.write(self._model)
-        return [lang_dir / "bpe.model", *super().save(lang_dir)]
+        return [lang_dir / self._file_name, *super().save(lang_dir)]
+
+
+class ByteFallbackTokenizer(SentencePieceTokenizer):
+    """Writes a character that has no piece as its bytes, such as <0xE5> <0x86> <0xB7>."""
+
+    splits_characters = True
+
+    def __init__(self, model: bytes) -> None:
+        super().__init__(model)
+        self._whole = {" ", *self.symbols}  # A character among these is never split.
+        for i in filter(self._processor.is_byte, range(self.vocab_size)):
+            self._spellings[i] = byte_pieces.to_letters(bytes.fromhex(self.symbols[i][3:-1]))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Bytes that make no character are dropped, so a stream's text only grows."""
+        return " ".join(byte_pieces.to_bytes(self.letters(ids)).decode(errors="ignore").split())
+
+    def decode_each(self, ids: Iterable[int]) -> list[str]:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        return [decoder.decode(byte_pieces.to_bytes(self._spellings[i])) for i in ids]
+
+    def as_letters(self, text: str) -> str:
+        return "".join(c if c in self._whole else byte_pieces.to_letters(c.encode()) for c in text)
+
+
+class ByteLevelTokenizer(ByteFallbackTokenizer):
+    """icefall's byte-level BPE, whose pieces are learned on UTF-8, with a letter for each byte."""
+
+    _file_name = BYTE_MODEL_NAME
+
+    def __init__(self, model: bytes) -> None:
+        super().__init__(model)
+        self._whole = set()
+        for i, symbol in enumerate(self.symbols):
+            if i > UNKNOWN_ID and (data := byte_pieces.bbpe_bytes(symbol)):
+                self._spellings[i] = byte_pieces.to_letters(data)
+        # icefall learns these pieces on upper-case text, and encodes in upper case.
+        self._is_upper = not any(map(str.islower, "".join(self._spellings)))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return close_up(super().decode(ids))
+
+    def encode_verbatim(self, text: str) -> list[int]:
+        return super().encode_verbatim(self._as_model_text(text))
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        return super().encode_many([self._as_model_text(close_up(text)) for text in texts])
+
+    def _as_model_text(self, text: str) -> str:
+        return byte_pieces.bbpe_text(text.upper() if self._is_upper else text)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"is_byte_level": True}
+
+
+def sentencepiece_tokenizer(model: bytes, *, is_byte_level: bool = False) -> SentencePieceTokenizer:
+    """The tokenizer that a model's pieces call for. `is_byte_level` settles a doubt."""
+    plain = SentencePieceTokenizer(model)
+    if is_byte_level or byte_pieces.looks_like_bbpe(plain.symbols[len(SPECIAL_SYMBOLS) :]):
+        return ByteLevelTokenizer(model)
+    return ByteFallbackTokenizer(model) if "<0x00>" in plain.symbols else plain
 
 
 class ByteTokenizer(Tokenizer):
@@ -277,31 +371,40 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
         return MappedTokenizer(state["pieces"], state["source"], state["case"])
     if state["type"] == "char":
         return CharTokenizer(state["symbols"])
-    return SentencePieceTokenizer(bytes.fromhex(state["model"]))
+    model = bytes.fromhex(state["model"])
+    return sentencepiece_tokenizer(model, is_byte_level=state.get("is_byte_level", False))
 
 
 def load_tokenizer(lang_dir: Path) -> Tokenizer:
-    """Load a `lang_*` folder's `mapped.json`, or else its `bpe.model`, or else its `tokens.txt`."""
+    """Load a `lang_*` folder's `mapped.json`, its SentencePiece model, or its `tokens.txt`."""
     path = lang_dir / MAPPED_NAME
     if path.is_file():
         try:
             return tokenizer_from_state(json.loads(path.read_bytes()))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path}: damaged ({describe(error)}). Run stage 2 again.") from None
-    if (path := lang_dir / "bpe.model").is_file():
-        return read_sentencepiece(path)
+    for name in (MODEL_NAME, BYTE_MODEL_NAME):
+        if (lang_dir / name).is_file():
+            return read_sentencepiece(lang_dir / name)
     path = lang_dir / "tokens.txt"
     if not path.is_file():
         raise UserError(f"{path} is missing. Run stage 2 first: prepare.sh --stage 2")
     symbols = read_symbols(path)
     _check_special_symbols(symbols, path)
+    if pieces := [symbol for symbol in symbols if not _NO_PIECE.fullmatch(symbol)]:
+        raise UserError(
+            f"{path} has word pieces, such as {pieces[0]}, and only their SentencePiece model says "
+            f"how to split a text into them. Put it in that folder as {MODEL_NAME}, or as "
+            f"{BYTE_MODEL_NAME} for byte-level BPE."
+        )
     return CharTokenizer(symbols)
 
 
 def read_sentencepiece(path: Path) -> Tokenizer:
     """Read a SentencePiece model that is numbered as ours and icefall's are."""
     try:
-        tokenizer = SentencePieceTokenizer(path.read_bytes())
+        is_byte_level = path.name == BYTE_MODEL_NAME
+        tokenizer = sentencepiece_tokenizer(path.read_bytes(), is_byte_level=is_byte_level)
     except (RuntimeError, IndexError) as error:
         raise UserError(
             f"{path}: not a SentencePiece model ({describe(error)}). Run stage 2 again."

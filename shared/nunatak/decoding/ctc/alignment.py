@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nunatak.decoding.hypothesis import TimedToken
-from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 from nunatak.text.words import continues_word, split_words
 
 _FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that any tokens that fit have a path.
@@ -112,10 +112,15 @@ def words_of_spans(
 ) -> list[AlignedWord]:
     """Join tokens into words, given each token's first frame, its end and its probability."""
     words: list[AlignedWord] = []
-    follows_space = False
-    for token, (first, end, confidence) in zip(tokens, spans, strict=True):
-        follows_space |= tokenizer.symbols[token].startswith(WORD_START)
-        parts = split_words(tokenizer.decode([token]))  # A piece such as 今天 holds two words.
+    follows_space, begun = False, None
+    written = tokenizer.decode_each(tokens)
+    for token, piece, (first, end, confidence) in zip(tokens, written, spans, strict=True):
+        if piece[:1].isspace():
+            follows_space = True
+        elif begun:  # Earlier tokens hold the first bytes of this one's character.
+            first, confidence = begun[0], min(begun[1], confidence)
+        parts = split_words(piece)  # A piece such as 今天 holds two words.
+        begun = (first, confidence) if not parts and tokenizer.letters([token]) else None
         for text, (low, high, _) in zip(parts, _spread(len(parts), end - first), strict=True):
             word = AlignedWord(text, first + low, first + high, confidence)
             if words and not follows_space and continues_word(words[-1].text, text):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
+from nunatak.text.byte_pieces import starts_inside_character
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
 from nunatak.text.words import continues_word, has_unspaced
 
@@ -29,7 +30,10 @@ def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
         is_inside_word = (
             bool(following)
             and not symbols[following[0]].startswith(WORD_START)
-            and continues_word(before, tokenizer.decode(following))
+            and (
+                starts_inside_character(tokenizer.letters(following))
+                or continues_word(before, tokenizer.decode(following))
+            )
         )
         rank = (not is_inside_word, end - start)
         if rank > best:

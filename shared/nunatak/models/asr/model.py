@@ -66,7 +66,7 @@ class AsrModel(CtcModel):
         heads["use_ctc"] = self.config.has_ctc
         if self.inner:
             heads["inter_layers"] = self.inner.layers
-        return heads | asdict(self.encoder.config) | {"encoder": encoder_name(type(self.encoder))}
+        return heads | self.encoder.identity() | {"encoder": encoder_name(type(self.encoder))}
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
         return self.encoder.output_lengths(lengths)

@@ -1,10 +1,12 @@
 """The contract that every encoder keeps, so that any head can sit on it."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from nunatak.audio.fbank import SILENCE
 from nunatak.models.base import Lengths
 from nunatak.models.config import HeadsConfig
 
@@ -60,6 +62,10 @@ class Encoder(nn.Module):
         """An attention decoder of the encoder's own kind, or None for the usual one."""
         return None
 
+    def identity(self) -> dict[str, Any]:
+        """The options, by name, that must stay the same when a run resumes."""
+        return asdict(self.config)
+
     def settings(self) -> dict[str, Any]:
         """Plain data beyond the config, which a checkpoint keeps and hands back as keywords."""
         return {}
@@ -73,6 +79,7 @@ class Chunks(NamedTuple):
     shift: int  # A chunk has so many feature frames.
     lookahead: int  # A step also needs so many feature frames after its last chunk.
     tail: int  # So many feature frames of silence follow the stream's end.
+    tail_value: float = SILENCE  # Every bin of those frames has this value.
 
 
 class CausalEncoder(Encoder):

@@ -26,7 +26,8 @@ class ImportConfig:
     )
     tail_frames: int | None = option(
         None,
-        "Let a causal model hear so many frames of 20 ms of silence after each utterance.",
+        "The frames of 20 ms that pad each utterance of a causal model, so that its last word is "
+        "not lost (default: 15, as in icefall).",
         at_least=0,
         at_most=500,
     )

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from nunatak.errors import UserError, describe
 from nunatak.pretrained.huggingface import hub_name
+from nunatak.text.tokenizer import BYTE_MODEL_NAME, MODEL_NAME
 
-_TOKEN_FILES = ("bpe.model", "tokens.txt")
+_TOKEN_FILES = (MODEL_NAME, BYTE_MODEL_NAME, "tokens.txt")
 
 
 def _checkpoint_among(files: Sequence[str], source: str) -> str:

@@ -22,6 +22,7 @@ Weights = Mapping[str, Tensor]
 
 _USUAL_HEAD_DIMS = {"query_head_dim": 32, "value_head_dim": 12, "pos_head_dim": 4}
 _USUAL_ATT_RATE = 0.9  # All of icefall's published attention decoders were trained with this.
+_TAIL_FRAMES = 15  # icefall's decode.py pads a causal model's input by 0.3 s.
 # Each pattern is replaced in turn, in every name.
 _RENAMINGS = {
     r"^encoder_embed\.conv\.0": "encoder.subsampling.first",
@@ -161,7 +162,8 @@ def read_sizes(
     ]
     sizes: dict[str, Any] = {name: tuple(stack[name] for stack in stacks) for name in stacks[0]}
     sizes["causal"] = any(name.endswith("edge_scales") for name in weights)
-    sizes["tail_frames"] = flags.tail_frames or 0
+    sizes["tail_frames"] = _TAIL_FRAMES if flags.tail_frames is None else flags.tail_frames
+    sizes["train_on_tail"] = False
     if flags.tail_frames and not sizes["causal"]:
         raise UserError(f"{path} is not causal, so --tail-frames does not apply. Leave it out.")
     sizes["subsampling_channels"] = len(weights["encoder.subsampling.third.bias"])

@@ -12,9 +12,17 @@ from nunatak.recipe.icefall.train_flags import give
 logger = logging.getLogger(__name__)
 
 _NO_LM = {"lm_scale": 0.0, "length_bonus": 0.0}
+_NO_PENALTY = {"blank_penalty": 0.0}
+_HLG_SCALE, _NBEST_SCALE = {"lm_scale": 0.6}, {"nbest_scale": 1.0}
 # Each of icefall's names stands for one of our methods, with some defaults of icefall's.
 _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name, {}) for name in typing.get_args(Method)},
+    "greedy_search": ("greedy_search", _NO_PENALTY),
+    "modified_beam_search": ("modified_beam_search", _NO_LM | _NO_PENALTY),
+    "1best": ("1best", _HLG_SCALE),
+    "nbest": ("nbest", _HLG_SCALE | _NBEST_SCALE),
+    "nbest-oracle": ("nbest-oracle", _HLG_SCALE | _NBEST_SCALE),
+    "nbest-rescoring": ("nbest-rescoring", _NBEST_SCALE),
     "ctc-greedy-search": ("ctc-decoding", {}),
     "ctc-prefix-beam-search": ("ctc-beam-search", _NO_LM | {"beam_size": 4}),
     "attention-decoder-rescoring-no-ngram": ("attention-decoder", _NO_LM),
@@ -24,7 +32,7 @@ _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
         _NO_LM | {"beam_size": 8},
     ),
 }
-_LOOPED = ("num_paths", "nbest_scale", "beam_size")
+_LOOPED = ("num_paths", "nbest_scale", "beam_size", "lm_dir")
 _NO_NEURAL_LM = "Neural language models are not used. Give an n-gram with --lm."
 DECODE_ADVICE = {
     **dict.fromkeys(
@@ -48,7 +56,7 @@ class IcefallDecodeFlags:
     """icefall's flags. Those for the model's sizes and heads are checked against the checkpoint."""
 
     decoding_method: str | None = option(
-        None, "This is --method, and also takes icefall's names, such as ctc-greedy-search."
+        None, "This is --method with icefall's settings. It also takes icefall's other names."
     )
     max_sym_per_frame: int | None = option(
         None, "A transducer's searches take one token a frame.", at_least=1, at_most=1
@@ -74,10 +82,13 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
     """Replace icefall's flags by ours."""
     name, hlg_scale = flags.pop("decoding_method", None), flags.pop("hlg_scale", None)
     flags.pop("max_sym_per_frame", None)  # It can only have the value that always holds.
+    defaults: dict[str, Any] = {}
     if name in _METHODS:
         method, defaults = _METHODS[name]
         give(flags, "method", method, "decoding_method", faults)
-        flags.update(defaults | flags)
+        if _NO_LM.items() <= defaults.items() and (flags.get("lm") or flags.get("lm_scale")):
+            # Fusion with an n-gram is not icefall's search, so its scales are tuned as ours are.
+            defaults = {key: defaults[key] for key in defaults.keys() - {*_NO_LM, "length_norm"}}
     elif name:
         nearest = "modified_beam_search" if "beam_search" in name else "greedy_search"
         nearest = nearest if "_" in name else "ctc-beam-search"
@@ -94,6 +105,7 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
         idle.append("hlg_scale")
     elif hlg_scale is not None:
         faults.append(f"--method {method} does not use --hlg-scale. See --lm-scale.")
+    flags.update(defaults | flags)
     # icefall's results loop over several methods with one set of flags.
     if name and method in READS:
         unread = [each for each in _LOOPED if each in flags and each not in READS[method]]

@@ -123,7 +123,11 @@ def _translate_training(
     if theirs.base_lr is not None:
         give(flags, "lr", theirs.base_lr, "base_lr", faults)
         flags.setdefault("optimizer", "scaled-adam")
-    implies_eden = theirs.base_lr is not None or flags.keys() & {"lr_batches", "lr_epochs"}
+    implies_eden = theirs.base_lr is not None or flags.keys() & {
+        "lr_batches",
+        "lr_epochs",
+        "lr_passes",
+    }
     if implies_eden and "schedule" not in flags:
         flags["schedule"] = "eden"
         flags.setdefault("warmup_steps", _EDEN_WARMUP_STEPS)

@@ -1,5 +1,8 @@
 """The Zipformer: a front end, and stacks of layers that each have a frame rate and a width."""
 
+import math
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -37,6 +40,8 @@ from nunatak.models.encoders.zipformer.parts import Bypass, Downsample, upsample
 from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows, progress_at, rates_at
 from nunatak.models.layers import FeatureNorm, length_mask
+
+_ICEFALL_TAIL_VALUE = math.log(1e-10)
 
 
 def _with_width(x: Tensor, dim: int) -> Tensor:
@@ -121,6 +126,7 @@ class Zipformer(CausalEncoder):
         self.is_causal, self.has_balancers = config.causal, config.balancers
         self.balancing = BalancingSchedule() if config.balancers else None
         self._tail = 2 * config.tail_frames if config.causal else 0  # It counts feature frames.
+        self._tail_value = SILENCE if config.train_on_tail else _ICEFALL_TAIL_VALUE
         self._step: Tensor | None = None
         self.chunk_size = max(config.chunk_size, key=as_frames)
         self.left_context_frames = self._usual_left_frames(self.chunk_size)
@@ -153,7 +159,12 @@ class Zipformer(CausalEncoder):
                 f"Give each a limit of at most {MOST_LIVE_FRAMES}, such as 16 and 128."
             )
         return Chunks(
-            size=size, left_frames=left, shift=2 * size, lookahead=LOOKAHEAD, tail=self._tail
+            size=size,
+            left_frames=left,
+            shift=2 * size,
+            lookahead=LOOKAHEAD,
+            tail=self._tail,
+            tail_value=self._tail_value,
         )
 
     @torch.no_grad()
@@ -178,6 +189,12 @@ class Zipformer(CausalEncoder):
         inner_lengths = subsampled_lengths(lengths).clamp(max=frames)
         hidden = self._run_stacks(x, inner_lengths, chunking._replace(past=past), None, after_layer)
         return hidden, past.next_state(frames)
+
+    def identity(self) -> dict[str, Any]:
+        values = super().identity()
+        if not (self.config.causal and self.config.train_on_tail):
+            del values["tail_frames"]  # Training never sees it.
+        return values
 
     def follow_training(self, step: Tensor, step_seconds: float) -> None:
         reference = self.config.ref_duration
@@ -213,7 +230,7 @@ class Zipformer(CausalEncoder):
         if tail := self._tail_in_force():
             features = F.pad(features, (0, 0, 0, tail))
             is_heard = length_mask(lengths, features.size(1))[:, :, None]
-            features, lengths = torch.where(is_heard, features, SILENCE), lengths + tail
+            features, lengths = torch.where(is_heard, features, self._tail_value), lengths + tail
         x = self.subsampling(self.feature_norm(features), lengths, rates, balancing=balancing)
         inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)
         hidden = self._run_stacks(x, inner_lengths, chunking, rates, after_layer, balancing)
