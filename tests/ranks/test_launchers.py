@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -215,3 +216,19 @@ def test_icefalls_helpers_work_as_icefalls_do(tmp_path):
         start(sys.executable, script, n, port, env={"CUDA_VISIBLE_DEVICES": ""}) for n in (0, 1)
     ]
     assert [f"seen {n} {n} 2 3" in finish(rank) for n, rank in enumerate(ranks)] == [True, True]
+
+
+def test_the_store_of_one_machine_listens_on_loopback_only(work):
+    port = free_port()
+    process = start(*train_command(work, "--world-size", 2, "--master-port", port))
+
+    def listeners():
+        rows = [
+            line.split()
+            for path in Path("/proc/net").glob("tcp*")
+            for line in path.read_text().splitlines()
+        ]
+        return {row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}")}
+
+    wait_until(listeners, process)
+    assert listeners() == {f"0100007F:{port:04X}"}

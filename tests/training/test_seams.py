@@ -157,5 +157,11 @@ def test_disk_use_is_announced_and_old_epochs_shrink_or_go(work):
     log = (work / "exp/log/log-train-rank-0.txt").read_text()
     announced = float(log.split("will take about ")[1].split()[0]) * 1e9
     assert announced == pytest.approx(sum(p.stat().st_size for p in work.glob("exp/*.pt")), rel=0.1)
-    assert train_here(work, *flags, "--start-epoch", 4, "--attention-dim", 128) == 0
-    assert "no state for optimizer" in (work / "exp/log/log-train-rank-0.txt").read_text()
+
+    flags += ["--start-epoch", 4, "--attention-dim", 128]
+    assert "--start-epoch 4 --reset-optimizer true" in train_here(work, *flags)
+    assert (work / "exp/epoch-5.pt").exists()
+    assert train_here(work, *flags, "--reset-optimizer", "true") == 0
+    change = load_checkpoint(work / "exp/epoch-5.pt")["history"][-1]
+    assert change["step"] == load_checkpoint(work / "exp/epoch-3.pt")["step"]
+    assert change["changes"]["optimizer state"] == ["trained", "reset"]

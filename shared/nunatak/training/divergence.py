@@ -16,11 +16,12 @@ from nunatak.run import Run
 from nunatak.training.config import InitConfig
 
 _SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
-_SOUND_RISE = 2  # A sound step's loss is at most so many times the lowest mean.
-_DIVERGED_RISE = 10
+_SPIKE_RISE, _DIVERGED_RISE = 2, 10  # These are multiples of the lowest mean loss so far.
+_LOSS_NOISE = 0.5  # In nats per token. Near a loss of zero, a ratio alone means nothing.
 _WHERE = "(for run.sh, after `--`)"
 _USUAL_LR_FACTOR = 5  # This is icefall's, for the Noam schedule.
-_PROBATION_STEPS = 10  # Weights near overflow give some finite steps among the non-finite ones.
+# Diverging weights give some ordinary losses between the spikes, so those count only after a while.
+_PROBATION_STEPS, _LONG_PROBATION_STEPS = 10, 100
 
 
 class Diverged(UserError):
@@ -33,24 +34,30 @@ class Health:
 
     sound_step: int = 0  # The weights after this step are the newest that proved sound.
     bad_streak: int = 0  # So many steps in a row were not finite.
-    probation: int = 0  # So many more finite steps must pass before one counts as sound.
+    probation: int = 0  # So many more ordinary steps must pass before one counts as sound.
     mean_loss: float | None = None
     lowest_loss: float = math.inf  # This is the lowest `mean_loss` so far.
 
     def add(self, step: int, loss: float | None) -> None:
         """`loss` is None if the step was skipped as non-finite."""
         if loss is None:
-            self.bad_streak, self.probation = self.bad_streak + 1, _PROBATION_STEPS
+            self.bad_streak += 1
+            self.probation = max(self.probation, _PROBATION_STEPS)
             return
         self.bad_streak, self.probation = 0, max(0, self.probation - 1)
-        if not (self.probation or self._has_risen(loss, _SOUND_RISE)):
+        if self._has_risen(loss, _DIVERGED_RISE):
+            self.probation = _LONG_PROBATION_STEPS
+        elif self._has_risen(loss, _SPIKE_RISE):
+            self.probation = max(self.probation, _PROBATION_STEPS)
+        if not self.probation:
             self.sound_step = step - 1
         mean = loss if self.mean_loss is None else self.mean_loss
         self.mean_loss = mean + _SMOOTHING * (loss - mean)
         self.lowest_loss = min(self.lowest_loss, self.mean_loss)
 
     def _has_risen(self, loss: float, factor: float) -> bool:
-        return loss - self.lowest_loss > (factor - 1) * abs(self.lowest_loss)  # It may be negative.
+        # A recipe's own loss may be negative.
+        return loss - self.lowest_loss > (factor - 1) * abs(self.lowest_loss) + _LOSS_NOISE
 
     @property
     def is_diverging(self) -> bool:
@@ -59,7 +66,7 @@ class Health:
 
     def rebase(self) -> None:
         """Forget the level of the loss, which other settings may rightly raise."""
-        self.mean_loss, self.lowest_loss = None, math.inf
+        self.mean_loss, self.lowest_loss, self.probation = None, math.inf, 0
 
 
 def health_of(state: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]]) -> Health:

@@ -1,0 +1,84 @@
+"""A diverged run is rescued by the command that its error advises."""
+
+import math
+import random
+import re
+
+import pytest
+import torch
+
+from helpers import last_checkpoint, same_weights, train_here
+from nunatak.checkpoints.file import load_checkpoint
+from nunatak.files import read_records
+from nunatak.training.divergence import Health
+from nunatak.training.history import has_diverged
+
+ZIPFORMER = ["--encoder", "zipformer", "--downsampling-factor", 1, "--encoder-dim", 16]
+ZIPFORMER += ["--encoder-unmasked-dim", 8, "--num-heads", 2]
+QUICK = ["--max-duration", 5, "--valid-every-n-epochs", 0, "--max-bad-steps", 6]
+
+
+def advised(error):
+    return re.search(r"same command with (--[\w-]+) (\S+)", error).groups()
+
+
+def test_a_run_that_diverges_at_once_starts_afresh(work):
+    flags = [*ZIPFORMER, *QUICK, "--max-steps", 16, "--save-every-n", 3]
+    error = train_here(work, *flags, "--lr", 30)
+    assert "non-finite" in error and "start afresh" in error and has_diverged(work / "exp")
+    assert list(work.glob("exp/superseded-1/*.pt"))
+    assert train_here(work, *flags, *advised(error)) == 0
+    assert train_here(work, *flags, *advised(error), "--exp-dir", work / "unharmed") == 0
+    assert same_weights(work / "exp", work / "unharmed") and not has_diverged(work / "exp")
+
+
+@pytest.mark.parametrize(
+    ("saving", "sound"),
+    [
+        (["--save-every-n", 1, "--keep-last-k", 1, "--max-steps", 2], "checkpoint-2.pt"),
+        (["--keep-last-epochs", 1, "--keep-last-k", 1, "--max-steps", 2], "checkpoint-2.pt"),
+    ],
+    ids=["steps", "epochs"],
+)
+def test_the_checkpoint_from_before_the_divergence_is_never_pruned(work, saving, sound):
+    flags = [*QUICK, "--max-duration", 60, "--keep-optimizer-gb", 0, *saving]
+    assert train_here(work, *flags) == 0
+    error = train_here(work, *flags, "--max-steps", 30, "--lr", 1e30)
+    assert f"go on from {work / 'exp'}" in error and "at step 2." in error
+    assert "optimizer" in load_checkpoint(work / "exp" / sound)
+    assert train_here(work, *flags, "--max-steps", 4, *advised(error)) == 0
+    metrics = read_records(work / "exp/metrics.jsonl")
+    assert metrics[-1]["step"] == 4 and not any(record["skipped_steps"] for record in metrics)
+    assert "1e+30" not in (work / "exp/history.jsonl").read_text()
+
+
+@pytest.mark.parametrize("has_health", [True, False], ids=["this release", "format 2"])
+def test_a_lower_rate_also_rescues_a_run_that_was_killed_as_it_diverged(work, has_health):
+    flags = [*QUICK, "--save-every-n", 2, "--log-interval", 1]
+    assert train_here(work, *flags, "--max-steps", 2) == 0
+    train_here(work, *flags, "--max-steps", 30, "--lr", 1e30)
+    for path in work.glob("exp/superseded-1/*.pt"):
+        path.rename(work / "exp" / path.name)
+    for path in () if has_health else work.glob("exp/*.pt"):
+        state = load_checkpoint(path)
+        state["bad_streak"] = state.pop("health")["bad_streak"]
+        for key in ("history", "sound_file", "newest_file"):
+            del state[key]
+        torch.save(state, path)
+    assert last_checkpoint(work / "exp")["step"] > 4
+    assert train_here(work, *flags, "--max-steps", 10, "--lr", 0.001) == 0
+    assert last_checkpoint(work / "exp")["history"][-1]["step"] == 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_sound_step_lies_just_before_the_loss_takes_off(seed):
+    rng, health = random.Random(seed), Health()
+    turn, floor = rng.randrange(200, 900), rng.choice([0.01, 1, -3])
+    for step in range(1, turn):
+        loss = floor + abs(floor) * rng.uniform(-0.3, 0.3) + 10 * math.exp(-step / 30)
+        health.add(step, None if step == 50 else loss)
+    assert health.sound_step == turn - 2 and not health.is_diverging
+    health.add(turn, 100.0)
+    for step in range(turn + 1, turn + 300):
+        health.add(step, rng.choice([floor, 100.0, 1e6, None]))
+    assert health.sound_step == turn - 2 and health.is_diverging
