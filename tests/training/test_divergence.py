@@ -7,8 +7,11 @@ import re
 import pytest
 import torch
 
-from helpers import last_checkpoint, same_weights, train_here
+from helpers import RECIPE, last_checkpoint, same_weights, train_here
 from nunatak.checkpoints.file import load_checkpoint
+from nunatak.cli.run_flags import group_flags
+from nunatak.cli.run_memory import TrainingFlags
+from nunatak.data.workdir import WorkDir
 from nunatak.files import read_records
 from nunatak.training.divergence import Health
 from nunatak.training.history import has_diverged
@@ -22,27 +25,37 @@ def advised(error):
     return re.search(r"same command with (--[\w-]+) (\S+)", error).groups()
 
 
-def test_a_run_that_diverges_at_once_starts_afresh(work):
-    flags = [*ZIPFORMER, *QUICK, "--max-steps", 16, "--save-every-n", 3]
-    error = train_here(work, *flags, "--lr", 30)
+def run_sh_flags(work, *words):
+    """What run.sh gives train.py for these words after `--`."""
+    training = TrainingFlags(WorkDir(work), RECIPE, group_flags([*map(str, words)]), clears=False)
+    training.save()
+    return training.words([])
+
+
+def test_a_run_that_diverges_at_once_starts_afresh_with_its_remembered_flags(work):
+    flags = [*ZIPFORMER, *QUICK, "--max-steps", 12, "--save-every-n", 3]
+    error = train_here(work, *run_sh_flags(work, *flags, "--lr", 30))
     assert "non-finite" in error and "start afresh" in error and has_diverged(work / "exp")
     assert list(work.glob("exp/superseded-1/*.pt"))
-    assert train_here(work, *flags, *advised(error)) == 0
+    assert train_here(work, *run_sh_flags(work, *advised(error))) == 0
     assert train_here(work, *flags, *advised(error), "--exp-dir", work / "unharmed") == 0
     assert same_weights(work / "exp", work / "unharmed") and not has_diverged(work / "exp")
 
 
 @pytest.mark.parametrize(
     ("saving", "sound"),
-    [
-        (["--save-every-n", 1, "--keep-last-k", 1, "--max-steps", 2], "checkpoint-2.pt"),
-        (["--keep-last-epochs", 1, "--keep-last-k", 1, "--max-steps", 2], "checkpoint-2.pt"),
-    ],
-    ids=["steps", "epochs"],
+    [(["--save-every-n", 1], "checkpoint-2.pt"), (["--batch-size", 41], "epoch-2.pt")],
 )
 def test_the_checkpoint_from_before_the_divergence_is_never_pruned(work, saving, sound):
-    flags = [*QUICK, "--max-duration", 60, "--keep-optimizer-gb", 0, *saving]
-    assert train_here(work, *flags) == 0
+    flags = [*QUICK[2:], "--keep-optimizer-gb", 0, "--keep-last-k", 1, "--keep-last-epochs", 1]
+    flags += [*saving, "--num-buckets", 1]
+    assert train_here(work, *flags, "--max-steps", 2) == 0
+    if sound.startswith("epoch"):  # This leaves what a kill after that epoch would.
+        (work / "exp/checkpoint-2.pt").unlink()
+        state = load_checkpoint(work / "exp" / sound)
+        torch.save(state | {"saved_as": [sound]}, work / "exp" / sound)
+        for path in work.glob("exp/best-*"):
+            path.unlink()
     error = train_here(work, *flags, "--max-steps", 30, "--lr", 1e30)
     assert f"go on from {work / 'exp'}" in error and "at step 2." in error
     assert "optimizer" in load_checkpoint(work / "exp" / sound)

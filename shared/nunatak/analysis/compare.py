@@ -17,11 +17,10 @@ from nunatak.decoding.results import (
     versions_by_key,
 )
 from nunatak.errors import UserError, describe
-from nunatak.files import read_lines, read_records
-from nunatak.files.ownership import is_own
+from nunatak.files import read_records
 from nunatak.reporting.page import draw_chart, render_page
 from nunatak.text.scoring import with_speakers
-from nunatak.training.history import Entry, describe_changes, parts_of, read_history
+from nunatak.training.history import Entry, describe_changes, parts_of, read_history, trained_config
 
 MAX_RUNS = 10  # A chart has so many colours.
 Table = list[list[str]]  # The first row is the header.
@@ -33,7 +32,6 @@ _CHARTS = {
     "Validation error rate (%)": ("valid_wer", "valid_cer"),
     "Learning rate": ("lr",),
 }
-_OUTSIDE_THE_CONFIG = ("init-from", "world-size")
 _ERROR_KEYS = ("valid_wer", "valid_cer", "valid_averaged_wer", "valid_averaged_cer")
 
 
@@ -84,25 +82,19 @@ def _settings(folder: Path, history: Sequence[Entry]) -> dict[str, Any]:
     A name with a space is no flag.
     """
     inputs: dict[str, Any] = next(iter(read_records(folder / "inputs.json")), {})
-    path = folder / "config.yaml"
+    try:
+        config = dict(yaml.safe_load(trained_config(folder)) or {})
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        path = folder / "config.yaml"
+        raise UserError(f"{path}: damaged ({describe(error)}). Restore or remove it.") from None
     if not history:
-        return inputs | _parts_in_checkpoint(folder) | _config(path)
+        return inputs | _parts_in_checkpoint(folder) | config
     last = history[-1]
-    config = {name.replace("_", "-"): value for name, value in last["settings"].items()}
-    config |= _config(path) if is_own(path) else {}
+    config["world size"] = last["settings"]["world_size"]
     code = {"commit of the recipe": last["commit"], "commit of nunatak": last["nunatak_commit"]}
     code |= {f"code of {name}": value for name, value in last["code"].items()}
     code |= {f"version of {name}": value for name, value in last["versions"].items()}
     return inputs | last["parts"] | config | code
-
-
-def _config(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        return dict(yaml.safe_load("\n".join(line for _, line in read_lines(path))))
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"{path}: damaged ({describe(error)}). Restore or remove it.") from None
 
 
 def _parts_in_checkpoint(folder: Path) -> dict[str, Any]:
@@ -140,7 +132,7 @@ def _settings_table(runs: Sequence[RunRecord], defaults: Mapping[str, Any]) -> T
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         values = [_shown(run.settings[name]) if name in run.settings else "-" for run in runs]
         default = defaults.get(str(name).replace("-", "_"), "-")
-        is_flag = " " not in str(name) and name not in _OUTSIDE_THE_CONFIG
+        is_flag = " " not in str(name) and name != "init-from"
         # An older run may not have recorded it, and an imported model has no settings at all.
         known = [r for r in runs if name in r.settings or r.history or (is_flag and r.settings)]
         if len({_shown(run.settings.get(name, default)) for run in known}) > 1:

@@ -204,6 +204,7 @@ class Pipeline:
         inputs = [*data.glob("*/*.gz"), *data.glob("lm/*"), *self._recipe.glob("*.py")]
         inputs += [path for folder in self._config_folders for path in folder.glob("*.yaml")]
         named = [self._work.remembered().get("lm", "")]
+        named.append(os.environ.get("NUNATAK_TRUST_MODEL", "").rpartition(":")[0])
         if self._is_users_config:  # It may name files too, such as hotwords.
             named += Path(self._config_flags[1]).read_text(errors="replace").split()
         inputs += [Path(word) for word in named if os.path.isfile(word)]

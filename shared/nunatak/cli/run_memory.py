@@ -18,12 +18,14 @@ from nunatak.cli.run_flags import Flags, script_options, take_flags, value_of, w
 from nunatak.config import flag
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.files import digest, json_line, read_lines, read_records, try_writing, write_text
+from nunatak.files import digest, json_line, read_records, try_writing, write_text
 from nunatak.recipe.find import recipe_name
+from nunatak.training.history import has_diverged, trained_config
 
 # These say what one call is to do, or where it runs, and would be wrong in the next call.
 ONE_OFF_FLAGS = (
     "start_epoch",
+    "reset_optimizer",
     "profile",
     "print_config",
     "if_changed",
@@ -33,6 +35,8 @@ ONE_OFF_FLAGS = (
     "help",
     "h",
 )
+# A diverged run's error advises one of these, which must not clear the run's other flags.
+_RESCUE_FLAGS = {"lr", "base_lr", "lr_factor"}
 _FOLDER_FLAGS = ("manifest_dir", "lang_dir", "compile_cache")
 
 
@@ -50,7 +54,8 @@ class TrainingFlags:
     """The flags for train.py in one call: the remembered ones, and those after `--`.
 
     Flags that can change the model replace all remembered ones, as does a `--` with nothing after
-    it. Other flags, such as `--num-workers`, are added to the remembered ones.
+    it. Other flags, such as `--num-workers`, are added to the remembered ones, as is a learning
+    rate after a divergence.
     """
 
     def __init__(self, work: WorkDir, recipe: Path, given: Flags, *, clears: bool) -> None:
@@ -61,7 +66,10 @@ class TrainingFlags:
         for name, words in take_flags(given, ("exp_dir", *_FOLDER_FLAGS)).items():
             given[name] = [flag(name), str(Path(value_of(words)).expanduser().absolute())]
         exp_flag = given.pop("exp_dir", None)
-        self._is_replaced = clears or not all(map(self._leaves_model_alone, given))
+        changing = {name for name in given if not self._leaves_model_alone(name)}
+        if has_diverged(Path(exp_flag[1]) if exp_flag else work.root / stored["exp_dir"]):
+            changing -= _RESCUE_FLAGS
+        self._is_replaced = clears or bool(changing)
         last_exp = "exp" if self._is_replaced else stored["exp_dir"]
         self.exp_dir = Path(exp_flag[1]) if exp_flag else work.root / last_exp
         self.record = RunRecord(**stored["runs"].get(self._exp_name, {}))
@@ -98,13 +106,9 @@ class TrainingFlags:
         entry = script_options(self._recipe)[0].get(name)
         return entry is not None and entry.metadata["scope"] != "result"
 
-    def _trained_settings(self) -> str:
-        path = self.exp_dir / "config.yaml"
-        return "\n".join(line for _, line in read_lines(path)) if path.is_file() else ""
-
     def _has_new_settings(self) -> bool:
         """Tell whether a train.py has started in `exp/` since the flags were saved."""
-        return digest(self._trained_settings()) != self.record.seen
+        return digest(trained_config(self.exp_dir)) != self.record.seen
 
     def keep_other_run(self, print_config: Callable[[], str]) -> None:
         """Go on with the settings of a model that was not trained with the remembered flags.
@@ -115,7 +119,7 @@ class TrainingFlags:
             return
         path = self.exp_dir / "config.yaml"
         try:
-            trained = dict(yaml.safe_load(self._trained_settings()) or {})
+            trained = dict(yaml.safe_load(trained_config(self.exp_dir)) or {})
         except (yaml.YAMLError, TypeError, ValueError):
             raise UserError(f"{path} is damaged. Give the training flags after `--`.") from None
         wanted = yaml.safe_load(print_config()) if trained else {}
@@ -151,17 +155,17 @@ class TrainingFlags:
     @contextmanager
     def saved_if_used(self) -> Iterator[None]:
         """Save the flags after the training in this block, unless it failed before it began."""
-        before = self._trained_settings()
+        before = trained_config(self.exp_dir)
         try:
             yield
         except BaseException:
-            if self._trained_settings() != before:
+            if trained_config(self.exp_dir) != before:
                 self.save()
             raise
         self.save()
 
     def save(self) -> None:
-        self.record.seen = digest(self._trained_settings())
+        self.record.seen = digest(trained_config(self.exp_dir))
         runs = self._read()["runs"] | {self._exp_name: asdict(self.record)}
         stored = {"recipe": recipe_name(self._recipe), "exp_dir": self._exp_name, "runs": runs}
         with try_writing(self._path):  # A run elsewhere may share a data/ that is read-only.

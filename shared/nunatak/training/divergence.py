@@ -12,6 +12,7 @@ from typing import Any
 
 from nunatak.errors import UserError
 from nunatak.optim.config import SCALED_ADAM_LR, OptimizerConfig
+from nunatak.precision import PrecisionConfig
 from nunatak.run import Run
 from nunatak.training.config import InitConfig
 
@@ -82,6 +83,12 @@ def health_of(state: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]]) ->
 
 
 def rescue_advice(run: Run) -> str:
+    is_fp16 = run.settings[PrecisionConfig].precision == "fp16"
+    overflow = " If the activations overflow fp16, give --precision fp32 too." if is_fp16 else ""
+    return _rate_advice(run) + overflow
+
+
+def _rate_advice(run: Run) -> str:
     """Name the flag to change, as the user spelled it, and a learning rate that should hold."""
     if "lr" not in run.options_read:
         return f"Lower the learning rate in {run.recipe / 'train.py'}, and run the same command."

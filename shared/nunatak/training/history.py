@@ -8,9 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from nunatak.checkpoints.provenance import changed, code_changes
 from nunatak.config import as_text, flag
-from nunatak.files import read_records
+from nunatak.files import read_lines, read_records
+from nunatak.files.ownership import is_own
 
 HISTORY_NAME = "history.jsonl"
 # `step` is the last one before the entry took effect, and `changes` maps a name to [old, new].
@@ -66,6 +69,16 @@ def config_header(history: Sequence[Entry]) -> str:
 
 def read_history(exp_dir: Path) -> list[Entry]:
     return [entry for entry in read_records(exp_dir / HISTORY_NAME) if "settings" in entry]
+
+
+def trained_config(exp_dir: Path) -> str:
+    """The run's newest settings as YAML, or "". Its config.yaml may be a file of the user's."""
+    path = exp_dir / "config.yaml"
+    if not is_own(path) and (history := read_history(exp_dir)):
+        settings = history[-1]["settings"].items()
+        values = {k.replace("_", "-"): value for k, value in settings if k != "world_size"}
+        return yaml.safe_dump(values, sort_keys=False)
+    return "\n".join(line for _, line in read_lines(path)) if path.is_file() else ""
 
 
 def has_diverged(exp_dir: Path) -> bool:
