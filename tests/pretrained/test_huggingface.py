@@ -129,3 +129,19 @@ def test_the_advice_for_several_languages_works(tmp_path, settings):
     name = "layers.0.adapter_layer.linear_1.weight"
     [found] = [tensor for key, tensor in weights.items() if key.endswith(name)]
     assert torch.equal(found, adapter[f"wav2vec2.encoder.{name}"])
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_stray_weights_file_is_not_read(tmp_path, is_sharded):
+    model = tiny_model(len(SWAPPED), 0)
+    folder = save(tmp_path / "model", model, numbered(SWAPPED))
+    if is_sharded:
+        (folder / "model.safetensors").unlink()
+        model.save_pretrained(folder, max_shard_size="2KB")
+    stray = {"lm_head.bias": torch.full([len(SWAPPED)], 0.5)}
+    for name in ("model_old.safetensors", "model-99999-of-99999.safetensors"):
+        safetensors.torch.save_file(stray, folder / name)
+    assert converted(folder)[1] == [0, 1, 3, 4, 5, 6]
+    min(folder.glob("model-0*" if is_sharded else "model.safetensors")).unlink()
+    with pytest.raises(UserError, match="is not beside it" if is_sharded else "has neither"):
+        converted(folder)

@@ -99,6 +99,26 @@ def _architecture(folder: Path) -> dict[str, Any]:
     return config
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """As in transformers: model.safetensors, or else the shards that the index lists."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if not index.is_file():
+        raise UserError(
+            f"{folder} has neither model.safetensors nor {index.name}. Use a model that has one; "
+            "pytorch_model.bin is not read, as loading it could run code."
+        )
+    shards = _read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise UserError(f"{index} has no weight_map. Fetch it again.")
+    names = sorted(set(map(str, shards.values())))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise UserError(f"{index} lists {name}, which is not beside it. Fetch the model again.")
+    return [folder / name for name in names]
+
+
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     try:
         from safetensors import SafetensorError
@@ -106,7 +126,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
     except ImportError:
         raise UserError("a Hugging Face model needs: pip install safetensors") from None
     weights: dict[str, Tensor] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in _weight_files(folder):
         try:
             weights |= load_file(path)
         except SafetensorError as error:
@@ -117,10 +137,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
 def _ctc_weights(folder: Path) -> dict[str, Tensor]:
     weights = _read_weights(folder)
     if "lm_head.weight" not in weights:
-        raise UserError(
-            f"{folder} has no CTC model in model.safetensors. Use one that has; "
-            "pytorch_model.bin is not read, as loading it could run code."
-        )
+        raise UserError(f"{folder} has no CTC model: its weights lack lm_head. Use one that has.")
     renamed = {}
     for name, tensor in weights.items():
         head, _, rest = name.partition(".")
@@ -189,7 +206,8 @@ def _state(folder: Path) -> dict[str, Any]:
 
 def _converted(folder: Path, name: str) -> Path:
     """The model as a checkpoint in the user's cache. It is converted again if its files change."""
-    files = {str(path.resolve()): file_state(path) for path in folder.iterdir()}
+    unread = set(folder.glob("model*.safetensors")) - set(_weight_files(folder))
+    files = {str(p.resolve()): file_state(p) for p in folder.iterdir() if p not in unread}
     cache = cache_folder("models")
     path = cache / digest(files, _LAYOUT) / f"{name.rpartition('/')[2]}.pt"
     with locked(cache / ".lock", wait_seconds=3600, busy=f"{cache} is busy. Try again."):
