@@ -13,6 +13,7 @@ Line = tuple[int, str]
 
 # Decoders write these for the ends of a sentence and for silence. They are not words.
 _MARKS = re.compile(r"<(?:/?s|sil|eps|[sbe]os|sos/eos|\|[^<>|\s]*\|)>|!SIL\b", re.IGNORECASE)
+_CONTROL = re.compile(r"\x1b\[[\d;]*m|\0")  # a terminal's colours, and the NUL that JSON can spell
 
 
 class TimedWord(NamedTuple):
@@ -48,7 +49,7 @@ class Transcripts(NamedTuple):
 
 
 def without_marks(text: str) -> str:
-    return _MARKS.sub(" ", text)
+    return _MARKS.sub(" ", _CONTROL.sub("", text))
 
 
 def plain_entry(place: str, name: str, text: str, speaker: str | None = None) -> Entry:

@@ -41,6 +41,7 @@ _FIELDS = {
     "text": "text sentence transcript transcription txt wrd",
     # These hold no text that could be mistaken for the hypothesis, or only more of `text`.
     "other": "(source|target)?lang(uage)? locale gender sex age accents? split set dataset type "
+    "notes? comments? remarks? "
     "model words segments tokens alignment nbest error features supervisions custom",
 }
 
@@ -101,6 +102,8 @@ def table_records(
             cells = [cell.strip() for cell in cells]
             if any(cells[len(names) :]):
                 raise csv.Error("it has more cells than the header")
+            if any(cells) and len(cells) < len(names) - 1:  # An empty text may lack its delimiter.
+                raise csv.Error("it has fewer cells than the header")
             if any(cells) and cells[: len(names)] != names:
                 record = dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
                 yield lines[rows.line_num - 1][0], record
