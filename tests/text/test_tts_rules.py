@@ -23,20 +23,58 @@ from nunatak.text.tts_tokenizer import SpokenTokenizer, phonemize
         ("$3.50, £1 or $0.01", "three dollars fifty cents, one pound or one cent"),
         ("€2.5 million", "two point five million euros"),
         ("at 7:05 or 10:00", "at seven oh five or ten o'clock"),
-        ("-5, 3-4 and .5", "minus five, three-four and point five"),
+        ("-5, 3-4 and .5", "minus five, three to four and point five"),
         ("50% of R&D", "fifty percent of r and d"),
         ("mp3s 007", "mp three s zero zero seven"),
+        ("He is 6 ft.", "he is six feet."),
+        ("1 ft. by six ft. in Ft. Worth", "one foot by six feet in fort worth"),
+        ("5 ft. 9 in. and 150 lbs", "five feet nine inches and one hundred fifty pounds"),
+        ("We let 5 in. It was -3°C", "we let five in. it was minus three degrees celsius"),
+        ("Main St. Station, near St. Ives", "main street station, near saint ives"),
+        ("Main St.", "main street."),
+        ("On Main St. He saw St. Paul's", "on main street. he saw saint paul's"),
+        ("Visit St. Louis or 5th St. Market", "visit saint louis or fifth street market"),
+        ("the Wall St. Journal, Mount St Helens", "the wall street journal, mount saint helens"),
+        ("to st. paul, on main st., then", "to saint paul, on main street, then"),
+        ("Ask Dr. Lee of Elm Dr. today", "ask doctor lee of elm drive today"),
+        ("On Monday Dr. Lee saw the Dr.", "on monday doctor lee saw the doctor"),
+        ("Gen. Lee, next gen. Rev. 2, hon.", "general lee, next gen. rev. two, hon."),
+        ("Smith & Co. Ltd. of Co. Cork", "smith and company limited of county cork"),
+        (
+            "$5m, £2.5BN or $10k",
+            "five million dollars, two point five billion pounds or ten thousand dollars",
+        ),
+        ("$5-10 million, 5 € or $.50", "five to ten million dollars, five euros or fifty cents"),
+        ("$5 more for 5m", "five dollars more for five m"),
+        ("555-1234", "five five five, one two three four"),
+        ("(212) 555-1999", "two one two, five five five, one nine nine nine"),
+        ("+44 20 7946", "plus four four, two zero, seven nine four six"),
+        ("500-1000 or 20–5", "five hundred to one thousand or twenty to five"),
+        ("1914-1918", "nineteen fourteen to nineteen eighteen"),
+        ("May 2, 1963 officials", "may two, nineteen sixty-three officials"),
+        ("5'11\"", "five foot eleven"),
+        ("2020-01-02", "january second, twenty twenty"),
+        ("1234 people", "one thousand two hundred thirty-four people"),
+        ("the 1984 games, PIN 1984", "the nineteen eighty-four games, pin one nine eight four"),
+        ("1/2, 2¾ or 1 2/3", "one half, two and three quarters or one and two thirds"),
+        ("9am-5:30 p.m. or 14:00", "nine a m to five thirty p m or fourteen hundred"),
+        ("No. 5, v1.2.10, 16:9", "number five, v one point two point ten, sixteen to nine"),
         ("1" * 16, " ".join(["one"] * 16)),
     ],
 )
 def test_english(text, spoken):
-    assert english(text) == spoken
+    assert english(text) == spoken == english(spoken)
+
+
+def test_an_abbreviation_that_its_context_does_not_decide_is_refused():
+    with pytest.raises(UserError, match="could be saint or street in `Visit St"):
+        english("Visit St. Ives")
 
 
 def test_any_text_loses_its_digits_and_is_then_left_alone():
     """Held-out text is normalised in stage 1, and again by synthesis."""
     choose = random.Random(0)
-    pieces = [*"0011259 .,:-$£%&é“—", "st", "th", "mr", "co", "s", "00", " million"]
+    pieces = [*"0011259 .,:-$£%&é“—", "th", "mr", "co", "s", "00", " million", "ft", "/", "m", "½"]
     for _ in range(500):
         text = "".join(choose.choices(pieces, k=choose.randint(0, 12)))
         spoken = english(text)

@@ -29,7 +29,7 @@ from nunatak.text.words import close_up, split_words
         ('צה״ל, צה"ל "שלום"', 'צה״ל צה"ל שלום'),
         ("ג׳ירפה סנדוויץ׳ סנדוויץ'.", "ג׳ירפה סנדוויץ׳ סנדוויץ'"),
         ("می\u200cخواهم، بروم", "می\u200cخواهم بروم"),
-        ("Hawaiʻi kʼaʼ donʼt", "HAWAIʻI K'Aʼ DON'T"),
+        ("Hawaiʻi kʼaʼ donʼt", "HAWAI'I K'Aʼ DON'T"),
         ("U.S.A. note:this a_b 'tis dogs' 80's", "U S A NOTE THIS A B TIS DOGS 80'S"),
         ("-5 −5 (–5) －5 -.5 -$5 x=-5", "-5 -5 -5 -5 -.5 -$5 X=-5"),
         ("气温-5度", "气 温 -5 度"),
@@ -46,7 +46,7 @@ def test_the_words_of_a_transcript(text, words):
     [
         ("我用iPhone，很好。", "我用IPHONE很好"),
         ("IT(店)", "IT店"),
-        ("他说：“好……”（笑）", "他说好笑"),
+        ("他说：“好……”（笑）", "他说好 [笑]"),
         ("他说‘你好’了", "他说你好了"),
         ("马克·吐温", "马克吐温"),
         ('He said "你好", twice.', "HE SAID 你好 TWICE"),
@@ -56,10 +56,40 @@ def test_punctuation_beside_an_unspaced_character_leaves_no_space(text, wanted):
     assert normalize_text(text, "upper", "remove") == wanted
 
 
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("Hi [door slams] you [background noise].", "HI [DOOR_SLAMS] YOU [BACKGROUND_NOISE]"),
+        ("So (laughs) (Audience clapping) *sighs*", "SO [LAUGHS] [AUDIENCE_CLAPPING] [SIGHS]"),
+        ("{cough} <no speech> ((unintelligible))", "[COUGH] <NO_SPEECH> [UNINTELLIGIBLE]"),
+        ("[inaudible 0:35] [vocalized-noise]", "[INAUDIBLE_0_35] [VOCALIZED_NOISE]"),
+        ("(speaking French) (Lachen) (door opens)", "[SPEAKING_FRENCH] [LACHEN] [DOOR_OPENS]"),
+        ("♪ <i>la</i> <font color=red>la</font> ♪", "LA LA"),
+        ("He (my brother) left (the music was loud)", "HE MY BROTHER LEFT THE MUSIC WAS LOUD"),
+        ("It is *very* good (really)", "IT IS VERY GOOD REALLY"),
+        ("a < b and c > d", "A < B AND C > D"),
+        ("koʻl bogʻ, ko‘l bog‘. ko'l bog' ko`l bog’", " ".join(["KO'L BOG'"] * 4)),
+        ("‘bogʻ’ 'bog'' bog", "BOG' BOG' BOG"),
+        ("'Don't wake the dog' ‘big’ going' ‚Tag‘", "DON'T WAKE THE DOG BIG GOING TAG"),
+    ],
+)
+def test_annotations_are_tags_and_apostrophes_are_letters_or_quotes(text, wanted):
+    assert normalize_text(text, "upper", "remove") == wanted
+    assert normalize_text(wanted, "upper", "remove") == wanted
+
+
+def test_a_tag_is_scored_as_one_unit():
+    for metric in ("wer", "cer"):
+        assert scoring_units("好 [笑] [DOOR_SLAMS]", metric) == ["好", "[笑]", "[DOOR_SLAMS]"]
+
+
 @pytest.mark.parametrize("case", ["upper", "lower"])
 @pytest.mark.parametrize(
     "text",
     [
+        "Hawaiʻi Hawai'i Hawai‘i",
+        "ﬁne fine",
+        "كتـــاب كتاب",
         "İyi iyi İYİ i\u0307yi",
         "Işık ışık",
         "Iğdır ığdır",
@@ -80,9 +110,12 @@ def test_letters_that_differ_stay_different():
 @pytest.mark.parametrize("punctuation", ["remove", "keep"])
 def test_the_rule_changes_nothing_the_second_time(case, punctuation):
     rng = random.Random(0)
-    for _ in range(3000):
+    for _ in range(1500):
         text = "".join(rng.choices("aIİığßΣ天ーก่안צ׳״·'’ʼ\"55..,--−$%() ，\u200c", k=7))
         once = normalize_text(text, case, punctuation)
+        assert normalize_text(once, case, punctuation) == once, text
+        pieces = [*"[]()<>{}*'‘ʻ ,-5 ", "og", "o", "b", "laughs", "笑"]
+        once = normalize_text(text := "".join(rng.choices(pieces, k=7)), case, punctuation)
         assert normalize_text(once, case, punctuation) == once, text
 
 

@@ -5,17 +5,32 @@ from typing import Literal
 
 import regex
 
+from nunatak.text.annotations import TAG, with_tags
 from nunatak.text.words import UNSPACED, count_unspaced_letters, is_script_break
 
 Case = Literal["upper", "lower", "keep"]
 Punctuation = Literal["remove", "keep"]
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad"))
-_TAG = regex.compile(r"(\[\w+\]|<\w+>)")  # Such as [noise].
+# Ligatures and the Arabic tatweel are typography, and notes mark singing in subtitles.
+_TYPOGRAPHY = str.maketrans(
+    {letter: unicodedata.normalize("NFKC", letter) for letter in "ﬀﬁﬂﬃﬄﬅﬆ"}
+    | {"\u0640": "", "♪": " ", "♫": " "}
+)
 
 _ALPHANUMERIC = rf"[\p{{L}}\p{{M}}\p{{N}}--{UNSPACED}]"
-# U+02BC is a letter in many languages, so at the edge of a word it stays as it is.
-_APOSTROPHE = regex.compile(rf"[’‘`´＇]|(?<={_ALPHANUMERIC})ʼ(?={_ALPHANUMERIC})", regex.V1)
+# U+02BB to U+02BD are letters in many languages, so at the edge of a word they stay as they are,
+# but for Uzbek's o' and g', which people type with any apostrophe.
+_APOSTROPHE = regex.compile(
+    rf"[’‘‛`´＇]|(?<={_ALPHANUMERIC})[ʻʼʽ](?={_ALPHANUMERIC})|(?<=[oO])ʻ|(?<=[aeiouAEIOU][gG])[ʻʼʽ]",
+    regex.V1,
+)
+_OUTER_APOSTROPHE = regex.compile(
+    rf"(?<!{_ALPHANUMERIC}'?)(?P<opens>['‚])(?={_ALPHANUMERIC})"
+    rf"|(?<=[aeiouAEIOU][gG])(?P<after_g>')(?!{_ALPHANUMERIC})|'(?!{_ALPHANUMERIC})",
+    regex.V1,
+)
+_UZBEK_G_SIGN = "\x01"  # This stands for the apostrophe of a final g' until punctuation is gone.
 # A dash before a number is its sign, unless it follows a word or a number, as in B-52 and 3-5.
 _MINUS = regex.compile(
     rf"""(?<=^'?|\s'|[\s\p{{Ps}}\p{{Pi}}"=,:;]|{UNSPACED})[-−－–](?=\p{{Sc}}?\.?\d)""", regex.V1
@@ -50,7 +65,7 @@ def normalize_text(text: str, case: Case, punctuation: Punctuation) -> str:
     """Apply the rule. Text that has been through it does not change again."""
     text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     if punctuation == "remove":
-        pieces = _TAG.split(_APOSTROPHE.sub("'", text))
+        pieces = TAG.split(with_tags(text.translate(_TYPOGRAPHY)))
         text = " ".join(p if i % 2 else _without_punctuation(p) for i, p in enumerate(pieces))
     return " ".join(unicodedata.normalize("NFC", change_case(text, case)).split())
 
@@ -67,12 +82,29 @@ def change_case(text: str, case: Case) -> str:
     return unicodedata.normalize("NFC", _HAS_OWN_CAPITAL.sub(lambda run: run[0].upper(), text))
 
 
+def _with_plain_apostrophes(text: str) -> str:
+    """One that ends a word in a vowel and g is Uzbek, as in bog', unless it closes a quotation."""
+    is_quoted = False
+
+    def replacement(match: regex.Match[str]) -> str:
+        nonlocal is_quoted
+        is_letter = text[match.start()] in "ʻʼʽ" or plain.startswith("''", match.start())
+        if match["after_g"] and (is_letter or not is_quoted):
+            return _UZBEK_G_SIGN
+        is_quoted = bool(match["opens"])
+        return match[0]
+
+    plain = _APOSTROPHE.sub("'", text)
+    return _OUTER_APOSTROPHE.sub(replacement, plain)
+
+
 def _without_punctuation(text: str) -> str:
     def replacement(match: regex.Match[str]) -> str:
         before = match.string[max(0, match.start() - 1) : match.start()]
         return "" if is_script_break(before, match.string[match.end() : match.end() + 1]) else " "
 
-    text = _PUNCTUATION.sub(replacement, _MINUS.sub(_SIGN, text)).replace(_SIGN, "-")
+    text = _MINUS.sub(_SIGN, _with_plain_apostrophes(text))
+    text = _PUNCTUATION.sub(replacement, text).replace(_SIGN, "-").replace(_UZBEK_G_SIGN, "'")
     return _MINUS.sub("-", text)  # U+2212 is no punctuation, and may have followed some.
 
 

@@ -12,14 +12,24 @@ import numpy as np
 
 from nunatak.files import digest, write_text
 from nunatak.text.alignment import EDIT_DISTANCE, Costs, Item, Pair, best_pairs
+from nunatak.text.annotations import TAG
 from nunatak.text.words import split_words
 
 Metric = Literal["wer", "cer"]
 
 
 def scoring_units(text: str, metric: Metric) -> list[str]:
-    """A WER counts words, of which each Chinese character is one. A CER counts all characters."""
-    return split_words(text) if metric == "wer" else list("".join(text.split()))
+    """A WER counts words, of which each Chinese character is one. A CER counts all characters.
+
+    A tag such as [noise] counts once in either.
+    """
+    units = []
+    for number, piece in enumerate(TAG.split(text)):
+        if number % 2:
+            units.append(piece)
+        else:
+            units += split_words(piece) if metric == "wer" else "".join(piece.split())
+    return units
 
 
 _GAP = "\0"  # icefall uses `*`, which could be a word of the text.
