@@ -80,6 +80,12 @@ def test_lasting_non_finite_loss_stops_the_run(work, length):
         assert all(tensor.isfinite().all() for tensor in load_checkpoint(path)["model"].values())
 
 
+def test_steps_that_keep_being_skipped_stop_the_run(work):
+    every_other = {0: faults.bad_loss(range(2, 99, 2))}
+    [message] = Ranks(work, *LONG, "--max-bad-steps", 2, world=1, faults=every_other).fail()
+    assert "over 20% of the recent steps had a non-finite" in message
+
+
 def test_learning_rate_that_ruins_the_weights_stops_the_run(work):
     assert "non-finite" in train_here(work, "--lr", 1e30, "--max-steps", 30)
 

@@ -16,6 +16,7 @@ from nunatak.precision import PrecisionConfig
 from nunatak.run import Run
 from nunatak.training.config import InitConfig
 
+MOST_BAD_SHARE = 0.2  # Above this share of non-finite steps, `Health.bad_score` keeps growing.
 _SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
 _SPIKE_RISE, _DIVERGED_RISE = 2, 10  # These are multiples of the lowest mean loss so far.
 _LOSS_NOISE = 0.5  # In nats per token. Near a loss of zero, a ratio alone means nothing.
@@ -35,6 +36,7 @@ class Health:
 
     sound_step: int = 0  # The weights after this step are the newest that proved sound.
     bad_streak: int = 0  # So many steps in a row were not finite.
+    bad_score: float = 0  # It counts non-finite steps, and finite ones wear it down.
     probation: int = 0  # So many more ordinary steps must pass before one counts as sound.
     mean_loss: float | None = None
     lowest_loss: float = math.inf  # This is the lowest `mean_loss` so far.
@@ -42,10 +44,11 @@ class Health:
     def add(self, step: int, loss: float | None) -> None:
         """`loss` is None if the step was skipped as non-finite."""
         if loss is None:
-            self.bad_streak += 1
+            self.bad_streak, self.bad_score = self.bad_streak + 1, self.bad_score + 1
             self.probation = max(self.probation, _PROBATION_STEPS)
             return
         self.bad_streak, self.probation = 0, max(0, self.probation - 1)
+        self.bad_score = max(0, self.bad_score - MOST_BAD_SHARE / (1 - MOST_BAD_SHARE))
         if self._has_risen(loss, _DIVERGED_RISE):
             self.probation = _LONG_PROBATION_STEPS
         elif self._has_risen(loss, _SPIKE_RISE):

@@ -16,10 +16,11 @@ from nunatak.reporting.media import Sample
 from nunatak.reporting.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBiases, texts_of
 from nunatak.run import Run
 from nunatak.training.config import TrainConfig
-from nunatak.training.divergence import Diverged, Health
+from nunatak.training.divergence import MOST_BAD_SHARE, Diverged, Health
 
 logger = logging.getLogger(__name__)
 
+BAD_STREAKS_ALLOWED = 3  # scattered bad steps may add up to so many times --max-bad-steps
 SLOW_RANK_WAIT = 0.25  # a rank is named if it waits this much more of the time than most do
 
 
@@ -139,6 +140,11 @@ class Monitor:
                 )
             if health.bad_streak >= self._config.max_bad_steps:
                 self.fail_on_bad_steps(step.step)
+            if health.bad_score >= BAD_STREAKS_ALLOWED * self._config.max_bad_steps:
+                raise Diverged(
+                    f"up to step {step.step}, over {MOST_BAD_SHARE:.0%} of the recent steps had a "
+                    "non-finite loss or gradient; the log names their cuts."
+                )
 
     def fail_on_bad_steps(self, step: int) -> None:
         raise Diverged(
