@@ -120,12 +120,13 @@ def stack_context(
             spread_frames=frames + (frames - 1) // smallest * gap,
             edges=torch.cat([from_start == taps, among_last == taps], dim=2).float(),
         )
+    is_real = is_real[:, :, None]
     return Context(
-        is_real=is_real[:, :, None],
+        is_real=is_real,
         attention_bias=torch.where(is_seen, 0.0, _HIDDEN),
         distances=distances,
         chunks=layout,
         past=past,
         past_frames=earlier,
-        balancing=balancing.over(is_real[:, :, None]),
+        balancing=balancing.over(is_real),
     )
