@@ -11,11 +11,11 @@ from nunatak.config_files import config_layers, find_config
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.files import read_lines
 from nunatak.optim.config import SCALED_ADAM_LR, OptimizerConfig, ScheduleConfig
 from nunatak.recipe.find import recipe_folder
 from nunatak.run import Folders
 from nunatak.training.config import SpeedConfig
+from nunatak.training.history import trained_config
 
 Flags = Mapping[str, Any]  # These are the options that the command line gave, by name.
 
@@ -94,9 +94,7 @@ def _keeps_adamw(flags: Flags) -> bool:
     exp = from_values(Folders, flags).exp
     if "optimizer" in flags or flags.get("init_from"):
         return "optimizer" not in flags
-    if not ((exp / "config.yaml").is_file() and any(exp.glob("*.pt"))):
-        return False
-    return any(line == "optimizer: adamw" for _, line in read_lines(exp / "config.yaml"))
+    return any(exp.glob("*.pt")) and "optimizer: adamw" in trained_config(exp).splitlines()
 
 
 def default_config(work: WorkDir, module: type[DataModule]) -> str:
