@@ -11,15 +11,19 @@ from typing import TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from nunatak.batching.batch import Batch
 from nunatak.batching.dataset import SpeechDataset
 from nunatak.batching.plan import BatchRequest
 from nunatak.batching.raw_batch import RawBatch
+from nunatak.errors import UserError
 from nunatak.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
+from nunatak.ranks.shared_memory import needs_shared_memory
 
 AnyBatch = TypeVar("AnyBatch", Batch, RawBatch)
+_NO_WORKERS = "--num-workers 0"
+_QUEUE_BYTES = 1 << 16  # The semaphores of a worker's queue and events need less than this.
 
 
 def _start_worker(parent_id: int, _worker: int) -> None:
@@ -38,7 +42,22 @@ def _obey_only_parent(parent_id: int) -> None:
     os._exit(0)
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _tensors(batch: AnyBatch) -> list[torch.Tensor]:
+    fields = [vars(batch), vars(batch.batch)] if isinstance(batch, RawBatch) else vars(batch)
+    return [value for value in tree_leaves(fields) if isinstance(value, torch.Tensor)]
+
+
+def _share(batch: AnyBatch) -> AnyBatch | UserError:
+    """Move a worker's batch to shared memory, or return the error if there is no room.
+
+    The queue would move it too, but in a thread whose failure leaves the reader waiting for ever.
+    """
+    try:
+        with needs_shared_memory(_NO_WORKERS):
+            for tensor in _tensors(batch) if get_worker_info() else ():
+                tensor.share_memory_()
+    except UserError as error:
+        return error
     return batch
 
 
@@ -60,10 +79,9 @@ def copy_aside(batch: AnyBatch, stream: torch.cuda.Stream) -> AnyBatch:
     with torch.cuda.stream(stream):
         moved = batch.to(stream.device)
     computing.wait_stream(stream)
-    fields = [vars(moved), vars(moved.batch)] if isinstance(moved, RawBatch) else vars(moved)
-    for value in tree_leaves(fields):  # Otherwise the next copy could take their memory too soon.
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            value.record_stream(computing)
+    for tensor in _tensors(moved):  # Otherwise the next copy could take their memory too soon.
+        if tensor.is_cuda:
+            tensor.record_stream(computing)
     return moved
 
 
@@ -81,7 +99,7 @@ class BatchLoader:
                 dataset,
                 batch_size=None,  # a request is a whole batch
                 sampler=self._requests,
-                collate_fn=_unchanged,  # type: ignore[arg-type]
+                collate_fn=_share,  # type: ignore[arg-type]
                 num_workers=num_workers,
                 persistent_workers=has_workers,
                 pin_memory=device.type == "cuda",
@@ -92,14 +110,19 @@ class BatchLoader:
 
     def load(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
         self._requests.current = requests
-        with stop_signals_held(), warnings.catch_warnings():
+        with needs_shared_memory(_NO_WORKERS), stop_signals_held(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
+            if workers := self._loader.num_workers:
+                # A loader that cannot make its queues prints a traceback when it is deleted.
+                torch.UntypedStorage(_QUEUE_BYTES * (workers + 1)).share_memory_()
             return map(self._deliver, self._loader)
 
     def overlap_copies(self) -> None:
         self._copy_stream = torch.cuda.Stream(self._device)
 
-    def _deliver(self, batch: AnyBatch) -> Batch:
+    def _deliver(self, batch: AnyBatch | UserError) -> Batch:
+        if isinstance(batch, UserError):
+            raise batch
         if self._copy_stream is not None:
             batch = copy_aside(batch, self._copy_stream)
         if isinstance(batch, RawBatch):
