@@ -43,8 +43,10 @@ def log_to_file(path: Path) -> None:
     _logger.addHandler(handler)
 
 
-def progress_bar(label: str, total: float | None, unit: str, *, shown: bool = True) -> tqdm:
-    """A bar on a terminal. In a log file it redraws only twice a minute."""
+def progress_bar(
+    label: str, total: float | None, unit: str, *, shown: bool = True, delay: float = 0
+) -> tqdm:
+    """A bar that appears after `delay` seconds. In a log file it redraws only twice a minute."""
     is_terminal = sys.stderr.isatty()
     return tqdm(
         desc=label,
@@ -55,4 +57,5 @@ def progress_bar(label: str, total: float | None, unit: str, *, shown: bool = Tr
         mininterval=0.2 if is_terminal else 30,
         maxinterval=60,
         disable=not shown,
+        delay=delay,
     )

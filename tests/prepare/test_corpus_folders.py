@@ -274,6 +274,22 @@ def test_a_json_segment_with_no_start_is_not_the_whole_file(start, corpus, prepa
         prepare(write(corpus / "nemo.json", *map(json.dumps, objects)))
 
 
+def test_nemo_loads_only_the_duration_that_a_row_states(corpus, prepare):
+    rows = [{"duration": 1.25}, {"duration": 1.9}, {"duration": 1, "offset": None}, {"duration": 3}]
+    objects = (
+        {"audio_filepath": f"{name}.wav", "text": "x", **row}
+        for name, row in zip("abcd", rows, strict=True)
+    )
+    table = write(corpus / "nemo.json", *map(json.dumps, objects))
+    assert spans(prepare(table)) == [(0, 1.25), (0, 2), (0, 1), (0, 2)]
+
+
+def test_a_clearly_shorter_duration_in_another_table_is_a_fault(corpus, prepare):
+    table = write(corpus / "t.csv", "path,text,duration", "a.wav,x,1", "b.wav,y,1.25")
+    with pytest.raises(UserError, match=r"1 utterances.*\n.*t\.csv:3: .*lasts 1.25 s of 2.0 s"):
+        prepare(table)
+
+
 def test_whole_files_may_stand_among_segments(corpus, prepare):
     table = write(corpus / "t.csv", "path,text,start,end", "a.wav,x,1,", "b.wav,y,,")
     assert spans(prepare(table)) == [(1, 1), (0, 2)]

@@ -78,7 +78,7 @@ def as_common_voice(folder, clips):
 
 
 def as_nemo(folder, clips):
-    rows = ({"audio_filepath": str(p), "duration": 0.1, "text": t} for p, t, _ in clips)
+    rows = ({"audio_filepath": str(p), "duration": 0.5, "text": t} for p, t, _ in clips)
     return write(folder / "manifest.json", *map(json.dumps, rows))
 
 
@@ -236,6 +236,7 @@ def test_kaldi_and_sidecar_orphans_are_listed(clips, tmp_path):
         (["path,text,transcript", "{},a,b"], ":1: the text could be", {"text_column": "text"}),
         (["Title", "path,said", "{},a"], ":2: there is no text column", {"text_column": "Said"}),
         (["{}|a|b"], "--audio-column 1", {"audio_column": "1", "text_column": "2"}),
+        (["{}~a"], "--separator", {"separator": "~"}),
     ],
 )
 def test_columns_that_need_a_flag(lines, message, flags, clips, tmp_path):

@@ -12,7 +12,7 @@ from nunatak.audio.io import read_audio
 from nunatak.data.corpus import MODEL_LABELLED
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.errors import UserError
-from nunatak.prepare.faults import ALSO_HELD_OUT, SILENT
+from nunatak.prepare.faults import SILENT
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.read import read_user_corpus
 from nunatak.transcribe.transcript import Transcript, Word
@@ -48,11 +48,23 @@ def test_transcripts_are_cut_filtered_and_never_held_out(tmp_path):
     )
     assert {(u.part, u.text, u.fault) for u in read(tmp_path)} == {
         (MODEL_LABELLED, "ONE TWO", ""),
-        (MODEL_LABELLED, "天气", ALSO_HELD_OUT),
+        (MODEL_LABELLED, "天气", ""),
         ("train", "ONE", ""),
         ("dev", "X", ""),
         ("train", "Y", ""),
     }
+
+
+def test_each_channel_of_a_call_is_an_utterance_of_its_own(tmp_path):
+    (tmp_path / "a.wav").touch()
+    record = json.loads(line("a.wav", ("ONE", 0, 1, 1)))
+    lines = (json.dumps(record | {"channel": channel}) for channel in (0, 1))
+    (tmp_path / "heard.jsonl").write_text("\n".join(lines))
+    rows = (f"{n},a.wav,0,1,one,1.0,,{channel}" for n, channel in enumerate([0, 1, ""]))
+    header = "id,path,start,end,text,score,unchecked,channel"
+    (tmp_path / "segments.csv").write_text("\n".join([header, *rows]))
+    for name, channels in (("heard.jsonl", [0, 1]), ("segments.csv", [0, 1, None])):
+        assert [u.channel for u in read(tmp_path / name) if not u.fault] == channels
 
 
 def test_no_way_of_saving_turns_a_models_label_into_an_ordinary_one(tmp_path):

@@ -124,6 +124,8 @@ def test_a_rerun_says_why_a_part_is_prepared_again(tmp_path, caplog):
     assert "a.wav lasts 2.0 s" in warnings()
     noise(tmp_path / "a.wav", seconds=2, seed=1)
     assert "its files or their dates have changed" in warnings()
-    (tmp_path / "data/manifests/custom_recordings_train.jsonl.gz").write_bytes(b"\x1f\x8b")
+    (tmp_path / "data/manifests/custom_recordings_train.jsonl.gz").write_bytes(
+        (tmp_path / "data/manifests/custom_recordings_train.jsonl.gz").read_bytes()[:20]
+    )
     assert "missing or damaged" in warnings()
     assert warnings() == ""

@@ -14,6 +14,7 @@ import pytest
 import soundfile
 
 from helpers import ROOT, run
+from nunatak.data.cuts import read_manifest
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -85,6 +86,29 @@ def test_prepare_sh_leaves_mel_spectrograms_and_tokens_alone(release):
     before = modification_times(Path("new/data"))
     assert {".lca", ".txt"} <= {path.suffix for path in before}
     assert_up_to_date(run_in(ROOT, script, *flags), before)
+
+
+def test_a_released_split_is_kept_and_its_leaks_are_left_out(release, real_data):
+    script, clips = "egs/custom/ASR/prepare.sh", sorted(real_data.glob("fsdd/recordings/*_7.wav"))
+
+    def parts():
+        paths = Path("new/data/fbank").glob("custom_cuts_*")
+        return {cut["id"]: path.name[12:-9] for path in paths for cut in read_manifest(path)}
+
+    def write_table(clips):
+        rows = [f"{clip.stem}-{copy},{clip},x\n" for clip in clips for copy in "ab"]
+        Path("table.csv").write_text("".join(["id,path,text\n", *rows]))
+
+    write_table(clips[::3])
+    run_in(release, script, "--corpus-dir", "table.csv", "--stop-stage", 1)
+    before = parts()
+    held_out = {name[:-2] for name, part in before.items() if part != "train"}
+    leaks = {name for name, part in before.items() if part == "train" and name[:-2] in held_out}
+    write_table(clips)
+    run_in(ROOT, script, "--stop-stage", 1)
+    after = parts()
+    assert leaks and len(after) == 2 * len(clips) - len(leaks)
+    assert after.items() >= {item for item in before.items() if item[0] not in leaks}
 
 
 def test_only_what_the_release_misread_is_prepared_again(release, real_inputs):

@@ -95,7 +95,9 @@ def test_unusable_cuts_are_left_out_counted_and_listed(work):
     just_fitting = [shortened(cuts[0], 17, "OPEN OPEN OPEN"), shortened(cuts[0], 1, "OPEN")]
     write_manifest(work / TRAIN_CUTS, cuts + too_short + just_fitting)
     too_long = [cut for cut in cuts if cut["features"]["num_frames"] > 230]
-    output = Ranks(work, "--max-duration", 2.3, "--num-epochs", 1).succeed()
+    output = Ranks(
+        work, "--max-duration", 2.3, "--num-epochs", 1, "--max-left-out-share", 0.9
+    ).succeed()
 
     assert too_long and f"13 too short for the transcript, {len(too_long)} too long" in output
     rows = [line.split("\t") for line in (work / "exp/left-out.tsv").read_text().splitlines()]
@@ -109,7 +111,7 @@ def test_unusable_cuts_are_left_out_counted_and_listed(work):
 
 def test_no_usable_cut_is_the_error(work):
     message = train_here(work, "--max-duration", 0.3)
-    assert "no training cut is left" in message and "41 too long" in message
+    assert "leave out 41 of 41 cuts" in message and "41 are too long" in message
 
 
 @pytest.mark.parametrize(

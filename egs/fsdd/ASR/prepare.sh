@@ -7,7 +7,7 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 # shellcheck source=shared/stages.sh
 . "$root/shared/stages.sh"
 
-units=''
+units='' vocab_size=64 # This is enough for each word to be one token.
 option units bpe "Use tokens of this kind: bpe or char."
 parse_options "$@"
 
@@ -21,6 +21,6 @@ if stage 1 "manifests and features"; then
 fi
 
 if stage 2 "tokens and language model"; then
-  make_tokens --units "$units" --vocab-size 64 # This is enough for each word to be one token.
+  make_tokens --units "$units" --vocab-size "$vocab_size"
   make_language_model
 fi

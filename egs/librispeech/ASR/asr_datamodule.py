@@ -38,7 +38,7 @@ class LibriSpeechAsrDataModule(AsrDataModule):
         mini_libri: bool = option(False, "Use Mini LibriSpeech, though more is prepared")
 
     def archives(self, parts: Sequence[str]) -> Iterator[Archive]:
-        for part in parts or MINI:
+        for part in parts or [*MINI, "test-clean"]:
             if part not in PARTS:
                 raise UserError(f"LibriSpeech has no part {part}. Use: {', '.join(PARTS)}.")
             url = f"{OPENSLR}/resources/{PARTS[part][0]}/{part}.tar.gz"

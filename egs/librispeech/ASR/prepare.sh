@@ -31,7 +31,12 @@ fi
 if was_given size; then
   held_out=dev-clean,dev-other,test-clean,test-other
   case $size in
-    mini) parts=train-clean-5,dev-clean-2 ;;
+    mini)
+      # Mini LibriSpeech has no test part of its own, so a copy that is there may lack one.
+      parts=train-clean-5,dev-clean-2
+      if [[ -d ${corpus_dir:-$work_dir/download/LibriSpeech}/test-clean ]] || $demo ||
+        [[ -z $corpus_dir && $stage -le 0 ]]; then parts+=,test-clean; fi
+      ;;
     100) parts=train-clean-100,$held_out ;;
     960) parts=train-clean-100,train-clean-360,train-other-500,$held_out ;;
     *) die "--size is '$size'. Use mini, 100 or 960, or name the parts with --parts." ;;

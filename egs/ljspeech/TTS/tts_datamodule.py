@@ -7,7 +7,7 @@ from pathlib import Path
 import ljspeech_layout
 
 from nunatak.config import option
-from nunatak.data.corpus import Utterance, find_files, require, without_transcript
+from nunatak.data.corpus import Split, Utterance, find_files, require, without_transcript
 from nunatak.data.download import Archive
 from nunatak.data.tts_corpus import TtsDataModule, hold_out
 from nunatak.errors import UserError
@@ -48,12 +48,13 @@ class LJSpeechTtsDataModule(TtsDataModule):
         audio = find_files(wavs, ".wav")
         valid = hold_out([line.id for line in lines], options.valid_share, options.split_seed)
         part_of = dict.fromkeys(valid, "valid") | {line.id: "test" for line in test}
+        split = Split({"valid": options.valid_share}, options.split_seed, vars(options), True)
         for line in (*lines, *test):
             wav = audio.get(line.id, wavs / f"{line.id}.wav")
             part = part_of.get(line.id, "train")
             yield Utterance(
                 part=part, id=line.id, audio=wav, text=line.text, speaker="LJ", source=line.source
-            )
+            )._replace(split=None if part == "test" else split)
         yield from without_transcript("train", audio, [*lines, *test])
 
     def write_demo(self, corpus_dir: Path) -> None:

@@ -99,6 +99,13 @@ class BatchingConfig:
     )
     bucketing_sampler: bool = option(True, "Batch cuts of like length. False gives one shape.")
     shuffle: bool = option(True, "Take the cuts in a new order in each epoch.")
+    max_left_out_share: float = option(
+        0.02,
+        "Leave out at most this share of a corpus's audio as too long or too short.",
+        at_least=0,
+        at_most=1,
+        scope="run",
+    )
     drop_last: bool = option(False, "This must be false, as every cut is used in every epoch.")
     concatenate_cuts: bool = option(False, "This must be false. See --num-buckets.")
 

@@ -1,5 +1,6 @@
 """From a planned batch to tensors: read each cut, tokenize it, draw its augmentation and pad."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +17,12 @@ from nunatak.batching.batch import Batch, Example, collate
 from nunatak.batching.plan import BatchRequest, Shape, frames_at_speed
 from nunatak.batching.raw_batch import RawBatch
 from nunatak.batching.reader import CutReader
-from nunatak.data.cuts import cut_text
+from nunatak.data.cuts import KALDI_FBANKS, cut_text, load_channels
 from nunatak.data.index import CutIndex
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _STATISTICS_CUTS = 200
 
@@ -53,7 +56,9 @@ class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
     memory_bytes: float = 0  # The cuts stay in memory once read, if all of them fit in this.
 
     def __post_init__(self) -> None:
-        self.on_the_fly = self.on_the_fly or self.index.stores_other_than(self.features)
+        if not self.on_the_fly and self.index.stores_other_than(self.features):
+            self.on_the_fly = True
+            self._check_audio()
         if self.features.takes_samples and (self.on_device or self.transforms):
             cause = (
                 "--device-features true" if self.on_device else type(self.transforms[0]).__name__
@@ -62,6 +67,18 @@ class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
                 f"{cause} needs filterbanks, and this model takes samples. Leave it out."
             )
         self._reader = CutReader(self.index, self.features, self.on_the_fly, self.memory_bytes)
+
+    def _check_audio(self) -> None:
+        """Stored features of another kind may have outlived their audio, which is needed now."""
+        cut, folder = self.index[0], self.index.folder_of(0)
+        if (kind := cut.get("features", {}).get("type")) in (None, *KALDI_FBANKS):
+            return
+        cause = f"{folder} holds {kind} features, which are not this model's"
+        try:
+            load_channels(cut, folder)
+        except UserError as error:
+            raise UserError(f"{cause}, and they cannot be computed anew: {error}") from None
+        logger.info(f"{cause}, so features are computed from the audio.")
 
     def __getitem__(self, request: BatchRequest) -> Batch | RawBatch:
         examples, speeds, lengths, drawn, unreadable = [], [], [], [], []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -33,32 +33,19 @@ from nunatak.batching.plan import (
     frames_at_speed,
     sorted_batches,
 )
+from nunatak.batching.sources import MAX_WEIGHT, HeldOutFilter, Source, check_left_out
 from nunatak.batching.train_data import StepBatches
 from nunatak.data.index import CutIndex, TokenCounts
 from nunatak.data.workdir import MIX_RECORD
 from nunatak.errors import UserError
 from nunatak.files import json_line, try_writing, write_text
+from nunatak.files.ownership import refuse_foreign, remove_own
 from nunatak.run import Run
 from nunatak.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-MAX_WEIGHT = 1000
 _NO_FRAME_LIMIT = 2**31 - 1
-
-
-class Source(NamedTuple):
-    """Training cuts, and how many times each of them is used in an epoch.
-
-    A weight of 2.5 uses every cut twice, and a half of them, drawn anew in each epoch, a third
-    time. Each use gets its own augmentation. A source with a `name` may bring its own dev cuts,
-    which are reported under that name.
-    """
-
-    cuts: CutIndex
-    weight: float = 1.0
-    name: str = ""
-    valid_cuts: CutIndex | None = None
 
 
 class BatchNeeds(Protocol):
@@ -75,6 +62,14 @@ class BatchNeeds(Protocol):
 def _planner(frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> Planner:
     kind = DynamicBucketingPlanner if settings.sampler == "dynamic-bucketing" else Planner
     return kind(frames, min_frames, settings)
+
+
+def _replace_listing(path: Path, lines: Sequence[str]) -> None:
+    with try_writing(path):
+        if lines:
+            write_text(path, "".join(lines))
+        else:
+            remove_own(path)
 
 
 class PlannedData:
@@ -96,8 +91,12 @@ class PlannedData:
                 "every source of training data needs a cut, and a weight above 0 and at most "
                 f"{MAX_WEIGHT}. Check the recipe's sources, and its filter on the cuts."
             )
+        if any(source.name for source in sources) and run.group.is_leader:
+            refuse_foreign([run.folders.exp / MIX_RECORD], "Move it, or give another --exp-dir.")
+        held_out = HeldOutFilter(run, [valid_cuts, *(source.valid_cuts for source in sources)])
+        self._sources = sources = list(map(held_out.source, sources))
+        transforms, self._leaks = list(map(held_out.transform, transforms)), held_out.leaks
         # The index has a row for each use of a cut. A source's last copy may be used in part.
-        self._sources = list(sources)
         self._copies = [
             (s.cuts, min(1.0, s.weight - n)) for s in sources for n in range(math.ceil(s.weight))
         ]
@@ -129,6 +128,9 @@ class PlannedData:
                 sampler=batching.sampler,
             )
         )
+        self._most_left_out = batching.max_left_out_share
+        if not run.settings.is_auto("max_duration"):  # Otherwise the limit is not known yet.
+            self._check_left_out(self._most_left_out)
         device = run.group.device
         self._train_loader = BatchLoader(self._train, loader.num_workers, device)
         valid_sets = [("", valid_cuts), *((s.name, s.valid_cuts) for s in sources if s.name)]
@@ -162,11 +164,15 @@ class PlannedData:
         self.max_frames = settings.max_frames
         self.batch_size = settings.max_rows or settings.max_frames / self.frames_per_second
         if not self.num_cuts:
-            raise UserError(
-                f"{cuts}: no training cut is left. {self._left_out_summary()}; the first is "
-                f"{cuts[0]['id']}. For long cuts, raise --max-duration or cut them with nunatak "
-                "align. For short ones, check the transcripts, or use a larger vocabulary."
-            )
+            self._check_left_out(0)
+            raise UserError(f"{cuts}: the sources' weights leave no cut for an epoch. Raise them.")
+
+    def _check_left_out(self, most: float) -> None:
+        first = 0
+        for source in self._sources:
+            rows = slice(first, first + len(source.cuts))
+            check_left_out(source, rows, self._planner, self.frames_per_second, most)
+            first += len(source.cuts) * math.ceil(source.weight)
 
     def _resting(self, seed: int, epoch: int) -> np.ndarray:
         """Marks the rows that sit this epoch out, because their source's weight is a fraction.
@@ -228,10 +234,13 @@ class PlannedData:
             seconds = index.frames[row] / self.frames_per_second
             lines.append(f"{index[row]['id']}\t{seconds:g} s\t{cause}\n")
         listing = exp_dir / "left-out.tsv"
-        with try_writing(listing):
-            listing.unlink(missing_ok=True)
-            if lines:
-                write_text(listing, "".join(lines))
+        leaks = [f"{name}\t\theld out\t{other}\n" for name, other in self._leaks.items()]
+        _replace_listing(listing, [*lines, *leaks])
+        if leaks:
+            logger.warning(
+                f"Left out of training: {len(leaks)} cuts whose audio is in dev or test too. They "
+                f"are listed in {listing}"
+            )
         if lines:
             names = " ".join(line.split("\t")[0] for line in lines[:3])
             more = " ..." if len(lines) > 3 else ""
@@ -257,10 +266,7 @@ class PlannedData:
             if source.name:
                 dev = source.valid_cuts.manifests if source.valid_cuts else []
                 records.append({"name": source.name, "share": share, "dev": [*map(str, dev)]})
-        with try_writing(path):
-            path.unlink(missing_ok=True)
-            if records:
-                write_text(path, "".join(map(json_line, records)))
+        _replace_listing(path, list(map(json_line, records)))
 
     def state_dict(self) -> dict[str, Any]:
         stretches = [*self._earlier, (self._planner.settings, self._position)]
@@ -286,6 +292,7 @@ class PlannedData:
         return self._planner.plan(self._epoch, done | resting), min(1.0, float(share))
 
     def steps(self, batches_per_rank: int) -> Iterator[StepBatches]:
+        self._check_left_out(self._most_left_out)
         group = self._group
         per_step = group.world_size * batches_per_rank
         while True:

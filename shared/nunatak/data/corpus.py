@@ -18,6 +18,23 @@ from nunatak.text.scoring import Metric
 MODEL_LABELLED = "train-model-labelled"
 
 
+class Split(NamedTuple):
+    """Asks stage 1 to draw held-out parts from the utterances that carry this."""
+
+    shares: Mapping[str, float]  # of each part to draw
+    seed: int
+    options: Mapping[str, float]  # prepare.sh's flags for it; other values start another split
+    is_proposed: bool = False  # true if the recipe has drawn, and stage 1 only mends that draw
+
+
+class StatedLength(NamedTuple):
+    """The duration that a table gives for a whole file, which may be only a part of it."""
+
+    seconds: float
+    tolerance: float  # The audio may be longer by so many seconds of rounding.
+    is_limit: bool  # true if longer audio is cut there, as NeMo does; otherwise it is a fault
+
+
 class Utterance(NamedTuple):
     """One stretch of speech and its transcript, as a recipe's `scan` names it."""
 
@@ -35,6 +52,8 @@ class Utterance(NamedTuple):
     fault: str = ""  # why it cannot be used, if the scan can tell
     # If `audio` is a tar file of a Shar folder, this has the cut's `recording` and `features`.
     in_shar: Mapping[str, Any] | None = None
+    stated: StatedLength | None = None
+    split: Split | None = None  # None if the corpus gives the part
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
 from nunatak.audio.io import AudioError, read_channels, resample, to_mono
 from nunatak.data import shar
 from nunatak.errors import UserError, describe
 from nunatak.files import digest, read_lines, read_records
 
 Cut = dict[str, Any]  # a line of a manifest; lhotse's objects are built only where needed
+# lhotse's names for Kaldi's filterbanks, as it, kaldifeat and torchaudio compute them.
+KALDI_FBANKS = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
 
 
 def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
@@ -70,6 +72,17 @@ def cut_frames(cut: Cut) -> int:
     if _covers_all_features(cut):
         return cut["features"]["num_frames"]
     return max(1, round(cut["duration"] * FRAMES_PER_SECOND))
+
+
+def features_fit(stored: Cut | None, wanted: FeatureConfig) -> bool:
+    """Tell whether the features that lhotse's record `stored` describes are the wanted ones."""
+    return (
+        stored is not None
+        and stored["type"] in (KALDI_FBANKS if wanted.kind in KALDI_FBANKS else [wanted.kind])
+        and stored["num_features"] == wanted.num_mel_bins
+        and stored["sampling_rate"] == wanted.sample_rate
+        and abs(stored["frame_shift"] * wanted.frames_per_second - 1) < 1e-6
+    )
 
 
 def archive_beside(manifest_dir: str, stored_path: str) -> str:

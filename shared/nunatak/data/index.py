@@ -11,7 +11,7 @@ import math
 import os
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
-from nunatak.data.cuts import Cut, audio_fingerprints, cut_frames, cut_text, read_manifest_lines
+from nunatak.data.cuts import (
+    KALDI_FBANKS,
+    Cut,
+    audio_fingerprints,
+    cut_frames,
+    cut_text,
+    features_fit,
+    read_manifest_lines,
+)
 from nunatak.errors import UserError
 from nunatak.files import atomic_write, cache_folder, digest, file_state, locked
 from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
@@ -36,17 +44,18 @@ class TokenCounts(NamedTuple):
     unknown: np.ndarray
 
 
-def _cache_folder(manifest: Path) -> Path:
-    if os.access(manifest.parent, os.W_OK):
-        return manifest.parent / ".index"
-    return cache_folder(digest(manifest.parent.resolve()))
+def index_folder(folder: Path) -> Path:
+    """Where to cache what is derived from the manifests in `folder`."""
+    if os.access(folder, os.W_OK):
+        return folder / ".index"
+    return cache_folder(digest(folder.resolve()))
 
 
 class _ManifestIndex:
     def __init__(self, manifest: Path) -> None:
         self.manifest = manifest
         self._stem = f"{manifest.name}.{digest(file_state(manifest), _LAYOUT)}"
-        self._folder = _cache_folder(manifest)
+        self._folder = index_folder(manifest.parent)
         self._lines = self._folder / f"{self._stem}.lines"
         self._texts = self._folder / f"{self._stem}.texts"
         arrays = self._cached("cuts", self._build, self._lines, self._texts)
@@ -197,6 +206,16 @@ class CutIndex:
         chosen.fingerprint = digest(self.fingerprint, hashlib.sha256(chosen._rows).hexdigest())
         return chosen
 
+    def rows_of(self, marks: Mapping[Path, Mapping[int, str]]) -> dict[int, str]:
+        """Map marks on the lines of each manifest, counted from 0, to the rows of this index."""
+        places = {
+            start + line: mark
+            for path, start in zip(self.manifests, self._starts, strict=False)
+            for line, mark in marks[path].items()
+        }
+        rows = np.flatnonzero(np.isin(self._rows, list(places))).tolist()
+        return {row: places[int(self._rows[row])] for row in rows}
+
     def filter(self, keep: Callable[[Cut], bool]) -> "CutIndex":
         """An index of the cuts for which `keep` is true. It reads every cut's record."""
         return self.select(np.flatnonzero([keep(self[row]) for row in range(len(self))]))
@@ -220,15 +239,13 @@ class CutIndex:
 
     def stores_other_than(self, wanted: FeatureConfig) -> bool:
         """True if any manifest lacks stored features that a model with `wanted` can use."""
-        stored = (part.cut(0).get("features", {}) for part in self._parts)
-        settings = {(each.get("sampling_rate"), each.get("num_features")) for each in stored}
-        fits = settings == {(wanted.sample_rate, wanted.num_mel_bins)}
+        fits = all(features_fit(part.cut(0).get("features"), wanted) for part in self._parts)
         return not (fits and wanted.is_stored)
 
     def feature_config(self) -> FeatureConfig | None:
-        """The settings of the stored features, or None if there are none."""
-        stored = self[0].get("features")
-        if stored is None:
+        """The settings of the stored features, or None if they are not Kaldi's filterbanks."""
+        stored = self[0].get("features", {})
+        if stored.get("type") not in KALDI_FBANKS:
             return None
         if abs(stored["frame_shift"] * FRAMES_PER_SECOND - 1) > 1e-6:
             raise UserError(f"{self}: the features need a 10 ms shift. Run stage 1 again.")

@@ -4,14 +4,18 @@ Stage 1 notes where each member lies, as `TAR#OFFSET#NAME`. Any cut can then be 
 the batch plan and an exact resume need, and nothing is unpacked.
 """
 
+import hashlib
 import io
 import re
 import tarfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nunatak.errors import UserError, describe
+from nunatak.files import file_state
 
 STORAGE = "shar"  # A manifest gives this as the type of such a source, or of such features.
 
@@ -33,8 +37,23 @@ def index_members(tar: Path) -> dict[str, str]:
     }
 
 
+def tar_states(cuts: Iterable[Mapping[str, Any]]) -> list[object]:
+    """Return the size and the date of each tar file that holds a part of these cuts."""
+    places = (
+        each.get("source") or each.get("storage_path", "")
+        for cut in cuts
+        for each in [*cut.get("recording", {}).get("sources", ()), cut.get("features", {})]
+        if STORAGE in (each.get("type"), each.get("storage_type"))
+    )
+    return [file_state(Path(tar)) for tar in sorted({_parse(place)[0] for place in places})]
+
+
+def _parse(place: str) -> list[str]:
+    return re.split(r"#(\d+)#", place, maxsplit=1)
+
+
 def _read(place: str) -> io.BytesIO:
-    tar, offset, name = re.split(r"#(\d+)#", place, maxsplit=1)
+    tar, offset, name = _parse(place)
     with open(tar, "rb") as file:
         file.seek(int(offset))
         with tarfile.open(fileobj=file, mode="r:") as archive:
@@ -45,8 +64,21 @@ def _read(place: str) -> io.BytesIO:
             return io.BytesIO(data.read())
 
 
+def first_place(stored: Mapping[str, Any]) -> str:
+    """Return the place of a cut's audio, or else of its features."""
+    sources = stored["recording"]["sources"]
+    return sources[0]["source"] if sources else stored["features"]["storage_path"]
+
+
+def member_hash(place: str) -> str:
+    try:
+        return hashlib.sha256(_read(place).getbuffer()).hexdigest()[:16]
+    except (OSError, ValueError, tarfile.TarError) as error:
+        raise _unreadable(place, error) from None
+
+
 def _unreadable(place: str, error: Exception) -> UserError:
-    tar, _, name = re.split(r"#(\d+)#", place, maxsplit=1)
+    tar, _, name = _parse(place)
     return UserError(
         f"{tar}: cannot read {name} ({describe(error)}). Restore the file, or run stage 1 again."
     )

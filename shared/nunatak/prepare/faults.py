@@ -13,7 +13,7 @@ NO_TRANSCRIPT = "the audio has no transcript"
 # What is left out for one of these three causes does not count as unusable.
 EXCLUDED = "it is listed in --exclude"
 SILENT = "the model has labelled silence or steady noise"
-ALSO_HELD_OUT = "the model has labelled audio that is in dev or test"
+ALSO_HELD_OUT = "the first is for training, and shares audio with the second, which is held out"
 FAULTS_SHOWN = 5
 
 
@@ -38,6 +38,10 @@ def read_faults(path: Path) -> list[Fault]:
     return [Fault(**record) for record in read_records(path)]
 
 
+def list_faults(faults: Iterable[Fault], listing: Path) -> None:
+    write_text(listing, "".join(f"{f.part}\t{f.id}\t{f.place}\t{f.cause}\n" for f in faults))
+
+
 def check_faults(
     faults: Sequence[Fault],
     good: Mapping[str, int],
@@ -50,8 +54,8 @@ def check_faults(
     A few training utterances can. One of dev or test cannot, since that would change the score.
     `good` has the number of usable utterances in each part.
     """
-    write_text(listing, "".join(f"{f.part}\t{f.id}\t{f.place}\t{f.cause}\n" for f in faults))
-    on_purpose = (EXCLUDED, SILENT, ALSO_HELD_OUT)
+    list_faults(faults, listing)
+    on_purpose = (EXCLUDED, SILENT)
     for fault in faults:
         if fault.cause in on_purpose and not good.get(fault.part):
             raise UserError(

@@ -1,8 +1,9 @@
 """The second half of stage 1 computes features, in shards that survive an interruption."""
 
+import functools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -12,15 +13,17 @@ from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, audio_info, holds_audio
 from nunatak.data.corpus import DataModule, walk_files
 from nunatak.data.cuts import Cut, audio_checksums_path, read_manifest
+from nunatak.data.shar import tar_states
 from nunatak.data.workdir import FOREIGN_DATA_FIX, MUSAN_MANIFEST, Manifests, WorkDir
 from nunatak.errors import UserError
-from nunatak.files import Stamp, file_state, json_line, read_records, write_text
+from nunatak.files import Stamp, digest, file_state, json_line, read_records, write_text
 from nunatak.files.ownership import refuse_foreign, remove_own
 from nunatak.logs import progress_bar
-from nunatak.prepare.faults import check_faults, faults_file, read_faults, show_faults
+from nunatak.prepare.faults import check_faults, faults_file, list_faults, read_faults, show_faults
+from nunatak.prepare.leaks import PartCuts, find_leaks, spare_last_cuts, vouch_for
 from nunatak.prepare.manifests import StageOneOptions
 from nunatak.prepare.records import all_channels, cut_record, recording_record, write_manifest
-from nunatak.prepare.shar_cuts import lies_in_shar, write_shar_cuts
+from nunatak.prepare.shar_cuts import lies_in_shar, with_usable_features, write_shar_cuts
 from nunatak.prepare.shards import Shard, extract_shards
 
 logger = logging.getLogger(__name__)
@@ -67,11 +70,16 @@ def _pending(shards: Iterable[Shard]) -> list[Shard]:
     return [shard for shard in stale if not shard.stamp.is_current()]
 
 
-def _merge(shards: Sequence[Shard], path: Path) -> None:
+def _stored_cuts(shards: Sequence[Shard]) -> Iterator[Cut]:
+    return (cut for shard in shards for cut in read_manifest(shard.manifest))
+
+
+def _merge(shards: Sequence[Shard], path: Path, left_out: Collection[str] = ()) -> None:
     """Join the shards' manifests and checksums, and leave the files alone if they are current."""
-    stamp = Stamp(path.with_name(f".{path.name}.done"), [file_state(s.manifest) for s in shards])
+    inputs = [*(file_state(shard.manifest) for shard in shards), *sorted(left_out)]
+    stamp = Stamp(path.with_name(f".{path.name}.done"), inputs)
     if not stamp.is_current():
-        write_manifest(path, (cut for shard in shards for cut in read_manifest(shard.manifest)))
+        write_manifest(path, (cut for cut in _stored_cuts(shards) if cut["id"] not in left_out))
         stamp.write([path])
     checksums: Counter[str] = Counter()
     for shard in shards:
@@ -146,26 +154,47 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
     elif shards:
         logger.info("The features in %s are up to date.", work.fbank)
 
-    faults, seconds = [], {}
+    faults = []
+    stored: dict[str, PartCuts] = {}
     for part in parts:
         late = [fault for shard in shards.get(part, ()) for fault in read_faults(shard.faults)]
         faults += read_faults(faults_file(work.manifests, corpus, part)) + late
-        lost = {fault.id for fault in late}
-        seconds[part] = [cut["duration"] for cut in cuts[part] if cut["id"] not in lost]
-    listing = work.manifests / f"{corpus}_left_out.tsv"
-    check_faults(
-        faults,
-        {part: len(s) for part, s in seconds.items()},
-        module,
-        options.max_bad_share,
-        listing,
-    )
-    for part in parts:
         if part in shards:
-            _merge(shards[part], output.path(part))
+            lost = {fault.id for fault in late}
+            cuts[part] = [cut for cut in cuts[part] if cut["id"] not in lost]
+            stored[part] = functools.partial(_stored_cuts, shards[part])
         else:
-            write_shar_cuts(part, cuts[part], output.path(part), config)
-    output.set_parts(parts)
+            cuts[part] = with_usable_features(part, cuts[part], config)
+            stored[part] = cuts[part].copy
+    listing = work.manifests / f"{corpus}_left_out.tsv"
+    sizes = {part: len(cuts[part]) for part in parts}
+    check_faults(faults, sizes, module, options.max_bad_share, listing)
+
+    state = {
+        part: [file_state(shard.manifest) for shard in shards[part]]
+        if part in shards
+        else digest(iter(cuts[part]), tar_states(cuts[part]))
+        for part in parts
+    }
+    found = find_leaks(module, stored, work.fbank, state, options.num_jobs)
+    leaks = spare_last_cuts(module, found, sizes)
+    if leaks:
+        faults = [*leaks, *faults]
+        list_faults(faults, listing)
+    seconds = {}
+    for part in parts:
+        left_out = {fault.id for fault in leaks if fault.part == part}
+        if kept := [cut for cut in cuts[part] if cut["id"] not in left_out]:
+            seconds[part] = [cut["duration"] for cut in kept]
+            if part in shards:
+                _merge(shards[part], output.path(part), left_out)
+            else:
+                write_shar_cuts(kept, output.path(part))
+        else:
+            remove_own(output.path(part))
+    output.set_parts(list(seconds))
+    if leaks == found:
+        vouch_for(module, output)
 
     summary = _summary(seconds, Counter(fault.part for fault in faults))
     write_text(work.fbank / f"{corpus}_summary.txt", summary + "\n")

@@ -11,11 +11,13 @@ from typing import Any
 
 from nunatak.audio.io import AudioError, AudioInfo, audio_info, length_tolerance
 from nunatak.config import option
-from nunatak.data.corpus import MODEL_LABELLED, DataModule, Utterance
+from nunatak.data.corpus import MODEL_LABELLED, DataModule, StatedLength, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
-from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.data.workdir import FOREIGN_DATA_FIX, Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
+from nunatak.files.draft import replacing
+from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import progress_bar
 from nunatak.prepare.exclusions import exclude
 from nunatak.prepare.faults import (
@@ -28,6 +30,8 @@ from nunatak.prepare.faults import (
 )
 from nunatak.prepare.piped_audio import run_commands
 from nunatak.prepare.records import all_channels, audio_path, recording_record, write_manifest
+from nunatak.prepare.split_history import SplitHistory
+from nunatak.prepare.splits import draw_parts
 from nunatak.text.sample import Transcripts
 
 logger = logging.getLogger(__name__)
@@ -63,11 +67,23 @@ def prepare_manifests(
             f"{corpus_dir}: there is no such folder. Give the corpus with --corpus-dir, or run "
             "stage 0 to download it."
         )
+    recordings = Manifests(out_dir, module.corpus, "recordings")
+    supervisions = Manifests(out_dir, module.corpus, "supervisions")
+    scanned = [
+        u._replace(text=u.text and module.normalize(u.text))
+        for u in module.scan(corpus_dir, parts)
+        if not parts or u.part in parts or u.split
+    ]
+    if any(utterance.command for utterance in scanned):
+        scanned = run_commands(scanned, out_dir / "audio", options.num_jobs)
+    history = None
+    if split := next((u.split for u in scanned if u.split), None):
+        history = SplitHistory(recordings, corpus_dir, split)
+        scanned = draw_parts(scanned, split, history, corpus_dir)
     by_part: dict[str, list[Utterance]] = defaultdict(list)
-    for utterance in module.scan(corpus_dir, parts):
+    for utterance in scanned:
         if not parts or utterance.part in parts:
-            text = utterance.text and module.normalize(utterance.text)
-            by_part[utterance.part].append(utterance._replace(text=text))
+            by_part[utterance.part].append(utterance)
     missing = [part for part in parts if part not in by_part]
     if missing or not by_part:
         what = f"part {missing[0]}" if missing else "utterances"
@@ -76,29 +92,29 @@ def prepare_manifests(
     if excluded:
         exclude(by_part, excluded)
 
-    recordings = Manifests(out_dir, module.corpus, "recordings")
-    supervisions = Manifests(out_dir, module.corpus, "supervisions")
+    paths = (kind.path(part) for part in by_part for kind in (recordings, supervisions))
+    refuse_foreign(paths, FOREIGN_DATA_FIX)
     faults: list[Fault] = []
     good: dict[str, int] = {}
     pending = []
     for part, utterances in sorted(by_part.items()):
         utterances.sort(key=lambda utterance: utterance.id)
-        if any(utterance.command for utterance in utterances):
-            utterances = run_commands(utterances, out_dir / "audio", options.num_jobs)
-        # Earlier releases had no last field, and their stamps must stay current.
-        states = [(u if u.in_shar else u[:-1], file_state(u.audio)) for u in utterances]
+        # Earlier releases lacked the last fields, and their stamps must stay current.
+        states = [(u[:-2] if u.in_shar else u[:-3], file_state(u.audio)) for u in utterances]
+        lengths = [[u.stated for u in utterances]] if any(u.stated for u in utterances) else []
         stamp_path = out_dir / f".{module.corpus}_{part}.done"
-        stamp = Stamp(stamp_path, states, module.language, READER_VERSION)
+        stamp = Stamp(stamp_path, states, module.language, READER_VERSION, *lengths)
         faults_path = faults_file(out_dir, module.corpus, part)
         outputs = [recordings.path(part), supervisions.path(part), faults_path]
         if stamp.is_current():
             part_faults = read_faults(faults_path)
         else:
-            usable, part_faults = _inspect(part, utterances, module.max_seconds, options.num_jobs)
+            usable, part_faults = _inspect(part, utterances, module.max_seconds, options)
             if stamp_path.exists():
                 cause = _first_difference(usable, recordings.path(part), supervisions.path(part))
-                if Stamp(stamp_path, states, module.language).is_current():
-                    # The first release prepared these very files, so any difference is its fault.
+                released = [(states, module.language), (states, module.language, READER_VERSION)]
+                if any(Stamp(stamp_path, *inputs).is_current() for inputs in released):
+                    # An earlier release prepared these very files, so any difference is its fault.
                     cause = cause and f"it was misread: {cause}"
                 else:
                     cause = cause or "its files or their dates have changed"
@@ -115,17 +131,24 @@ def prepare_manifests(
         faults, good, module, options.max_bad_share, out_dir / f"{module.corpus}_left_out.tsv"
     )
 
-    for part, usable, part_faults, stamp, outputs in pending:
-        recordings.set_parts(None)
-        stamp.clear()
-        audio = {u.recording or u.id: (u, info) for u, info in usable}
-        write_manifest(
-            recordings.path(part), (_recording(name, u, info) for name, (u, info) in audio.items())
-        )
-        write_manifest(
-            supervisions.path(part), (_supervision(u, info, module) for u, info in usable)
-        )
-        write_faults(faults_file(out_dir, module.corpus, part), part_faults)
+    if history:
+        history.save()
+    if pending:
+        with replacing(out_dir, fix=FOREIGN_DATA_FIX) as draft:
+            for part, usable, part_faults, stamp, _ in pending:
+                audio = {u.recording or u.id: (u, info) for u, info in usable}
+                write_manifest(
+                    draft / recordings.path(part).name,
+                    (_recording(name, u, info) for name, (u, info) in audio.items()),
+                )
+                write_manifest(
+                    draft / supervisions.path(part).name,
+                    (_supervision(u, info, module) for u, info in usable),
+                )
+                write_faults(faults_file(draft, module.corpus, part), part_faults)
+                stamp.clear()
+            recordings.set_parts(None)
+    for *_, stamp, outputs in pending:
         stamp.write(outputs)
     recordings.set_parts(sorted(by_part))
     if not pending:
@@ -152,19 +175,23 @@ def _first_difference(
     """Describe one way in which a part now reads otherwise than its manifests say, if any."""
     try:
         lengths = {audio_path(r): r["duration"] for r in read_manifest(recordings) if r["sources"]}
-        texts = {record["id"]: record["text"] for record in read_manifest(supervisions)}
+        segments = {record["id"]: record for record in read_manifest(supervisions)}
     except UserError:
         return "its manifests are missing or damaged"
     for utterance, info in usable:
-        if utterance.id not in texts:
+        if utterance.id not in segments:
             return f"{utterance.id} was not in it"
-        if (text := texts.pop(utterance.id)) != utterance.text:
+        segment = segments.pop(utterance.id)
+        if (text := segment["text"]) != utterance.text:
             return f"the transcript of {utterance.id} reads {utterance.text!r}, not {text!r}"
         now = info.samples / info.sample_rate
         before = lengths.get(utterance.audio, now)
         if abs(now - before) > length_tolerance(info.sample_rate):
             return f"{utterance.audio} lasts {now:.1f} s from the file's start, not {before:.1f} s"
-    return f"{next(iter(texts))} is no longer in it" if texts else None
+        now, before = _span(utterance, info)[1], segment["duration"]
+        if abs(now - before) > length_tolerance(info.sample_rate):
+            return f"{utterance.id} lasts {now:.1f} s, not {before:.1f} s"
+    return f"{next(iter(segments))} is no longer in it" if segments else None
 
 
 def _measure(path: Path) -> AudioInfo | str:
@@ -176,7 +203,7 @@ def _measure(path: Path) -> AudioInfo | str:
 
 
 def _inspect(
-    part: str, utterances: Sequence[Utterance], max_seconds: float, num_jobs: int
+    part: str, utterances: Sequence[Utterance], max_seconds: float, options: StageOneOptions
 ) -> tuple[list[tuple[Utterance, AudioInfo]], list[Fault]]:
     """Return the usable utterances, each with its recording's size, and the faults of the rest."""
     for first, second in pairwise(u for u in utterances if not u.fault):
@@ -189,13 +216,13 @@ def _inspect(
     paths = list({utterance.audio: None for utterance in in_files})
     sizes = {}
     with (
-        ThreadPoolExecutor(num_jobs) as pool,
+        ThreadPoolExecutor(options.num_jobs) as pool,
         progress_bar(f"checking {part}", len(paths), " files") as bar,
     ):
         for path, size in zip(paths, pool.map(_measure, paths), strict=True):
             sizes[path] = size
             bar.update()
-    usable, faults = [], []
+    usable, faults, too_long = [], [], []
     for utterance in utterances:
         place, size = utterance.source or str(utterance.audio), sizes.get(utterance.audio, "")
         if utterance.in_shar:
@@ -216,8 +243,23 @@ def _inspect(
         elif not (cause := _span_fault(utterance, size, max_seconds)):
             usable.append((utterance, size))
             continue
+        elif (seconds := _span(utterance, size)[1]) > max_seconds:
+            too_long.append((seconds, f"{place}: {cause}"))
         faults.append(Fault(part=part, id=utterance.id, place=place, cause=cause))
+    # One such utterance can hold more audio than all the others, so they are counted by length.
+    if too_long and len(faults) <= options.max_bad_share * len(utterances):
+        lost = sum(seconds for seconds, _ in too_long)
+        share = lost / (lost + sum(_span(u, info)[1] for u, info in usable))
+        if share > options.max_bad_share and part.startswith("train"):
+            raise UserError(
+                f"{max(too_long)[1]}. Such utterances hold {share:.1%} of the audio of {part}. To "
+                f"train without them, raise --max-bad-share from {options.max_bad_share:g}."
+            )
     return usable, faults
+
+
+def _is_longer_than_stated(stated: StatedLength, info: AudioInfo) -> bool:
+    return info.samples / info.sample_rate > stated.seconds + stated.tolerance
 
 
 def _span(utterance: Utterance, info: AudioInfo) -> tuple[float, float]:
@@ -225,6 +267,8 @@ def _span(utterance: Utterance, info: AudioInfo) -> tuple[float, float]:
     first, last = round(utterance.start * info.sample_rate), info.samples
     if utterance.end is not None:
         last = min(last, round(utterance.end * info.sample_rate))
+    elif utterance.stated and _is_longer_than_stated(utterance.stated, info):
+        last = round(utterance.stated.seconds * info.sample_rate)
     return first / info.sample_rate, (last - first) / info.sample_rate
 
 
@@ -234,6 +278,13 @@ def _span_fault(utterance: Utterance, info: AudioInfo, max_seconds: float) -> st
     duration = _span(utterance, info)[1]
     if start >= length or (end or 0) > length + END_TOLERANCE:
         return f"the segment reaches {end or start:g} s, past the audio's end at {length:g} s"
+    if (
+        (stated := utterance.stated)
+        and not stated.is_limit
+        and _is_longer_than_stated(stated, info)
+    ):
+        cause = f"the segment has no start, and lasts {stated.seconds:g} s of {length:.1f} s"
+        return f"{cause}; give a start of 0, or correct the duration"
     if duration <= 0:
         return f"the segment from {start:g} s to {end:g} s is empty"
     if duration > max_seconds:

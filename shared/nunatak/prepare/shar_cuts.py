@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.data.cuts import Cut, audio_checksums_path
+from nunatak.data.cuts import Cut, audio_checksums_path, features_fit
 from nunatak.data.shar import STORAGE
 from nunatak.errors import UserError
 from nunatak.files import Stamp, digest, json_line, write_text
@@ -18,33 +18,24 @@ def lies_in_shar(cut: Cut) -> bool:
     return all(source["type"] == STORAGE for source in cut["recording"]["sources"])
 
 
-def _fits(features: Cut | None, config: FeatureConfig) -> bool:
-    return (
-        features is not None
-        and features["type"] in (config.kind, "kaldifeat-fbank")
-        and features["num_features"] == config.num_mel_bins
-        and features["sampling_rate"] == config.sample_rate
-        and abs(features["frame_shift"] * config.frames_per_second - 1) < 1e-6
-    )
-
-
-def write_shar_cuts(part: str, cuts: Sequence[Cut], path: Path, config: FeatureConfig) -> None:
+def with_usable_features(part: str, cuts: Sequence[Cut], config: FeatureConfig) -> list[Cut]:
     """The cuts keep the Shar's own features if all of those fit, and else only their audio."""
     stored = [cut["supervisions"][0].get("custom", {}).pop("features", None) for cut in cuts]
-    if all(_fits(features, config) for features in stored):
-        cuts = [cut | {"features": features} for cut, features in zip(cuts, stored, strict=True)]
-    elif all(cut["recording"]["sources"] for cut in cuts):
-        logger.info(
-            "%s stays in its Shar files, and its features are computed as it is read.", part
-        )
-    else:
-        other = next(each for each in [*stored, *cuts] if each and not _fits(each, config))
+    if all(features_fit(features, config) for features in stored):
+        return [cut | {"features": features} for cut, features in zip(cuts, stored, strict=True)]
+    if not all(cut["recording"]["sources"] for cut in cuts):
+        other = next((each for each in stored if each and not features_fit(each, config)), {})
         raise UserError(
             f"{other.get('storage_path', part).partition('#')[0]}: this Shar has no audio, and its "
             f"features are not the {config.num_mel_bins} filterbanks of 10 ms at "
             f"{config.sample_rate} Hz that are needed. Check --sample-rate, or export the Shar "
             "with its recordings."
         )
+    logger.info("%s stays in its Shar files, and its features are computed as it is read.", part)
+    return list(cuts)
+
+
+def write_shar_cuts(cuts: Sequence[Cut], path: Path) -> None:
     stamp = Stamp(path.with_name(f".{path.name}.done"), iter(cuts))
     if not stamp.is_current():
         write_manifest(path, cuts)

@@ -16,6 +16,7 @@ import numpy as np
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, channels_cancel
 from nunatak.data.corpus import MODEL_LABELLED
+from nunatak.data.cut_fingerprints import store_fingerprints
 from nunatak.data.cuts import Cut, load_channels, load_features, load_samples, read_manifest
 from nunatak.data.workdir import FOREIGN_DATA_FIX
 from nunatak.errors import UserError
@@ -36,6 +37,7 @@ from nunatak.prepare.faults import SILENT, Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
 from nunatak.prepare.records import audio_path, features_record, write_manifest
 from nunatak.ranks.process import die_with_parent, stop_signals_held
+from nunatak.ranks.shared_memory import needs_shared_memory
 
 # Features of the same audio differ by less than this on average. Storing them adds 0.008.
 _SAME_FEATURES = 0.05
@@ -93,7 +95,9 @@ class Shard:
         elif self.manifest.exists():
             checksums["first_release"] = checksums["now"] if self._holds(matrices) else 0
         write_text(self.checksums, json_line(checksums))
-        write_manifest(self.manifest, self._store(cuts, matrices))
+        stored = self._store(cuts, matrices)
+        store_fingerprints(self.archive, stored, matrices, self.config)
+        write_manifest(self.manifest, stored)
         write_faults(self.faults, faults)
         self._finish()
 
@@ -200,7 +204,8 @@ def extract_shards(shards: Sequence[Shard], num_jobs: int) -> None:
             return
         # A forked child would hang in any thread pool that this process has used.
         context = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),))
+        with needs_shared_memory("--num-jobs 1"):
+            pool = ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),))
         try:
             with stop_signals_held():
                 futures = [pool.submit(shard.extract) for shard in shards]

@@ -1,26 +1,20 @@
 """train.py's --mix: further prepared corpora, each at a stated share of an epoch's audio."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.batching.config import MixConfig, OnTheFlyConfig
-from nunatak.batching.planned_data import MAX_WEIGHT, Source
-from nunatak.data.corpus import MODEL_LABELLED, AsrDataModule
-from nunatak.data.cuts import Cut, read_manifest
-from nunatak.data.held_out import HeldOutAudio
+from nunatak.batching.sources import MAX_WEIGHT, Source
+from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.recipe.find import load_datamodule, recipe_of
 from nunatak.run import Run
 from nunatak.text.tokenizer import UNKNOWN_ID, Tokenizer
-
-logger = logging.getLogger(__name__)
 
 _MOST_UNKNOWN_SHARE = 0.01
 
@@ -72,35 +66,9 @@ def open_mixed(run: Run, features: FeatureConfig, own: CutIndex) -> list[MixedCo
         if name in [corpus.name for corpus in corpora]:
             name += f"-{len(corpora) + 1}"
         cuts = module.train_cuts(cuts)
-        if MODEL_LABELLED in train:
-            cuts = _without_held_out_audio(cuts, run, name)
         valid_cuts = CutIndex([manifests.path(part) for part in valid]) if valid else None
         corpora.append(MixedCorpus(work, name, share, cuts, valid_cuts))
     return corpora
-
-
-def _stretches(cut: Cut) -> Iterator[tuple[Path, float, float]]:
-    """Each of the cut's audio files, with the cut's start and end in it."""
-    for source in cut.get("recording", {}).get("sources", ()):
-        yield Path(source["source"]), cut["start"], cut["start"] + cut["duration"]
-
-
-def _without_held_out_audio(cuts: CutIndex, run: Run, name: str) -> CutIndex:
-    """A folder that was transcribed whole may well have held the run's own dev and test audio."""
-    manifests, held_out = run.folders.cuts(run.data_module), HeldOutAudio()
-    for part in (part for part in manifests.parts() if not part.startswith("train")):
-        for cut in read_manifest(manifests.path(part)):
-            for stretch in _stretches(cut):
-                held_out.add(*stretch)
-    kept = cuts.filter(lambda cut: not any(held_out.overlaps(*each) for each in _stretches(cut)))
-    if not len(kept):
-        raise UserError(f"--mix: all the audio of {name} is in this run's dev or test. Drop it.")
-    if len(kept) < len(cuts):
-        logger.warning(
-            f"{len(cuts) - len(kept)} cuts of {name} are left out, since this run's dev or test "
-            "holds their audio."
-        )
-    return kept
 
 
 def mixed_sources(own: Sequence[Source], corpora: Sequence[MixedCorpus]) -> list[Source]:

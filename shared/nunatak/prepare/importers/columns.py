@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.corpus_files import CorpusFiles
 from nunatak.prepare.importers.paths import AudioFinder, faulty
 from nunatak.prepare.importers.times import TIME_ROLES, SpanReader, time_names
 
@@ -53,6 +54,10 @@ def _candidates(role: str, names: Sequence[str], options: CorpusOptions) -> list
     return next(filter(None, groups), [])
 
 
+def column_of(role: str, names: Sequence[str]) -> str:
+    return _candidates(role, names, CorpusOptions())[0]
+
+
 def roles_named(names: Sequence[str], options: CorpusOptions) -> set[str]:
     return {role for role in _USUAL_NAMES if _candidates(role, names, options)}
 
@@ -73,11 +78,21 @@ def choose_columns(names: Sequence[str], place: str, options: CorpusOptions) -> 
         elif role in ("audio", "text") or getattr(options, f"{role}_column", None):
             listed = ", ".join(name[:40] for name in names[:20])
             raise UserError(f"{place}: there is no {role} column among: {listed}. {fix}.")
+    if "raw_text" in names and columns["text"] == "normalized_text":
+        columns["raw_text"] = "raw_text"  # VoxPopuli leaves some of the normalised ones empty.
+    if {"start", "end", "score", "channel"} <= {*names}:
+        # `nunatak align` wrote this. In other tables the channel may count from 1, or be a name.
+        columns["channel"] = "channel"
     return columns
 
 
 def to_utterances(
-    path: Path, rows: Sequence[Row], columns: Mapping[str, str], *, comma_is_decimal: bool
+    path: Path,
+    rows: Sequence[Row],
+    columns: Mapping[str, str],
+    files: CorpusFiles,
+    *,
+    comma_is_decimal: bool,
 ) -> list[Utterance]:
     """Make an utterance of each row. `columns` gives the column of each role."""
     cells = [
@@ -86,15 +101,16 @@ def to_utterances(
     ]
     time_columns = {role: _plain(columns[role]) for role in TIME_ROLES if role in columns}
     spans = SpanReader(time_columns, cells, comma_is_decimal=comma_is_decimal)
-    find = AudioFinder(path, [cell.get("audio", "") for cell in cells])
+    find = AudioFinder(path, [cell.get("audio", "") for cell in cells], files)
     utterances = []
     for row, cell in zip(rows, cells, strict=True):
         source, name = f"{path}:{row.line}", cell.get("id", "")
         try:
             if row.fault or not cell.get("audio"):
                 raise ValueError(row.fault or "no audio file is named")
-            audio = find(cell["audio"])
+            audio = find.one(cell["audio"], cell.get("part", ""))
             start, end = spans.read(cell, audio)
+            stated = spans.stated_length(cell, audio, is_nemo=columns["audio"] == "audio_filepath")
         except ValueError as error:
             utterances.append(faulty(source, str(error), name)._replace(part=cell.get("part", "")))
             continue
@@ -103,11 +119,13 @@ def to_utterances(
                 part=cell.get("part", ""),
                 id=name,
                 audio=audio,
-                text=cell.get("text", ""),
+                text=cell.get("text") or cell.get("raw_text", ""),
                 speaker=cell.get("speaker", ""),
                 source=source,
                 start=start,
                 end=end,
+                channel=int(cell["channel"]) if cell.get("channel", "").isdecimal() else None,
+                stated=stated,
             )
         )
     return utterances

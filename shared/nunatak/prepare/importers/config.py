@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from nunatak.config import option
 from nunatak.errors import UserError
 
+_SEPARATOR_NAMES = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+
 
 @dataclass(frozen=True)
 class CorpusOptions:
@@ -18,6 +20,10 @@ class CorpusOptions:
     )
     speaker_column: str | None = option(
         None, "Take the speakers from this column, given by its name or its number."
+    )
+    separator: str | None = option(
+        None,
+        "Split a table's rows at this character, or at tab or space. By default its rows tell.",
     )
     skip_tables: str | None = option(
         None, "Do not read these files of the corpus folder. Give names such as 'old.csv,*.json'."
@@ -40,3 +46,13 @@ class CorpusOptions:
     def __post_init__(self) -> None:
         if self.dev_share + self.test_share > 1:
             raise UserError("--dev-share and --test-share add up to more than 1. Lower one.")
+        if len(self.separators(",")) != 1 or self.separators(",").isalnum():
+            raise UserError(
+                f"--separator is {self.separator!r}. Give one sign, such as '|', or one of "
+                f"{', '.join(_SEPARATOR_NAMES)}."
+            )
+
+    def separators(self, default: str) -> str:
+        """Return the characters at which a table's rows may be split."""
+        given = (self.separator or "").replace("\\t", "\t")
+        return _SEPARATOR_NAMES.get(given.lower(), given) or default

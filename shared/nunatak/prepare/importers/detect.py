@@ -1,6 +1,7 @@
 """Tells the form of a table or manifest from its content, and reads it."""
 
 import re
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -9,25 +10,39 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.prepare.importers.columns import roles_named
 from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.corpus_files import CorpusFiles
 from nunatak.prepare.importers.jsonl import json_objects, read_json_lines
 from nunatak.prepare.importers.kaldi import read_kaldi
 from nunatak.prepare.importers.lhotse_manifests import manifest_kind, read_lhotse
 from nunatak.prepare.importers.paths import faulty
 from nunatak.prepare.importers.splits import role_of
-from nunatak.prepare.importers.table import HEADER_LINES, find_header, read_table
+from nunatak.prepare.importers.table import (
+    HEADER_LINES,
+    SAMPLE_LINES,
+    find_header,
+    names_its_columns,
+    read_table,
+    table_layout,
+)
 
 MAX_UTTERANCES = 2_000_000  # This is the limit for one file. Each takes about 2 kB of memory.
 _KALDI_FILES = ("wav.scp", "text", "segments", "utt2spk", "feats.scp")
 
 
-def form_of(path: Path, options: CorpusOptions) -> tuple[str, bool]:
+def form_of(path: Path, options: CorpusOptions, files: CorpusFiles) -> tuple[str, bool]:
     """Return the form in which a file would be read, and whether it seems to list utterances."""
     if path.name in _KALDI_FILES:
         return "kaldi", True
-    lines = list(islice(read_lines(path, normalize=False), HEADER_LINES))
+    lines = list(islice(read_lines(path, normalize=False), SAMPLE_LINES))
     if not any(re.match(r'\s*(\[\s*)?(\{\s*("|$)|$)', line) for _, line in lines[:3]):
         header = find_header(lines, options)
-        return "table", bool(header and {"audio", "text"} <= roles_named(header.names, options))
+        if header and names_its_columns(header, options):
+            return "table", True
+        with suppress(UserError):  # The error is raised again if the file is read.
+            return (
+                "headerless" if table_layout(path, lines, options, files).is_row else "table"
+            ), True
+        return "table", False
     record = next((r for _, r in islice(json_objects(path), HEADER_LINES) if r), {})
     if {"audio", "text"} <= roles_named(list(record), options):
         return "json", True
@@ -35,9 +50,9 @@ def form_of(path: Path, options: CorpusOptions) -> tuple[str, bool]:
     return kind or "json", kind is not None
 
 
-def read_listing(path: Path, options: CorpusOptions) -> list[Utterance]:
+def read_listing(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
     """Read one table or manifest. Ids and parts are "" where it states none."""
-    form = form_of(path, options)[0]
+    form = form_of(path, options, files)[0]
     if next(islice(read_lines(path, normalize=False), MAX_UTTERANCES, None), None):
         raise UserError(
             f"{path} has more than {MAX_UTTERANCES:,} lines. Split it into files such as "
@@ -45,8 +60,8 @@ def read_listing(path: Path, options: CorpusOptions) -> list[Utterance]:
         )
     if form == "kaldi":
         found = read_kaldi(path.parent, options)
-    elif form in ("table", "json"):
-        found = (read_table if form == "table" else read_json_lines)(path, options)
+    elif form in ("table", "headerless", "json"):
+        found = (read_json_lines if form == "json" else read_table)(path, options, files)
     elif form == "recordings":
         raise UserError(f"{path} holds only recordings. Give the folder with their supervisions.")
     else:

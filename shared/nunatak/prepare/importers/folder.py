@@ -15,6 +15,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.prepare.importers.columns import roles_named
 from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.corpus_files import CorpusFiles
 from nunatak.prepare.importers.detect import form_of, read_listing
 from nunatak.prepare.importers.lhotse_manifests import recordings_beside
 from nunatak.prepare.importers.model_labels import holds_transcripts, read_model_labels
@@ -37,6 +38,7 @@ _COMMON_VOICE_EXTRAS = re.compile(
 _SPLIT_DEPTH = 3  # The tables of the splits lie at most so many folders deep, if any table does.
 _MOST_TEXT_FILES = 20  # More .txt files than this in one folder are transcripts, and not tables.
 _NAMES_SHOWN = 8
+_MOST_PARTS = 20  # More tables than this of one split are no parts of their own.
 
 
 def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
@@ -52,21 +54,53 @@ def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
     if not transcripts and options.min_confidence != CorpusOptions.min_confidence:
         logger.warning("--min-confidence has no effect, since %s has no model's labels.", corpus)
     if corpus.is_file():
-        return found or read_listing(corpus, options)
+        below = CorpusFiles(corpus.parent)
+        return found or _parts_by_folder(read_listing(corpus, options, below), below)
     files = sorted({*files} - {*transcripts}) if transcripts else files
-    tables = _tables(files, options)
-    labelled = [] if any(tables.values()) else read_sidecars(corpus, files)
+    below = CorpusFiles(corpus, files)
+    tables = _tables(files, options, below)
+    # A list with no header beside transcripts may well hold something else, such as speakers.
+    labelled = [] if {*tables.values()} - {"", "headerless"} else read_sidecars(corpus, files)
     if found:  # Audio that a model has transcribed needs no text of its own.
         labelled = [utterance for utterance in labelled if utterance.text is not None]
     is_read = labelled or (found and not any(tables.values()))
     parts = {} if is_read else _choose_tables(corpus, tables)
     found += labelled
-    for path, part in parts.items():
-        found += [u._replace(part=u.part or part) for u in read_listing(path, options)]
-    _check_unread(corpus, [path for path in tables if path not in parts], found, options)
+    listed = {path: read_listing(path, options, below) for path in parts}
+    _refuse_rivals(corpus, {path: listed[path] for path, part in parts.items() if not part})
+    rows = [u._replace(part=u.part or part) for path, part in parts.items() for u in listed[path]]
+    found += _parts_by_folder(rows, below)
+    _check_unread(corpus, [path for path in tables if path not in parts], found, options, below)
     if not transcripts:  # A model's labels leave out many recordings on purpose.
         _warn_of_unlisted_audio(corpus, [path for path in files if path not in tables], found)
     return found
+
+
+def _parts_by_folder(utterances: list[Utterance], files: CorpusFiles) -> list[Utterance]:
+    """One table may list audio that lies in train/ and test/, as with Hugging Face and AISHELL."""
+    if any(utterance.part for utterance in utterances):
+        return utterances
+    roles = [files.role_of(u.audio) for u in utterances]
+    in_files = {role for role, u in zip(roles, utterances, strict=True) if os.path.isfile(u.audio)}
+    if "train" not in in_files or len(in_files - {""}) < 2:
+        return utterances
+    return [u._replace(part=role) for role, u in zip(roles, utterances, strict=True)]
+
+
+def _refuse_rivals(corpus: Path, tables: Mapping[Path, Sequence[Utterance]]) -> None:
+    """Tables without a split in their names make one corpus only if each has audio of its own."""
+    owners: dict[Path, Path] = {}
+    for path, utterances in tables.items() if len(tables) > 1 else ():
+        for utterance in utterances:
+            if not utterance.fault and owners.setdefault(utterance.audio, path) != path:
+                raise _several_lists(corpus, [owners[utterance.audio], path])
+
+
+def _several_lists(corpus: Path, paths: Sequence[Path]) -> UserError:
+    return UserError(
+        f"{corpus} holds several lists ({_names(corpus, paths)}), and none is named train, dev or "
+        "test. Give one of them as --corpus-dir."
+    )
 
 
 def _read_shar_folders(
@@ -81,7 +115,9 @@ def _read_shar_folders(
         for utterance in read_shard(shard)
     ]
     others = [p for p in files if not (p.parent in firsts and SHAR_FILE.fullmatch(p.name))]
-    if tables := [path for path, form in _tables(others, options).items() if form]:
+    if tables := [
+        path for path, form in _tables(others, options, CorpusFiles(corpus, files)).items() if form
+    ]:
         raise UserError(
             f"{corpus} holds Shar files, and also {_names(corpus, tables)}. Give only the Shar "
             "folders, or add --skip-tables. Prepare the rest apart, and train with --mix."
@@ -119,7 +155,7 @@ def _head(path: Path) -> list[str]:
     return [line for _, line in islice(read_lines(path, normalize=False), HEADER_LINES)]
 
 
-def _tables(files: Sequence[Path], options: CorpusOptions) -> dict[Path, str]:
+def _tables(files: Sequence[Path], options: CorpusOptions, below: CorpusFiles) -> dict[Path, str]:
     """Return the form of each file that lists utterances, and "" for each that only may."""
     kaldi = [path for path in files if path.name == "wav.scp"]
     tables = dict.fromkeys(kaldi or [path for path in files if path.name == "feats.scp"], "kaldi")
@@ -136,7 +172,7 @@ def _tables(files: Sequence[Path], options: CorpusOptions) -> dict[Path, str]:
     for path in [*(path for path in files if _TABLE.search(path.name)), *texts]:
         tables[path] = ""
         with suppress(UserError):  # The error is raised again if the file is read.
-            form, is_listing = form_of(path, options)
+            form, is_listing = form_of(path, options, below)
             tables[path] = form if is_listing else ""
     # lhotse's recordings are read with their supervisions, and its cuts say the same again.
     supervisions = [path for path, form in tables.items() if form == "supervisions"]
@@ -167,18 +203,25 @@ def _choose_tables(corpus: Path, tables: Mapping[Path, str]) -> dict[Path, str]:
         return is_readable and path.parent not in kaldi_folders
 
     paths = list(filter(is_candidate, tables))
-    paths = [p for p in paths if len(p.relative_to(corpus).parts) <= _SPLIT_DEPTH] or paths
+    if {tables[path] for path in paths} - {"", "headerless"}:
+        paths = [p for p in paths if tables[p] != "headerless" or role_of(p.name)]
+    near = [path for path in paths if len(path.relative_to(corpus).parts) <= _SPLIT_DEPTH]
+    paths = near if any(map(tables.get, near)) or not any(map(tables.get, paths)) else paths
+    paths = paths or list(filter(is_candidate, tables))
     listings = [path for path in paths if tables[path]]
     doubtful = [path for path in paths if not tables[path]]
     if len(listings or doubtful) == 1 and not (listings and any(role_of(p.name) for p in doubtful)):
         return {(listings or doubtful)[0]: ""}
     if parts := _part_names(corpus, [*listings, *doubtful]):
         return parts
+    # Corpora ship such a table for each speaker, book or gender.
+    if listings and (
+        {tables[path] for path in listings} == {"headerless"}
+        or len({p.name for p in listings}) == 1
+    ):
+        return dict.fromkeys(listings, "")
     if paths:
-        raise UserError(
-            f"{corpus} holds several lists ({_names(corpus, listings or doubtful)}), and none is "
-            "named train, dev or test. Give one of them as --corpus-dir."
-        )
+        raise _several_lists(corpus, listings or doubtful)
     unread = f" ({_names(corpus, list(tables))} cannot be read as one)" if tables else ""
     raise UserError(
         f"{corpus} holds no CSV or TSV table, JSONL or lhotse manifest{unread}, no wav.scp, and no "
@@ -197,6 +240,10 @@ def _part_names(corpus: Path, tables: Sequence[Path]) -> dict[Path, str]:
     counts, names = Counter(roles.values()), {}
     words = {path: re.findall(r"[^\W_]+", str(relative[path]).lower()) for path in roles}
     for path, role in roles.items():
+        if counts[role] > _MOST_PARTS:  # There is a table for each chapter, as in LibriSpeech.
+            name = next(piece for piece in relative[path].parts if role_of(piece) == role).lower()
+            names[path] = name if name.startswith(f"{role}-") and "." not in name else role
+            continue
         shared = set.intersection(*(set(words[p]) for p in roles if roles[p] == role))
         own = [word for word in words[path] if word not in shared and role_of(word) != role]
         names[path] = "-".join([role, *own]) if counts[role] > 1 else role
@@ -223,7 +270,11 @@ def _names_recordings(path: Path, options: CorpusOptions) -> bool:
 
 
 def _check_unread(
-    corpus: Path, unread: Sequence[Path], found: Sequence[Utterance], options: CorpusOptions
+    corpus: Path,
+    unread: Sequence[Path],
+    found: Sequence[Utterance],
+    options: CorpusOptions,
+    below: CorpusFiles,
 ) -> None:
     """Refuse the folder if a table that was not read may hold an utterance that was not found."""
     contents = set(map(_content, found)) if unread else set()
@@ -232,10 +283,12 @@ def _check_unread(
         # Text that cannot be read is more likely a README than a table.
         lists_utterances = path.suffix.lower() != ".txt"
         try:
-            lists_utterances = form_of(path, CorpusOptions())[1] or _names_recordings(path, options)
+            lists_utterances = form_of(path, CorpusOptions(), below)[1] or _names_recordings(
+                path, options
+            )
             if not lists_utterances:
                 without_audio.append(path)
-            elif not contents.issuperset(map(_content, read_listing(path, options))):
+            elif not contents.issuperset(map(_content, read_listing(path, options, below))):
                 lost.append(path)
         except UserError:
             if lists_utterances:
@@ -257,7 +310,7 @@ def _warn_of_unlisted_audio(
         return  # Which files a command reads is not known.
     listed = {os.path.normpath(utterance.audio) for utterance in found}
     others = (path for path in files if str(path) not in listed and path.suffix.lower() != ".txt")
-    if unlisted := list(islice(filter(holds_audio, others), _NAMES_SHOWN + 1)):
-        more = " and others" if unlisted[_NAMES_SHOWN:] else ""
-        names = _names(corpus, unlisted[:_NAMES_SHOWN])
-        logger.warning("Not used, since no table that was read lists them: %s%s.", names, more)
+    if unlisted := list(filter(holds_audio, others)):
+        logger.warning(
+            "Not used, since no table that was read lists them: %s.", _names(corpus, unlisted)
+        )

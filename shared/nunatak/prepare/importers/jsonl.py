@@ -11,6 +11,7 @@ from nunatak.errors import UserError
 from nunatak.files import MAX_LINE_CHARACTERS, read_lines
 from nunatak.prepare.importers.columns import Row, choose_columns, to_utterances
 from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.corpus_files import CorpusFiles
 
 NOT_JSON = "not a JSON object; write one on each line"
 # `nunatak transcribe` writes a recording on one line, which takes about 0.7 million an hour.
@@ -58,7 +59,7 @@ def is_transcript(record: dict[str, Any]) -> bool:
     return record.keys() >= {"path", "words", "fallback"}
 
 
-def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
+def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
     objects = list(json_objects(path))
     names = list(dict.fromkeys(name for _, record in objects for name in record or ()))
     if not names:
@@ -82,7 +83,7 @@ def read_json_lines(path: Path, options: CorpusOptions) -> list[Utterance]:
         return Row(line=line, cells=cells)
 
     rows = [row(line, record) for line, record in objects]
-    return to_utterances(path, rows, columns, comma_is_decimal=False)
+    return to_utterances(path, rows, columns, files, comma_is_decimal=False)
 
 
 def _is_text(value: str) -> bool:

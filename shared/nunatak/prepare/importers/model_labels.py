@@ -11,9 +11,7 @@ import numpy as np
 
 from nunatak.audio.pauses import MARGIN, cut_at_pauses
 from nunatak.data.corpus import MODEL_LABELLED, Utterance
-from nunatak.data.held_out import HeldOutAudio
 from nunatak.errors import UserError
-from nunatak.prepare.faults import ALSO_HELD_OUT
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.jsonl import (
     MAX_TRANSCRIPT_CHARACTERS,
@@ -51,6 +49,8 @@ def read_model_labels(paths: Sequence[Path], options: CorpusOptions) -> list[Utt
                 if record is None:
                     raise ValueError(NOT_JSON)
                 whole = Utterance("", "", find(record["path"]), record["text"], "", source)
+                if record.get("channel") is not None:
+                    whole = whole._replace(channel=int(record["channel"]))
                 heard = " ".join(word["text"] for word in record["words"])
                 if _letters(record["text"]) == _letters(heard):
                     found += list(_segments(whole, record, options.min_confidence))
@@ -95,18 +95,3 @@ def _segments(whole: Utterance, record: dict[str, Any], least: float) -> Iterato
                 start=round(max(float(starts[piece[0]]) - MARGIN, limits[piece.start]), 3),
                 end=round(min(float(ends[piece[-1]]) + MARGIN, limits[piece.stop]), 3),
             )
-
-
-def apart_from_held_out(utterances: Sequence[Utterance]) -> list[Utterance]:
-    """Leave out the model's labels of any audio that dev or test holds too."""
-    if not any(utterance.part == MODEL_LABELLED for utterance in utterances):
-        return list(utterances)
-    held_out = HeldOutAudio()
-    for u in utterances:
-        if not (u.part.startswith("train") or u.in_shar):
-            held_out.add(u.audio, u.start, u.end)
-
-    def is_leak(u: Utterance) -> bool:
-        return u.part == MODEL_LABELLED and held_out.overlaps(u.audio, u.start, u.end)
-
-    return [u._replace(fault=ALSO_HELD_OUT) if is_leak(u) else u for u in utterances]

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance
+from nunatak.prepare.importers.corpus_files import PREFERRED, CorpusFiles
 
 NEEDS_CONSENT = "the audio comes from a command; read it, then give --allow-commands true"
 _PATHS_TRIED = 200  # So many paths are tried to find the folder that relative paths start from.
-_PREFERRED = {".wav": 0, ".flac": 1}  # These win if a recording is there in several formats.
 
 
 def faulty(source: str, cause: str, name: str = "") -> Utterance:
@@ -43,19 +43,43 @@ class AudioFinder:
     """Finds the audio that a table or manifest names, with or without its suffix.
 
     All relative paths of one listing start from the same folder, which is chosen by trying some.
+    A name that is not found from there is looked for among `files`.
     """
 
-    def __init__(self, listing: Path, names: Sequence[str]) -> None:
+    def __init__(
+        self, listing: Path, names: Sequence[str], files: CorpusFiles | None = None
+    ) -> None:
+        self._listing, self._files = listing, files
         self._suffixes_in = functools.cache(_suffixes_by_stem)
         home = listing.parent
         # Common Voice and LJSpeech name bare files. Kaldi, WeNet and lhotse start above data/.
         folders = [home, home / "clips", home / "wavs", home / "audio", *home.parents[:3]]
         relative = [name for name in names if name and not os.path.isabs(name)]
         sample = relative[:: len(relative) // _PATHS_TRIED + 1]
-        self._folder = next((f for f in folders if any(self._find(f, n) for n in sample)), home)
+        folder = next((f for f in folders if any(self._find(f, n) for n in sample)), None)
+        self._folder = folder or home
+        # If some paths hold, the others must not be matched with namesakes from far away.
+        self._are_paths = bool(folder) or any(map(os.path.isfile, names[:_PATHS_TRIED]))
 
     def __call__(self, name: str) -> Path:
-        return self._find(self._folder, name) or self._folder / name
+        found = self._candidates(name)
+        return found[0] if len(found) == 1 else self._folder / name
+
+    def one(self, name: str, part: str) -> Path:
+        """As a call, but a name that fits several recordings is a ValueError."""
+        if len(found := self._candidates(name, part)) > 1:
+            raise ValueError(f"the audio could be {found[0]} or {found[1]}; give its folder too")
+        return found[0] if found else self._folder / name
+
+    def names_recording(self, name: str) -> bool:
+        return any(map(holds_audio, self._candidates(name)))
+
+    def _candidates(self, name: str, part: str = "") -> list[Path]:
+        if path := self._find(self._folder, name):
+            return [path]
+        if self._files is None:
+            return []
+        return self._files.find(name, self._listing, part, nearby=self._are_paths)
 
     def _find(self, folder: Path, name: str) -> Path | None:
         for spelling in _spellings(name):
@@ -64,7 +88,7 @@ class AudioFinder:
                 return Path(path)
             parent, stem = os.path.split(path)
             suffixes = self._suffixes_in(parent).get(stem, [])
-            for suffix in sorted(suffixes, key=lambda s: _PREFERRED.get(s, len(_PREFERRED))):
+            for suffix in sorted(suffixes, key=lambda s: PREFERRED.get(s, len(PREFERRED))):
                 if holds_audio(Path(path + suffix)):
                     return Path(path + suffix)
         return None

@@ -1,6 +1,5 @@
 """Reads a user's corpus as utterances, each with a part and an id of its own."""
 
-import logging
 import os
 import unicodedata
 from collections import Counter
@@ -10,10 +9,7 @@ from pathlib import Path
 from nunatak.data.corpus import Utterance
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.folder import read_corpus
-from nunatak.prepare.importers.model_labels import apart_from_held_out
 from nunatak.prepare.importers.splits import assign_parts
-
-logger = logging.getLogger(__name__)
 
 MAX_TEXT_CHARACTERS = 20_000
 
@@ -43,9 +39,7 @@ def read_user_corpus(
         return "" if is_scored or normalize(utterance.text) else "the transcript is empty"
 
     utterances = [u._replace(fault=u.fault or fault(u)) for u in utterances]
-    utterances = apart_from_held_out(assign_parts(utterances, corpus, options))
-    _warn_of_leaks([utterance for utterance in utterances if not utterance.fault])
-    return utterances
+    return assign_parts(utterances, options)
 
 
 def _as_id(name: str) -> str:
@@ -67,6 +61,8 @@ def _named(utterances: Sequence[Utterance]) -> list[Utterance]:
     for u in utterances:
         if not u.fault:
             recording = u.recording or recording_name(u.audio)
+            if u.channel is not None and not u.id:  # Two channels may speak at the same time.
+                u = u._replace(id=f"{recording}-{u.channel}-{round(1000 * u.start):08}")
             if u.start or u.end is not None:
                 name = u.id or f"{recording}-{round(1000 * u.start):08}"
                 u = u._replace(id=name, recording=_as_id(recording))
@@ -74,16 +70,3 @@ def _named(utterances: Sequence[Utterance]) -> list[Utterance]:
                 u = u._replace(id=u.id or recording, recording="")
         named.append(u._replace(id=_as_id(u.id)))
     return named
-
-
-def _warn_of_leaks(utterances: Sequence[Utterance]) -> None:
-    def sound(utterance: Utterance) -> tuple[object, ...]:
-        member = utterance.recording if utterance.in_shar else ""
-        return utterance.audio, member, utterance.command, utterance.start, utterance.channel
-
-    trained = {sound(u) for u in utterances if u.part.startswith("train")}
-    if leaks := [u for u in utterances if not u.part.startswith("train") and sound(u) in trained]:
-        logger.warning(
-            f"{len(leaks)} utterances of dev or test are also in train, which flatters the scores. "
-            f"The first is at {leaks[0].source}."
-        )

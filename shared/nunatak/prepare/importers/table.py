@@ -1,71 +1,92 @@
 """CSV and TSV tables, as spreadsheets save them and as people type them."""
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
-from nunatak.files import MAX_LINE_CHARACTERS, read_lines
-from nunatak.prepare.importers.columns import Row, choose_columns, roles_named, to_utterances
+from nunatak.files import read_lines
+from nunatak.prepare.importers.cells import FILE_NAME, SEPARATORS, Header, Line, split_cells
+from nunatak.prepare.importers.columns import (
+    Row,
+    choose_columns,
+    column_of,
+    roles_named,
+    to_utterances,
+)
 from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.corpus_files import CorpusFiles
+from nunatak.prepare.importers.headerless import infer_header, speaker_in_id
+from nunatak.prepare.importers.paths import AudioFinder
 
 HEADER_LINES = 30  # The header must be among the first so many lines.
-_DELIMITERS = "\t,;|"
+SAMPLE_LINES = 200  # A table with no header is judged from so many lines.
 _MOST_LINES_IN_A_ROW = 50
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-# A cell that ends like a file's name tells a row from a header, and from the rest of a sentence.
-FILE_NAME = re.compile(r"""[^\s.]\.(?:[a-z][a-z\d]{1,3}|[A-Z][A-Z\d]{1,3})(?=["']? *[\t,;|]|"?$)""")
-
-Line = tuple[int, str]
-
-
-class Header(NamedTuple):
-    """The line of a table that names its columns, and the character that parts its cells."""
-
-    line: int
-    delimiter: str
-    names: list[str]
-    is_row: bool = False  # True if the table has no header, and this is its first row.
-
-
-def split_cells(text: str, delimiter: str) -> list[str]:
-    """Split one row. Raise csv.Error if a quote is left open or stands inside a quoted cell."""
-    if delimiter in ",;":
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-        text = re.sub(rf'(?<!["{delimiter} ])" +(?={delimiter})', '"', text)
-        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True, strict=True))
-    # Common Voice and LJSpeech escape nothing, so there a quote counts only around a whole cell.
-    return [
-        quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell
-        for cell in text.split(delimiter)
-    ]
+_LONGEST_NAME, _LONGEST_PATH = 60, 1000  # These are in characters.
 
 
 def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
     """Find the first line that names the audio and the text, or else the one that comes closest."""
     best, best_score = None, (False, False, False, 1)
-    is_numbered = all((c or "").isdecimal() for c in (options.audio_column, options.text_column))
     for number, text in lines[:HEADER_LINES]:
-        for delimiter in _DELIMITERS:
+        for delimiter in options.separators(SEPARATORS):
             try:
                 names = [name.strip() for name in split_cells(text, delimiter)]
             except csv.Error:
                 continue
-            roles, is_row = roles_named(names, options), bool(FILE_NAME.search(text))
-            if {"audio", "text"} <= roles:
-                if is_numbered and (is_row or not roles_named(names, CorpusOptions())):
-                    numbers = [str(n + 1) for n in range(len(names))]
-                    return Header(line=number, delimiter=delimiter, names=numbers, is_row=True)
-                return Header(line=number, delimiter=delimiter, names=names)
-            # The closest line is only for the error, which lists the columns that there are.
-            score = (len(names) > 1, not is_row, bool(roles), sum(map(bool, names)))
+            is_row = bool(FILE_NAME.search(text))
+            header = Header(line=number, delimiter=delimiter, names=names, is_row=is_row)
+            if names_its_columns(header, options):
+                return header
+            # The closest line may name the audio by an id. Otherwise the error lists its columns.
+            has_roles = bool(roles_named(names, CorpusOptions()))
+            score = (len(names) > 1, not is_row, has_roles, sum(map(bool, names)))
             if score[0] and score > best_score and (best is None or score[:3] > best_score[:3]):
-                best = Header(line=number, delimiter=delimiter, names=names, is_row=is_row)
-                best_score = score
+                best, best_score = header, score
     return best
+
+
+def names_its_columns(header: Header, options: CorpusOptions) -> bool:
+    """Any line has the columns that flags give by number, so it needs a usual name too."""
+    if not {"audio", "text"} <= roles_named(header.names, options):
+        return False
+    is_numbered = all((c or "").isdecimal() for c in (options.audio_column, options.text_column))
+    is_header = not header.is_row and bool(roles_named(header.names, CorpusOptions()))
+    return not is_numbered or (is_header and all(len(n) < _LONGEST_NAME for n in header.names))
+
+
+def table_layout(
+    path: Path, lines: Sequence[Line], options: CorpusOptions, files: CorpusFiles
+) -> Header:
+    """Return the table's header, or what stands in for it, with the column of each role."""
+    lines = lines[:SAMPLE_LINES]
+
+    def names_audio(cells: Sequence[str]) -> int:
+        cells = [cell for cell in cells if cell and len(cell) < _LONGEST_PATH]
+        return sum(map(AudioFinder(path, cells, files).names_recording, cells))
+
+    header = find_header(lines, options)
+    if not (header and names_its_columns(header, options)):
+        if lines and (inferred := infer_header(path, lines, options, names_audio)):
+            return inferred
+        if header is None or header.is_row or not roles_named(header.names, CorpusOptions()):
+            raise UserError(
+                f"{path}:{header.line if header else 1}: this is no table with a header, such as "
+                f"`path,text`, and no column names recordings below {files.root}. Unpack the audio "
+                "there, add a header, or give --audio-column 1 --text-column 2 and --separator."
+            )
+    while not header.names[-1]:  # Spreadsheets save empty columns too.
+        header.names.pop()
+    place = f"{path}:{header.line}"
+    roles = roles_named(header.names, options)
+    if roles & {"audio", "id", "text"} == {"id", "text"} and not options.audio_column:
+        name = column_of("id", header.names)  # VoxPopuli's recordings are named by their ids.
+        rows = _rows([line for line in lines if line[0] > header.line], header)
+        if names_audio([row.cells.get(name, "").strip() for row in rows]):
+            options = replace(options, audio_column=name)
+    return header._replace(columns=choose_columns(header.names, place, options))
 
 
 def _row_at(lines: Sequence[Line], first: int, header: Header) -> tuple[list[str] | None, int]:
@@ -83,7 +104,7 @@ def _row_at(lines: Sequence[Line], first: int, header: Header) -> tuple[list[str
             if header.delimiter not in ",;" and text.count(header.delimiter) >= len(header.names):
                 break
         try:
-            cells = split_cells(text, header.delimiter)
+            cells = split_cells(text, header.delimiter, len(header.names))
         except csv.Error:
             continue
         if header.delimiter in ",;" or not (cells[-1][:1] == '"' and cells[-1].count('"') % 2):
@@ -98,6 +119,8 @@ def _rows(lines: Sequence[Line], header: Header) -> Iterator[Row]:
         number = lines[position][0]
         cells, position = _row_at(lines, position, header)
         position += 1
+        if header.ends_in_text and (cells is None or len(cells) > len(header.names)):
+            cells = lines[position - 1][1].split(header.delimiter, len(header.names) - 1)
         if cells is None:
             yield Row(
                 line=number,
@@ -115,18 +138,15 @@ def _rows(lines: Sequence[Line], header: Header) -> Iterator[Row]:
             yield Row(line=number, cells=dict(zip(header.names, cells, strict=False)))
 
 
-def read_table(path: Path, options: CorpusOptions) -> list[Utterance]:
+def read_table(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
     lines = list(read_lines(path, normalize=False))
-    header = find_header(lines, options)
-    if header is None or (header.is_row and header.names[0] != "1"):
-        raise UserError(
-            f"{path}:{header.line if header else 1}: this is no table with a header, such as "
-            "`path,text`. Add one, or number the columns: --audio-column 1 --text-column 2."
-        )
-    while not header.names[-1]:  # Spreadsheets save empty columns too.
-        header.names.pop()
-    columns = choose_columns(header.names, f"{path}:{header.line}", options)
-    first_row = header.line if header.is_row else header.line + 1
-    body = [(number, text) for number, text in lines if number >= first_row]
-    rows = list(_rows(body, header))
-    return to_utterances(path, rows, columns, comma_is_decimal=header.delimiter == ";")
+    header = table_layout(path, lines, options, files)
+    assert header.columns
+    first_row = header.line if header.is_row and header.names[0] == "1" else header.line + 1
+    rows = list(_rows([line for line in lines if line[0] >= first_row], header))
+    found = to_utterances(
+        path, rows, header.columns, files, comma_is_decimal=header.delimiter == ";"
+    )
+    if first_row == header.line and "speaker" not in header.columns:
+        found = [u._replace(speaker=speaker_in_id(u.audio.stem)) for u in found]
+    return found

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nunatak.audio.io import AudioError, AudioInfo, audio_info
+from nunatak.data.corpus import StatedLength
 from nunatak.prepare.importers.paths import parse_seconds
 
 Cells = Mapping[str, str]  # A row's cells, by the role of their column.
@@ -49,9 +50,9 @@ class SpanReader:
         """Return seconds, with None for the audio's end. A ValueError says what is wrong."""
         start, end = self._seconds(row, "start", audio), self._seconds(row, "end", audio)
         if start is None:
-            if "start" in self._columns and (end is not None or self._is_segment(row, audio)):
+            if "start" in self._columns and (end is not None or self._is_segment(row)):
                 raise ValueError("the segment has no start; write 0 for the beginning of the audio")
-            return 0.0, end  # A duration alone only describes the file, and is often rounded.
+            return 0.0, end
         if end is not None:
             unit = self._unit(end - start, row, audio)
             return start / unit, end / unit
@@ -61,15 +62,20 @@ class SpanReader:
             raise ValueError("the segment has no end, and a later one of the same audio follows")
         return start, None
 
-    def _is_segment(self, row: Cells, audio: Path) -> bool:
-        """Tell whether a row with no start and no end is meant for only a part of its audio."""
-        if "start" in row:  # The cell is there, but empty.
-            return bool(row.get("duration")) or row["audio"] in self._last_starts
-        # A JSON object may leave out the start of a whole file, and still state its duration.
-        if not (duration := self._seconds(row, "duration", audio)):
-            return False
-        info = self._info(audio)
-        return duration < info.samples / info.sample_rate - _ROUNDING_SECONDS
+    def stated_length(self, row: Cells, audio: Path, *, is_nemo: bool) -> StatedLength | None:
+        """Return the duration of a row with no start and no end, for stage 1 to check."""
+        if row.get("start") or row.get("end") or not row.get("duration"):
+            return None
+        with suppress(ValueError):  # Such a row can do without its duration.
+            if seconds := self._seconds(row, "duration", audio):
+                # Where no row is a segment, the length may have been cut to whole seconds.
+                is_whole = seconds.is_integer() and not is_nemo and "start" not in self._columns
+                return StatedLength(seconds, _ROUNDING_SECONDS * (1 + is_whole), is_nemo)
+        return None
+
+    def _is_segment(self, row: Cells) -> bool:
+        """Tell whether a row whose start is an empty cell is meant for only a part of its audio."""
+        return "start" in row and (bool(row.get("duration")) or row["audio"] in self._last_starts)
 
     def _number(self, row: Cells, role: str) -> float | None:
         text = row.get(role)

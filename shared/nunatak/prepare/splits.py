@@ -1,0 +1,156 @@
+"""Draws dev and test from a corpus that has none. Shared audio stays in one part, for good."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from nunatak.data.corpus import Split, Utterance
+from nunatak.data.held_out import LEAST_OVERLAP
+from nunatak.errors import UserError
+from nunatak.files import digest
+from nunatak.prepare.split_history import TRAIN, Entry, SplitHistory
+
+logger = logging.getLogger(__name__)
+
+_MOST_OVERSHOOT = 1.5  # Whole speakers may make a held-out part so many times its share.
+
+Link = tuple[int, int]  # The places of two entries that must stay together.
+
+
+def draw_parts(
+    utterances: Sequence[Utterance], split: Split, history: SplitHistory, corpus: Path
+) -> list[Utterance]:
+    """Give its part to each utterance that has a `split`, and add it to the history."""
+    places = [place for place, u in enumerate(utterances) if u.split and not u.fault]
+    pool = [utterances[place] for place in places]
+    entries = history.entries_of(pool)
+    parts = history.parts_of(entries, [TRAIN, *split.shares])
+    if kept := sum(map(bool, parts)):
+        logger.info("%d utterances keep their part of the split in %s.", kept, history.source)
+    if kept < len(pool):
+        if not (drawn := _draw(pool, entries, parts, history.entries, split)):
+            if any(utterance.fault for utterance in utterances):
+                return list(utterances)  # The list of faults will say more than the error below.
+            raise UserError(
+                f"{corpus}: {len(pool)} utterances are too few to make "
+                f"{' and '.join(split.shares)} from. Add more, or give --dev-share 0 "
+                "--test-share 0."
+            )
+        parts = drawn
+    wanted = [*split.shares, *[TRAIN] * (sum(split.shares.values()) < 1)]
+    if pool and (missing := [part for part in wanted if part not in parts]):
+        raise UserError(
+            f"{corpus} has nothing for {missing[0]}: the split in {history.source} gave all of it "
+            "to other parts. Add other speakers or recordings, or give another --split-seed and "
+            "start from no model of that split."
+        )
+    history.add(entry._replace(part=part) for entry, part in zip(entries, parts, strict=True))
+    result = list(utterances)
+    for place, u, part in zip(places, pool, parts, strict=True):
+        is_same = part == TRAIN and u.part.startswith(TRAIN)  # such as train-1
+        result[place] = u if is_same else u._replace(part=part)
+    return result
+
+
+def _draw(
+    pool: Sequence[Utterance],
+    entries: Sequence[Entry],
+    known: Sequence[str],
+    earlier: Sequence[Entry],
+    split: Split,
+) -> list[str] | None:
+    """Fill in the parts that are not `known`, by the largest unit of which there are enough."""
+    everything = [*entries, *(e for e in earlier if e.part in (TRAIN, *split.shares))]
+    needed = len(split.shares) + (sum(split.shares.values()) < 1)
+    for unit, labels, links in _units(pool, everything):
+        groups = _groups(labels, links, len(everything))
+        if len({*groups[: len(pool)]} - {"", None}) < needed:
+            continue
+        parts: dict[str | None, str] = {}
+        for group, part in zip(
+            groups, [*known, *(e.part for e in everything[len(pool) :])], strict=True
+        ):
+            if part and parts.get(group) != TRAIN:  # What has trained can never be held out.
+                parts[group] = part
+        filled = [part or parts.get(group, "") for part, group in zip(known, groups, strict=False)]
+        sizes = Counter(str(g) for g, part in zip(groups, filled, strict=False) if not part)
+        if split.is_proposed:
+            new = {str(group): u.part for group, u in zip(groups, pool, strict=False)}
+        else:
+            new = _hold_out(sizes, Counter(filter(None, filled)), split.shares, split.seed)
+        logger.info("Made %s by %s, seed %d.", " and ".join(split.shares), unit, split.seed)
+        return [p or new.get(str(g), TRAIN) for p, g in zip(filled, groups, strict=False)]
+    return None
+
+
+def _units(
+    pool: Sequence[Utterance], entries: Sequence[Entry]
+) -> Iterator[tuple[str, list[str], list[Link]]]:
+    """Yield each unit's name, a label for each utterance, and the links beyond equal labels."""
+    ids, overlaps = [u.id for u in pool], list(_overlaps(entries))
+    yield "speaker", [u.speaker for u in pool], [*_equal(e.speaker for e in entries), *overlaps]
+    yield "recording", [u.recording or u.id for u in pool], [*_equal(e.audio for e in entries)]
+    yield "utterance", ids, overlaps
+    # Here overlapping segments are parted, and stage 1 then takes the training ones out.
+    yield "utterance", ids, [*_equal(entry.span for entry in entries)]
+    yield "utterance", ids, []
+
+
+def _equal(values: Iterable[object]) -> Iterator[Link]:
+    firsts: dict[object, int] = {}
+    return ((firsts.setdefault(value, place), place) for place, value in enumerate(values))
+
+
+def _overlaps(entries: Sequence[Entry]) -> Iterator[Link]:
+    tracks = defaultdict(list)
+    for place, entry in enumerate(entries):
+        tracks[entry.audio, entry.channel].append((entry.start, entry.end or math.inf, place))
+    for spans in tracks.values():
+        reach, last = -math.inf, 0
+        for start, end, place in sorted(spans):
+            if start < reach - LEAST_OVERLAP:
+                yield last, place
+            if end > reach:
+                reach, last = end, place
+
+
+def _groups(labels: Sequence[str], links: Iterable[Link], size: int) -> list[str | None]:
+    """Name each entry's connected component after its least label. Later entries have no label."""
+    parents = list(range(size))
+
+    def root(place: int) -> int:
+        while parents[place] != place:
+            parents[place] = parents[parents[place]]
+            place = parents[place]
+        return place
+
+    for first, second in (*_equal(labels), *links):
+        parents[root(second)] = root(first)
+    names: dict[int, str] = {}
+    for place, label in enumerate(labels):
+        names[root(place)] = min(label, names.get(root(place), label))
+    return [names.get(root(place)) for place in range(size)]
+
+
+def _hold_out(
+    sizes: Counter[str], settled: Counter[str], shares: Mapping[str, float], seed: int
+) -> dict[str, str]:
+    """Choose the groups that leave training, and their parts, whatever the input's order.
+
+    `sizes` has the groups that are free to choose, and `settled` the parts' sizes without them.
+    """
+    free = sorted(sizes, key=lambda group: digest(seed, group))
+    if sum(shares.values()) < 1 and free and not settled[TRAIN]:
+        free.remove(max(free, key=sizes.__getitem__))  # Training keeps the largest group.
+    parts: dict[str, str] = {}
+    for part, share in shares.items():
+        target, taken = share * (sizes.total() + settled.total()), settled[part]
+        for group in free:
+            if taken < target and taken + sizes[group] <= _MOST_OVERSHOOT * target:
+                parts[group], taken = part, taken + sizes[group]
+        if not taken and free:
+            parts[min(free, key=sizes.__getitem__)] = part
+        free = [group for group in free if group not in parts]
+    return parts | (dict.fromkeys(free, list(shares)[-1]) if sum(shares.values()) == 1 else {})
