@@ -9,8 +9,8 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 
 size='' units='' vocab_size='' official_lm=''
 option size "" "Prepare mini, 100 or 960 hours. The default is mini, or all that --corpus-dir has."
-option units bpe "Use tokens of this kind: bpe or char."
-option vocab_size 500 "Let BPE learn at most this many tokens."
+option units unigram "Use tokens of this kind: unigram pieces, as icefall does, bpe or char."
+option vocab_size 500 "Learn at most this many pieces."
 option official_lm auto "Download OpenSLR's 3-gram, both it and the 4-gram, or none. With auto, a downloaded corpus brings the 3-gram."
 parse_options "$@"
 
