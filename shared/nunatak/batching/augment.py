@@ -14,6 +14,7 @@ from nunatak.data.index import CutIndex
 
 MAX_TIME_MASK_FRAMES = 100
 MAX_TIME_MASKS = 10
+LHOTSE_PROBABILITY = 0.9  # lhotse's SpecAugment leaves the other cuts as they are.
 
 
 class Transform:
@@ -77,7 +78,8 @@ class MixNoise(Transform):
 class SpecAugment(Transform):
     """A time warp, frequency masks and time masks (Park et al., 2019).
 
-    The time masks grow with the utterance, and hold each bin's mean over it.
+    The time masks grow with the utterance, and hold each bin's mean over it. In lhotse's style they
+    hold the mean of all bins, shorter cuts are warped too, and a short cut has only one time mask.
     """
 
     config: AugmentConfig
@@ -100,13 +102,18 @@ class SpecAugment(Transform):
 
         config = self.config
         times, warp = np.arange(frames, dtype=float), config.spec_aug_time_warp_factor
-        if warp >= 1 and frames > 4 * warp:  # This at most doubles the speed of either side.
-            centre = int(rng.integers(2 * warp, frames - 2 * warp))
+        margin, fewest_masks = 2 * warp, 2  # This at most doubles the speed of either side.
+        if config.spec_aug_style == "lhotse":
+            margin, fewest_masks = warp + 1, 1
+            if rng.random() > LHOTSE_PROBABILITY:
+                return {"times": times, "in_time": mask(frames, 0, 0), "in_bins": mask(bins, 0, 0)}
+        if warp >= 1 and frames > 2 * margin:
+            centre = int(rng.integers(margin, frames - margin))
             moved = centre + int(rng.integers(-warp, warp + 1))
             times = np.interp(times, [0, moved, frames - 1], [0, centre, frames - 1])
         in_bins = mask(bins, config.spec_aug_freq_masks, min(config.spec_aug_freq_width, bins))
         budget = int(config.spec_aug_time_share * frames)
-        count = min(MAX_TIME_MASKS, max(2, -(-budget // MAX_TIME_MASK_FRAMES)))
+        count = min(MAX_TIME_MASKS, max(fewest_masks, -(-budget // MAX_TIME_MASK_FRAMES)))
         in_time = mask(frames, count, min(budget // count, MAX_TIME_MASK_FRAMES))
         return {"times": times, "in_time": in_time, "in_bins": in_bins}
 
@@ -114,6 +121,8 @@ class SpecAugment(Transform):
         if self.config.spec_aug_time_warp_factor >= 1:
             features = frames_at(features, drawn["times"], lengths) * real_frames(features, lengths)
         means = features.sum(dim=1, keepdim=True) / lengths[:, None, None]
+        if self.config.spec_aug_style == "lhotse":
+            means = means.mean(dim=2, keepdim=True)
         features = torch.where(drawn["in_bins"][:, None], means.mean(dim=2, keepdim=True), features)
         return torch.where(drawn["in_time"][:, :, None], means, features)
 

@@ -132,6 +132,9 @@ class AugmentConfig:
     )
     enable_musan: bool | None = option(None, "Mix in noise. By default it is used if prepared.")
     enable_spec_aug: bool = option(True, "Apply SpecAugment.")
+    spec_aug_style: Literal["nunatak", "lhotse"] = option(
+        "nunatak", "lhotse is icefall's: it skips one cut in ten, and warps shorter cuts too."
+    )
     spec_aug_time_warp_factor: int = option(80, "The largest time warp in frames; under 1 is none.")
     spec_aug_freq_masks: int = option(2, "The number of frequency masks.", at_least=0)
     spec_aug_freq_width: int = option(27, "The widest frequency mask, in bins.", at_least=0)
