@@ -94,7 +94,9 @@ def evaluate(run: Run) -> int:
         label = result_label(folders.exp, search.config.method, model.path, named, others)
         if group.is_leader:
             code = _code_facts(run, model, trained)
-            label = label_for_code(folders.exp, label, code)
+            plain_label, label = label, label_for_code(folders.exp, label, code)
+            if label != plain_label:
+                logger.info(f"The results of {plain_label} are from other code, and stay.")
             refuse_foreign_results(folders.exp, parts, module.metric, label)
         for part in parts:
             group.barrier()
