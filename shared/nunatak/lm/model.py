@@ -39,7 +39,8 @@ class LanguageModel(Tables):
         self._word_ids = units.word_ids
         self.lexicon: WordTrie | None = None  # Only a model over words has one.
         if not units.over_tokens:
-            self.lexicon = WordTrie(units.word_ids, self.ngrams, tokenizer)
+            self._word_ids = {tokenizer.as_letters(w): i for w, i in units.word_ids.items()}
+            self.lexicon = WordTrie(self._word_ids, self.ngrams, tokenizer)
             return vars(self)
         self._word_ids = {WORD_START: UNSCORED, **units.word_ids}
         unknown = sum(s not in self._word_ids for s in tokenizer.symbols[len(SPECIAL_SYMBOLS) :])
@@ -78,7 +79,7 @@ class LanguageModel(Tables):
         """Return the model's units that these tokens spell, for `score_words`."""
         if self.lexicon is None:
             return [self.tokenizer.symbols[token] for token in tokens]
-        text = self.tokenizer.decode(tokens)
+        text = self.tokenizer.letters(tokens)
         if not self.lexicon.needs_breaks:
             return split_words(text)
         return [word for run in close_up(text).split() for word in self._segment(run)]

@@ -11,7 +11,7 @@ import numpy as np
 from nunatak.errors import UserError
 from nunatak.lm.arpa import Arpa
 from nunatak.text.asr_rules import Case, change_case, is_unspaced
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, WORD_START, Tokenizer
 
 # The shares of unigram probability that the tokens must be able to spell. A word model may well
 # hold numbers and foreign words; a model of the same tokens holds almost nothing else.
@@ -38,14 +38,23 @@ class Alphabet:
     """The characters that a tokenizer can write."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.characters = set("".join(tokenizer.symbols[len(SPECIAL_SYMBOLS) :]))
+        self._tokenizer, first = tokenizer, len(SPECIAL_SYMBOLS)
+        pieces = tokenizer.symbols[first:]
+        if tokenizer.splits_characters:  # Only the characters that it has learned show its case.
+            pieces = [tokenizer.decode([i]) for i, p in enumerate(pieces, first) if p[:3] != "<0x"]
+        self.characters = set("".join(pieces))
         upper = sum(c.isupper() for c in self.characters)
         lower = sum(c.islower() for c in self.characters)
         self._cases: tuple[Case, Case] = ("upper", "lower") if upper > lower else ("lower", "upper")
+        self._has_one_case = not (upper and lower)
 
     def spell(self, word: str) -> str | None:
         """Return `word` in a letter case that the tokens have, or None if there is none."""
-        return next(filter(self.characters.issuperset, self._spellings(word)), None)
+        found = next(filter(self.characters.issuperset, self._spellings(word)), None)
+        if found is None and self._tokenizer.splits_characters:
+            found = change_case(word, self._cases[0]) if self._has_one_case else word
+            return None if UNKNOWN_ID in self._tokenizer.encode(found) else found
+        return found
 
     def _spellings(self, word: str) -> Iterator[str]:
         """Yield the ways to write a word, from the nearest to the word itself."""

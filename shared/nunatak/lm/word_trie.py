@@ -42,7 +42,8 @@ class WordTrie(Tables):
 
     def __init__(self, word_ids: dict[str, int], ngrams: NgramTable, tokenizer: Tokenizer) -> None:
         self.spelling = Spelling(list(word_ids), tokenizer)
-        self.has_spaces, self.has_unspaced = tokenizer.has_words, tokenizer.has_unspaced
+        self.has_spaces = tokenizer.has_words
+        self.has_unspaced = tokenizer.has_unspaced or tokenizer.splits_characters
         # The text does not show where a word such as 天气 ends, so the search must try each place.
         self.needs_breaks = not self.has_spaces or (
             self.has_unspaced and any(len(word) > 1 and has_unspaced(word) for word in word_ids)
@@ -92,7 +93,7 @@ class WordTrie(Tables):
 
 def _parts(tokenizer: Tokenizer) -> tuple[list[str], list[tuple[int, ...]]]:
     """Return each part's text, and a row each for the tokens' second parts, third and so on."""
-    split = [split_words(tokenizer.decode([token])) for token in range(tokenizer.vocab_size)]
+    split = [split_words(tokenizer.letters([token])) for token in range(tokenizer.vocab_size)]
     later = dict.fromkeys(word for words in split for word in words[1:])
     numbers = {word: i for i, word in enumerate(later, len(split))}
     columns = ([numbers[word] for word in words[1:]] for words in split)

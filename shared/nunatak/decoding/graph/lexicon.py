@@ -124,12 +124,13 @@ def _mixed_arcs(lexicon: Lexicon, vocab_size: int, backoff_label: int) -> Iterat
     for (label, pieces), ending in zip(entries, endings, strict=True):
         inner = range(next_state, next_state + len(pieces) + len(ending) - 1)
         next_state += len(inner)
-        targets = [*inner, _OPEN if has_unspaced(pieces[-1][-1]) else _AFTER_WORD]
+        word = lexicon.words[label - 1]  # A piece such as <0xE5> does not show its script.
+        targets = [*inner, _OPEN if has_unspaced(word[-1]) else _AFTER_WORD]
         for i, piece in enumerate(pieces):
             bare, spaced = token_ids.get(piece), token_ids.get(WORD_START + piece)
             if i == 0:
                 arcs = [(_OPEN, bare), (_OPEN, spaced), (_AFTER_WORD, spaced)]
-                if has_unspaced(piece[0]):
+                if has_unspaced(word[0]):
                     arcs.append((_AFTER_WORD, bare))
             else:
                 arcs = [(inner[i - 1], bare)]
