@@ -52,9 +52,7 @@ def stage_2_outputs(work: WorkDir, options: Options) -> Iterator[Path]:
     yield work.data / "lang.json"
     last = work.lang_dir().name if is_own(work.data / "lang.json") else None
     for name in [last] if last in options.lang_dirs else options.lang_dirs:
-        yield work.data / name / "tokens.txt"
-        if name.startswith("lang_bpe"):
-            yield work.data / name / "bpe.model"
+        yield from (work.data / name / file for file in ("tokens.txt", "bpe.model", "bbpe.model"))
     yield work.data / "lm" / "lm.json"
     if options.arpa:
         yield work.data / "lm" / options.arpa

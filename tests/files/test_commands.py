@@ -129,11 +129,12 @@ def test_tokens_change_together_and_a_users_files_stay(released):
     assert "bpe.model" in names(lang_dir)
     adopt("tokens.txt")
     assert "bpe.model" not in names(lang_dir) and "words.txt" in names(lang_dir)
-    put(lang_dir / "tokens.txt")
-    before = contents(lang_dir)
-    with pytest.raises(UserError, match=r"tokens\.txt would be replaced"):
-        adopt("bpe.model")
-    assert contents(lang_dir) == before
+    for name in ("tokens.txt", "bpe.model"):
+        put(lang_dir / name)
+        before = contents(lang_dir)
+        with pytest.raises(UserError, match=f"{name} would be replaced"):
+            adopt("bpe.model")
+        assert contents(lang_dir) == before
 
 
 def test_demo_is_completed_but_an_edit_is_kept(tmp_path):
@@ -176,7 +177,8 @@ def test_export_removes_its_stale_files_but_not_its_source(released, checkpoint)
     assert {"model.safetensors", "model.onnx"} < set(names(folder))
 
 
-def test_failed_second_export_leaves_the_first_whole(released, tmp_path):
+def test_failed_second_export_leaves_the_first_whole(released, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # The limit below would cut it short.
     folder, other = released / "exp/export", unpack(ARCHIVES[1], tmp_path) / "icefall.pt"
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(

@@ -99,7 +99,8 @@ def outputs(root, checkpoint, model_outputs):
             flags = ["--checkpoint", checkpoint, "--output", f"{folder}/speech.wav"]
             flags += ["--text", "one red", "--save-mel", "true", "--max-seconds", 0.2]
             flags += ["--gate-threshold", 1, "--griffin-lim-iterations", 0]
-            run_script(recipe_of(root, "tts") / "synthesize.py", "--work-dir", "tts", *flags)
+            script = recipe_of(root, "tts") / "synthesize.py"
+            run_script(script, "--work-dir", "tts", *flags, may_say="is cut off at")
             return {"mel": np.load(f"{folder}/speech.npy")}
     with mock.patch.dict(os.environ, NUNATAK_TRUST_MODEL=OWN_MODEL):
         log_probs, attention = model_outputs(checkpoint.resolve(), *fixed_batch(checkpoint))

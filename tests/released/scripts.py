@@ -18,8 +18,8 @@ RECIPES = ("aishell/ASR", "custom/ASR", "fsdd/ASR", "librispeech/ASR", "mls/ASR"
 COMMANDS = ("run", "transcribe", "synthesize", "export", "import-icefall", "doctor")
 
 
-def run_script(script, *flags):
-    """What `python SCRIPT FLAGS` prints on both streams. It must succeed.
+def run_script(script, *flags, may_say=None):
+    """What `python SCRIPT FLAGS` prints on both streams. It must succeed, or fail with `may_say`.
 
     `script` is a file, or the name of a package, as for `python -m`.
     """
@@ -49,7 +49,9 @@ def run_script(script, *flags):
             sys.modules.update(earlier)
         stream.seek(0)
         output = stream.read()
-    assert not status, f"{' '.join(argv)}\n{output}\n{status}"
+    assert not status or (may_say and may_say in str(status)), (
+        f"{' '.join(argv)}\n{output}\n{status}"
+    )
     return output
 
 

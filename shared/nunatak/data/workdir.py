@@ -9,6 +9,7 @@ from nunatak.config import Group, flag, options_of
 from nunatak.errors import UserError
 from nunatak.files import Stamp, read_records, write_text
 from nunatak.files.draft import replacing
+from nunatak.files.ownership import refuse_foreign
 
 MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
 MIX_RECORD = "mix.jsonl"  # This file of exp/ lists the corpora that the run has mixed in.
@@ -73,6 +74,8 @@ class WorkDir:
     @staticmethod
     def save_tokens(lang_dir: Path, save: Callable[[Path], list[Path]], stamp: Stamp) -> None:
         """Replace the tokenizer's files together. The last tokenizer may have had others."""
+        # Another model that stayed beside the new tokens would be loaded with them.
+        refuse_foreign([lang_dir / "bpe.model", lang_dir / "bbpe.model"], FOREIGN_DATA_FIX)
         with replacing(lang_dir, stale=["[!.]*"], fix=FOREIGN_DATA_FIX) as draft:
             names = [path.name for path in save(draft)]
         stamp.write(lang_dir / name for name in names)
