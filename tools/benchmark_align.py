@@ -19,6 +19,7 @@ import soundfile
 import torch
 
 from nunatak.audio.io import read_audio
+from nunatak.audio.windows import file_sound
 from nunatak.config import Settings, option, parse_flags
 from nunatak.errors import report_errors
 from nunatak.files import digest
@@ -103,7 +104,7 @@ def align(
     heard = Heard.from_log_probs(stretches, aligner.speller.is_silent)
     powers = np.tile(np.resize(stored["powers"].numpy(), len(stored["log_probs"])), copies)
     matching = Matching(heard, words, aligner.speller, seconds)
-    return Alignment(matching, words, powers, seconds, len(heard) * seconds, AlignConfig())
+    return Alignment(matching, powers, len(heard) * seconds, AlignConfig())
 
 
 def share_near(times: np.ndarray, pauses: np.ndarray) -> float:
@@ -155,8 +156,10 @@ def main(options: Options) -> None:
     aligner = Aligner(options.checkpoint, Settings(ALIGNER_GROUPS))
     cache = options.cache_dir / f"{options.half}-{digest(aligner.model.path)}.pt"
     if not cache.is_file():
-        started, listener = time.process_time(), Listener(audio, aligner.search, aligner.windows)
-        stored = {"log_probs": torch.cat(list(listener.log_probs()))}
+        started = time.process_time()
+        with file_sound(str(audio)) as sound:
+            listener = Listener(sound, "mix", aligner.search, aligner.windows)
+            stored = {"log_probs": torch.cat(list(listener.log_probs()))}
         stored["powers"] = torch.from_numpy(listener.powers())
         torch.save(stored | {"seconds": time.process_time() - started}, cache)
     stored = torch.load(cache, weights_only=True)

@@ -14,7 +14,7 @@ import soundfile
 
 from nunatak.audio.decoder import AudioDecoder
 from nunatak.audio.io import AudioError, audio_info, holds_audio, read_audio, read_channels
-from nunatak.audio.windows import Windowing, array_windows, audio_files, file_windows
+from nunatak.audio.windows import Windowing, array_sound, audio_files, file_sound
 
 RATE = 16000
 VIDEO = ["-f", "lavfi", "-i", "color=size=16x16:rate=2:duration=7"]
@@ -310,7 +310,8 @@ def test_a_folder_gives_every_recording_and_names_the_rest(make, tmp_path, caplo
 def test_channels_are_averaged_unless_they_cancel(tmp_path, gains, wanted):
     channels = np.outer(sweep(1), gains)
     soundfile.write(path := tmp_path / "a.wav", channels, RATE, "FLOAT")
-    [of_file], [of_array] = file_windows(str(path), WHOLE), array_windows(channels, RATE, WHOLE)
+    with file_sound(str(path)) as sound:
+        [of_file], [of_array] = sound.windows(WHOLE), array_sound(channels, RATE).windows(WHOLE)
     for samples in (read_audio(path, RATE), of_file.samples, of_array.samples):
         assert np.allclose(samples, wanted * sweep(1), atol=1e-6)
 

@@ -1,4 +1,4 @@
-"""Aligning long recordings: the search on made-up outputs, the text reader, and the command."""
+"""Aligning long recordings: the search on made-up outputs, the output folder, and the command."""
 
 import csv
 import itertools
@@ -21,7 +21,8 @@ from nunatak.transcribe.align.alignment import Alignment
 from nunatak.transcribe.align.heard import Heard
 from nunatak.transcribe.align.pairs import find_pairs
 from nunatak.transcribe.align.spelling import Speller
-from nunatak.transcribe.align.text import as_written, read_written
+from nunatak.transcribe.align.tables import OutputFolder, Result, id_prefix
+from nunatak.transcribe.align.text import read_written
 from nunatak.transcribe.config import AlignConfig
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -63,7 +64,7 @@ def written(tmp_path, text, name="text.txt"):
 def aligned(heard, words, **options):
     found = matching.Matching(heard, words, SPELLER, FRAME)
     powers, seconds = np.ones(len(heard)), len(heard) * FRAME
-    return Alignment(found, words, powers, FRAME, seconds, AlignConfig(**options))
+    return Alignment(found, powers, seconds, AlignConfig(**options))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -91,15 +92,15 @@ def test_what_does_not_match_is_left_out_and_shifts_nothing(tmp_path, monkeypatc
     assert kept == [word for word, start in enumerate(wanted) if start >= 0]
     assert all(0 < s.end - s.start <= 4 for s in alignment.segments)
     assert all(a.end <= b.start for a, b in itertools.pairwise(alignment.segments))
-    listed = [p for p in alignment.left_out(lambda frames: "") if p.cause == "not spoken"]
+    listed = [p for p in alignment.left_out() if p.cause == "not spoken"]
     unspoken = " ".join(f"{line.capitalize()}." for line in text if line not in times)
     assert " ".join(passage.passage for passage in listed) == unspoken
 
 
 def test_a_few_words_that_agree_by_chance_are_not_kept(tmp_path):
     rng = random.Random(0)
-    first, last, said, foreign = sentences(rng, 4)
-    heard, _ = speak([first, f"{said} OF THE TOWN", last, "YES", first], rng)
+    first, last, other, foreign = sentences(rng, 4)
+    heard, _ = speak([first, f"{other} OF THE TOWN", last, "YES", first], rng)
     words = written(tmp_path, "\n".join([first, f"{foreign} of the town", last, "Yes", first]))
     lines = {words[word].line for run in aligned(heard, words).matching.runs() for word in run}
     assert lines == {1, 3, 4, 5}
@@ -131,17 +132,17 @@ def test_without_gaps_the_path_is_the_best_of_all_ctc_paths(monkeypatch, seed):
 
 
 def test_numbers_signs_and_accents_keep_the_users_spelling(tmp_path):
-    said = ["IT COST TWELVE DOLLARS AT THE CAFE IN NINETEEN TEN", "WELL KNOWN TO ALL AND SUNDRY"]
-    heard, starts = speak([*said, "今 天 天 气 很 好"], random.Random(0))
+    lines = ["IT COST TWELVE DOLLARS AT THE CAFE IN NINETEEN TEN", "WELL KNOWN TO ALL AND SUNDRY"]
+    heard, starts = speak([*lines, "今 天 天 气 很 好"], random.Random(0))
     text = "=It cost $12 at the café in 1910. “Well-known” to <all> & sundry!\n\n今天，天气很好。"
     alignment = aligned(heard, written(tmp_path, text))
-    rows = list(formats.segment_rows(alignment, "a b", tmp_path))
-    assert [(row[4], row[6]) for row in rows] == [
+    rows = list(formats.segment_rows({None: alignment}, "a b"))
+    assert [(row["text"], row["unchecked"]) for row in rows] == [
         ("=It cost $12 at the café in 1910.", 3),
-        ("“Well-known” to <all> & sundry!", 2),
+        ("“Well-known” to <all> & sundry!", 1),
         ("今天，天气很好。", 0),
     ]
-    files = formats.recording_files(alignment, "a b")
+    files = {name[-3:]: t for name, t in formats.recording_files({None: alignment}, "a b").items()}
     ctm = [line.split() for line in files["ctm"].splitlines()]
     assert [line[4] for line in ctm][2:10] == "$12 at the café in 1910 Well known".split()  # noqa: SIM905
     assert float(ctm[2][2]) == pytest.approx(starts[0][2] * FRAME) and ctm[0][0] == "a_b"
@@ -150,44 +151,132 @@ def test_numbers_signs_and_accents_keep_the_users_spelling(tmp_path):
     assert "to &lt;all&gt; &amp; sundry!" in files["vtt"] and "\n今天，天气很好。\n" in files["vtt"]
 
 
-PROSE = "He said: “It's 5 o'clock — or\nnearly.” Nobody came\n\nThe end."
-SRT = (
-    "1\n00:00:01,000 --> 00:00:02,000\n<i>He said: “It's\n5 o'clock — or nearly.”</i>\n\n"
-    "2\n00:00:03,000 --> 00:00:04,000\n{\\an8}Nobody came\n"
-    "3\n00:00:05,000 --> 00:00:06,000\nThe end.\n"
-)
-VTT = (
-    "WEBVTT - a title\n\nNOTE nobody says this\n\nSTYLE\n::cue { color: red }\n\nfirst\n"
-    "00:01.000 --> 00:02.000 align:start\n<v Ann>He <00:01.200>said: “It&#39;s 5 o'clock — or\n"
-    "nearly.” Nobody came</v>\n\nNOTE\nnor this\n\n00:05.000 --> 00:06.000\nThe end.\n"
-)
+def results(tmp_path, spoken, text):
+    """The texts of the segments, and the cause and the passage of all that is left out."""
+    heard, _ = speak(spoken, random.Random(0))
+    alignment = aligned(heard, written(tmp_path, text))
+    texts = [row["text"] for row in formats.segment_rows({None: alignment}, "a")]
+    return texts, [(each.cause, each.passage) for each in alignment.left_out()]
 
 
-@pytest.mark.parametrize("text", [PROSE, SRT, VTT])
+FIRST, LAST = "The night was dark and cold.", "Nobody came to the door."
+
+
+def said(*texts):
+    return [text.upper().rstrip(".") for text in texts]
+
+
 @pytest.mark.parametrize(
-    "save",
+    ("short", "long"),
     [
-        str.encode,
-        lambda t: t.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda t: t.encode("utf-16"),
+        *[("Mr.", "mister"), ("Mrs.", "missus"), ("Dr.", "doctor"), ("Mr", "mister")],
+        *[("Prof.", "professor"), ("Sra.", "senora"), ("Messrs.", "messieurs"), ("J.", "jay")],
+        *[("e.g.", "for example"), ("vs.", "versus"), ("etc.", "et cetera"), ("km", "kilometres")],
+        ("Lt. Col.", "lieutenant colonel"),
     ],
 )
-def test_every_form_of_a_text_gives_the_same_words(tmp_path, text, save):
-    words = written(tmp_path, save(text))
-    assert as_written(words) == " ".join(PROSE.split())
-    assert [word.text for word in words if word.ends_sentence] == ["nearly.”", "came", "end."]
+def test_an_abbreviation_ends_no_sentence(tmp_path, short, long):
+    forms = "Then we saw {} Brown at the gate.", "{} Brown was at the gate."
+    texts, spoken = ([form.format(word) for form in forms] for word in (short, long))
+    assert results(tmp_path, said(*spoken), " ".join(texts)) == (texts, [])
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_reading_loses_no_sign_of_a_line(tmp_path, seed):
-    line = "a" + "".join(random.Random(seed).choices("ab1 -—.「」，今天ก้(“…/$", k=60))
-    assert as_written(written(tmp_path, line)) == " ".join(line.split())
+def test_a_short_last_word_is_no_abbreviation(tmp_path):
+    texts = ["All of them went to Rome.", "So did I.", LAST]
+    found = results(tmp_path, said(texts[0], "you know", *texts[1:]), " ".join(texts))
+    assert found == (texts, [("not written", "YOU KNOW")])
 
 
-@pytest.mark.parametrize("text", ["", " \n\n* * *\n", "WEBVTT\n\n00:01.000 --> 00:02.000\n♪\n"])
-def test_a_text_without_words_is_refused(tmp_path, text):
-    with pytest.raises(UserError, match=r"text\.txt holds no words"):
-        written(tmp_path, text)
+@pytest.mark.parametrize("extra", ["yes", "please turn it over now"])
+@pytest.mark.parametrize(
+    "mark",
+    ["12", "3:16", "[00:00:35]", "00:00:35", "(7)", "\n12\n", "\n\n- 113 -\n\n", "\nPage 9\n"],
+)
+def test_a_number_that_nobody_reads_takes_no_speech(tmp_path, mark, extra):
+    texts, listed = results(tmp_path, said(FIRST, extra, LAST), f"{FIRST} {mark} {LAST}")
+    assert texts == [FIRST, LAST]
+    assert listed == [("not spoken", mark.strip()), ("not written", extra.upper())]
+
+
+@pytest.mark.parametrize(
+    ("text", "spoken"),
+    [
+        ("12 Nobody came to the door.", "twelve nobody came to the door"),
+        ("1984 was a long year.", "nineteen eighty four was a long year"),
+        ("12 hombres vinieron a la puerta.", "doce hombres vinieron a la puerta"),
+        ("Vinieron a la puerta en\n1910.", "vinieron a la puerta en mil novecientos diez"),
+    ],
+)
+def test_a_number_that_is_read_keeps_its_speech_and_no_other(tmp_path, text, spoken):
+    texts, listed = results(
+        tmp_path, said(FIRST, "well", spoken, "yes", LAST), f"{FIRST} {text} {LAST}"
+    )
+    assert texts == [FIRST, " ".join(text.split()), LAST]
+    assert listed == [("not written", "WELL"), ("not written", "YES")]
+
+
+@pytest.mark.parametrize(
+    "label", ["NARRATOR:", "NARRATOR:\n", "- Speaker 1:", ">>", "[Music]", "1"]
+)
+def test_what_nobody_reads_costs_no_word_beside_it(tmp_path, label):
+    cues = f"{label} {FIRST}", "MAN (off): Nobody came [door slams] to (laughs) the door."
+    srt = "".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n},900\n{t}\n\n" for n, t in enumerate(cues, 1))
+    texts, listed = results(tmp_path, said(FIRST, LAST), srt)
+    assert texts == [FIRST, LAST]
+    assert [passage for _, passage in listed] == [
+        label.strip(),
+        "MAN (off):",
+        "[door slams]",
+        "(laughs)",
+    ]
+
+
+def test_a_dialogue_is_found_on_the_channels_that_speak_it(tmp_path):
+    turns = [f"{line.capitalize()}." for line in sentences(random.Random(3), 7)]
+    words = written(tmp_path, "\n".join(turns))
+    sides = said(*turns[0:6:2]), said(*turns[1::2])
+    channels = {c: aligned(speak(sides[c], random.Random(0))[0], words) for c in (0, 1)}
+    rows = list(formats.segment_rows(channels, "call"))
+    assert [(row["channel"], row["text"]) for row in rows] == [
+        (n % 2, turns[n]) for n in (0, 2, 4, 1, 3, 5)
+    ]
+    assert len({row["id"] for row in rows}) == 6
+    assert [row["passage"] for row in formats.left_out_rows(channels)] == [turns[6]]
+    ctm = formats.recording_files(channels, "call")["call.ctm"]
+    assert {line.split()[1] for line in ctm.splitlines()} == {"1", "2"}
+
+
+def test_a_folder_keeps_the_rows_of_earlier_recordings(tmp_path):
+    out = tmp_path / "out"
+
+    def add(name, text, overwrite=False):
+        (audio := tmp_path / name).parent.mkdir(exist_ok=True)
+        audio.touch()
+        folder = OutputFolder(out, [audio], overwrite=overwrite)
+        folder.refuse_foreign_files()
+        own = folder.names[audio]
+        segment = {"id": f"{id_prefix(own)}-00000000", "text": text}
+        files, listed = {f"{own}.srt": text}, [{"cause": "not spoken", "passage": text}]
+        folder.add([Result(audio, audio.with_suffix(".txt"), files, [segment], listed)])
+        tables = ("segments.csv", ",", "text"), ("left-out.tsv", "\t", "passage")
+        segments, left_out = (
+            [row[key] for row in csv.DictReader((out / file).read_text().splitlines(), delimiter=d)]
+            for file, d, key in tables
+        )
+        assert segments == left_out
+        return segments
+
+    add("a/talk.wav", "=one")
+    assert add("a/other.wav", "two") == [" =one", "two"]
+    assert add("b/talk.wav", "three") == [" =one", "two", "three"]
+    assert add("a/talk.wav", "four") == ["two", "three", "four"]
+    assert add("b/talk.wav", "five") == ["two", "four", "five"]
+    assert sorted(path.read_text() for path in out.rglob("*.srt")) == ["five", "four", "two"]
+
+    (out / "other.srt").write_text("corrected")
+    with pytest.raises(UserError, match=r"other\.srt would be replaced"):
+        add("a/other.wav", "six")
+    assert add("a/other.wav", "six", overwrite=True) == ["four", "five", "six"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -209,7 +298,7 @@ def test_texts_are_found_by_their_recordings_names(tmp_path):
         (tmp_path / name).touch()
     paths = [tmp_path / name for name in names]
     assert find_pairs(tmp_path, None, tmp_path / "out") == dict(
-        zip(paths[:6:2], paths[1::2], strict=True)
+        zip(paths[::2], [*paths[1::2], None], strict=True)
     )
     (tmp_path / "a.vtt").touch()
     with pytest.raises(UserError, match="has several texts"):

@@ -1,9 +1,13 @@
 """Live streams against the mask that simulates them, and against icefall's texts."""
 
+import io
 import json
+import os
 import pickle
 import signal
 import subprocess
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -15,7 +19,9 @@ import nunatak
 from helpers import NUNATAK, environment, refused, run
 from nunatak.audio.fbank import SILENCE
 from nunatak.audio.io import read_audio
+from nunatak.audio.pipe import StandardInput
 from nunatak.checkpoints.file import load_checkpoint, save_checkpoint
+from nunatak.cli.transcribe import main
 from nunatak.decoding.ctc.alignment import words_of_timed
 from nunatak.decoding.hypothesis import TimedToken
 from nunatak.decoding.live import Progress
@@ -258,3 +264,117 @@ def test_the_command_takes_a_file_and_names_bad_input(causal_checkpoint, real_da
     assert [word["text"] for word in record["words"]] == ["TWO", "ONE", "SIX"]
     with (real_data / "zipformer/README.md").open("rb") as text:
         assert "--sample-rate" in refused(*live_command(causal_checkpoint), stdin=text)
+
+
+def encoded(samples, form="WAV"):
+    soundfile.write(file := io.BytesIO(), samples, 16000, format=form)
+    return file.getvalue()
+
+
+@pytest.fixture
+def piped(causal_checkpoint, monkeypatch, capfd):
+    """Run the command on a pipe. With `stop`, the pipe stays open, and that signal ends it."""
+
+    def run_on(data, *flags, stop=None):
+        reader, writer = os.pipe()
+        fetch, left = StandardInput._fetch, [len(data)]
+
+        def fetch_or_stop(source):
+            if stop and not left[0] and not source.stopped_by:
+                threading.Timer(0.01, os.kill, [os.getpid(), stop]).start()
+            left[0] -= len(more := fetch(source))
+            return more
+
+        def feed():
+            with open(writer, "wb", closefd=not stop) as file:
+                file.write(data)
+
+        threading.Thread(target=feed, daemon=True).start()
+        with open(reader) as stdin, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdin", stdin)
+            patch.setattr(StandardInput, "_fetch", fetch_or_stop)
+            try:
+                status = main(
+                    list(map(str, live_command(causal_checkpoint, *flags)[len(NUNATAK) + 1 :]))
+                )
+            except UserError as error:
+                status = str(error)
+        if stop:
+            os.close(writer)
+        return status, capfd.readouterr().out
+
+    return run_on
+
+
+@pytest.mark.parametrize(
+    ("form", "stop"), [("srt", signal.SIGTERM), ("jsonl", signal.SIGINT), ("text", signal.SIGHUP)]
+)
+def test_a_signal_on_a_stalled_pipe_writes_all_that_was_heard(piped, clips, form, stop):
+    status, text = piped(encoded(clips["digits-02"]), "--format", form, stop=stop)
+    assert status == 0 and "TWO ONE SIX" in text
+
+
+def test_a_signal_before_any_audio_ends_cleanly(piped):
+    assert piped(b"", "--format", "jsonl", stop=signal.SIGINT) == (0, "")
+
+
+@pytest.mark.parametrize("fault", ["cut", "damaged"])
+def test_a_broken_stream_writes_all_that_was_heard_and_fails(piped, clips, fault):
+    hiss = np.random.default_rng(0).normal(0, 3e-4, 32000)
+    data = encoded(np.concatenate([clips["digits-02"], hiss, clips["digits-01"]]), "FLAC")
+    at = len(encoded(np.concatenate([clips["digits-02"], hiss[:16000]]), "FLAC")) + 500
+    data = data[:at] + (bytes(300) + data[at + 300 :]) * (fault == "damaged")
+    status, text = piped(data, "--format", "ctm")
+    rows = [line.split() for line in text.splitlines()]
+    assert "cut short or damaged at" in status
+    assert [row[4] for row in rows] == ["TWO", "ONE", "SIX", *["NINE", "ZERO"] * (fault != "cut")]
+    assert fault == "cut" or float(rows[3][2]) > len(clips["digits-02"]) / 16000 + 2
+
+
+@pytest.mark.parametrize("form", ["WAV", "FLAC", "MP3"])
+def test_a_header_wins_over_the_sample_rate(piped, clips, form):
+    assert piped(encoded(clips["digits-02"], form), "--sample-rate", 8000) == (0, "TWO ONE SIX\n")
+
+
+def test_samples_that_begin_like_a_header_are_samples(piped, clips):
+    data = b"\xff\xfb" + (clips["digits-02"] * 32768).astype("<i2").tobytes()
+    assert piped(data, "--sample-rate", 16000) == (0, "TWO ONE SIX\n")
+
+
+@pytest.fixture(scope="module")
+def call(clips):
+    """Two speakers at once, as (samples, channels)."""
+    sides = clips["digits-02"], clips["digits-03"]
+    return np.stack([np.pad(x, (0, max(map(len, sides)) - len(x))) for x in sides], axis=1)
+
+
+SIDES = ["TWO ONE SIX", "FOUR ZERO THREE SEVEN"]
+
+
+def test_the_channels_of_a_call_are_transcribed_apart(causal_checkpoint, call, clips, tmp_path):
+    soundfile.write(path := tmp_path / "call.wav", call, 16000)
+    recognizer = nunatak.Recognizer(causal_checkpoint, method="ctc-decoding", **CHUNKS)
+    both, mono = recognizer.transcribe_all([path, clips["digits-02"]], 16000)
+    assert (both.text.split("\n"), mono.text) == (SIDES, SIDES[0])
+    assert both.to_text() == f"{path}#0\t{SIDES[0]}\n{path}#1\t{SIDES[1]}\n"
+    records = map(json.loads, both.to_jsonl().splitlines())
+    assert [(record["channel"], record["text"]) for record in records] == [*enumerate(SIDES)]
+    assert [line.split()[1] for line in both.to_ctm("call").splitlines()] == [*"1112222"]
+    assert f"[Channel 1]\n{SIDES[1]}\n" in both.to_srt() and "channel" not in mono.to_jsonl()
+    with pytest.raises(UserError, match="hold different speech"):
+        recognizer.stream().accept(call)
+
+    right = nunatak.Recognizer(causal_checkpoint, method="ctc-decoding", channel=1, **CHUNKS)
+    assert right.transcribe(path).to_text() == f"{path}\t{SIDES[1]}\n"
+    assert in_packets(right, call, 4000)[0].text == SIDES[1]
+    with pytest.raises(UserError, match="is mono, so --channel 1 is wrong"):
+        right.transcribe(clips["digits-02"], 16000)
+
+
+def test_the_channels_of_a_piped_call_are_transcribed_apart(piped, call):
+    data = encoded(call)
+    assert sorted(piped(data)[1].splitlines()) == [f"#0\t{SIDES[0]}", f"#1\t{SIDES[1]}"]
+    records = piped(data, "--format", "jsonl")[1].splitlines()
+    assert [json.loads(record)["text"] for record in records] == SIDES
+    assert piped(data, "--channel", 1) == (0, f"{SIDES[1]}\n")
+    assert piped(encoded(call[:, :1] * [1, -1])) == (0, f"{SIDES[0]}\n")

@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from nunatak.audio.windows import Windowing, array_windows
-from nunatak.cli.transcribe import recording_names
+from nunatak.audio.windows import Windowing, array_sound
 from nunatak.decoding.ctc.seams import find_seam
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.transcribe.names import recording_names
 from nunatak.transcribe.transcript import Transcript, Word
 
 TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, "A", "B", "▁"])
+
+
+def array_windows(array, rate, windowing):
+    return array_sound(array, rate).windows(windowing)
 
 
 def test_windows_hold_the_samples_that_their_times_say():

@@ -19,6 +19,7 @@ import av
 import numpy as np
 from av.format import Flags
 
+from nunatak.audio.channels import is_surround
 from nunatak.audio.container import CUT_SHORT, AudioError, id3_tag_size, open_container
 from nunatak.files import file_state
 
@@ -141,6 +142,7 @@ class AudioDecoder:
             raise AudioError(self.path, "the audio file is empty or unreadable")
         self.sample_rate, self.channels = first.sample_rate, first.layout.nb_channels
         self._layout = first.layout
+        self.is_surround = is_surround(first.layout, self._kind)
         assert stream.time_base
         # One step of a timestamp is so many samples.
         self._tick = float(stream.time_base * self.sample_rate)

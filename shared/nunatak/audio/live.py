@@ -15,7 +15,10 @@ _LOUDEST = 1e9  # The power of a louder sample could overflow float32.
 
 
 def packet_samples(packet: Any) -> np.ndarray:
-    """Check floats or PCM of shape (samples,) or (samples, channels), and return a mono copy."""
+    """Check floats or PCM of shape (samples,) or (samples, channels), and copy them.
+
+    The copy is (channels, samples), in float32.
+    """
     samples = as_array(packet)
     scale = sample_scale(samples.dtype)
     has_channels = samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS
@@ -32,7 +35,7 @@ def packet_samples(packet: Any) -> np.ndarray:
             "the packet holds NaN, infinite or huge samples, so it was left out. Give floats in "
             "[-1, 1]; the stream goes on with the next packet."
         )
-    return samples.mean(axis=1) if has_channels else samples
+    return samples.T if has_channels else samples[None]
 
 
 class LiveFeatures:

@@ -5,18 +5,19 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nunatak.audio.channels import Channel, ChannelComparison, take_channel
 from nunatak.audio.io import (
     AudioError,
     holds_audio,
     open_audio,
     resample,
-    to_mono,
     warn_of_other_tracks,
 )
 from nunatak.errors import UserError
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 SAMPLE_RATES = range(1000, 768_001)
 _MAX_CHANNELS = 64
 _NAMES_SHOWN = 5
+_COMPARED_SECONDS = 10  # Channels are compared in blocks of this length.
 
 
 class Window(NamedTuple):
@@ -44,6 +46,53 @@ class Windowing(NamedTuple):
     seconds: float
     step: float  # So many seconds lie between one window's start and the next one's.
     whole_seconds: float = 0  # A recording no longer than this is one window.
+
+
+class Sound(NamedTuple):
+    """An open file, or an array."""
+
+    name: str
+    read: Callable[[int, int], np.ndarray]  # (first, count) gives (channels, count), or fewer.
+    sample_rate: int
+    is_one_source: bool  # This is true of mono, and of a surround mix.
+    fault: Callable[[str], UserError]
+
+    def _finite(self, first: int, count: int) -> np.ndarray:
+        samples = self.read(first, count)
+        if not np.isfinite(samples).all():
+            raise self.fault("the audio holds NaN or infinite samples")
+        return samples
+
+    def channels(self, wanted: Channel | None) -> list[Channel]:
+        """The `wanted` channel, or else one for each source of speech, which takes a pass."""
+        if wanted is not None or self.is_one_source:
+            return ["mix" if wanted is None else wanted]
+        count, size = len(self.read(0, 1)), _COMPARED_SECONDS * self.sample_rate
+        comparison = ChannelComparison(self.sample_rate, count)
+        for first in itertools.count(0, size):
+            comparison.add(block := self._finite(first, size))
+            if block.shape[1] < size:
+                break
+        distinct = sorted(comparison.distinct())
+        # Several microphones on one source are averaged, but silence or noise is not mixed in.
+        return [*distinct] if len(distinct) > 1 or len(comparison.speaking()) == 1 else ["mix"]
+
+    def windows(self, windowing: Windowing, channel: Channel = "mix") -> Iterator[Window]:
+        rate = self.sample_rate
+        size = round(windowing.seconds * rate)
+        whole = max(size, round(windowing.whole_seconds * rate))
+        if self.read(0, whole + 1).shape[1] <= whole:
+            size = whole
+        for number in itertools.count():
+            start = number * windowing.step
+            samples = self._finite(round(start * rate), size + 1)  # One more shows if more follow.
+            if not samples.size:
+                raise self.fault("the audio is empty")
+            new_rate, is_last = windowing.sample_rate or rate, samples.shape[1] <= size
+            mono = resample(take_channel(samples[:, :size], channel, self.name), rate, new_rate)
+            yield Window(samples=mono, sample_rate=new_rate, start=start, is_last=is_last)
+            if is_last:
+                return
 
 
 def audio_files(folder: str) -> list[str]:
@@ -73,7 +122,8 @@ def audio_files(folder: str) -> list[str]:
     return sorted(found)
 
 
-def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
+@contextmanager
+def file_sound(name: str) -> Iterator[Sound]:
     path = Path(name)
     if path.is_dir():
         why = "holds no audio file" if os.access(path, os.R_OK) else "cannot be read"
@@ -84,9 +134,8 @@ def file_windows(name: str, windowing: Windowing) -> Iterator[Window]:
         if audio.sample_rate not in SAMPLE_RATES:
             raise AudioError(path, f"a sample rate of {audio.sample_rate} Hz is not plausible")
         warn_of_other_tracks(audio)
-        yield from _windows(
-            audio.read, audio.sample_rate, windowing, lambda cause: AudioError(path, cause)
-        )
+        is_one = audio.channels == 1 or audio.is_surround
+        yield Sound(name, audio.read, audio.sample_rate, is_one, partial(AudioError, path))
 
 
 def as_array(samples: Any) -> np.ndarray:
@@ -101,8 +150,8 @@ def sample_scale(dtype: np.dtype) -> float | None:
     return -1 / np.iinfo(dtype).min if dtype in (np.int16, np.int32) else None
 
 
-def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterator[Window]:
-    """Cut up floats or PCM of shape (samples,), (samples, channels) or (channels, samples)."""
+def array_sound(array: Any, rate: int | None) -> Sound:
+    """Take floats or PCM of shape (samples,), (samples, channels) or (channels, samples)."""
     if rate is None or rate not in SAMPLE_RATES:
         raise UserError(f"an array needs its rate in Hz, such as sample_rate=16000, not {rate}.")
     samples = as_array(array)
@@ -119,29 +168,7 @@ def array_windows(array: Any, rate: int | None, windowing: Windowing) -> Iterato
     def read(first: int, count: int) -> np.ndarray:
         return channels[:, first : first + count].astype(np.float32, order="C") * scale
 
-    yield from _windows(read, int(rate), windowing, lambda cause: UserError(f"an array: {cause}."))
+    def fault(cause: str) -> UserError:
+        return UserError(f"an array: {cause}.")
 
-
-def _windows(
-    read: Callable[[int, int], np.ndarray],
-    rate: int,
-    windowing: Windowing,
-    fault: Callable[[str], UserError],
-) -> Iterator[Window]:
-    """Cut up what `read(first, count)` gives: (channels, count), or fewer samples at the end."""
-    size = round(windowing.seconds * rate)
-    whole = max(size, round(windowing.whole_seconds * rate))
-    if read(0, whole + 1).shape[1] <= whole:
-        size = whole
-    for number in itertools.count():
-        start = number * windowing.step
-        samples = read(round(start * rate), size + 1)  # One more shows whether more follow.
-        if not samples.size:
-            raise fault("the audio is empty")
-        if not np.isfinite(samples).all():
-            raise fault("the audio holds NaN or infinite samples")
-        new_rate, is_last = windowing.sample_rate or rate, samples.shape[1] <= size
-        mono = resample(to_mono(samples[:, :size]), rate, new_rate)
-        yield Window(samples=mono, sample_rate=new_rate, start=start, is_last=is_last)
-        if is_last:
-            return
+    return Sound("an array", read, int(rate), len(channels) < 2, fault)

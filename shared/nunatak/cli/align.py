@@ -1,21 +1,21 @@
 """Aligns long recordings with their texts: word times, subtitles, and utterances to train on."""
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.config import Parser, Settings, flag, option
 from nunatak.errors import UserError
-from nunatak.files import as_table
 from nunatak.logs import log_to_terminal
 from nunatak.startup import heavy_imports
+from nunatak.transcribe.align.tables import LEFT_OUT_NAME, SEGMENTS_NAME, OutputFolder, Result
 from nunatak.transcribe.config import ALIGNER_GROUPS
-from nunatak.transcribe.own_files import recording_names, refuse_foreign_files, write_own_file
 
 logger = logging.getLogger(__name__)
 
-SEGMENTS_NAME, LEFT_OUT_NAME = "segments.csv", "left-out.tsv"
+_SAVING_SECONDS = 60  # The tables are rewritten at most this often, which an interruption may cost.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class AlignFiles:
     )
     audio: Path | None = option(None, "A recording, or a folder of them.")
     text: Path | None = option(
-        None, "Its text or subtitles, or a folder of them. The default is beside the audio."
+        None, "Its text, subtitles or TextGrid, or a folder of them (default: beside the audio)."
     )
     output_dir: Path | None = option(None, "Write segments.csv, times and subtitles here.")
     overwrite: bool = option(
@@ -45,48 +45,58 @@ def main(argv: Sequence[str]) -> int:
     if not (files.checkpoint and files.audio and files.output_dir):
         missing = [name for name in ("checkpoint", "audio", "output_dir") if not vars(files)[name]]
         raise UserError(f"give {' and '.join(map(flag, missing))}. See --help.")
+    return _align(files.checkpoint, files.audio, files.output_dir, settings)
+
+
+def _align(checkpoint: Path, audio: Path, output_dir: Path, settings: Settings) -> int:
     with heavy_imports():
         from nunatak.transcribe.align import formats
         from nunatak.transcribe.align.aligner import Aligner
         from nunatak.transcribe.align.pairs import find_pairs
 
-    folder, pairs = files.output_dir, find_pairs(files.audio, files.text, files.output_dir)
-    names = recording_names(list(map(str, pairs)))
-    outputs = [f"{name}.{kind}" for name in names.values() for kind in ("ctm", "srt", "vtt")]
-    if lost := {(folder / name).resolve() for name in outputs} & {
-        *map(Path.resolve, pairs.values())
-    }:
+    found = find_pairs(audio, settings[AlignFiles].text, output_dir)
+    pairs = {recording: text for recording, text in found.items() if text}
+    folder = OutputFolder(output_dir, list(pairs), overwrite=settings[AlignFiles].overwrite)
+    if lost := {*map(Path.resolve, folder.outputs())} & {*map(Path.resolve, pairs.values())}:
         raise UserError(
             f"the output would replace your text {min(lost)}. Give another --output-dir."
         )
-    if not files.overwrite:
-        refuse_foreign_files(folder, [*outputs, SEGMENTS_NAME, LEFT_OUT_NAME], "align")
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.refuse_foreign_files()
+    output_dir.mkdir(parents=True, exist_ok=True)
+    results = [Result.failed(path, None, "It has no text.") for path in found if path not in pairs]
+    if results:
+        shown = ", ".join(str(result.audio) for result in results[:5])
+        logger.warning("Recordings without a text are left out, %d in all: %s", len(results), shown)
 
-    aligner, failures = Aligner(files.checkpoint, settings), 0
-    segments: list[tuple[object, ...]] = []
-    left_out: list[tuple[object, ...]] = []
-    for audio, text in pairs.items():
-        name = names[str(audio)]
+    aligner, failures, saved_at = Aligner(checkpoint, settings), 0, time.monotonic()
+    for recording, text in pairs.items():
         try:
-            alignment, passages = aligner.align(audio, text)
+            channels = aligner.align(recording, text)
         except UserError as error:
             if len(pairs) == 1:
                 raise
             logger.error("error: %s", error)
-            left_out.append((text, "not aligned", None, None, None, str(error)))
+            results.append(Result.failed(recording, text, str(error)))
             failures += 1
             continue
-        for kind, content in formats.recording_files(alignment, name).items():
-            write_own_file(folder, f"{name}.{kind}", content)
-        segments += formats.segment_rows(alignment, name, audio)
-        left_out += [(text, *passage) for passage in passages]
-        logger.info("%s: %s; %d passages are left out.", name, alignment.summary(), len(passages))
+        name, left_out = folder.names[recording], list(formats.left_out_rows(channels))
+        own_files, segments = (
+            formats.recording_files(channels, name),
+            formats.segment_rows(channels, name),
+        )
+        results.append(Result(recording, text, own_files, list(segments), left_out))
+        summary = "; ".join(
+            f"on channel {channel}, " * (channel is not None) + alignment.summary()
+            for channel, alignment in channels.items()
+        )
+        logger.info("%s: %s; %d passages are left out.", name, summary, len(left_out))
+        if time.monotonic() - saved_at > _SAVING_SECONDS:
+            folder.add(results)
+            results, saved_at = [], time.monotonic()
     if failures < len(pairs):
-        write_own_file(folder, SEGMENTS_NAME, as_table([formats.SEGMENT_COLUMNS, *segments], ","))
-        write_own_file(folder, LEFT_OUT_NAME, as_table([formats.LEFT_OUT_COLUMNS, *left_out], "\t"))
-        print(f"The custom recipe takes {folder / SEGMENTS_NAME} as its --corpus-dir.")
-        print(f"What is left out is listed in {folder / LEFT_OUT_NAME}")
+        folder.add(results)
+        print(f"The custom recipe takes {output_dir / SEGMENTS_NAME} as its --corpus-dir.")
+        print(f"What is left out is listed in {output_dir / LEFT_OUT_NAME}")
     if failures:
         logger.error("error: %d of %d recordings were not aligned.", failures, len(pairs))
     return int(failures > 0)

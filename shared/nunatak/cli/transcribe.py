@@ -12,10 +12,17 @@ from tqdm import tqdm
 
 from nunatak.config import Parser, flag, from_values, option
 from nunatak.errors import UserError, user_message
+from nunatak.files import write_text
+from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import log_to_terminal, progress_bar
 from nunatak.startup import heavy_imports
-from nunatak.transcribe.config import PAUSE_SECONDS, RECOGNIZER_GROUPS
-from nunatak.transcribe.own_files import recording_names, refuse_foreign_files, write_own_file
+from nunatak.transcribe.config import (
+    OVERWRITE_FIX,
+    PAUSE_SECONDS,
+    RECOGNIZER_GROUPS,
+    RecognizerConfig,
+)
+from nunatak.transcribe.names import recording_names
 from nunatak.transcribe.transcript import Transcript
 
 logger = logging.getLogger(__name__)
@@ -41,7 +48,7 @@ class LiveConfig:
 
     sample_rate: int | None = option(
         None,
-        "Standard input has no header, and is 16-bit mono at this rate.",
+        "If standard input has no header, it is 16-bit mono at this rate.",
         at_least=1000,
         at_most=768_000,
     )
@@ -52,7 +59,9 @@ class LiveConfig:
 
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
-    common = "checkpoint format output_dir method lm hotwords nbest device max_duration recipe"
+    common = (
+        "checkpoint format output_dir channel method lm hotwords nbest device max_duration recipe"
+    )
     groups = (TranscribeConfig, LiveConfig, *RECOGNIZER_GROUPS)
     parser = Parser(groups, __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
@@ -63,9 +72,6 @@ def main(argv: Sequence[str]) -> int:
     if any(word.startswith("-") and not os.path.exists(word) for word in later if word.strip("-")):
         parser.read([word for word in argv if word.startswith("-") or word not in later])
     sources = [*flags.pop("audio"), *(word for word in later if word != "--")]
-    with heavy_imports():
-        from nunatak.transcribe.recognizer import Recognizer, expand
-
     config = from_values(TranscribeConfig, flags)
     if config.checkpoint is None:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-error.pt.")
@@ -77,6 +83,9 @@ def main(argv: Sequence[str]) -> int:
         return _transcribe_live(sources, config, LiveConfig(**live), options)
     if live:
         raise UserError(f"{flag(min(live))} is for standard input. Give - as AUDIO, or drop it.")
+    with heavy_imports():
+        from nunatak.transcribe.recognizer import Recognizer, expand
+
     paths = [path for source in sources for path in expand(source)]
     if config.format == "srt" and len(paths) > 1 and config.output_dir is None:
         raise UserError(
@@ -85,8 +94,8 @@ def main(argv: Sequence[str]) -> int:
     names, failures = recording_names(paths), 0
     if config.output_dir:
         if not config.overwrite:
-            outputs = [_file_name(name, config) for name in names.values()]
-            refuse_foreign_files(config.output_dir, outputs, "transcribe")
+            outputs = [config.output_dir / _file_name(name, config) for name in names.values()]
+            refuse_foreign(outputs, OVERWRITE_FIX, by="transcribe")
         config.output_dir.mkdir(parents=True, exist_ok=True)
     elif config.overwrite:
         raise UserError("--overwrite applies to the files in --output-dir. Give both, or neither.")
@@ -110,9 +119,8 @@ def main(argv: Sequence[str]) -> int:
 def _transcribe_live(
     sources: Sequence[str], config: TranscribeConfig, live: LiveConfig, options: dict[str, Any]
 ) -> int:
-    """Text is written as it comes. The other formats are written when the input ends."""
-    from nunatak.cli.transcribe_live import transcribe_standard_input
-    from nunatak.transcribe.recognizer import Recognizer
+    """Text is written as it comes. The other formats are written however the input ends."""
+    from nunatak.audio.pipe import piped_packets, standard_input
 
     idle = sorted(options.keys() & {"window", "overlap", "batch_size", "max_duration"})
     idle += [name for name in ("output_dir", "overwrite") if getattr(config, name)]
@@ -122,12 +130,27 @@ def _transcribe_live(
             f"standard input is one live stream, which takes no {what}. Leave that out."
         )
     assert config.checkpoint
-    with Recognizer(config.checkpoint, **options) as recognizer:
-        transcript = transcribe_standard_input(
-            recognizer, live.sample_rate, live.pause_seconds, shows_text=config.format == "text"
-        )
-    if config.format != "text":
-        _write(transcript, "stdin", config)
+    channel = RecognizerConfig(channel=options.pop("channel", None)).wanted_channel
+    is_text = config.format == "text"
+    with standard_input() as source:  # A signal during the imports must lose no audio either.
+        with heavy_imports():
+            from nunatak.cli.transcribe_live import transcribe_live
+            from nunatak.transcribe.recognizer import Recognizer
+
+        with Recognizer(config.checkpoint, **options) as recognizer:
+            packets = piped_packets(source, live.sample_rate)
+            transcript, fault = transcribe_live(
+                recognizer, packets, channel, live.pause_seconds, shows_text=is_text
+            )
+        if transcript and not is_text:
+            _write(transcript, "stdin", config)
+    if fault:
+        raise fault
+    if source.stopped_by and source.is_file:  # A recording ends by a signal, but a file does not.
+        logger.error("error: stopped before the end of the file on standard input.")
+        return 128 + source.stopped_by
+    if not (transcript or source.stopped_by):
+        raise UserError("standard input held no audio. Check the command that feeds it.")
     return 0
 
 
@@ -150,7 +173,8 @@ def _write(transcript: Transcript, name: str, config: TranscribeConfig) -> str |
             sys.stdout.buffer.flush()
         return None
     try:
-        write_own_file(config.output_dir, _file_name(name, config), text)
+        path = config.output_dir / _file_name(name, config)
+        write_text(path, text, by="transcribe", overwrite=config.overwrite)
     except OSError as error:
         return user_message(error)
     return None

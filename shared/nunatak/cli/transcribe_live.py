@@ -1,71 +1,120 @@
 """`nunatak transcribe -`: text as audio arrives on standard input."""
 
-import signal
+import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from nunatak.audio.pipe import piped_packets
+from nunatak.audio.channels import Channel, ChannelComparison, take_channel
+from nunatak.audio.pipe import Packet
 from nunatak.errors import UserError
 from nunatak.transcribe.recognizer import Recognizer
-from nunatak.transcribe.stream import Stream
 from nunatak.transcribe.transcript import Partial, Transcript
+
+logger = logging.getLogger(__name__)
 
 
 class _Lines:
-    """Writes the text as it settles, with a line for each utterance. Nothing is taken back."""
+    """Writes the text as it settles, with a line for each utterance. Nothing is taken back.
+
+    Among several channels, each line begins with its own, and the others wait until it ends.
+    """
 
     def __init__(self) -> None:
-        self._lines, self._written = 0, ""  # This is what the unfinished line holds.
+        self._finished: dict[Channel, int] = {}  # So many utterances of each are written.
+        self._open: Channel | None = None  # The unfinished line is this channel's.
+        self._written = ""  # This is what that line holds.
 
-    def show(self, partial: Partial) -> None:
+    def show(self, partials: Mapping[Channel, Partial]) -> None:
         added = ""
-        for utterance in partial.utterances[self._lines :]:
-            added, self._written = f"{added}{utterance.text.removeprefix(self._written)}\n", ""
-        added += partial.current.removeprefix(self._written)
-        self._lines, self._written = len(partial.utterances), partial.current
+        while (channel := self._next(partials)) is not None:
+            partial, count = partials[channel], self._finished.get(channel, 0)
+            if self._open is None and len(partials) > 1:
+                added += f"#{channel}\t"
+            if count == len(partial.utterances):
+                added += partial.current.removeprefix(self._written)
+                self._open, self._written = channel, partial.current
+                break
+            added += f"{partial.utterances[count].text.removeprefix(self._written)}\n"
+            self._finished[channel], self._open, self._written = count + 1, None, ""
         if added:
             sys.stdout.buffer.write(added.encode())
             sys.stdout.buffer.flush()
 
-
-@contextmanager
-def _interruptions() -> Iterator[list[int]]:
-    """Ctrl-C ends a recording, so it must not break into a step. A second one stops at once."""
-    seen: list[int] = []
-
-    def note(number: int, _frame: object) -> None:
-        seen.append(number)
-        signal.signal(signal.SIGINT, before)
-
-    before = signal.signal(signal.SIGINT, note)
-    try:
-        yield seen
-    finally:
-        signal.signal(signal.SIGINT, before)
+    def _next(self, partials: Mapping[Channel, Partial]) -> Channel | None:
+        if self._open is not None:
+            return self._open
+        starts = {}
+        for channel, partial in partials.items():
+            if waiting := partial.utterances[self._finished.get(channel, 0) :]:
+                starts[channel] = waiting[0].start
+            elif partial.current:
+                starts[channel] = partial.duration
+        return min(starts, key=starts.__getitem__, default=None)
 
 
-def transcribe_standard_input(
-    recognizer: Recognizer, raw_rate: int | None, pause_seconds: float, *, shows_text: bool
-) -> Transcript:
-    """Follow standard input until it ends, or until Ctrl-C."""
+class _Call:
+    """A stream for each channel, since one that has been silent so far may yet speak."""
+
+    def __init__(
+        self, recognizer: Recognizer, first: Packet, wanted: Channel | None, pause_seconds: float
+    ) -> None:
+        count, rate = len(first.samples), first.sample_rate
+        if wanted is None and (count == 1 or first.is_surround):
+            wanted = "mix"
+        channels: Iterable[Channel] = range(count) if wanted is None else [wanted]
+        self._recognizer, self._wanted = recognizer, wanted
+        self._streams = {c: recognizer.stream(rate, pause_seconds=pause_seconds) for c in channels}
+        self._comparison = ChannelComparison(rate, count) if wanted is None else None
+
+    def accept(self, packet: Packet) -> dict[Channel, Partial]:
+        """Return what was heard on the channels that are known to hold speech of their own."""
+        for channel, stream in self._streams.items():
+            stream.feed(take_channel(packet.samples, channel, "standard input"))
+        if self._comparison:
+            before = list(self._comparison.followed)
+            self._comparison.follow(packet.samples)
+            if len(before) == 1 < len(self._comparison.followed):
+                logger.info("\nThe channels differ. The text so far is channel %d's.", before[0])
+        return self._step(self._comparison.followed if self._comparison else self._streams)
+
+    def _step(self, shown: Iterable[Channel]) -> dict[Channel, Partial]:
+        heard = dict(zip(self._streams, self._recognizer.step(self._streams.values()), strict=True))
+        return {channel: heard[channel] for channel in shown}
+
+    def finish(self) -> tuple[dict[Channel, Partial], Transcript]:
+        """The last of the text to show, and the transcript."""
+        heard = {c: replace(each.finish(), path="-") for c, each in self._streams.items()}
+        shown = chosen = list(self._streams)
+        if self._comparison:
+            shown = [*(self._comparison.distinct(self._comparison.followed) or [0])]
+            chosen = [*(sorted(self._comparison.distinct()) or [0])]
+        parts = {channel: heard[channel] for channel in chosen}
+        return self._step(shown), Transcript.of_channels(parts, is_picked=self._wanted is not None)
+
+
+def transcribe_live(
+    recognizer: Recognizer,
+    packets: Iterable[Packet],
+    channel: Channel | None,
+    pause_seconds: float,
+    *,
+    shows_text: bool,
+) -> tuple[Transcript | None, Exception | None]:
+    """Return all that was heard, if any audio came, and the error at which the input broke off."""
     recognizer.stream()  # This refuses a model that cannot stream, before any audio is awaited.
-    stream: Stream | None = None
-    lines = _Lines()
+    call, lines, fault = None, _Lines(), None
     try:
-        with _interruptions() as interrupted:
-            for samples, rate in piped_packets(raw_rate):
-                stream = stream or recognizer.stream(rate, pause_seconds=pause_seconds)
-                partial = stream.accept(samples)
-                if shows_text:
-                    lines.show(partial)
-                if interrupted:
-                    break
-    finally:  # If the input breaks off, what was heard until then is still shown.
-        if stream and shows_text:
-            stream.finish()
-            lines.show(recognizer.step([stream])[0])
-    if stream is None:
-        raise UserError("standard input held no audio. Check the command that feeds it.")
-    return replace(stream.finish(), path="-")
+        for packet in packets:
+            begun = call or _Call(recognizer, packet, channel, pause_seconds)
+            partials, call = begun.accept(packet), begun
+            if shows_text:
+                lines.show(partials)
+    except (UserError, OSError) as error:
+        fault = error
+    if call is None:
+        return None, fault
+    partials, transcript = call.finish()
+    if shows_text:
+        lines.show(partials)
+    return transcript, fault

@@ -14,11 +14,12 @@ from nunatak.precision import PrecisionConfig
 # short utterances loses its way in long ones.
 WHOLE_SECONDS, WINDOW_SECONDS = 30.0, 10.0
 PAUSE_SECONDS = 1.0  # In a stream, so long a time without a token ends an utterance.
+OVERWRITE_FIX = "Give another --output-dir, or --overwrite true."
 
 
 @dataclass(frozen=True)
 class RecognizerConfig:
-    """Windows and batches."""
+    """Windows, batches and channels."""
 
     window: float | None = option(
         None,
@@ -33,8 +34,21 @@ class RecognizerConfig:
     batch_size: int | None = option(None, "The windows in a batch, in place of that.", at_least=1)
     device: Literal["auto", "cpu", "cuda"] = option("auto", "The device to compute on.")
     recipe: Path | None = option(None, "The recipe's folder, if it defines the model's classes.")
+    channel: str | None = option(
+        None,
+        "Take only this channel, counted from 0, or mix for the average. By default, channels that "
+        "hold different speech are taken apart.",
+    )
+
+    @property
+    def wanted_channel(self) -> int | Literal["mix"] | None:
+        if self.channel is None:
+            return None
+        return "mix" if self.channel == "mix" else int(self.channel)
 
     def __post_init__(self) -> None:
+        if self.channel not in (None, "mix") and not str(self.channel).isdecimal():
+            raise UserError(f"--channel is {self.channel!r}. Use a number from 0 (left), or mix.")
         if self.overlap and self.overlap > (self.window or WINDOW_SECONDS) / 2:
             raise UserError(f"--overlap {self.overlap:g} must be at most half of --window.")
 

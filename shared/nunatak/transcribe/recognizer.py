@@ -4,16 +4,17 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from nunatak.audio.channels import Channel
 from nunatak.audio.fbank import FRAMES_PER_SECOND
 from nunatak.audio.io import resample
-from nunatak.audio.windows import Window, Windowing, array_windows, audio_files, file_windows
+from nunatak.audio.windows import Window, Windowing, array_sound, audio_files, file_sound
 from nunatak.batching.plan import sorted_batches
 from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import Settings, from_keywords
@@ -47,10 +48,12 @@ _BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to
 
 @dataclass
 class _Recording:
-    """A recording on its way through."""
+    """A recording, or one of its channels, on its way through."""
 
     path: str | None
     stitcher: Stitcher
+    channel: Channel = "mix"
+    is_last_channel: bool = True
     error: str | None = None
     duration: float = 0.0
     is_read: bool = False
@@ -105,7 +108,7 @@ class Recognizer:
         """
         if not 0 < pause_seconds <= 3600:
             raise UserError(f"pause_seconds is {pause_seconds}. Use above 0, and at most 3600.")
-        return Stream(self._live, sample_rate, pause_seconds)
+        return Stream(self._live, sample_rate, pause_seconds, self._config.wanted_channel)
 
     def step(self, streams: Iterable[Stream]) -> list[Partial]:
         """Recognise in one batch what the streams were fed, and return what each has heard."""
@@ -127,6 +130,18 @@ class Recognizer:
 
         `words=False` saves the time of aligning the words.
         """
+        is_picked = self._config.channel is not None
+        parts: dict[Channel, Transcript] = {}
+        for recording in self._recordings(sources, sample_rate, words):
+            parts[recording.channel] = self._transcript(recording)
+            if recording.is_last_channel or recording.error:
+                yield Transcript.of_channels(parts, is_picked=is_picked)
+                parts = {}
+
+    def _recordings(
+        self, sources: Iterable[Audio], sample_rate: int | None, words: bool
+    ) -> Iterator[_Recording]:
+        """Yield each recording once all of it is recognised."""
         is_single = _is_path(sources) or hasattr(sources, "shape")
         chunk: list[tuple[_Recording, Window]] = []
         begun: list[_Recording] = []
@@ -143,9 +158,9 @@ class Recognizer:
                 self._recognize(chunk, words)
                 chunk, held = [], 0
                 while begun and begun[0].is_read:
-                    yield self._transcript(begun.pop(0))
+                    yield begun.pop(0)
         self._recognize(chunk, words)
-        yield from map(self._transcript, begun)
+        yield from begun
 
     def close(self) -> None:
         """End the k2 process, if there is one."""
@@ -163,23 +178,29 @@ class Recognizer:
         for source in itertools.chain.from_iterable(map(expand, sources)):
             path = source if isinstance(source, str) else None
             recording = _Recording(path, Stitcher(self._search))
-            if path is not None:
-                windows = file_windows(path, self._windowing)
-            else:
-                windows = array_windows(source, sample_rate, self._windowing)
             try:
-                for window in windows:
-                    recording.duration = window.start + len(window.samples) / window.sample_rate
-                    recording.is_read = window.is_last
-                    yield recording, self._for_batch(recording, window)
+                with (
+                    nullcontext(array_sound(source, sample_rate))
+                    if path is None
+                    else file_sound(path)
+                ) as sound:
+                    channels = sound.channels(self._config.wanted_channel)
+                    for channel in channels:
+                        is_last = channel == channels[-1]
+                        recording = _Recording(path, Stitcher(self._search), channel, is_last)
+                        for window in sound.windows(self._windowing, channel):
+                            yield recording, self._for_batch(recording, window)
             except (UserError, OSError) as error:
                 recording.error, recording.is_read = user_message(error) or str(error), True
                 yield recording, None
 
     def _for_batch(self, recording: _Recording, window: Window) -> Window | None:
         """The window at the model's rate, or None if the recording's stream has taken it."""
+        recording.duration = window.start + len(window.samples) / window.sample_rate
+        recording.is_read = window.is_last
         if self._streams_long_audio and (recording.stream or not window.is_last):
-            recording.stream = recording.stream or self.stream(window.sample_rate)
+            if recording.stream is None:
+                recording.stream = Stream(self._live, window.sample_rate, PAUSE_SECONDS, "mix")
             recording.stream.accept(window.samples)
             return None
         rate = self._model.sample_rate

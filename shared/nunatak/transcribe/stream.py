@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nunatak.audio.channels import Channel, ChannelComparison, take_channel
 from nunatak.audio.fbank import SILENCE
 from nunatak.audio.live import LiveFeatures, packet_samples
 from nunatak.decoding.config import ChunkConfig
@@ -26,8 +27,12 @@ _MOST_STEP_FRAMES = 512
 class Stream:
     """One source of live audio, from `Recognizer.stream`. Use it from one thread at a time."""
 
-    def __init__(self, engine: "LiveEngine", sample_rate: int, pause_seconds: float) -> None:
+    def __init__(
+        self, engine: "LiveEngine", sample_rate: int, pause_seconds: float, channel: Channel | None
+    ) -> None:
         model = engine.model
+        self._sample_rate, self._channel = sample_rate, channel
+        self._comparisons: dict[int, ChannelComparison] = {}  # The key is the number of channels.
         self._engine, self._features = engine, LiveFeatures(sample_rate, model.task.features)
         self._text = LiveText(model.tokenizer, model.frame_seconds, pause_seconds)
         self._caches, self._search_state = engine.initial_state, engine.search.start()
@@ -46,7 +51,24 @@ class Stream:
         """Take a packet, and leave the work to `Recognizer.step`, which batches many streams."""
         if self._features.has_ended:
             raise UserError("this stream is finished. Open another with recognizer.stream().")
-        self._features.add(packet_samples(samples))
+        channels = packet_samples(samples)
+        if not channels.size:
+            return
+        if self._channel is None and len(channels) > 1:
+            self._refuse_different_speech(channels)
+        channel = "mix" if self._channel is None else self._channel
+        self._features.add(take_channel(channels, channel, "the packet"))
+
+    def _refuse_different_speech(self, channels: np.ndarray) -> None:
+        count = len(channels)
+        if count not in self._comparisons:
+            self._comparisons[count] = ChannelComparison(self._sample_rate, count)
+        self._comparisons[count].follow(channels)
+        if len(self._comparisons[count].followed) > 1:
+            raise UserError(
+                "the stream's channels hold different speech, which their average would garble. "
+                'Feed each to a stream of its own, or give the Recognizer channel=0 or "mix".'
+            )
 
     def finish(self) -> Transcript:
         """Recognise the audio that was still waiting for a whole chunk, and return everything."""

@@ -1,7 +1,7 @@
 """Groups timed words into the cues of subtitles, and writes those as SRT or WebVTT."""
 
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from nunatak.text.words import count_unspaced_letters
@@ -53,6 +53,13 @@ def make_cues(words: Sequence[TimedText], text: str) -> Iterator[Cue]:
         yield cue
 
 
+def side_by_side(cues: Mapping[int | None, Sequence[Cue]]) -> list[Cue]:
+    """The cues of all channels in the order of time. Among several, each names its channel."""
+    label = "[Channel {}]\n" if len(cues) > 1 else ""
+    named = [cue._replace(text=label.format(c) + cue.text) for c in cues for cue in cues[c]]
+    return sorted(named, key=lambda cue: cue.start)
+
+
 def _timings(cues: Sequence[Cue], duration: float, point: str) -> Iterator[tuple[str, str]]:
     def clock(seconds: float) -> str:
         ms = round(seconds * 1000)
@@ -62,7 +69,8 @@ def _timings(cues: Sequence[Cue], duration: float, point: str) -> Iterator[tuple
 
     limits = [cue.start for cue in cues[1:]] + [duration]
     for cue, limit in zip(cues, limits, strict=False):
-        yield f"{clock(cue.start)} --> {clock(min(cue.end + _CUE_HOLD, limit))}", cue.text
+        end = max(cue.end, min(cue.end + _CUE_HOLD, limit))  # Two channels may speak at once.
+        yield f"{clock(cue.start)} --> {clock(end)}", cue.text
 
 
 def as_srt(cues: Sequence[Cue], duration: float) -> str:

@@ -1,9 +1,11 @@
 """The text of a recording, and the formats in which it is written."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-from nunatak.transcribe.subtitles import as_srt, make_cues
+from nunatak.transcribe.subtitles import as_srt, make_cues, side_by_side
 
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
@@ -56,12 +58,39 @@ class Transcript:
     nbest: tuple[str, ...] = ()  # The option `nbest` fills it, best first.
     fallback: bool = False  # True if a graph had no path somewhere, so greedy text stands there.
     error: str | None = None  # Why there is no text.
+    channel: int | None = None  # It counts from 0, and is None for the recording as a whole.
+    # Channels that hold different speech have a transcript each. `text` then has a line for each.
+    channels: tuple["Transcript", ...] = ()
+
+    @staticmethod
+    def of_channels(parts: Mapping[Any, "Transcript"], *, is_picked: bool) -> "Transcript":
+        """Join the transcripts of one recording, whose keys are channels or "mix"."""
+        for channel, part in parts.items():
+            if part.error or channel == "mix":
+                return part
+            if len(parts) == 1:
+                return replace(part, channel=channel) if is_picked else part
+        channels = tuple(replace(part, channel=channel) for channel, part in parts.items())
+        return Transcript(
+            path=channels[0].path,
+            text="\n".join(each.text for each in channels),
+            duration=channels[0].duration,
+            words=tuple(word for each in channels for word in each.words),
+            fallback=any(each.fallback for each in channels),
+            channels=channels,
+        )
 
     def to_text(self) -> str:
-        return f"{(self.path or '').translate(_ESCAPES)}\t{self.text}\n"
+        path = (self.path or "").translate(_ESCAPES)
+        if self.channels:
+            return "".join(f"{path}#{each.channel}\t{each.text}\n" for each in self.channels)
+        return f"{path}\t{self.text}\n"
 
     def to_jsonl(self) -> str:
+        if self.channels:
+            return "".join(each.to_jsonl() for each in self.channels)
         unset = {"nbest": not self.nbest, "error": self.error is None}
+        unset |= {"channel": self.channel is None, "channels": True}
         record = {name: value for name, value in asdict(self).items() if not unset.get(name)}
         # The bytes of a name that is not UTF-8 become JSON's escapes.
         return (
@@ -69,11 +98,14 @@ class Transcript:
         )
 
     def to_ctm(self, recording: str) -> str:
-        name = "_".join(recording.split())
+        if self.channels:
+            return "".join(each.to_ctm(recording) for each in self.channels)
+        name, channel = "_".join(recording.split()), (self.channel or 0) + 1  # NIST counts from 1.
         return "".join(
-            f"{name} 1 {w.start:.3f} {w.end - w.start:.3f} {w.text} {w.confidence:.3f}\n"
+            f"{name} {channel} {w.start:.3f} {w.end - w.start:.3f} {w.text} {w.confidence:.3f}\n"
             for w in self.words
         )
 
     def to_srt(self) -> str:
-        return as_srt(list(make_cues(self.words, self.text)), self.duration)
+        cues = {t.channel: list(make_cues(t.words, t.text)) for t in self.channels or [self]}
+        return as_srt(side_by_side(cues), self.duration)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
+from nunatak.audio.channels import Channel
+from nunatak.audio.windows import Sound, file_sound
 from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import Settings
 from nunatak.decoding.config import SearchConfig
@@ -13,7 +13,7 @@ from nunatak.decoding.model import load_model
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError
 from nunatak.pretrained.huggingface import local_checkpoint
-from nunatak.transcribe.align.alignment import Alignment, LeftOut
+from nunatak.transcribe.align.alignment import Alignment
 from nunatak.transcribe.align.heard import Heard, Listener
 from nunatak.transcribe.align.matching import Matching
 from nunatak.transcribe.align.spelling import Speller
@@ -42,32 +42,40 @@ class Aligner:
             Speller(self.model.tokenizer),
         )
 
-    def align(self, audio: Path, text: Path) -> tuple[Alignment, list[LeftOut]]:
-        words, seconds = read_written(text), self.model.frame_seconds
+    def align(self, audio: Path, text: Path) -> dict[int | None, Alignment]:
+        """Align the text with each channel that holds speech of its own, or else under None."""
+        words = read_written(text)
         self._check_writable(words, text)
-        listener = Listener(audio, self.search, self.windows)
-        heard = Heard.from_log_probs(listener.log_probs(), self.speller.is_silent)
-        matching = Matching(heard, words, self.speller, seconds)
-        alignment = Alignment(
-            matching, words, listener.powers(), seconds, listener.duration, self._config
-        )
-
-        def heard_text(frames: range) -> str:
-            path = heard.tokens[frames.start : frames.stop, 0]
-            return self.model.tokenizer.decode(path[np.diff(path, prepend=-1) != 0].tolist())
-
-        spoken, speech = np.count_nonzero(matching.starts >= 0), matching.is_speech.sum()
-        written = 1 - matching.is_unwritten.sum() / max(1, speech)
-        if not spoken or max(spoken / len(words), written) < _LEAST_MATCHING_SHARE:
-            sample = heard_text(range(len(heard)))[:80]
+        wanted = self.windows.wanted_channel
+        with file_sound(str(audio)) as sound:
+            found = {c: self._align_channel(sound, c, words) for c in sound.channels(wanted)}
+        if not any(alignment.spoken().any() for alignment in found.values()):
+            matching = next(iter(found.values())).matching
+            sample = matching.heard_text(range(len(matching.is_speech)))[:80]
             raise UserError(
-                f"{text} does not belong to {audio}: only {spoken} of its {len(words)} words were "
+                f"{text} does not belong to {audio}: too few of its {len(words)} words were "
                 f"found there. The model hears {repr(sample) if sample else 'no speech'}. Check "
                 "the pair, and that the model knows the language."
             )
-        return alignment, list(alignment.left_out(heard_text))
+        is_named = wanted is not None or len(found) > 1
+        return {c if is_named and c != "mix" else None: each for c, each in found.items()}
+
+    def _align_channel(
+        self, sound: Sound, channel: Channel, words: Sequence[WrittenWord]
+    ) -> Alignment:
+        listener = Listener(sound, channel, self.search, self.windows)
+        heard = Heard.from_log_probs(listener.log_probs(), self.speller.is_silent)
+        matching = Matching(heard, words, self.speller, self.model.frame_seconds)
+        alignment = Alignment(matching, listener.powers(), listener.duration, self._config)
+        written = 1 - matching.is_unwritten.sum() / max(1, matching.is_speech.sum())
+        if max(alignment.spoken().mean(), written) < _LEAST_MATCHING_SHARE:
+            for run in matching.runs():  # These have matched by chance.
+                matching.drop(run)
+            alignment.segments.clear()
+        return alignment
 
     def _check_writable(self, words: Sequence[WrittenWord], text: Path) -> None:
+        words = [word for word in words if not word.is_aside]
         foreign = [word for word in words if not self.speller.tokens(word.text)]
         if len(foreign) > (1 - _LEAST_WRITABLE_SHARE) * len(words):
             raise UserError(

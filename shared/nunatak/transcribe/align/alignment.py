@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from nunatak.audio.pauses import MARGIN, SHORT_PAUSE, cut_at_pauses
 from nunatak.transcribe.align.matching import Matching
-from nunatak.transcribe.align.text import WrittenWord, as_written
+from nunatak.transcribe.align.text import as_written
 from nunatak.transcribe.config import AlignConfig
 
 _QUIET_SECONDS = 0.1  # A cut goes into the middle of the quietest stretch of this length.
@@ -43,14 +43,12 @@ class Alignment:
     def __init__(
         self,
         matching: Matching,
-        words: Sequence[WrittenWord],
         powers: np.ndarray,
-        frame_seconds: float,
         duration: float,
         config: AlignConfig,
     ) -> None:
-        self.matching, self.words, self.duration = matching, words, duration
-        self._frame_seconds = frame_seconds
+        self.matching, self.words, self.duration = matching, matching.words, duration
+        self._frame_seconds = frame_seconds = matching.frame_seconds
         width = max(1, round(_QUIET_SECONDS / frame_seconds))
         powers = np.pad(powers, (0, max(0, len(matching.is_speech) + width - len(powers))), "edge")
         self._powers = np.convolve(powers, np.ones(width), "same")
@@ -86,7 +84,7 @@ class Alignment:
         kept = sum(len(segment.words) for segment in self.segments)
         minutes = sum(segment.end - segment.start for segment in self.segments) / 60
         return (
-            f"{len(self.segments)} segments hold {kept} of {len(self.words)} words, in "
+            f"{len(self.segments)} segments hold {kept} of {len(self.matching.written)} words, in "
             f"{minutes:.1f} of {self.duration / 60:.1f} minutes"
         )
 
@@ -146,26 +144,34 @@ class Alignment:
             frames = range(pause.start + spare, pause.stop - spare + 1)
         return self.seconds(frames[int(self._powers[frames.start : frames.stop].argmin())])
 
-    def left_out(self, heard_text: Callable[[range], str]) -> Iterator[LeftOut]:
+    def spoken(self) -> np.ndarray:
+        """Mark those of the written words that were found."""
+        is_spoken = np.zeros(len(self.matching.written), bool)
+        is_spoken[self.matching.numbers] = self.matching.starts >= 0
+        return is_spoken
+
+    def left_out(self, is_elsewhere: np.ndarray | bool = False) -> Iterator[LeftOut]:
         """The text that no segment holds, and then the speech that no text explains.
 
-        `heard_text` gives the model's own text for some frames.
+        `is_elsewhere` marks the written words that another channel accounts for.
         """
-        matching = self.matching
-        causes = np.where(matching.starts < 0, "not spoken", "no pause to cut at").astype(object)
+        matching, written = self.matching, self.matching.written
+        unspoken = np.where(is_elsewhere, "", "not spoken")
+        causes = np.where(self.spoken(), "no pause to cut at", unspoken).astype(object)
         for segment in self.segments:
-            causes[segment.words.start : segment.words.stop] = ""
+            causes[matching.numbers[segment.words]] = ""
         for cause, group in itertools.groupby(range(len(causes)), causes.__getitem__):
             if cause:
-                numbers = list(group)
-                start, end = matching.starts[numbers[0]], matching.ends[numbers[-1]]
-                yield LeftOut(
-                    cause=cause,
-                    line=self.words[numbers[0]].line,
-                    start=self.seconds(start) if start >= 0 else None,
-                    end=self.seconds(end) if start >= 0 else None,
-                    passage=as_written([self.words[number] for number in numbers]),
-                )
+                numbers, start, end = list(group), None, None
+                if cause != "not spoken":
+                    first, last = matching.numbers.searchsorted([numbers[0], numbers[-1]])
+                    start, end = map(self.seconds, (matching.starts[first], matching.ends[last]))
+                passage = as_written([written[number] for number in numbers])
+                yield LeftOut(cause, written[numbers[0]].line, start, end, passage)
+        yield from self._unwritten()
+
+    def _unwritten(self) -> Iterator[LeftOut]:
+        matching = self.matching
         frames = np.flatnonzero(matching.is_unwritten)
         words_before = matching.starts[matching.starts >= 0].searchsorted(frames)
         for stretch in np.split(frames, np.flatnonzero(np.diff(words_before)) + 1):
@@ -176,5 +182,5 @@ class Alignment:
                     line=None,
                     start=self.seconds(first),
                     end=self.seconds(end),
-                    passage=heard_text(range(first, end)),
+                    passage=matching.heard_text(range(first, end)),
                 )

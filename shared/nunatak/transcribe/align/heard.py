@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nunatak.audio.windows import Window, file_windows
+from nunatak.audio.channels import Channel
+from nunatak.audio.windows import Sound, Window
 from nunatak.decoding.labels import FLOOR
 from nunatak.decoding.search import Search
 from nunatak.errors import UserError
@@ -56,10 +57,12 @@ class Heard:
 
 
 class Listener:
-    """Runs a model over one recording, and notes the recording's length and loudness on the way."""
+    """Runs a model over one channel, and notes the recording's length and loudness on the way."""
 
-    def __init__(self, path: Path, search: Search, config: RecognizerConfig) -> None:
-        self._path, self._search, self._config = path, search, config
+    def __init__(
+        self, sound: Sound, channel: Channel, search: Search, config: RecognizerConfig
+    ) -> None:
+        self._sound, self._channel, self._search, self._config = sound, channel, search, config
         self._windowing = windowing_for(search.model, config)
         self._powers: list[np.ndarray] = []
         self.duration = 0.0  # This is in seconds.
@@ -71,9 +74,9 @@ class Listener:
     def log_probs(self) -> Iterator[Tensor]:
         """Yield the recording's frames, as stretches of (frames, vocabulary)."""
         model, config, stitcher = self._search.model, self._config, Stitcher(self._search)
-        windows = file_windows(str(self._path), self._windowing)
+        windows = self._sound.windows(self._windowing, self._channel)
         size = config.batch_size or max(1, int(config.max_duration / self._windowing.seconds))
-        with progress_bar(self._path.name, None, " s") as bar:
+        with progress_bar(Path(self._sound.name).name, None, " s") as bar:
             while batch := list(itertools.islice(windows, size)):
                 outputs = model.encode(model.batch([window.samples for window in batch]))
                 for row, window in enumerate(batch):
@@ -86,7 +89,8 @@ class Listener:
         self.duration = window.start + len(window.samples) / window.sample_rate
         if self.duration > 3600 * MAX_HOURS:
             raise UserError(
-                f"{self._path} is over the limit of {MAX_HOURS} hours. Split it, and its text too."
+                f"{self._sound.name} is over the limit of {MAX_HOURS} hours. Split it, and its "
+                "text too."
             )
         seconds = self._search.model.frame_seconds
         own = self.duration - window.start if window.is_last else self._windowing.step

@@ -10,7 +10,8 @@ from nunatak.text.words import count_unspaced_letters
 from nunatak.transcribe.align.anchors import find_anchors
 from nunatak.transcribe.align.heard import Heard
 from nunatak.transcribe.align.spelling import Speller
-from nunatak.transcribe.align.text import WrittenWord
+from nunatak.transcribe.align.text import Abbreviation, WrittenWord
+from nunatak.transcribe.align.unchecked import consecutive, place_abbreviations, place_wildcards
 from nunatak.transcribe.align.viterbi import best_path
 
 _STEP_FRAMES, _STEP_WORDS = 500, 50  # Anchors are used about this far apart.
@@ -24,14 +25,22 @@ _TELLING_SIGNS = 15
 
 
 class Matching:
-    """The frames of each written word. Each array but the last two has an entry for each word."""
+    """The frames of each written word.
+
+    `words` are the `written` ones less the asides that nobody read, and `numbers` are their places
+    among those. `sizes`, `starts`, `ends` and `costs` have an entry for each of `words`.
+    """
 
     def __init__(
         self, heard: Heard, words: Sequence[WrittenWord], speller: Speller, frame_seconds: float
     ) -> None:
-        self._heard = heard
+        self._heard, self._speller, self.frame_seconds = heard, speller, frame_seconds
+        self.written, self.words = words, list(words)
         self._tokens = [speller.tokens(word.text) for word in words]
-        self._at_sentence = np.array([True, *(word.ends_sentence for word in words)])
+        self.at_sentence = np.array([True, *(word.ends_sentence for word in words)])
+        # A gap is also cheap beside an aside, or beside what may be an abbreviation.
+        is_apart = np.array([w.is_aside or w.abbreviation > Abbreviation.SHORT for w in words])
+        self._at_edge = self.at_sentence | np.append(is_apart, False) | np.append(False, is_apart)
         self.sizes = np.array([len(tokens) for tokens in self._tokens])
         self._tokens_before = np.cumsum([0, *self.sizes.clip(1)])
         self.starts, self.ends = np.full(len(words), -1), np.full(len(words), -1)  # -1 is unspoken.
@@ -41,18 +50,43 @@ class Matching:
 
         onsets = np.flatnonzero(heard.onsets(range(len(heard))))
         anchors = find_anchors(
-            words=["".join(speller.letters[t] for t in tokens) for tokens in self._tokens],
+            words=list(map(self.letters, range(len(words)))),
             tokens=[speller.letters[token] for token in heard.best[onsets].tolist()],
         )
         points = [(word, int(onsets[token])) for word, token in anchors]
         corners = _spaced([(0, 0), *points, (len(words), len(heard))])
         for (word, frame), (next_word, next_frame) in itertools.pairwise(corners):
             self._match_stretch(range(word, next_word), range(frame, next_frame))
-        self._place_wildcards()
-        limits = _WORD_SECONDS + _SIGN_SECONDS * np.array([len(word.text) for word in words])
+        place_wildcards(self)
+        place_abbreviations(self)
+        self._remove_unspoken_asides()
+        limits = _WORD_SECONDS + _SIGN_SECONDS * np.array([len(w.text) for w in self.words])
         for word in np.flatnonzero((self.ends - self.starts) * frame_seconds > limits).tolist():
             self.drop(range(word, word + 1))
-        self._drop_chance_matches(words)
+        self._drop_chance_matches(self.words)
+
+    def is_spoken(self, word: int) -> bool:
+        return 0 <= word < len(self.starts) and self.starts[word] >= 0
+
+    def letters(self, word: int) -> str:
+        return "".join(self._speller.letters[token] for token in self._tokens[word])
+
+    def heard_text(self, frames: range) -> str:
+        """The model's own text for these frames."""
+        return self._speller.text(self._heard.tokens[frames.start : frames.stop, 0])
+
+    def heard_words(self, frames: np.ndarray) -> list[str]:
+        return self.heard_text(range(frames[0], frames[-1] + 1)).casefold().split()
+
+    def give(self, word: int, frames: np.ndarray) -> None:
+        """Let a word have the speech from the first of these frames to the last, unchecked."""
+        self.starts[word], self.ends[word] = frames[0], frames[-1] + 1
+        self.is_unwritten[frames[0] : frames[-1] + 1] = False
+        self.sizes[word] = self.costs[word] = 0
+
+    def set_sentence_end(self, word: int, ends: bool) -> None:
+        self.words[word] = self.words[word]._replace(ends_sentence=ends)
+        self.at_sentence[word + 1] = ends
 
     def drop(self, words: range) -> None:
         """Take these words for unspoken, and the speech that they were given for unwritten."""
@@ -66,7 +100,7 @@ class Matching:
         """The longest stretches of spoken words between which nothing is left out."""
         spoken = np.flatnonzero(self.starts >= 0)
         unwritten = np.flatnonzero(self.is_unwritten).searchsorted(self.starts[spoken])
-        return _consecutive(spoken, np.diff(unwritten) > 0)
+        return consecutive(spoken, np.diff(unwritten) > 0)
 
     def _match_stretch(self, words: range, frames: range) -> None:
         """A stretch that is too large for one search has no anchors, and so is mostly foreign.
@@ -108,25 +142,29 @@ class Matching:
         own, rows = slice(words.start, words.stop), slice(frames.start, frames.stop)
         if not words:
             return []
-        at_sentence = self._at_sentence[words.start : words.stop + 1]
-        path = best_path(self._heard, frames, self._tokens[own], at_sentence)
+        at_edge = self._at_edge[words.start : words.stop + 1]
+        path = best_path(self._heard, frames, self._tokens[own], at_edge)
         shift = frames.start * (path.starts >= 0)
         self.starts[own], self.ends[own] = path.starts + shift, path.ends + shift
         self.costs[own] = path.costs
         self.is_unwritten[rows] = self.is_speech[rows] & path.in_gap
         return (np.flatnonzero(path.starts >= 0) + words.start).tolist()
 
-    def _place_wildcards(self) -> None:
-        """Words without tokens took any frames. Divide the speech in those at its widest gaps."""
-        for group in _consecutive(np.flatnonzero((self.sizes == 0) & (self.starts >= 0))):
-            start = self.starts[group.start]
-            speech = start + np.flatnonzero(self.is_speech[start : self.ends[group[-1]]])
-            if len(speech) < len(group):
-                self.drop(group)
-                continue
-            gaps = np.argsort(-np.diff(speech), kind="stable")[: len(group) - 1]
-            for word, frames in zip(group, np.split(speech, np.sort(gaps) + 1), strict=True):
-                self.starts[word], self.ends[word] = frames[0], frames[-1] + 1
+    def _remove_unspoken_asides(self) -> None:
+        """They leave no gap in the speech, so the words around them stay one passage."""
+        kept: list[WrittenWord] = []
+        is_kept = (self.starts >= 0) | ~np.array([word.is_aside for word in self.words])
+        had_space = False
+        for word, stays in zip(self.words, is_kept, strict=True):
+            if stays:
+                kept.append(word._replace(follows_space=True) if had_space else word)
+            elif kept and word.ends_sentence:
+                kept[-1] = kept[-1]._replace(ends_sentence=True)
+            had_space = not stays and (had_space or word.follows_space)
+        self.words, self.numbers = kept, np.flatnonzero(is_kept)
+        self.starts, self.ends = self.starts[is_kept], self.ends[is_kept]
+        self.sizes, self.costs = self.sizes[is_kept], self.costs[is_kept]
+        self.at_sentence = np.array([True, *(word.ends_sentence for word in kept)])
 
     def _drop_chance_matches(self, words: Sequence[WrittenWord]) -> None:
         """Drop a short run amid other text and other speech, and a run's short end there."""
@@ -146,18 +184,12 @@ class Matching:
             if (is_amid and is_short(run)) or not self.sizes[run].any():
                 self.drop(run)
                 continue
-            stops = [word for word in run[1:] if self._at_sentence[word]]
+            stops = [word for word in run[1:] if self.at_sentence[word]]
             ends = [range(run.start, stops[0]), range(stops[-1], run.stop)] if stops else []
             for side, end in enumerate(ends, place):
-                is_sentence = self._at_sentence[end.start] and self._at_sentence[end.stop]
+                is_sentence = self.at_sentence[end.start] and self.at_sentence[end.stop]
                 if has_text[side] and has_speech[side] and is_short(end) and not is_sentence:
                     self.drop(end)
-
-
-def _consecutive(numbers: np.ndarray, is_break: np.ndarray | bool = False) -> list[range]:
-    """Group rising numbers into ranges. `is_break` marks further places between two of them."""
-    groups = np.split(numbers, np.flatnonzero((np.diff(numbers) > 1) | is_break) + 1)
-    return [range(group[0], group[-1] + 1) for group in groups if len(group)]
 
 
 def _spaced(points: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:

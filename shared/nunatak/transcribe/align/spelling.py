@@ -9,6 +9,7 @@ from nunatak.text.asr_rules import Case, normalize_text
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, Tokenizer
 
 _SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}⁇]")
+_BRACKET = regex.compile(r"[\p{Ps}\p{Pe}]|^<|>\p{P}*$")
 _ACCENT = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}])\p{Mn}+")
 
 
@@ -26,13 +27,20 @@ class Speller:
         )
         self._known: dict[str, tuple[int, ...]] = {}
 
+    def text(self, path: np.ndarray) -> str:
+        """The text of a CTC path, which has a token for each frame."""
+        return self._tokenizer.decode(path[np.diff(path, prepend=-1) != 0].tolist())
+
     def tokens(self, word: str) -> tuple[int, ...]:
         """The word's tokens, or none if the model cannot write it, as with most numbers."""
         if word not in self._known:
             text = normalize_text(word, self._case, "remove")
-            plain = _ACCENT.sub("", unicodedata.normalize("NFKD", text)).replace("'", "")
+            bare = normalize_text(_BRACKET.sub(" ", word), self._case, "remove")  # It is no tag.
+            plain = _ACCENT.sub("", unicodedata.normalize("NFKD", bare)).replace("'", "")
             plain = normalize_text(plain, self._case, "remove")
-            spellings = map(self._tokenizer.encode, (text, plain, plain.lower()))
-            found = next((tokens for tokens in spellings if UNKNOWN_ID not in tokens), [])
+            spellings = map(self._tokenizer.encode, (text, bare, plain, plain.lower()))
+            found = next(
+                (tokens for tokens in spellings if tokens and UNKNOWN_ID not in tokens), []
+            )
             self._known[word] = tuple(token for token in found if not self.is_silent[token])
         return self._known[word]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nunatak.text.tokenizer import BLANK_ID
 from nunatak.transcribe.align.heard import Heard
 
 _MOST_FRAME_COST = 8.0  # A model that is sure and wrong cannot cost more than this in a frame.
@@ -40,6 +41,8 @@ def _cost_table(heard: Heard, frames: range, vocabulary: np.ndarray) -> np.ndarr
     np.put_along_axis(table, columns, costs, axis=1)
     table[:, _BLANK] = heard.blank_costs[rows]
     table[:, _WILDCARD] = _WILDCARD_COST * heard.onsets(frames)
+    # This breaks a tie, so that the last frames of a neighbour's token stay with that neighbour.
+    table[:, _WILDCARD] += 0.01 * (heard.best[rows] != BLANK_ID)
     return table.clip(max=_MOST_FRAME_COST)
 
 
