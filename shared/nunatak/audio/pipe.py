@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 import re
 import select
@@ -168,15 +169,15 @@ class _Decoder:
         self.damaged_at: list[float] = []
 
     def packets(self, container: "av.container.InputContainer") -> Iterator[Packet]:
-        first, form, due = None, None, None
+        first, form, due = None, None, math.inf  # `due` is the next frame's time, once known.
         for frame in self._frames(container):
             first = first or frame
             rate, layout = first.sample_rate, first.layout
             if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
                 resampler = av.AudioResampler("fltp", layout, rate)
             blocks = [planar.to_ndarray() for planar in resampler.resample(frame)]
-            gap = 0 if due is None or frame.pts is None else frame.time - due
-            due = None if frame.pts is None else frame.time + frame.samples / frame.sample_rate
+            gap = 0 if frame.pts is None else frame.time - due
+            due = (due if frame.pts is None else frame.time) + frame.samples / frame.sample_rate
             is_flac = container.format.name == "flac"  # Its parser drops a frame that is damaged.
             if _LOST_SECONDS[0] < gap < _LOST_SECONDS[1] and (is_flac or self.damaged_at):
                 self.damaged_at.append(self.seconds)
@@ -187,8 +188,6 @@ class _Decoder:
 
     def _frames(self, container: "av.container.InputContainer") -> Iterator[av.AudioFrame]:
         stream, bad = container.streams.audio[0], 0
-        if container.format.name == "flac":  # FFmpeg would otherwise ignore its checksums.
-            stream.codec_context.options = {"err_detect": "crccheck+explode"}
         for packet in container.demux(stream):
             try:
                 frames, bad = packet.decode(), 0

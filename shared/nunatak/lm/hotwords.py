@@ -125,7 +125,8 @@ class Hotwords(Scorer):
     """
 
     def __init__(self, boosts: Mapping[str, float], tokenizer: Tokenizer) -> None:
-        letters = {c: i for i, c in enumerate(sorted(set(" ").union(*boosts)), 2)}
+        spelled = {phrase: tokenizer.as_letters(phrase) for phrase in boosts}
+        letters = {c: i for i, c in enumerate(sorted(set(" ").union(*spelled.values())), 2)}
         unspaced = [_OTHER_UNSPACED, *(i for c, i in letters.items() if has_unspaced(c))]
 
         def read(symbol: str, text: str) -> tuple[int, ...]:
@@ -137,12 +138,12 @@ class Hotwords(Scorer):
                     spelling.append(letters.get(c, _OTHER))
             return tuple(spelling)
 
-        spellings = [read(s, tokenizer.decode([i])) for i, s in enumerate(tokenizer.symbols)]
+        spellings = [read(s, tokenizer.letters([i])) for i, s in enumerate(tokenizer.symbols)]
         columns = {spelling: i for i, spelling in enumerate(dict.fromkeys(spellings))}
         tree = _PhraseTree(letters[" "], unspaced)
         for phrase, boost in boosts.items():
             reward = round(boost * len(tokenizer.encode(phrase)) * ONE)
-            written = phrase if tokenizer.has_words else "".join(phrase.split())
+            written = spelled[phrase] if tokenizer.has_words else "".join(spelled[phrase].split())
             words = "".join(w if has_unspaced(w) else f"{w} " for w in split_words(written))
             tree.add([letters[c] for c in words], reward, round(boost * ONE))
         if len(tree.children) * max(len(columns), len(letters)) > MAX_TABLE_SIZE:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from nunatak.audio.channels import Channel, ChannelComparison, take_channel
-from nunatak.audio.fbank import SILENCE
 from nunatak.audio.live import LiveFeatures, packet_samples
 from nunatak.decoding.config import ChunkConfig
 from nunatak.decoding.live import LiveSearch
@@ -130,7 +129,7 @@ class LiveEngine:
         shift, device = count * self.chunks.shift, self.model.device
         width = shift + self.chunks.lookahead
         shape = len(streams), width, self.model.task.features.width
-        features = np.full(shape, SILENCE, np.float32)
+        features = np.full(shape, self.chunks.tail_value, np.float32)
         lengths, output_lengths = [], []
         for own, stream in zip(features, streams, strict=True):
             first, frames = stream._frames_done, stream._features.frames

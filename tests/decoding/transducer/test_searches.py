@@ -99,7 +99,17 @@ def paths_of(hypotheses):
 
 CASES = [("no lm", "greedy_search", {})]
 CASES += [(setup, BEAM, {"nbest": 4, "boosted": True}) for setup in SETUPS]
+CASES += [("no lm", BEAM, {"length_norm": True})]
 LENGTHS = [70, 7, 43, 1, 70]
+
+
+def test_length_norm_ranks_by_the_score_per_token_as_icefall_does(tmp_path):
+    plain, normed = (
+        opened("no lm", tmp_path, nbest=4, length_norm=on)[0](random_outputs([9, 3, 5, 2]))
+        for on in (False, True)
+    )
+    wanted = [max(found, key=lambda each: each.score / (len(each.tokens) + 2)) for found in plain]
+    assert [found[0] for found in normed] == wanted != [found[0] for found in plain]
 
 
 @pytest.mark.parametrize(("setup", "method", "options"), CASES)

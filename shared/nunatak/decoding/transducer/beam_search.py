@@ -19,6 +19,7 @@ from nunatak.decoding.transducer.beams import AM, Beams
 from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, library, place
 from nunatak.lm.scorers import make_scorers
 from nunatak.models.layers import length_mask
+from nunatak.text.tokenizer import BLANK_ID
 
 DEFAULT_BEAM_SIZE = 4  # This is icefall's.
 # In chunks, the beam is settled this often. A token is then final after one to two such periods.
@@ -35,6 +36,7 @@ class _Beam:
     fields: Array  # (fields, beam, 1)
     paths: dict[int, list[TimedToken]]  # Each place that is not empty has one.
     frames: int = 0
+    settled_tokens: int = 0
 
 
 class TransducerBeam(TransducerSearch):
@@ -106,9 +108,12 @@ class TransducerBeam(TransducerSearch):
             moves.append(library(fields).stack(move))
         return fields, *_trace_back(place(library(fields).stack(moves), None))
 
-    def _ranked(self, scores: np.ndarray) -> Iterator[tuple[int, list[float]]]:
+    def _ranked(self, scores: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, list[float]]]:
         """Yield one beam's places from the best, each with its three scores in nats."""
-        for slot in np.argsort(-scores[:, 0], kind="stable").tolist():
+        keys = scores[:, 0]
+        if self.config.length_norm:  # icefall counts the predictor's first context as tokens.
+            keys = keys / (lengths + len(self._first_context))
+        for slot in np.argsort(-keys, kind="stable").tolist():
             if scores[slot, 1] > IMPOSSIBLE // 2:
                 yield slot, (scores[slot] / ONE).tolist()
 
@@ -125,7 +130,9 @@ class TransducerBeam(TransducerSearch):
             lists = []
             for row, final in enumerate(beams.final_scores(fields)):
                 found: dict[str, Hypothesis] = {}
-                for slot, totals in self._ranked(final):
+                for slot, totals in self._ranked(
+                    final, (tokens[:, :, row] != BLANK_ID).sum(axis=0)
+                ):
                     timed = timed_tokens(tokens[:, slot, row], scores[:, slot, row], first_frame=0)
                     hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *totals)
                     found.setdefault(hypothesis.text, hypothesis)
@@ -153,6 +160,7 @@ class TransducerBeam(TransducerSearch):
             }
             columns = zip(*paths.values(), strict=False)
             settled = [same[0] for same in takewhile(lambda each: len(set(each)) == 1, columns)]
+            state.settled_tokens += len(settled)
             state.paths = rests = {slot: path[len(settled) :] for slot, path in paths.items()}
             state.fields, state.frames = fields[:, :, row : row + 1] + 0, state.frames + length
             open_from = min(
@@ -163,7 +171,10 @@ class TransducerBeam(TransducerSearch):
 
     def endings(self, state: _Beam) -> list[Sequence[TimedToken]]:
         [final] = self._beams(self.scales).final_scores(state.fields)
-        return [state.paths[slot] for slot, _ in self._ranked(final)]
+        lengths = np.array([len(state.paths.get(slot, ())) for slot in range(len(final))])
+        return [
+            state.paths[slot] for slot, _ in self._ranked(final, state.settled_tokens + lengths)
+        ]
 
 
 def _trace_back(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        spellings = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size)]
+        spellings = [tokenizer.letters([token]) for token in range(tokenizer.vocab_size)]
         self.letters = ["".join(_SPOKEN.findall(text)).casefold() for text in spellings]
         self.is_silent = np.array([not letters for letters in self.letters])
         written = "".join(spellings[len(SPECIAL_SYMBOLS) :]).replace("ß", "")
