@@ -14,8 +14,8 @@ from nunatak.files.ownership import refuse_foreign
 MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
 MIX_RECORD = "mix.jsonl"  # This file of exp/ lists the corpora that the run has mixed in.
 FOREIGN_DATA_FIX = (
-    "Give another --work-dir, or move the files away. train.py reads icefall's data/ as it is, with "
-    "--manifest-dir and --lang-dir."
+    "Give another --work-dir, or move the files away. train.py reads icefall's data/ as it is, "
+    "with --manifest-dir and --lang-dir."
 )
 
 
