@@ -9,7 +9,7 @@ import pytest
 
 from nunatak.decoding.report import write_report
 from nunatak.decoding.results import read_recogs, record_result, result_label, result_line
-from nunatak.files import json_line, read_records
+from nunatak.files import json_line, read_records, write_text
 from nunatak.text.scoring import align, confidence_interval, write_errors, write_recogs
 
 
@@ -121,7 +121,7 @@ def test_results_that_record_no_version_are_placed_by_their_recogs(tmp_path):
     results = read_records(tmp_path / "results.jsonl")
     for result in results:
         del result["references"]
-    (tmp_path / "results.jsonl").write_text("".join(map(json_line, results)))
+    write_text(tmp_path / "results.jsonl", "".join(map(json_line, results)))
     (tmp_path / "recogs-test-lost.txt").unlink()
     decode(tmp_path, "new", set_fingerprint="1")
     assert ranked(tmp_path) == ["same", "new"]
