@@ -100,6 +100,17 @@ def test_torn_ledger_and_parallel_writers_lose_no_entry(tmp_path):
     assert all(map(is_own, paths))
 
 
+def test_jobs_that_replace_the_same_files_refuse_and_mix_nothing(tmp_path):
+    def job(number):
+        write_text(tmp_path / "report", str(number))
+        with replacing(tmp_path) as draft:
+            write_text(draft / "a", str(number)), write_text(draft / "b", str(number))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(job, range(24)))
+    assert visible(tmp_path)["a"] == visible(tmp_path)["b"]
+
+
 def test_only_our_temporary_files_are_cleared(tmp_path):
     for name in (".draft.tmp", ".epoch-1.pt.0a1b2c3d.tmp"):
         (tmp_path / name).write_text("x")
@@ -153,7 +164,7 @@ def test_interrupted_replacing_leaves_the_old_files(tmp_path, monkeypatch, numbe
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("number", range(1, 6))
-def test_killed_replacing_mixes_nothing_and_the_rerun_cleans_up(tmp_path, monkeypatch, number):
+def test_killed_replacing_mixes_nothing_and_the_rerun_restores_all(tmp_path, monkeypatch, number):
     publish(tmp_path, OLD)
     if (child := os.fork()) == 0:
         fail_at_rename(monkeypatch, number, lambda: os._exit(9))
@@ -162,6 +173,8 @@ def test_killed_replacing_mixes_nothing_and_the_rerun_cleans_up(tmp_path, monkey
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
     left = visible(tmp_path).items()
     assert left <= OLD.items() or left <= NEW.items()
+    with replacing(tmp_path):
+        assert visible(tmp_path) == OLD
     publish(tmp_path, NEW)
     assert visible(tmp_path) == NEW
     assert sorted(os.listdir(tmp_path)) == [LEDGER_NAME, "a", "sub"]

@@ -122,8 +122,13 @@ def _describes(entry: Entry, path: Path) -> bool:
 
 def is_own(path: Path, by: str = "") -> bool:
     """True if `path` is a file that nunatak wrote, as it wrote it."""
-    if not path.is_file():
+    try:
+        return path.is_file() and _is_known(path, by)
+    except FileNotFoundError:  # Another job has just moved it.
         return False
+
+
+def _is_known(path: Path, by: str) -> bool:
     if _is_internal(path) or has_signature(path, by):
         return True
     if entries := _entries(path):
@@ -135,13 +140,18 @@ def is_own(path: Path, by: str = "") -> bool:
 
 def is_foreign(path: Path, by: str = "") -> bool:
     """True if writing `path` would destroy something that is not ours. An empty file is nothing."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return path.is_symlink()
-    except NotADirectoryError:  # The write itself will say so.
-        return False
-    return not (stat.S_ISREG(status.st_mode) and (status.st_size == 0 or is_own(path, by)))
+    while True:
+        try:
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode) and (status.st_size == 0 or is_own(path, by)):
+                return False
+            now = path.stat()  # If this differs, another job has just replaced the file.
+            if (now.st_ino, now.st_ctime_ns) == (status.st_ino, status.st_ctime_ns):
+                return True
+        except FileNotFoundError:
+            return path.is_symlink()
+        except NotADirectoryError:  # The write itself will say so.
+            return False
 
 
 def refuse_foreign(paths: Iterable[Path], fix: str = DEFAULT_FIX, *, by: str = "") -> None:
