@@ -206,6 +206,7 @@ def _state(folder: Path) -> dict[str, Any]:
 
 def _converted(folder: Path, name: str) -> Path:
     """The model as a checkpoint in the user's cache. It is converted again if its files change."""
+    _architecture(folder)  # A model of another type is refused as that, whatever its files.
     unread = set(folder.glob("model*.safetensors")) - set(_weight_files(folder))
     files = {str(p.resolve()): file_state(p) for p in folder.iterdir() if p not in unread}
     cache = cache_folder("models")
