@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import sherpa_onnx
 import torch
 import transformers
@@ -146,7 +147,7 @@ def test_flags_that_do_not_fit_are_refused(work, small_whisper, flags, message):
 def test_the_encoder_alone_does_not_decode(small_whisper):
     with pytest.raises(UserError, match=r"only an encoder.*--init-from"):
         Recognizer(small_whisper)
-    (small_whisper / "model.safetensors").unlink()
+    safetensors.torch.save_file({"other": torch.zeros(1)}, small_whisper / "model.safetensors")
     with pytest.raises(UserError, match="no Whisper encoder"):
         local_checkpoint(small_whisper)
 
