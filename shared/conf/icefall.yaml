@@ -10,7 +10,9 @@ average-period: 200
 precision: fp32
 join-seconds: 0
 
+piece-model: unigram
 enable-musan: true
+spec-aug-style: lhotse
 balancers: true
 ctc-dropout: 0.1
 

@@ -18,7 +18,7 @@ _HLG_SCALE, _NBEST_SCALE = {"lm_scale": 0.6}, {"nbest_scale": 1.0}
 _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name, {}) for name in typing.get_args(Method)},
     "greedy_search": ("greedy_search", _NO_PENALTY),
-    "modified_beam_search": ("modified_beam_search", _NO_LM | _NO_PENALTY),
+    "modified_beam_search": ("modified_beam_search", _NO_LM | _NO_PENALTY | {"length_norm": True}),
     "1best": ("1best", _HLG_SCALE),
     "nbest": ("nbest", _HLG_SCALE | _NBEST_SCALE),
     "nbest-oracle": ("nbest-oracle", _HLG_SCALE | _NBEST_SCALE),
