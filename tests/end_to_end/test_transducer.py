@@ -110,7 +110,7 @@ def test_fine_tuning_keeps_a_transducer_unless_told_otherwise(causal_checkpoint,
         load_checkpoint(causal_checkpoint)["model"],
         last_checkpoint(work / "exp")["model"],
     )
-    assert len(after["transducer.output.bias"]) == 80 and "output.bias" not in after
+    assert len(after["transducer.output.bias"]) == 31 and "output.bias" not in after
     name = "transducer.project_frames.weight"
     assert 0 < (before[name] - after[name]).abs().max() < 1e-3
     assert train_here(work, *start, "--use-transducer", "false", "--exp-dir", work / "ctc") == 0

@@ -117,7 +117,7 @@ def test_fine_tuning_with_a_new_vocabulary(convert, work, source):
     flags = ["--init-from", path, "--max-steps", 2, "--freeze-layers", 1, "--lr", 1e-4]
     assert train_here(work, *flags) == 0
     before, after = load_checkpoint(path)["model"], last_checkpoint(work / "exp")["model"]
-    assert (len(before["output.bias"]), len(after["output.bias"])) == (40, 80)
+    assert (len(before["output.bias"]), len(after["output.bias"])) == (40, 31)
     frozen, trained = (f"encoder.stacks.{n}.layers.0.norm.bias" for n in (0, 3))
     assert torch.equal(before[frozen], after[frozen])
     assert 0 < (before[trained] - after[trained]).abs().max() < 1e-3
