@@ -74,6 +74,12 @@ def test_text_in_another_script_is_refused(tmp_path):
         list(read_lm_text(tmp_path / "text", str, CharTokenizer.train(["A B"])))
 
 
+def test_annotation_is_dropped_unless_the_tokens_can_write_it(tmp_path):
+    (tmp_path / "text").write_text("A [A_B] B\n")
+    for letters, words in {"A B": ["A", "B"], "A B [_]": ["A", "[A_B]", "B"]}.items():
+        assert list(read_lm_text(tmp_path / "text", str, CharTokenizer.train([letters]))) == [words]
+
+
 def test_a_wrong_official_model_gives_way_to_the_transcripts_unless_it_was_asked_for(work, mirror):
     url, folder = mirror
     (folder / "3-gram.pruned.3e-7.arpa.gz").write_bytes(gzip.compress(b"something else"))
@@ -126,7 +132,8 @@ def test_more_transcripts_than_the_limit_are_sampled_and_keep_their_stamps(
 ):
     monkeypatch.setattr("nunatak.text.sample.MAX_WORDS", 40)
     made = {path: path.stat().st_mtime_ns for path in work.glob("data/l*/*.*")}
-    run_here("train_tokenizer", "train_tokenizer", work, vocab_size=80)
+    units = WorkDir(work).remembered()["units"]
+    run_here("train_tokenizer", "train_tokenizer", work, units=units, vocab_size=80)
     run_here("prepare_lm", "prepare_lm", work)
     assert made == {path: path.stat().st_mtime_ns for path in made}
 

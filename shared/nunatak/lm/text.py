@@ -9,11 +9,12 @@ from pathlib import Path
 from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.lm.units import Alphabet
+from nunatak.text.annotations import TAG
 from nunatak.text.sample import MAX_WORDS, count_words, in_blocks
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
 from nunatak.text.words import split_words
 
-_TAG = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # Text for other toolkits holds these.
+_SPECIAL_WORD = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # Text for other toolkits holds these.
 
 
 def first_release_misread(texts: Iterable[str] | None, tokenizer: Tokenizer) -> bool:
@@ -32,7 +33,9 @@ def first_release_misread(texts: Iterable[str] | None, tokenizer: Tokenizer) -> 
 def check_text_size(path: Path) -> None:
     """Refuse a text that is over the limit. It takes seconds, as it only counts up to the limit."""
     total = 0
-    for block in in_blocks(_TAG.sub(" ", line) for _, line in read_lines(path, normalize=False)):
+    for block in in_blocks(
+        _SPECIAL_WORD.sub(" ", line) for _, line in read_lines(path, normalize=False)
+    ):
         total += count_words(block)
         if total > MAX_WORDS:
             raise _too_long(path)
@@ -58,7 +61,10 @@ def read_lm_text(
 
     total = written = 0
     for _, line in read_lines(path):
-        text = "".join(" " if is_mark(c) else c for c in normalize(_TAG.sub(" ", line)))
+        text = normalize(_SPECIAL_WORD.sub(" ", line))
+        # Without its brackets, an annotation would count as spoken words.
+        text = TAG.sub(lambda tag: " " if any(map(is_mark, tag[0])) else tag[0], text)
+        text = "".join(" " if is_mark(c) else c for c in text)
         units = split_words(text)
         spellings = [alphabet.spell(unit) for unit in units]
         total += len(units)

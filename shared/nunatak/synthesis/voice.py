@@ -63,7 +63,10 @@ class Voice:
                 f"{place}: the text is too long: {len(text):,} characters, over the limit of "
                 f"{MOST_CHARACTERS:,}. Put each sentence on a line of a --text-file."
             )
-        tokenizer, text = self.task.tokenizer, self.task.normalize(text)
+        try:
+            tokenizer, text = self.task.tokenizer, self.task.normalize(text)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
         if unknown := tokenizer.unknown_characters(text):
             self._meet_unknown(f"{place}: unknown characters, never seen in training", unknown)
             text = " ".join(text.translate(dict.fromkeys(map(ord, unknown), " ")).split())
