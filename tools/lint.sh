@@ -16,5 +16,5 @@ for recipe in egs/*/*/; do # one at a time, since their modules have the same na
   mypy "$recipe"*.py
 done
 mypy egs/librispeech/ASR/zipformer/*.py
-shellcheck -x run.sh .ci/run shared/*.sh tools/*.sh tools/*.sbatch egs/*/*/prepare.sh
+shellcheck -x run.sh .ci/run shared/*.sh tools/*.sh tools/*.sbatch tests/simulated_gpu/run egs/*/*/prepare.sh
 lint-imports
