@@ -210,11 +210,25 @@ def test_a_long_hotword_corrects_its_first_word(tmp_path, chunk_size):
     assert search(outputs)[0][0].text == phrase
 
 
-def test_greedy_search_reads_nothing_back_on_another_device(tmp_path):
-    head = opened("no lm", tmp_path, "greedy_search")[0].transducer.to("meta")
-    hidden = torch.empty(2, 5, 32, device="meta")
-    tokens, *_ = head.greedy_paths(hidden, torch.tensor([5, 3]), head.first_context(2, "meta"))
-    assert tokens.is_meta and tokens.shape == (2, 5)
+@pytest.mark.parametrize("blank_bias", [-5, 2, 4, 50])
+@torch.no_grad()
+def test_greedy_search_by_labels_equals_one_by_frames(tmp_path, blank_bias):
+    head, outputs = (
+        opened("no lm", tmp_path, "greedy_search")[0].transducer,
+        random_outputs(LENGTHS),
+    )
+    head.output.bias[0] += blank_bias
+    first = head.first_context(len(LENGTHS), torch.device("cpu"))
+    found = head.greedy_paths(outputs["hidden"], outputs.lengths, first, 0.5)
+    for row, (tokens, scores, last) in enumerate(zip(*found, strict=True)):
+        context, wanted = first[0].tolist(), torch.zeros(max(LENGTHS), 2)
+        for time, frame in enumerate(head.project_frames(outputs.slice(row)["hidden"][0])):
+            predicted = head.predict(torch.tensor([context]))[0]
+            score, token = head.next_token(frame, predicted, 0.5).max(0)
+            wanted[time] = torch.tensor([token if token > 2 else 0, score])
+            context = [*context[1:], int(token)] if token > 2 else context
+        torch.testing.assert_close(torch.stack([tokens, scores], dim=1), wanted)
+        assert last.tolist() == context
 
 
 @pytest.mark.parametrize("method", ["greedy_search", BEAM])

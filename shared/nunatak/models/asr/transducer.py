@@ -1,5 +1,7 @@
 """A transducer's stateless predictor and its joiner, with the shapes of icefall's weights."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +12,8 @@ from nunatak.models.layers import ctc_output, length_mask
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
 BEFORE_START = -1  # In the predictor's context, this is a place before the first token.
+# Greedy search scores so many frames at once. A GPU is bound by launches, and a CPU by the joiner.
+_GREEDY_WINDOW = {"cuda": 16, "cpu": 4}
 
 
 class Transducer(nn.Module):
@@ -77,18 +81,35 @@ class Transducer(nn.Module):
 
         Return each frame's token and its log-probability, both (rows, frames), and the context
         after the last frame. As in icefall, a frame has at most one token, and `<unk>` counts as a
-        blank. So does padding. A GPU is never made to wait for the host.
+        blank. So does padding.
+
+        The context changes only at a label. So each turn of the loop scores a window of frames
+        under one context, and moves each row past its first label, or past the whole window.
         """
         frames = self.project_frames(hidden.float())
-        is_real = length_mask(lengths, frames.size(1)).T
-        predicted, tokens, scores = self.predict(context), [], []
-        for frame, is_heard in zip(frames.unbind(1), is_real.to(frames.device), strict=True):
-            score, token = self.next_token(frame, predicted, blank_penalty).max(dim=-1)
-            emits = is_heard & (token != BLANK_ID) & (token != UNKNOWN_ID)
-            if not emits.is_cpu or emits.any():
-                moved = torch.cat([context[:, 1:], token[:, None]], dim=1)
-                context = moved.where(emits[:, None], context)
-                predicted = self.predict(context)
-            tokens.append(token * emits)
-            scores.append(score * is_heard)
-        return torch.stack(tokens, dim=1), torch.stack(scores, dim=1), context
+        (rows, count, dim), device = frames.shape, frames.device
+        width = _GREEDY_WINDOW["cpu" if frames.is_cpu else "cuda"]
+        ends, window = (
+            lengths.to(device, non_blocking=True)[:, None],
+            torch.arange(width, device=device),
+        )
+        # Windows reach past the end. What they write beyond a label, the next turn overwrites.
+        frames = F.pad(frames, (0, 0, 0, width))
+        tokens, scores = ends.new_zeros(rows, count + width), frames.new_zeros(rows, count + width)
+        at = torch.zeros_like(ends)  # (rows, 1): each row's next frame
+        # The host reads how much is left, and then takes the fewest turns that could finish it.
+        while left := int((ends - at).max()):
+            for _ in range(math.ceil(left / width)):
+                places = at + window
+                seen = frames.gather(1, places[:, :, None].expand(-1, -1, dim))
+                log_probs = self.next_token(seen, self.predict(context)[:, None], blank_penalty)
+                score, token = log_probs.max(dim=-1)
+                token = token * ((places < ends) & (token != UNKNOWN_ID))  # The blank's id is 0.
+                tokens.scatter_(1, places, token)
+                scores.scatter_(1, places, score)
+                emits, first = (token != BLANK_ID).max(dim=1, keepdim=True)
+                moved = torch.cat([context[:, 1:], token.gather(1, first)], dim=1)
+                context = moved.where(emits, context)
+                at = (at + (first + 1).where(emits, width)).minimum(ends)
+        scores = scores[:, :count].where(length_mask(ends[:, 0], count), 0)
+        return tokens[:, :count], scores, context
