@@ -9,6 +9,7 @@ from nunatak.models.encoders.zipformer.config import StackSizes
 from nunatak.models.encoders.zipformer.context import Context
 from nunatak.models.encoders.zipformer.parts import small_linear
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows
+from nunatak.precision import without_autocast
 
 
 def encode_distances(queries: int, keys: int, dim: int, device: torch.device) -> Tensor:
@@ -69,7 +70,8 @@ class AttentionWeights(nn.Module):
         scores = query @ key.transpose(2, 3)
         scores += _by_key(distance_query @ distance_key.permute(1, 2, 0))
         scores += context.attention_bias
-        return scores.softmax(dim=-1).to(query.dtype)
+        with without_autocast(x.device):  # The kernel sums in fp32 anyway, and needs no wide copy.
+            return scores.softmax(dim=-1)
 
 
 class SelfAttention(nn.Module):

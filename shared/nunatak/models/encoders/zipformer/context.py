@@ -15,7 +15,7 @@ from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.layers import length_mask
 
 _LONGER_THAN_ANY_INPUT = 2**30
-_HIDDEN = -1e30  # This is finite, so that a frame of padding that sees nothing gives no NaN.
+_HIDDEN = -3e4  # This is finite even in fp16, or a frame of padding that sees nothing would be NaN.
 
 
 def as_frames(limit: int) -> int:

@@ -32,7 +32,7 @@ class FeedForward(nn.Module):
 
 def _add(x: Tensor, change: Tensor, kept: Tensor | None) -> Tensor:
     """A residual connection, which leaves out the change in the rows that are not `kept`."""
-    return x + change if kept is None else torch.addcmul(x, change, kept)
+    return x + (change if kept is None else change * kept.to(change.dtype))
 
 
 class ZipformerLayer(nn.Module):

@@ -9,38 +9,45 @@ from torch import Tensor, nn
 from nunatak.models.base import divide_up
 from nunatak.models.encoders.zipformer.regularizers import Rates, keep_in_range
 from nunatak.models.layers import length_mask
+from nunatak.precision import without_autocast
 
 _SWOOSH_SLOPE = 0.08
 _MOST_LOG_SCALE = 1.5
 
 
-def _swoosh(x: Tensor, shift: float, offset: float) -> Tensor:
-    return F.softplus(x - shift).sub_(x, alpha=_SWOOSH_SLOPE).sub_(offset)
+def _swoosh(x: Tensor, shifted: Tensor, offset: float) -> Tensor:
+    # CUDA's autocast would widen softplus to fp32, and these are the model's largest tensors.
+    with without_autocast(x.device):
+        return F.softplus(shifted).sub_(x, alpha=_SWOOSH_SLOPE).sub_(offset)
 
 
 class _Swoosh(torch.autograd.Function):
-    """Keeps only its input for the backward pass, which then needs one new tensor and not three."""
+    """Keeps one tensor for the backward pass, which then takes two kernels."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shift: float, offset: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.shift = shift
-        return _swoosh(x, shift, offset)
+        ctx.save_for_backward(shifted := x - shift)
+        return _swoosh(x, shifted, offset)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (x,) = ctx.saved_tensors
-        return (x - ctx.shift).sigmoid_().sub_(_SWOOSH_SLOPE).mul_(gradient), None, None
+        # The two numbers are the default beta and threshold of F.softplus.
+        of_softplus = torch.ops.aten.softplus_backward(gradient, *ctx.saved_tensors, 1, 20)
+        return of_softplus.sub_(gradient, alpha=_SWOOSH_SLOPE), None, None
+
+
+def _apply_swoosh(x: Tensor, shift: float, offset: float) -> Tensor:
+    return _Swoosh.apply(x, shift, offset) if x.requires_grad else _swoosh(x, x - shift, offset)
 
 
 def swoosh_r(x: Tensor) -> Tensor:
     """log(1 + exp(x - 1)) - 0.08 x - 0.313261687, which passes through the origin."""
-    return (_Swoosh.apply if x.requires_grad else _swoosh)(x, 1.0, 0.313261687)
+    return _apply_swoosh(x, 1.0, 0.313261687)
 
 
 def swoosh_l(x: Tensor) -> Tensor:
     """log(1 + exp(x - 4)) - 0.08 x - 0.035, for units that are off most of the time."""
-    return (_Swoosh.apply if x.requires_grad else _swoosh)(x, 4.0, 0.035)
+    return _apply_swoosh(x, 4.0, 0.035)
 
 
 def small_linear(inputs: int, outputs: int, scale: float, *, bias: bool = True) -> nn.Linear:
