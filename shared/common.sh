@@ -47,6 +47,13 @@ install_requirements() {
   echo "$wanted" >"$venv/.installed-$file"
 }
 
+# `asks_early_help WORD...` is true for --help before the first install, which help must not start.
+asks_early_help() {
+  [[ " $* " == *" --help "* || " $* " == *" -h "* ]] &&
+    [[ -z ${NUNATAK_PYTHON:-} && ! -f $NUNATAK_ROOT/.venv/.installed-requirements.txt ]] &&
+    ! has_nunatak python3
+}
+
 # Sets NUNATAK_PYTHON to the active environment's Python if that has nunatak, or else to the one in
 # the checkout's .venv.
 find_python() {

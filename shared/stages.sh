@@ -25,6 +25,10 @@ option() {
 
 data_module_options() {
   local described name kind default help
+  if asks_early_help "${command_line[@]}"; then
+    option_help+=("  The data module's own flags are listed here once nunatak is installed.")
+    return
+  fi
   find_python
   described=$("$NUNATAK_PYTHON" -P -m nunatak.recipe.prepare_step "$recipe_dir")
   while IFS=$'\x1f' read -r name kind default help && [[ -n $name ]]; do
