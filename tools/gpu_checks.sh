@@ -4,17 +4,19 @@
 #   tools/gpu_checks.sh --out DIR [--corpus-dir LibriSpeech] [--icefall-dir DIR] [PART...]
 #
 #   tests    tests/gpu
-#   trial    each fast path's verdict and speed, and the kernels against torch's
+#   mini     Mini LibriSpeech with conf/mini.yaml, and its greedy WER
 #   speed    `large` at --max-duration 200 and 1000, against icefall if its checkout is given
 #   medium   the same for the `medium` Zipformer
+#   decode   tools/benchmark_decode.py on mini's model, with WER on speakers held out of tuning
+#   nodes    two ranks under real NCCL, which takes them for two hosts although they share a GPU
+#   trial    each fast path's verdict and speed, and the kernels against torch's
 #   rnnt     `medium`'s step and greedy search with a transducer, against those with CTC
 #   input    data wait with stored and on-the-fly features, --max-duration auto, and a trace
 #   seeds    dev loss of the fast path, beside that of three plain seeds
-#   mini     Mini LibriSpeech with conf/mini.yaml, and its greedy WER
-#   decode   tools/benchmark_decode.py on mini's model, with WER on speakers held out of tuning
 #   tts      the text-to-speech demo
 #
-# The default is all parts. Each writes DIR/PART.log, and is stopped before 10 minutes are over.
+# The default is all parts, in this order of importance. Each writes DIR/PART.log, and is stopped
+# before 10 minutes are over. On a machine with no network, see tools/pack_offline.sh.
 # Those that need LibriSpeech prepare it once, from --corpus-dir or else by downloading.
 
 # shellcheck disable=SC2329  # Parts are called by their names.
@@ -23,7 +25,7 @@ set -euo pipefail
 . "$(dirname "$0")/../shared/common.sh"
 
 PART_SECONDS=580
-ALL_PARTS=(tests trial speed medium rnnt input seeds mini decode tts)
+ALL_PARTS=(tests mini speed medium decode nodes trial rnnt input seeds tts)
 PLAIN=(--compile false --cuda-graphs false --overlap-copies false --kernels false)
 
 python() { "$NUNATAK_PYTHON" "$@"; }
@@ -41,12 +43,13 @@ prepare() {
 
 part_tests() {
   cd "$NUNATAK_ROOT"
-  python -m pytest -q -p no:cacheprovider tests/gpu
+  python -m pytest -q -p no:cacheprovider --numprocesses 6 tests/gpu
 }
 
 part_trial() {
   python -m nunatak doctor --speed
   python "$NUNATAK_ROOT/tools/benchmark_kernels.py"
+  python "$NUNATAK_ROOT/tools/benchmark_operators.py" --configs large,medium
 }
 
 time_config() {
@@ -105,6 +108,34 @@ part_decode() {
     --untrained large
 }
 
+part_nodes() {
+  local rank ranks=()
+  prepare
+  for rank in 0 1; do
+    RANK=$rank WORLD_SIZE=2 LOCAL_RANK=0 NCCL_HOSTID=node-$rank NCCL_SOCKET_IFNAME=lo \
+      train --exp-dir "$out/nodes" --max-steps 60 --compile false --if-changed restart &
+    ranks+=("$!")
+  done
+  for rank in "${ranks[@]}"; do wait "$rank"; done
+}
+
+# Installs what tools/pack_offline.sh has packed, beside the packages of this machine's Python.
+unpack() {
+  local pack=$NUNATAK_ROOT/.pack unpacked=$NUNATAK_ROOT/.venv-offline wheel
+  export NUNATAK_PYTHON=${NUNATAK_PYTHON:-$(command -v python3)}
+  export PYTHONPATH=$unpacked${PYTHONPATH:+:$PYTHONPATH}
+  for wheel in "$pack"/*/*.whl; do
+    if [[ -f $wheel && ! -f $unpacked/${wheel##*/}.done ]]; then
+      python -m zipfile --extract "$wheel" "$unpacked" && touch "$unpacked/${wheel##*/}.done"
+    fi
+  done
+  if [[ -d $pack/speech ]]; then python "$pack/speech/unpack.py" "$unpacked" librispeech; fi
+  if [[ -z $corpus_dir && -d $unpacked/LibriSpeech ]]; then
+    given+=(--corpus-dir "$unpacked/LibriSpeech")
+  fi
+  if [[ -z $icefall_dir && -d $pack/icefall ]]; then given+=(--icefall-dir "$pack/icefall"); fi
+}
+
 part_tts() {
   time "$NUNATAK_ROOT/run.sh" --recipe ljspeech --demo true --work-dir "$out/ljspeech"
 }
@@ -136,6 +167,7 @@ if $is_inner; then
   exit
 fi
 
+if [[ -d $NUNATAK_ROOT/.pack ]]; then unpack; fi
 find_python
 python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
   die "torch sees no GPU. Run \`nunatak doctor\`."
