@@ -1,15 +1,10 @@
 """For testing fast paths against the plain step, on the CPU and on a GPU."""
 
-import functools
-import time
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-import faults
 from nunatak.batching.batch import Example, collate
 from nunatak.batching.plan import Shape
 from nunatak.dist import Placement
@@ -19,11 +14,8 @@ from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-from nunatak.training import memory
 from nunatak.training.speed import choice
-from nunatak.training.speed import cuda_graphs as graphs
 from nunatak.training.speed.paths import COMPILE, GRAPHS, FastPaths
-from nunatak.training.speed.trial import Verdict
 from nunatak.training.stepper import Stepper
 from small_models import make_asr_task
 
@@ -62,6 +54,7 @@ def make_stepper(
     compile=False,
     kernels=(),
     optimizer="sgd",
+    batches=None,
 ):
     """A stepper that takes the paths with no trial. A graph brings the loss's kernel with it.
 
@@ -77,7 +70,7 @@ def make_stepper(
         paths=FastPaths(taken=tuple(taken)),
         grad_clip=5,
     )
-    stepper.speed_up(make_batch(shape, 0, tokens=9) for shape in SHAPES)
+    stepper.speed_up(batches or [make_batch(shape, 0, tokens=9) for shape in SHAPES])
     return stepper
 
 
@@ -97,75 +90,17 @@ def take_steps(task, steps, lr=0.05, **options):
     return results
 
 
-class _Tape(TorchDispatchMode):
-    """As a CUDA graph does, it repeats the same kernels on the same memory, and runs no Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, kernel, _types, arguments=(), options=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(kernel.tags):
-            raise RuntimeError(f"a capture cannot read a tensor on the host, as {kernel} does")
-        result = kernel(*arguments, **(options or {}))
-        if not (kernel.is_view or torch.Tag.inplace_view in kernel.tags):
-            call = (arguments, options or {}, result)
-            self.calls.append((kernel, *tree_map_only(torch.Tensor, lambda x: x.data, call)))
-        return result
-
-    def replay(self):
-        with torch.autocast("cpu", enabled=False):
-            for kernel, arguments, options, result in self.calls:
-                new = kernel(*arguments, **options)
-                for place, values in zip(tree_leaves(result), tree_leaves(new), strict=True):
-                    if isinstance(place, torch.Tensor) and place.data_ptr() != values.data_ptr():
-                        place.copy_(values)
+def assert_near(steps, plain_steps, share):
+    """Kernels differ in how they round, so the gradient is compared as a whole."""
+    for step, plain in zip(steps, plain_steps, strict=True):
+        torch.testing.assert_close(step["figures"], plain["figures"], rtol=share, atol=0)
+        names = sorted(plain.keys() - {"figures"})
+        got, wanted = (torch.cat([s[name].flatten() for name in names]) for s in (step, plain))
+        assert (got - wanted).norm() < share * wanted.norm()
 
 
-class TapeRecorder:
-    def __init__(self, log=None):
-        self.replays, self._log = 0, log
-
-    def __call__(self, works):
-        return [self._record(work) for work in works]
-
-    def _record(self, work):
-        with _Tape() as tape:
-            work()
-        return functools.partial(self._replay, tape)
-
-    def _replay(self, tape):
-        tape.replay()
-        self.replays += 1
-        if self._log:
-            self._log.write_text(str(self.replays))
-
-
-class NoTrial:
-    """Passes every path at once, for tests of the paths themselves. test_trial.py has the rest."""
-
-    def __init__(self, *_):
-        pass
-
-    def judge(self, paths, **_):
-        return Verdict(speed=1.0)
-
-
-def _use_tapes(log, delay):
-    choice.Verdicts = NoTrial
-    graphs.recorder_for = lambda _: lambda works: time.sleep(delay) or TapeRecorder(log)(works)
-
-
-def with_tapes(log, delay):
-    return functools.partial(_use_tapes, log, delay)
-
-
-def _limit_memory(*others):
-    memory.fails_cleanly, memory.FEWEST_STEPS = lambda _: True, 1
-    for fault in others:
-        fault()
-
-
-def with_memory(frames, *others):
-    """A device that refuses larger batches, as a GPU does."""
-    return functools.partial(_limit_memory, faults.small_memory(frames), *others)
+def count_replays():
+    """Return a list that grows with each replay of a graph, for the rest of the process."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
+    return replays

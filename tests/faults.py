@@ -10,8 +10,11 @@ from pathlib import Path
 
 import torch
 
+import simulated_gpu
 from nunatak.batching.dataset import SpeechDataset
 from nunatak.tasks.asr import AsrTask
+from nunatak.training import memory
+from nunatak.training.speed import choice
 from nunatak.training.stepper import Stepper
 
 
@@ -75,6 +78,28 @@ def variable(name, value):
 
 
 @fault
+def together(*faults):
+    for each in faults:
+        each()
+
+
+@fault
+def on_simulated_gpu(card=None):
+    simulated_gpu.install(**card or {})
+
+
+@fault
+def no_trial(paths):
+    """These paths are taken unchecked, and --max-duration auto may give a whole epoch a batch."""
+    choice._try_paths, memory.FEWEST_STEPS = lambda *_: paths, 1
+
+
+@fault
+def slow_warm_up(seconds):
+    _before(Stepper, "_capture", lambda *_: time.sleep(seconds))
+
+
+@fault
 def short_default_timeout():
     """A process group that is given no timeout then waits for 2 s, and not for 30 minutes."""
     torch.distributed.distributed_c10d.default_pg_timeout = timedelta(seconds=2)
@@ -107,6 +132,15 @@ def small_memory(frames, from_step=0):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     _before(AsrTask, "forward", allocate)
+
+
+@fault
+def no_memory_to_validate():
+    def allocate(_, task, _batch):
+        if task.step:  # The check at the start passes.
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    _before(AsrTask, "evaluate", allocate)
 
 
 @fault

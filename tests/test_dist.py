@@ -62,15 +62,19 @@ def test_more_ranks_than_gpus(monkeypatch):
     assert dist.pick_device(dist.Placement(local_rank=2), "cpu").type == "cpu"
 
 
-@pytest.mark.parametrize(("capability", "uses_bf16"), [((9, 0), True), ((7, 0), False)])
-def test_gpu_gets_the_tuned_path_by_default(monkeypatch, capability, uses_bf16):
+@pytest.mark.parametrize(
+    ("capability", "training", "decoding"),
+    [((9, 0), "bf16", "bf16"), ((7, 5), "fp16", "fp32"), ((6, 1), "fp32", "fp32")],
+)
+def test_gpu_gets_the_tuned_path_by_default(monkeypatch, capability, training, decoding):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    gpu = torch.device("cuda", 0)
+    gpu, cpu, auto = torch.device("cuda", 0), torch.device("cpu"), PrecisionConfig()
     for precision, is_tuned in (("auto", True), ("fp32", False)):
         PrecisionConfig(precision).tune(gpu, few_shapes=is_tuned)
         assert torch.backends.cudnn.benchmark == torch.backends.cuda.matmul.allow_tf32 == is_tuned
-    assert PrecisionConfig().uses_bf16(gpu) == uses_bf16
-    assert not PrecisionConfig().uses_bf16(torch.device("cpu"))
+        assert torch.backends.cuda.cudnn_sdp_enabled() == is_tuned
+    assert (auto.for_training(gpu).format_on(gpu), auto.format_on(gpu)) == (training, decoding)
+    assert auto.for_training(cpu).format_on(cpu) == "fp32"
 
 
 def test_low_open_file_limit_is_raised():

@@ -201,7 +201,7 @@ def main() -> None:
     benchmark = Benchmark(options, settings[LoaderConfig])
     device, threads = benchmark.device, torch.get_num_threads()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    precision = "bf16" if PrecisionConfig().uses_bf16(device) else "fp32"
+    precision = PrecisionConfig().format_on(device)
     print(f"{name}, {precision}, {threads} threads, torch {torch.__version__}")
     is_same = "batches" not in options.checks or benchmark.batches()
     if "speed" in options.checks:

@@ -94,7 +94,7 @@ class Options:
 
 class Contender(Protocol):
     model: torch.nn.Module
-    uses_bf16: bool
+    number_format: str
 
     def step(self, step: StepBatches) -> Tensor:
         """Train, and return figures that are finite if all went well."""
@@ -107,7 +107,7 @@ class Ours:
         task, data = trainer.task, trainer.data
         self.model: torch.nn.Module = task
         self._device, precision = run.group.device, run[PrecisionConfig]
-        self.uses_bf16 = precision.uses_bf16(self._device)
+        self.number_format = precision.for_training(self._device).format_on(self._device)
         paths = choose_paths(run, task, data)
         if OVERLAP in paths.taken:
             data.overlap_copies()
@@ -143,7 +143,7 @@ def _clock(device: torch.device) -> float:
 def _peak_flops(device: torch.device) -> float:
     """The best that a large matrix product reaches: in bf16 on a GPU that has it, else in fp32."""
     size = 8192 if device.type == "cuda" else 1536
-    kind = torch.bfloat16 if PrecisionConfig().uses_bf16(device) else torch.float32
+    kind = torch.bfloat16 if PrecisionConfig().format_on(device) == "bf16" else torch.float32
     matrix, times = torch.randn(size, size, device=device, dtype=kind), []
     for _ in range(8):
         started = _clock(device)
@@ -207,7 +207,7 @@ def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any
     flops = _flops_per_audio_second(contender.forward, step.batches[0]) * audio / elapsed
     return {
         "name": name,
-        "precision": "bf16" if contender.uses_bf16 else "fp32",
+        "precision": contender.number_format,
         "parameters_m": sum(p.numel() for p in contender.model.parameters()) / 1e6,
         "audio_s": audio,
         "audio_s_per_s": audio / elapsed,

@@ -59,7 +59,8 @@ class Icefall:
         self._optimizer = modules["transformer"].Noam(
             self.model.parameters(), config.attention_dim, 5.0, 36_000, weight_decay=1e-5
         )
-        self._device, self.uses_bf16, self._att_rate = device, bf16, config.att_rate
+        self._device, self._bf16, self._att_rate = device, bf16, config.att_rate
+        self.number_format = "bf16" if bf16 else "fp32"
         self._k2 = importlib.import_module("k2") if importlib.util.find_spec("k2") else None
 
     def forward(self, batch: Batch) -> Tensor:
@@ -72,7 +73,7 @@ class Icefall:
             "start_frame": frames * 0,
             "num_frames": frames,
         }
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.uses_bf16):
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
             log_probs, memory, mask = self.model(features, spans)
             losses = [(1 - self._att_rate) * self._ctc(log_probs.float(), frames // 4, tokens)]
             if self._att_rate:
@@ -106,7 +107,8 @@ class IcefallWithZipformer:
     """Its Zipformer, CTC output and ScaledAdam, late in a run, when fewest regularisers act."""
 
     def __init__(self, checkout: Path, task: Task, run: Run, bf16: bool) -> None:
-        self._device, self.uses_bf16 = run.group.device, bf16
+        self._device, self._bf16 = run.group.device, bf16
+        self.number_format = "bf16" if bf16 else "fp32"
         bins, vocab_size = task.features.num_mel_bins, task.tokenizers[0].vocab_size
         self._encoder = IcefallZipformer(run[ZipformerConfig], bins, str(checkout))
         self._encoder.set_batch_count(LATE_STEP)
@@ -123,7 +125,7 @@ class IcefallWithZipformer:
         rows = len(batch.ids)
         frames, counts = batch.feature_lengths[:rows], batch.token_lengths[:rows]
         features = batch.features[:rows, : int(frames.max())].to(self._device)
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.uses_bf16):
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
             hidden, lengths = self._encoder(features, frames.to(self._device))
             log_probs = self._output(hidden).float().log_softmax(dim=-1).transpose(0, 1)
         tokens = batch.tokens[:rows].to(self._device)

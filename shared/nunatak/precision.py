@@ -14,31 +14,49 @@ if TYPE_CHECKING:
 class PrecisionConfig:
     """Arithmetic."""
 
-    precision: Literal["auto", "bf16", "fp32"] = option(
-        "auto", "auto is bf16 with TF32 on GPUs that have them, and fp32 elsewhere.", scope="run"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto",
+        "auto is bf16 with TF32 on GPUs that have them, fp16 when training on a V100 or T4, and "
+        "fp32 elsewhere.",
+        scope="run",
     )
 
-    def uses_bf16(self, device: "torch.device") -> bool:
-        import torch
-
+    def format_on(self, device: "torch.device") -> str:
+        """The number format, with `auto` resolved."""
         if self.precision != "auto":
-            return self.precision == "bf16"
-        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+            return self.precision
+        return "bf16" if _generation(device) >= 8 else "fp32"
+
+    def for_training(self, device: "torch.device") -> "PrecisionConfig":
+        """Only training takes fp16 unasked, since it notices an overflow and decoding does not."""
+        is_fp16 = self.precision == "auto" and _generation(device) == 7
+        return PrecisionConfig("fp16") if is_fp16 else self
 
     def tune(self, device: "torch.device", *, few_shapes: bool) -> None:
-        """Set torch's global switches. Timing convolution kernels pays only if shapes recur."""
+        """Set torch's global switches.
+
+        For each new shape, cuDNN times its convolutions and builds a plan for its attention. That
+        costs more than a batch, so it pays only if shapes recur.
+        """
         from torch import backends
 
         if device.type == "cuda":
             backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = self.precision != "fp32"
             backends.cudnn.benchmark = few_shapes
+            backends.cuda.enable_cudnn_sdp(few_shapes)
 
     def autocast(self, device: "torch.device") -> AbstractContextManager[Any]:
         import torch
 
-        if not self.uses_bf16(device):
-            return nullcontext()
-        return torch.autocast(device.type, torch.bfloat16)
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.format_on(device))
+        return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def _generation(device: "torch.device") -> int:
+    """The major compute capability: 7 has tensor cores for fp16, and 8 also for bf16."""
+    import torch
+
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
 
 
 def without_autocast(device: "torch.device") -> AbstractContextManager[Any]:

@@ -1,4 +1,68 @@
-import torch
+"""These tests run on the GPU if there is one, and otherwise on the simulated GPU.
 
-# Not collected, rather than skipped: CI has no GPU, and allows no skip.
-collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
+Two marks tie a test to one of them. The others are deselected, since CI allows no skip.
+"""
+
+import multiprocessing
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo  # Each forked test would otherwise import it anew.
+
+import simulated_gpu
+from helpers import STARTED
+
+HAS_GPU = torch.cuda.device_count() > 0
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu: it needs Triton, inductor, streams or NCCL")
+    config.addinivalue_line("markers", "simulated_gpu(**card): it needs this simulated card")
+
+
+def pytest_collection_modifyitems(config, items):
+    mark = "simulated_gpu" if HAS_GPU else "real_gpu"
+    others = [item for item in items if item.get_closest_marker(mark)]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(autouse=True)
+def own_verdicts(monkeypatch, tmp_path):
+    if not HAS_GPU:  # On a real GPU the tests share their compiled code.
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def _call_on_simulated_gpu(test, arguments, card, report):
+    try:
+        simulated_gpu.install(**card)
+        test(**arguments)
+    except BaseException:
+        report.write_text(traceback.format_exc())
+    finally:
+        for process in STARTED:
+            process.kill()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The simulation cannot be undone, so each test gets a process of its own."""
+    if HAS_GPU:
+        return None
+    mark = pyfuncitem.get_closest_marker("simulated_gpu")
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    report = Path(pyfuncitem.funcargs["tmp_path"], "failure.txt")
+    child = multiprocessing.get_context("fork").Process(
+        target=_call_on_simulated_gpu,
+        args=(pyfuncitem.obj, arguments, mark.kwargs if mark else {}, report),
+    )
+    child.start()
+    try:
+        child.join()
+    finally:
+        child.kill()
+    if report.exists() or child.exitcode:
+        pytest.fail(report.read_text() if report.exists() else f"status {child.exitcode}", False)
+    return True

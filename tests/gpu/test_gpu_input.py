@@ -16,6 +16,7 @@ from nunatak.data.index import CutIndex
 from nunatak.precision import PrecisionConfig
 
 DEVICE = torch.device("cuda")
+BUSY_SIZE = 4096 if torch.version.cuda else 4  # Only a real GPU has streams that can race.
 
 
 @pytest.mark.parametrize("on_the_fly", [False, True])
@@ -28,7 +29,7 @@ def test_batches_arrive_whole_while_the_gpu_is_busy(work, on_device, on_the_fly)
     augmentation = AugmentConfig(spec_aug_time_warp_factor=10)
     transforms = [MixNoise(cuts), SpecAugment(augmentation)]
     plain = SpeechDataset(cuts, FeatureConfig(), transforms=transforms, on_the_fly=on_the_fly)
-    busy, arrived = torch.randn(4096, 4096, device=DEVICE), []
+    busy, arrived = torch.randn(BUSY_SIZE, BUSY_SIZE, device=DEVICE), []
     loader = BatchLoader(replace(plain, on_device=on_device), 2, DEVICE)
     loader.overlap_copies()
     for batch in loader.load(requests):

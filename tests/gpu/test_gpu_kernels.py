@@ -8,18 +8,9 @@ import kernel_cases as cases
 from nunatak.kernels.ctc import ctc_losses
 from nunatak.kernels.depthwise import depthwise_convolution
 
+pytestmark = pytest.mark.real_gpu
 DEVICE = "cuda"
 ALL_CHECKS = cases.CHECKS | cases.LARGE_CHECKS
-
-
-def record_graph(step):
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        step()  # Triton compiles and loads a kernel at its first launch, so that comes first.
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph.replay
 
 
 @pytest.mark.parametrize("name", ALL_CHECKS)
@@ -27,17 +18,13 @@ def test_kernels_match_float64(name):
     ALL_CHECKS[name](DEVICE)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_operators_pass_opcheck(dtype):
     cases.opcheck(DEVICE, dtype)
 
 
 def test_one_compilation_serves_all_shapes():
     cases.check_compiled(DEVICE, backend="inductor")
-
-
-def test_a_replayed_graph_follows_new_lengths():
-    cases.check_replay(DEVICE, record_graph)
 
 
 def test_the_same_input_gives_the_same_bits():

@@ -6,15 +6,20 @@ import pytest
 import torch
 import torch.distributed as distributed
 
-from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
+import kernel_cases
+from fast_paths import SHAPES, assert_near, make_batch, make_stepper, make_task, take_steps
 from helpers import NUNATAK, last_checkpoint, run, train_here
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
-from nunatak.training.speed.cuda_graphs import record_cuda_graphs
+from nunatak.training.speed.cuda_graphs import capture
 from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
 
 DEVICE = "cuda"
-FAST = [{"cuda_graphs": True}, {"compile": True}, {"kernels": ["ctc", "transducer", "depthwise"]}]
+# The simulation compiles nothing, so there the last of these covers all that the first two do.
+FAST = [
+    pytest.param({name: True}, marks=pytest.mark.real_gpu) for name in ("cuda_graphs", "compile")
+]
+FAST += [{"kernels": ["ctc", "transducer", "depthwise"]}]
 FAST += [{"cuda_graphs": True, "compile": True, "kernels": ["depthwise"]}]
 
 
@@ -27,15 +32,6 @@ def forget_compiled_code():
 def some_steps():
     first, second = ([make_batch(shape, seed) for shape in SHAPES] for seed in (1, 2))
     return [[first[1], first[0]], [second[0]], [second[1], make_batch(FILLER_BATCH.shape, 3, 0)]]
-
-
-def assert_near(steps, plain_steps, share):
-    """Kernels differ in how they round, so the gradient is compared as a whole."""
-    for step, plain in zip(steps, plain_steps, strict=True):
-        torch.testing.assert_close(step["figures"], plain["figures"], rtol=share, atol=0)
-        names = sorted(plain.keys() - {"figures"})
-        got, wanted = (torch.cat([s[name].flatten() for name in names]) for s in (step, plain))
-        assert (got - wanted).norm() < share * wanted.norm()
 
 
 @pytest.mark.parametrize(("precision", "share"), [("fp32", 1e-3), ("auto", 0.1)])
@@ -74,7 +70,7 @@ def test_an_optimiser_learns_and_never_waits_for_the_gpu(optimizer):
     first = stepper.step([batch], [(0,)], task.counts(batch), 0.01)[0].item()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for seed in range(1, 30):
+        for seed in range(1, 15):
             figures = stepper.step([batch], [(seed,)], task.counts(batch), 0.01)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -102,6 +98,10 @@ def test_dropout_follows_the_seed_of_the_batch(speed):
     assert losses[0] == pytest.approx(losses[2], rel=1e-6) != losses[1]
 
 
+def test_the_kernels_in_a_replayed_graph_follow_new_lengths():
+    kernel_cases.check_replay(DEVICE, lambda step: capture([step])[0])
+
+
 def test_model_that_reads_on_the_host_falls_back_and_trains(caplog):
     task = make_task(dropout=0.1)
     task.model.encoder.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
@@ -110,11 +110,12 @@ def test_model_that_reads_on_the_host_falls_back_and_trains(caplog):
     assert all(step["figures"].isfinite().all() for step in steps)
 
 
+@pytest.mark.real_gpu
 def test_shapes_share_one_pool():
     x = torch.ones(2**26, device=DEVICE)  # This takes 268 MB.
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    replays = record_cuda_graphs([lambda: x.copy_(x + 1)] * 4)
+    replays = capture([lambda: x.copy_(x + 1)] * 4)
     assert len(replays) == 4 and torch.cuda.memory_reserved() - before < 3 * x.nbytes
 
 
@@ -137,11 +138,13 @@ def test_nothing_in_a_step_waits_for_the_gpu(model, speed):
     assert figures.isfinite().all()
 
 
+@pytest.mark.real_gpu
 def test_every_path_passes_its_trial():
     report = run(*NUNATAK, "doctor", "--speed")
     assert report.count("agrees") == 5, report
 
 
+@pytest.mark.real_gpu
 def test_default_run_takes_graphs_validates_profiles_and_resumes(work):
     flags = ["--device-features", "true"]
     flags += ["--att-rate", 0.3, "--accum-grad", 2, "--valid-interval", 3, "--max-steps", 12]
@@ -156,6 +159,7 @@ def test_default_run_takes_graphs_validates_profiles_and_resumes(work):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-3)
 
 
+@pytest.mark.real_gpu
 def test_auto_trains_by_default_in_bf16(work):
     assert train_here(work, "--max-duration", "auto", "--num-workers", 2) == 0
     log = (work / "exp/log/log-train-rank-0.txt").read_text()

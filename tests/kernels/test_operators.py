@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 import kernel_cases as cases
-from fast_paths import TapeRecorder
 from helpers import run
 from nunatak.kernels.ctc import ctc_losses
 from nunatak.kernels.depthwise import depthwise_convolution
@@ -33,10 +32,6 @@ def test_a_step_runs_on_the_meta_device():
 
 def test_one_compilation_serves_all_shapes():
     cases.check_compiled("cpu", backend="aot_eager")
-
-
-def test_a_replayed_step_follows_new_lengths():
-    cases.check_replay("cpu", lambda step: TapeRecorder()([step])[0])
 
 
 def test_frozen_parameters_leave_the_gradient_of_x_as_it_is():

@@ -68,18 +68,6 @@ def test_bad_steps_and_resumes_at_any_point_leave_no_trace(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_step_reads_nothing_on_the_host(name):
-    model = small_model().to("meta")  # Any read of such a tensor raises an error.
-    updater = updater_for(model, name)
-    for _ in range(2):
-        for parameter in model.parameters():
-            parameter.grad = torch.empty_like(parameter)
-        updater.update(1, torch.empty((), dtype=torch.bool, device="meta"))
-    tensors = [t for state in updater.optimizer.state.values() for t in state.values()]
-    assert tensors and all(tensor.is_meta for tensor in tensors)
-
-
-@pytest.mark.parametrize("name", NAMES)
 def test_they_work_under_torchs_grad_scaler(name):
     plain, scaled, scaler = small_model(), small_model(), torch.amp.GradScaler("cpu")
     optimizers = [updater_for(model, name).optimizer for model in (plain, scaled)]

@@ -14,7 +14,6 @@ from nunatak.models.tts.transformer import TransformerTts
 from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import parse_train_flags
-from nunatak.training.speed import cuda_graphs as graphs
 from tts_helpers import TTS_RECIPE, make_tts_task, random_examples
 
 
@@ -91,16 +90,11 @@ def test_filler_batch_adds_zero_and_reaches_every_parameter():
     assert all(gradient.eq(0).all() for gradient in gradients)
 
 
-def test_graph_replay_and_bf16_follow_the_plain_step(monkeypatch):
-    tapes = fast_paths.TapeRecorder()
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: tapes)
+def test_bf16_follows_the_plain_step():
     steps = [[fast_paths.make_batch(shape, 1)] for shape in fast_paths.SHAPES]
-    plain, replayed, bf16 = (
-        fast_paths.take_steps(make_tts_task(), steps, **how)
-        for how in ({}, {"cuda_graphs": True}, {"precision": "bf16"})
+    plain, bf16 = (
+        fast_paths.take_steps(make_tts_task(), steps, precision=name) for name in ("fp32", "bf16")
     )
-    assert tapes.replays == 2
-    torch.testing.assert_close(replayed, plain, rtol=2e-4, atol=2e-5)
     torch.testing.assert_close(bf16[1]["figures"], plain[1]["figures"], rtol=0.05, atol=0)
 
 

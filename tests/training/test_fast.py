@@ -1,93 +1,64 @@
-"""Graphs and compiled layers against the plain step. A tape of kernels stands in for a graph."""
+"""Compiled layers against the plain step, and the fast paths on several ranks."""
 
 import copy
 import json
 import re
 import runpy
 import signal
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as distributed
 
-import fast_paths
 import faults
 from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from forked import Ranks
 from helpers import MICRO, ROOT, cuts_by_epoch, last_checkpoint, same_weights, train_here
-from nunatak.batching.plan import FILLER_BATCH
 from nunatak.data.cuts import read_manifest
 from nunatak.dist import Placement
 from nunatak.files import read_records
 from nunatak.ranks.group import Group
-from nunatak.training.speed import choice, compiled
+from nunatak.training.speed import compiled
 from nunatak.training.speed import cuda_graphs as graphs
 from nunatak.training.speed.gradient_sum import GradientBuffer
-from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER, case_name
+from small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
 from tts_helpers import make_tts_task
 
-GRAPHS = ["--cuda-graphs", "true"]
+GRAPHS = ("ctc", "cuda_graphs")
 MODELS = [{"att_rate": 0.3, "cr_ctc": True, "dropout": 0.1}]
 MODELS += [
     {"model": name} for name in ("inter_ctc", "sc_ctc", "hc_ctc", "deepspeech", "deepspeech2")
 ]
 MODELS += [ZIPFORMER | {"att_rate": 0.3, "cr_ctc": True}, CAUSAL_ZIPFORMER | {"model": "sc_ctc"}]
-LIVE = CAUSAL_ZIPFORMER | TRANSDUCER | {"use_ctc": True, "cr_ctc": True, "join_seconds": 2}
-LIVE |= {"rnnt_type": "modified"}
 MODELS += [TRANSDUCER, LIVE]
 
 
-@pytest.fixture
-def tapes(monkeypatch):
-    recorder = fast_paths.TapeRecorder()
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: recorder)
-    monkeypatch.setattr(choice, "Verdicts", fast_paths.NoTrial)
-    return recorder
+def on_gpu(cache, paths, *others, **card):
+    """A rank on a node of its own, which takes these paths with no trial."""
+    node = faults.variable("XDG_CACHE_HOME", cache)
+    return faults.together(faults.on_simulated_gpu(card), node, faults.no_trial(paths), *others)
 
 
 def assert_same_steps(fast, plain):
     torch.testing.assert_close(fast, plain, rtol=2e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        {},
-        {"att_rate": 0.3},
-        {"model": "sc_ctc", "cr_ctc": True},
-        {"model": "deepspeech2"},
-        TRANSDUCER,
-        LIVE,
-    ],
-    ids=case_name,
-)
-def test_replay_gives_the_plain_losses_and_gradients(tapes, model):
-    first, second = ([make_batch(shape, seed) for shape in SHAPES] for seed in (1, 2))
-    steps = [[first[1], first[0]], [second[0]], [second[1], make_batch(FILLER_BATCH.shape, 3, 0)]]
-    fast = take_steps(make_task(**model), steps, cuda_graphs=True)
-    assert tapes.replays == 4  # the filler has no graph
-    assert_same_steps(fast, take_steps(make_task(**model), steps))
-
-
 @pytest.mark.parametrize("model", [*MODELS, {"model": "tts"}], ids=case_name)
 def test_a_step_reads_nothing_back(model, monkeypatch):
     """A tensor on the meta device has no values, so any read on the host raises an error."""
     replays = []
-    monkeypatch.setattr(
-        graphs, "recorder_for", lambda _: lambda works: replays.extend(works) or works
-    )
+    monkeypatch.setattr(graphs, "capture", lambda works: replays.extend(works) or works)
     task = make_tts_task() if model == {"model": "tts"} else make_task(**model)
     batch = make_batch(SHAPES[0], 1, inner_levels=len(task.tokenizers) - 1)
     stepper = make_stepper(
         task.to("meta"), "meta", optimizer="scaled-adam", cuda_graphs=True, kernels=["depthwise"]
     )
-    assert len(replays) == len(SHAPES)
+    assert len(replays) == len(SHAPES) + 1
     figures = stepper.step([batch], [(1,)], task.counts(batch), 1)
     assert figures.is_meta and figures.shape == (len(task.loss_weights) + 1,)
 
 
-def test_a_transducer_compiles(tapes, monkeypatch, tmp_path, caplog):
+def test_a_transducer_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(compiled, "BACKEND", "aot_eager")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -101,50 +72,7 @@ def test_a_transducer_compiles(tapes, monkeypatch, tmp_path, caplog):
     assert_same_steps(fast, take_steps(make_task(**TRANSDUCER), steps))
 
 
-def test_transcript_wider_than_the_graph_runs_plainly(tapes):
-    batch = make_batch(SHAPES[1], 1)
-    steps = [[replace(batch, tokens=torch.nn.functional.pad(batch.tokens, (0, 40)))]]
-    fast = take_steps(make_task(att_rate=0.3), steps, cuda_graphs=True)
-    assert tapes.replays == 0
-    assert_same_steps(fast, take_steps(make_task(att_rate=0.3), steps))
-
-
-def test_replayed_dropout_follows_the_seed_of_the_batch(tapes):
-    steps = [[make_batch(SHAPES[0], 1)]] * 2
-    fast = take_steps(make_task(dropout=0.3), steps, lr=0, cuda_graphs=True)
-    assert fast[0]["figures"][0] != fast[1]["figures"][0]
-    assert_same_steps(fast, take_steps(make_task(dropout=0.3), steps, lr=0))
-
-
-def test_a_zipformers_replay_draws_anew_and_follows_its_schedules(tapes):
-    """The tape is made at step 0, and must still give the regularisers of a later step."""
-    options = CAUSAL_ZIPFORMER | {"chunk_size": (4, 8, -1), "regularizer_steps": 4, "dropout": 0.1}
-    batch, figures = make_batch(SHAPES[0], 1), {}
-    for has_graphs in (True, False):
-        task = make_task(**options)
-        stepper, figures[has_graphs] = make_stepper(task, cuda_graphs=has_graphs), []
-        for step, seed in ((0, 1), (0, 2), (9, 2)):
-            task.step.fill_(step)
-            figures[has_graphs].append(stepper.step([batch], [(seed,)], task.counts(batch), 0))
-    assert tapes.replays == len({float(each[0]) for each in figures[True]}) == 3
-    assert_same_steps(figures[True], figures[False])
-
-
-def test_replay_under_bf16_sees_the_new_weights(tapes):
-    steps = [[make_batch(SHAPES[0], 1)]] * 2
-    fast = take_steps(make_task(), steps, precision="bf16", cuda_graphs=True)
-    assert_same_steps(fast, take_steps(make_task(), steps, precision="bf16"))
-
-
-def test_model_that_reads_on_the_host_falls_back_with_the_reason(tapes, caplog):
-    task, steps = make_task(), [[make_batch(SHAPES[0], 1)]]
-    task.model.encoder.register_forward_pre_hook(lambda _, inputs: inputs[1].max().item() and None)
-    fast = take_steps(task, steps, cuda_graphs=True)
-    assert "without --cuda-graphs: a capture cannot read" in caplog.text
-    assert_same_steps(fast, take_steps(make_task(), steps))
-
-
-def test_one_compilation_serves_all_layers_and_shapes(tapes, monkeypatch, tmp_path):
+def test_one_compilation_serves_all_layers_and_shapes(monkeypatch, tmp_path):
     traced = []
 
     def backend(graph, inputs):
@@ -158,10 +86,9 @@ def test_one_compilation_serves_all_layers_and_shapes(tapes, monkeypatch, tmp_pa
     task = make_task()
     plain = copy.deepcopy(task)
     steps = [[make_batch(shape, 1)] for shape in (*SHAPES, (5, 77), (1, 30))]
-    fast = take_steps(task, steps, compile=True, cuda_graphs=True)
+    fast = take_steps(task, steps, compile=True)
     task.eval().evaluate(steps[0][0])
     assert len(traced) == 2  # One is the front end, and the other serves both layers.
-    assert tapes.replays == len(SHAPES)
     assert task.state_dict().keys() == plain.state_dict().keys()
     assert_same_steps(fast, take_steps(plain, steps))
 
@@ -180,15 +107,15 @@ def test_compiler_that_fails_falls_back_with_the_reason(monkeypatch, caplog):
 
 def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(work):
     flags = ["--num-epochs", 2, "--accum-grad", 2, "--dropout", 0, "--optimizer", "sgd"]
+    flags += ["--precision", "fp32"]
     Ranks(work, *flags, "--exp-dir", work / "plain").succeed()
     # Only rank 0 has graphs, and rank 1 waits for them beyond its timeout.
-    slow = {0: fast_paths.with_tapes(work / "replays", delay=4)}
-    ranks = Ranks(work, *flags, *GRAPHS, faults=slow, extra={1: ["--dist-timeout", 3]})
+    nodes = {0: on_gpu(work / "0", GRAPHS, faults.slow_warm_up(4)), 1: on_gpu(work / "1", ())}
+    ranks = Ranks(work, *flags, faults=nodes, extra={1: ["--dist-timeout", 3]})
     assert "Captured graphs for 3 batch shapes" in ranks.succeed()
-    assert "without --cuda-graphs: the device is no GPU" in ranks.output(1)
+    assert "Captured" not in (work / "exp/log/log-train-rank-1.txt").read_text()
     sizes = [[len(r["ids"]) for r in read_records(p)] for p in work.glob("exp/cuts-rank-*")]
     assert sizes[0] != sizes[1]
-    assert int((work / "replays").read_text()) >= len(sizes[0])
     fast, plain = (last_checkpoint(work / name) for name in ("exp", "plain"))
     torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-6)
     assert fast["best_valid_loss"] == pytest.approx(plain["best_valid_loss"], rel=1e-4)
@@ -214,28 +141,27 @@ def test_a_sum_that_is_slow_beside_the_step_is_sent_in_bf16(compute_seconds, sen
     assert buffer.sends_bf16 == sends_bf16
 
 
-def test_resume_with_graphs_is_exact(work, tapes, monkeypatch):
-    flags = [*GRAPHS, "--att-rate", 0.3, "--max-steps", 6, "--valid-interval", 2]
-    assert train_here(work, *flags, "--exp-dir", work / "unbroken", "--save-every-n", 3) == 0
-    assert tapes.replays == 6
-    (work / "exp").mkdir()
-    (work / "unbroken/checkpoint-3.pt").rename(work / "exp/checkpoint-3.pt")
-    assert train_here(work, *flags) == 0
-    assert tapes.replays == 9
-    assert same_weights(work / "exp", work / "unbroken")
-
-
 def test_auto_takes_what_the_smallest_rank_holds_and_keeps_it_on_resume(work):
     def run(*faults_of_ranks):
         ranks = Ranks(work, "--max-duration", "auto", faults=dict(enumerate(faults_of_ranks)))
         ranks.wait()
         return float(re.search(r"auto is (\d+) s", ranks.output(0))[1])
 
-    stop = faults.signal_at_step(2, signal.SIGTERM)
-    found = run(fast_paths.with_memory(10_000, stop), fast_paths.with_memory(1000))
-    assert found == 8
-    assert run(fast_paths.with_memory(10_000), fast_paths.with_memory(10_000)) == found
+    large, stop = on_gpu(work, ()), faults.signal_at_step(2, signal.SIGTERM)
+    found = run(on_gpu(work, (), stop), on_gpu(work, (), faults.small_memory(1000)))
+    assert found == 9
+    assert run(large, large) == found
     assert [len(ids) for ids in cuts_by_epoch(work / "exp").values()] == [41, 41]
+
+
+def test_ranks_in_fp16_keep_one_loss_scale_and_save_when_one_cannot_validate(work):
+    t4 = on_gpu(work, (), capability=(7, 5))
+    failing = faults.together(t4, faults.no_memory_to_validate(), faults.bad_loss([2]))
+    flags = ["--max-steps", 9, "--valid-interval", 4, "--max-duration", 5]
+    messages = Ranks(work, *flags, faults={0: t4, 1: failing}).fail()
+    assert all("validation of step 4, which is saved" in message for message in messages)
+    saved = last_checkpoint(work / "exp")
+    assert saved["step"] == 4 and saved["loss_scale"] == {"value": 4096, "good_steps": 3}
 
 
 def test_auto_is_refused_on_the_cpu(work):

@@ -1,5 +1,6 @@
 """The trial of the fast paths, in its real child process, on a recipe whose kernel misbehaves."""
 
+import itertools
 import re
 import shutil
 import signal
@@ -8,27 +9,27 @@ import pytest
 import torch
 
 import faults
-from fast_paths import SHAPES, TapeRecorder, make_batch, make_task
+from fast_paths import SHAPES, make_batch, make_task, take_steps
 from forked import Ranks
 from helpers import NUNATAK, RECIPE, last_checkpoint, run, wait_until
 from nunatak.dist import Placement
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
-from nunatak.training.speed import cuda_graphs
+from nunatak.training.speed import compiled, cuda_graphs
+from nunatak.training.speed import trial as trial_module
 from nunatak.training.speed.trial import Trial
+from small_models import ZIPFORMER
+from tts_helpers import make_tts_task
 
-# The recipe imports this, in the run and in the trial's process. It lets the CPU stand in for a
-# GPU, and makes the depthwise kernel do what the file `fault-RANK` beside it says.
+# The recipe imports this, in the run and in the trial's process. It makes the depthwise kernel do
+# what the file `fault-RANK` beside it says.
 SABOTAGE = """
 import ctypes, os, time
 from pathlib import Path
-import fast_paths
 from nunatak.models.encoders import conformer
-from nunatak.training.speed import choice, cuda_graphs
+from nunatak.training.speed import choice
 
-choice.is_fast_by_default = lambda device: True
 choice.LEAST_GAIN = 0
-cuda_graphs.recorder_for = lambda device: fast_paths.TapeRecorder()
 kernel = conformer.depthwise_convolution
 fault = Path(__file__).with_name("fault-" + os.environ["RANK"])
 
@@ -43,7 +44,8 @@ def faulty(x, weight, bias, left):
 
 conformer.depthwise_convolution = faulty
 """
-FLAGS = ["--max-steps", 2, "--dropout", 0, "--optimizer", "sgd"]
+FLAGS = ["--max-steps", 2, "--dropout", 0, "--optimizer", "sgd", "--precision", "fp32"]
+FLAGS += ["--overlap-copies", "false"]
 
 
 @pytest.fixture
@@ -59,14 +61,14 @@ def recipe(tmp_path):
 
 @pytest.fixture
 def start(work, recipe, tmp_path):
-    """start(*flags, world=1) runs the recipe. Each rank has a cache, as it would on its node."""
+    """Runs the recipe on simulated GPUs. `nodes` names each rank's node, and so its cache."""
 
-    def start(*flags, world=1):
-        caches = {
-            rank: faults.variable("XDG_CACHE_HOME", tmp_path / f"cache-{rank}")
-            for rank in range(world)
-        }
-        return Ranks(work, *FLAGS, *flags, world=world, recipe=recipe, faults=caches)
+    def start(*flags, nodes="a"):
+        caches = [faults.variable("XDG_CACHE_HOME", tmp_path / f"cache-{node}") for node in nodes]
+        gpus = [faults.together(faults.on_simulated_gpu(), cache) for cache in caches]
+        return Ranks(
+            work, *FLAGS, *flags, world=len(nodes), recipe=recipe, faults=dict(enumerate(gpus))
+        )
 
     return start
 
@@ -76,17 +78,18 @@ def test_ranks_drop_a_wrong_and_a_crashing_path_and_train_as_the_plain_step_does
 ):
     (recipe / "fault-0").write_text("wrong")
     (recipe / "fault-1").write_text("crash")
-    ranks = start(world=3)
+    ranks = start(nodes="aba")
     output = ranks.succeed()
     (line,) = re.findall("Training without the depthwise kernel: .*", output)
     assert "differs from the plain step's by" in line
     assert "Training with the ctc kernel, --cuda-graphs. In the trial" in output
     assert "Leaving --compile off, as this run is too short" in output
     assert "depthwise kernel: it crashed the trial with SIGSEGV" in ranks.output(1)
-    assert (
-        "--cuda-graphs, the depthwise kernel."
-        in (work / "exp/log/log-train-rank-2.txt").read_text()
-    )
+    logs = work / "exp/log"
+    assert "--cuda-graphs, after the trial of rank 0" in (logs / "log-train-rank-2.txt").read_text()
+    assert not (logs / "log-trial-rank-2.txt").exists()
+    # A crash may lie with the machine, so only the disagreement is remembered.
+    assert [p.parts[-4] for p in work.parent.glob("cache-*/*/*/*depthwise.json")] == ["cache-a"]
 
     Ranks(work, *FLAGS, "--exp-dir", work / "plain", world=3).succeed()
     fast, plain = (last_checkpoint(work / name)["model"] for name in ("exp", "plain"))
@@ -99,6 +102,10 @@ def test_a_verdict_is_remembered_and_true_makes_a_fault_an_error(start, recipe, 
     assert "without the depthwise kernel" in start("--exp-dir", work / "second").succeed()
     assert (work / "exp/log/log-trial-rank-0.txt").exists()
     assert not (work / "second/log/log-trial-rank-0.txt").exists()
+    few = ["--kernels", "false", "--compile", "true", "--max-duration", 9]
+    output = start("--exp-dir", work / "smaller", *few).succeed()
+    assert len(list(work.parent.glob("cache-a/*/verdicts/*plain.json"))) == 2
+    assert output.index("Compiling ConformerLayer, 2 of 2.") < output.index("In the trial")
 
     required = ["--kernels", "true", "--exp-dir", work / "third"]
     (message,) = start(*required).fail()
@@ -116,22 +123,51 @@ def test_a_stop_does_not_wait_for_the_trial(start, recipe, work):
     assert last_checkpoint(work / "exp")["step"] == 1
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def make_trial(task, precision="fp32", cache=None):
+    group, batch = Group(Placement(), torch.device("cpu")), make_batch(SHAPES[0], 1)
+    return Trial(task, batch, group, precision=PrecisionConfig(precision), compile_cache=cache)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_rounding_passes_and_a_graph_that_ignores_its_inputs_does_not(precision, monkeypatch):
-    group = Group(Placement(), torch.device("cpu"))
-    trial = Trial(
-        make_task(att_rate=0.3, dropout=0.1),
-        make_batch(SHAPES[0], 1),
-        group,
-        precision=PrecisionConfig(precision),
-        compile_cache=None,
-    )
-    monkeypatch.setattr(cuda_graphs, "recorder_for", lambda _: TapeRecorder())
-    assert not trial.judge(("ctc", "cuda_graphs", "depthwise")).fault
-    monkeypatch.setattr(
-        cuda_graphs, "recorder_for", lambda _: lambda works: [lambda: None for _ in works]
-    )
+    trial = make_trial(make_task(att_rate=0.3, dropout=0.1), precision)
+    assert not trial.judge(("ctc", "depthwise")).fault
+    monkeypatch.setattr(cuda_graphs, "capture", lambda works: [lambda: None for _ in works])
     assert "the ctc loss differs" in trial.judge(("ctc", "cuda_graphs")).fault
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: make_tts_task(prenet_dropout=0.5),
+        lambda: make_task(**ZIPFORMER | {"dropout": 0.1}),
+    ],
+    ids=["tts", "zipformer"],
+)
+def test_no_random_mask_blinds_the_trial(make, monkeypatch):
+    """On a GPU, one seed gives other masks in another number format."""
+    seeds = itertools.count()
+    monkeypatch.setattr(trial_module, "seed_device", lambda *_: torch.manual_seed(next(seeds)))
+    trial = make_trial(make())
+    torch.testing.assert_close(vars(trial._plain), vars(trial._exact), rtol=0, atol=0)
+
+
+def test_the_trial_compiles_the_very_code_that_trains(monkeypatch, tmp_path):
+    """So the run finds it in the compiler's cache, and has its dropout all the same."""
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    monkeypatch.setattr(compiled, "BACKEND", backend)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert not make_trial(make_task(dropout=0.3)).judge(("compile",)).fault
+    torch.compiler.reset()
+    steps = take_steps(make_task(dropout=0.3), [[make_batch(SHAPES[0], 1)]] * 2, 0, compile=True)
+    assert len(graphs) == 4 and graphs[:2] == graphs[2:]
+    assert steps[0]["figures"][0] != steps[1]["figures"][0]
 
 
 def test_doctor_prints_each_verdict(tmp_path):

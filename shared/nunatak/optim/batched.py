@@ -40,20 +40,58 @@ class BatchedOptimizer(torch.optim.Optimizer):
 
     name: str  # This is its value of --optimizer.
     _step_supports_amp_scaling = True  # With this, Updater and GradScaler set `found_inf`.
+    # All that changes from step to step lies on the device, where a CUDA graph can read it.
+    _inputs: Tensor | None = None  # (1 + groups,): `found_inf`, then each learning rate
+    _replay: Callable[[], None] | None = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every group, unless `self.found_inf` holds a value other than zero."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        found_inf, loss_scale = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
-        for group in self.param_groups:
-            if parameters := [p for p in group["params"] if p.requires_grad]:
-                if loss_scale is not None:
-                    torch._foreach_div_([gradient_of(p) for p in parameters], loss_scale)
-                faults = parameters[0].new_zeros(()) if found_inf is None else found_inf
-                self._update(group, parameters, is_good=faults.reshape(()) == 0)
+        if (loss_scale := getattr(self, "grad_scale", None)) is not None:
+            parameters = [p for group in self.param_groups for p in group["params"]]
+            torch._foreach_div_([p.grad for p in parameters if p.grad is not None], loss_scale)
+        self._set_inputs(getattr(self, "found_inf", 0))
+        if self._replay and self._captured_settings == self._settings():
+            self._replay()
+        else:
+            self._update_groups()
         return loss
+
+    def work_to_capture(self) -> Callable[[], None]:
+        """The device's part of a step. Until the next `step`, running it changes nothing."""
+        self._set_inputs(found_inf=1)
+        return self._update_groups
+
+    def use_graph(self, replay: Callable[[], None] | None) -> None:
+        """Replay a capture of that work, for as long as only the learning rates change."""
+        self._replay, self._captured_settings = replay, self._settings()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._replay = None  # The graph holds the addresses of the earlier state.
+
+    def _settings(self) -> list[dict[str, Any]]:
+        """The values that a capture freezes."""
+        return [group | {"lr": None, "params": None} for group in self.param_groups]
+
+    def _set_inputs(self, found_inf: Tensor | float) -> None:
+        like = next(p for group in self.param_groups for p in group["params"])
+        values = [found_inf, *(group["lr"] for group in self.param_groups)]
+        inputs = self._inputs
+        if inputs is None or (inputs.device, len(inputs)) != (like.device, len(values)):
+            inputs = self._inputs = like.new_zeros(len(values))
+        for slot, value in zip(inputs, values, strict=True):
+            slot.copy_(value.reshape(())) if isinstance(value, Tensor) else slot.fill_(value)
+
+    @torch.no_grad()
+    def _update_groups(self) -> None:
+        assert self._inputs is not None
+        is_good = self._inputs[0] == 0
+        for group, rate in zip(self.param_groups, self._inputs[1:], strict=True):
+            if parameters := [p for p in group["params"] if p.requires_grad]:
+                self._update(group | {"lr": rate}, parameters, is_good)
 
     def _update(self, group: dict[str, Any], parameters: list[Tensor], is_good: Tensor) -> None:
         """If `is_good` is false, this must allocate its state and otherwise change nothing."""

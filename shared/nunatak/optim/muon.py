@@ -31,7 +31,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     if matrices.size(1) > matrices.size(2):  # The products are cheapest over the shorter side.
         return orthogonalize(matrices.mT).mT
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    if PrecisionConfig().uses_bf16(x.device):  # The result need not be exact.
+    if PrecisionConfig().format_on(x.device) == "bf16":  # The result need not be exact.
         x = x.bfloat16()
     a, b, c = COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_STEPS):

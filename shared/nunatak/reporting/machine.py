@@ -11,6 +11,8 @@ import torch.distributed as distributed
 
 import nunatak
 from nunatak.gpus import gpu_problem
+from nunatak.kernels.toolchain import missing_build_tools
+from nunatak.precision import PrecisionConfig
 from nunatak.ranks.process import usable_cores
 
 REQUIRED = ("torch", "lhotse", "lilcom", "sentencepiece", "kaldialign", "kaldi-decoder")
@@ -45,8 +47,13 @@ def _describe_gpus() -> Iterator[tuple[str, str]]:
             yield f"GPU {number}", problem
             continue
         gpu = torch.cuda.get_device_properties(number)
-        gibibytes, precision = gpu.total_memory / 2**30, "bf16" if gpu.major >= 8 else "fp32"
+        device = torch.device("cuda", number)
+        precision = PrecisionConfig().for_training(device).format_on(device)
+        gibibytes = gpu.total_memory / 2**30
         yield f"GPU {number}", f"{gpu.name}, {gibibytes:.0f} GiB, trains in {precision}"
+    if torch.cuda.device_count():
+        missing = missing_build_tools()
+        yield "C compiler", f"MISSING, so training is slower. {missing}" if missing else "available"
 
 
 def describe_machine() -> Iterator[tuple[str, str]]:

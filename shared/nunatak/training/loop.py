@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from nunatak.batching.config import BatchingConfig
 from nunatak.batching.plan import FILLER_BATCH
 from nunatak.batching.train_data import StepBatches, TrainData
 from nunatak.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize
@@ -27,7 +28,12 @@ from nunatak.tasks.base import Task
 from nunatak.training.average import RunningAverage
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.training.divergence import Diverged, Health, health_of, rescue_advice
-from nunatak.training.memory import check_memory, find_max_frames, is_out_of_memory
+from nunatak.training.memory import (
+    check_memory,
+    check_memory_beside_graphs,
+    find_max_frames,
+    is_out_of_memory,
+)
 from nunatak.training.monitor import Monitor, StepRecord
 from nunatak.training.profile import Profile
 from nunatak.training.record import RunRecord, files_to_write
@@ -37,7 +43,7 @@ from nunatak.training.speed.choice import choose_paths
 from nunatak.training.speed.paths import OVERLAP
 from nunatak.training.state import Position, Stateful, StepHook, TrainingState
 from nunatak.training.stepper import Stepper
-from nunatak.training.validation import validate
+from nunatak.training.validation import OutOfMemory, validate
 
 logger = logging.getLogger(__name__)
 
@@ -164,10 +170,11 @@ class Trainer:
 
     def _start(self, saved: tuple[dict[str, Any], Path] | None) -> None:
         run, group, task, data = self._run, self._group, self.task, self.data
-        precision, size = run[PrecisionConfig], sum(p.numel() for p in task.parameters())
+        precision = run[PrecisionConfig].for_training(group.device)
+        size = sum(p.numel() for p in task.parameters())
         logger.info(
             f"Training {size / 1e6:.2f}M parameters on {group.device.type} in "
-            f"{'bf16' if precision.uses_bf16(group.device) else 'fp32'}, world size "
+            f"{precision.format_on(group.device)}, world size "
             f"{group.world_size} ({group.launcher})."
         )
         logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
@@ -184,6 +191,7 @@ class Trainer:
                     grad_clip=self._config.grad_clip,
                     paths=paths,
                     gradient_sum=run[SpeedConfig].gradient_sum,
+                    few_shapes=run[BatchingConfig].sampler == "plan",
                 )
                 self._load(saved)
                 stack.enter_context(_keeping_buffers(task))
@@ -205,11 +213,14 @@ class Trainer:
             task.step_seconds = batches_per_step * data.max_frames / data.frames_per_second
             check_memory(self._stepper, data)
             self._stepper.speed_up(map(data.dummy_batch, data.shapes), self._config.accum_grad)
+            with group.apart():
+                check_memory_beside_graphs(self._stepper, data)
         self._rate_scale = self._schedule.scale(data.batch_size, batches_per_step)
         if self._rate_scale != 1:
             peak = self._stepper.updater.peak_rate * self._rate_scale
             logger.info("Scaled to the size of a step, the peak rate is %.3g.", peak)
-        self._monitor = Monitor(run, task.loss_weights, self._position.step, self._health)
+        step, loss_scale = self._position.step, self._stepper.loss_scale
+        self._monitor = Monitor(run, task.loss_weights, step, self._health, loss_scale)
 
     def _load(self, saved: tuple[dict[str, Any], Path] | None) -> None:
         """Restore a resumed run, or take over what --init-optimizer and --init-step ask for."""
@@ -219,6 +230,8 @@ class Trainer:
             "schedule": self._schedule,
             "data": self.data,
         }
+        if self._stepper.loss_scale:
+            parts["loss_scale"] = self._stepper.loss_scale
         self._average = RunningAverage(self.task.model) if self._config.average_period else None
         self._state = TrainingState(self.task, parts, self._hooks, self._average)
         if saved:
@@ -360,12 +373,20 @@ class Trainer:
         position = self._position
         batches = self.data.valid_batches
         others = self.data.other_valid_sets()
-        result = None
-        if not stops:
-            result = validate(self._stepper, batches, others, self._average, self._group)
+        result, fits = None, True
+        try:
+            if not stops:
+                result = validate(self._stepper, batches, others, self._average, self._group)
+        except OutOfMemory:
+            fits = False
         position.unvalidated = record if result is None else None
         if result is None:
             self._save(list({*names, f"checkpoint-{position.step}.pt"}), must_succeed=True)
+            if not fits:
+                self._group.fail_together(
+                    f"out of memory in the validation of step {position.step}, which is saved. "
+                    "Run again with a lower --max-duration: it will resume with that validation."
+                )
             return True
         position.prefers_average = result.prefers_average
         if (loss := result.figures["valid_loss"]) is not None and loss < position.best_valid_loss:

@@ -2,18 +2,21 @@
 
 import gc
 import math
+from collections.abc import Callable
+from itertools import islice
 
 import torch
 
-from nunatak.batching.plan import Shape
+from nunatak.batching.plan import FILLER_BATCH, Shape
 from nunatak.batching.train_data import TrainData
 from nunatak.errors import UserError
 from nunatak.ranks.group import Group
+from nunatak.training.speed.cuda_graphs import pool_bytes
 from nunatak.training.stepper import Stepper
 
 MOST_SECONDS = 4000  # at twice this the subsampling outgrows the 32-bit indices of fast kernels
 FEWEST_STEPS = 10  # in an epoch
-USED_SHARE = 0.8  # the rest is for fragmentation, validation and device features
+USED_SHARE = 0.9  # the rest is for fragmentation and device features
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -23,10 +26,45 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-def fits(stepper: Stepper, data: TrainData, shape: Shape) -> bool:
+def _backward(stepper: Stepper, data: TrainData, shape: Shape) -> None:
+    batch = data.dummy_batch(shape)
+    stepper.backward(batch, stepper.task.counts(batch), syncs=False, alone=True)
+
+
+def _input_bytes(data: TrainData, shape: Shape) -> int:
+    return sum(tensor.nbytes for tensor in data.dummy_batch(shape).tensors().values())
+
+
+def _rehearse(stepper: Stepper, data: TrainData, shape: Shape) -> None:
+    """Take the memory that a whole run on such batches would, before any graph is captured."""
+    if stepper.device.type != "cuda":
+        return _backward(stepper, data, shape)
+    for_graphs = pool_bytes(lambda: _backward(stepper, data, shape))
+    for_graphs += len(data.shapes) * _input_bytes(data, shape)  # Each has inputs of its own.
+    size = for_graphs * stepper.wants_graphs + _input_bytes(data, shape)
+    held = torch.empty(size, dtype=torch.uint8, device="cuda")
+    stepper.skip_step()
+    with stepper.evaluating():
+        stepper.evaluate(data.dummy_batch(shape))
+    del held
+
+
+def _work_without_graphs(stepper: Stepper, data: TrainData) -> None:
+    """What cannot use the graphs' pool: a filler batch, the optimiser, and validation."""
+    last_batch = data.dummy_batch(_largest_shapes(data)[-1]).to(stepper.device)  # The loop has one.
+    _backward(stepper, data, FILLER_BATCH.shape)
+    stepper.skip_step()
+    sets = [data.valid_batches, *data.other_valid_sets().values()] if data.can_validate else []
+    with stepper.evaluating():
+        for batches in sets:
+            for batch in islice(batches(), 1):  # The longest cuts come first.
+                stepper.evaluate(batch)
+    del last_batch
+
+
+def _fits(stepper: Stepper, work: Callable[..., None], *arguments: object) -> bool:
     try:
-        batch = data.dummy_batch(shape)
-        stepper.backward(batch, stepper.task.counts(batch), syncs=False, alone=True)
+        work(stepper, *arguments)
         return True
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -56,16 +94,13 @@ def _limit_fits(stepper: Stepper, data: TrainData, largest: list[Shape], seconds
     frames = round(seconds * data.frames_per_second)
     shapes = (*largest, data.shapes[0])
     lengths = dict.fromkeys(min(shape.frames, frames) for shape in shapes)
-    return all(fits(stepper, data, Shape(frames // n, n)) for n in lengths)
-
-
-def fails_cleanly(device: torch.device) -> bool:
-    return device.type == "cuda"
+    with stepper.varying_shapes():
+        return all(_fits(stepper, _rehearse, data, Shape(frames // n, n)) for n in lengths)
 
 
 def find_max_frames(stepper: Stepper, data: TrainData, group: Group) -> int:
     """The limit for --max-duration auto that suits every rank. It is a whole number of seconds."""
-    if not fails_cleanly(group.device):
+    if group.device.type != "cuda":
         raise UserError(
             "--max-duration auto needs a GPU. A process that asks for too much main memory is "
             "killed, so the limit cannot be tried. Give a number of seconds."
@@ -88,7 +123,7 @@ def find_max_frames(stepper: Stepper, data: TrainData, group: Group) -> int:
 def check_memory(stepper: Stepper, data: TrainData) -> None:
     """Fail now if the largest batches do not fit, and say which --max-duration would."""
     shapes = _largest_shapes(data)
-    failed = next((shape for shape in shapes if not fits(stepper, data, shape)), None)
+    failed = next((shape for shape in shapes if not _fits(stepper, _backward, data, shape)), None)
     if failed is None:
         return
     advice = "Not even one second fits: use a smaller model, or free the device."
@@ -103,3 +138,14 @@ def check_memory(stepper: Stepper, data: TrainData) -> None:
         f"out of memory on a batch of {failed.rows} cuts of "
         f"{failed.frames / data.frames_per_second:g} s. {advice}"
     )
+
+
+def check_memory_beside_graphs(stepper: Stepper, data: TrainData) -> None:
+    """On a GPU, fail now if validation will not fit. Graphs that leave it no room are dropped."""
+    while stepper.device.type == "cuda" and not _fits(stepper, _work_without_graphs, data):
+        if not stepper.wants_graphs:
+            raise UserError(
+                "out of memory on the longest cuts of the validation set. Lower --max-duration, "
+                "or leave cuts that are much longer than the training set's out of dev."
+            )
+        stepper.drop_graphs("their memory leaves validation no room. Lower --max-duration")

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from nunatak.reporting.sinks import MediaLog, StepLog, TensorBoard, WeightsAndBi
 from nunatak.run import Run
 from nunatak.training.config import TrainConfig
 from nunatak.training.divergence import MOST_BAD_SHARE, Diverged, Health
+from nunatak.training.loss_scale import OVERFLOW, LossScale
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +46,17 @@ class Monitor:
     """
 
     def __init__(
-        self, run: Run, loss_weights: Mapping[str, float], step: int, health: Health
+        self,
+        run: Run,
+        loss_weights: Mapping[str, float],
+        step: int,
+        health: Health,
+        loss_scale: LossScale | None,
     ) -> None:
         exp_dir, group = run.folders.exp, run.group
         self._config, self._loss_weights, self._group = run[TrainConfig], loss_weights, group
         self._health = health  # as of the last read-back
+        self._loss_scale = loss_scale
         self._pending: list[StepRecord] = []
         self._metrics = StepLog(exp_dir / "metrics.jsonl")
         self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
@@ -94,7 +102,10 @@ class Monitor:
         totals = np.sum(sums, axis=0)  # (steps, losses), over all ranks
         counts = np.array([step.counts for step in steps])
         step_losses = totals / np.maximum(counts, 1) @ [*self._loss_weights.values()]
-        self._check_steps(steps, step_losses.tolist(), bad_ids_by_rank)
+        # In fp16 an overflow is how the loss scale is found, and says nothing about the run.
+        is_judged = figures[:, -1] != OVERFLOW
+        judged = list(compress(steps, is_judged))
+        self._check_steps(judged, step_losses[is_judged].tolist(), bad_ids_by_rank)
         means = totals[~is_bad].sum(axis=0) / np.maximum(counts[~is_bad].sum(axis=0), 1)
         losses = dict(zip(self._loss_weights, means.tolist(), strict=True))
         has_good = not is_bad.all()
@@ -108,6 +119,8 @@ class Monitor:
             "grad_norm": float(figures[~is_bad, -1].mean()) if has_good else None,
             "skipped_steps": len(bad_ids),
         }
+        if self._loss_scale:
+            record["loss_scale"] = self._loss_scale.value.item()
         if len(losses) > 1 and has_good:
             record |= {f"{name}_loss": loss for name, loss in losses.items()}
         if len(waits) > 1:

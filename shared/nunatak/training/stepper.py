@@ -5,8 +5,8 @@ import inspect
 import logging
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from nunatak import kernels
 from nunatak.batching.batch import Batch
 from nunatak.errors import describe
+from nunatak.optim.batched import BatchedOptimizer
 from nunatak.optim.updater import Updater
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
-from nunatak.tasks.base import Task
+from nunatak.tasks.base import Evaluation, Task
+from nunatak.training.loss_scale import LossScale
 from nunatak.training.speed import cuda_graphs
 from nunatak.training.speed.compiled import CompiledParts
 from nunatak.training.speed.gradient_sum import GradientBuffer, seconds_of
@@ -59,21 +61,25 @@ class Stepper:
         grad_clip: float,
         paths: FastPaths,
         gradient_sum: str = "auto",
+        few_shapes: bool = True,
     ) -> None:
-        self.task = task.to(group.device).train()
-        self.precision, self._paths = precision, paths
-        self._grad_clip, self._group = grad_clip, group
-        precision.tune(group.device, few_shapes=True)
+        self.task, self.device = task.to(group.device).train(), group.device
+        self.precision, self._paths = precision.for_training(group.device), paths
+        self._grad_clip, self._group, self._few_shapes = grad_clip, group, few_shapes
+        self.precision.tune(group.device, few_shapes=few_shapes)
+        number_format = self.precision.format_on(group.device)
+        self.loss_scale = LossScale(group.device) if number_format == "fp16" else None
         self.updater = Updater(optimizer)
         self._parameters = [p for p in self.updater.parameters if p.requires_grad]
         # Each loss's weight over its count lies on the device, where a graph can read it.
         self._scales = torch.zeros(len(task.loss_weights), device=group.device)
         self._graphs: cuda_graphs.BatchGraphs | None = None
         self._ddp = self._gradients = None
+        self.wants_graphs = GRAPHS in paths.taken
         # If one rank has graphs, all sum one buffer, so that their collectives stay the same.
-        if any(group.gather(GRAPHS in paths.taken)) or gradient_sum == "bf16":
+        if any(group.gather(self.wants_graphs)) or gradient_sum == "bf16":
             self._gradients = GradientBuffer(self._parameters, sends_bf16=gradient_sum == "bf16")
-        self._times_sum = gradient_sum == "auto" and precision.uses_bf16(group.device)
+        self._times_sum = gradient_sum == "auto" and number_format == "bf16"
         if group.world_size > 1:
             with group.watch("sharing the first weights", meets_peers=True):
                 if self._gradients is None:
@@ -93,7 +99,7 @@ class Stepper:
                 kernels.switch(self.task, name, is_on=name in taken)
             if COMPILE in taken:
                 self._compile(batches)
-            if GRAPHS in taken:
+            if self.wants_graphs:
                 self._capture(batches)
         if self._gradients and self._times_sum and group.world_size > 1:
             compute_seconds = batches_per_step * self.seconds_for(batches[len(batches) // 2])
@@ -103,7 +109,7 @@ class Stepper:
             logger.info("Warming up took %.0f s.", time.monotonic() - started)
 
     def _compile(self, batches: Sequence[Batch]) -> None:
-        parts = CompiledParts(self.task, self._paths)
+        parts = CompiledParts(self.task, self._paths, self.device)
         try:
             for batch in batches:
                 self.backward(batch, self.task.counts(batch), syncs=False, alone=True)
@@ -111,30 +117,62 @@ class Stepper:
             raise
         except Exception as error:  # The backward pass is compiled apart, and may fail apart.
             parts.give_up(describe(error))
-        if len(parts):
-            logger.info("Compiled %d modules.", len(parts))
 
     def _capture(self, batches: Sequence[Batch]) -> None:
-        recorder = cuda_graphs.recorder_for(self._group.device)
-        assert recorder is not None
-        losses = torch.zeros_like(self._scales)
+        optimizer = self.updater.optimizer
+        # Ours launch up to 1,800 kernels a step. torch's fused optimisers launch under ten.
+        ours = [optimizer] if isinstance(optimizer, BatchedOptimizer) else []
+        updates, losses = [each.work_to_capture() for each in ours], torch.zeros_like(self._scales)
         try:
-            self._graphs = cuda_graphs.BatchGraphs(self._add_gradients, batches, losses, recorder)
+            self._graphs = cuda_graphs.BatchGraphs(self._add_gradients, batches, losses, updates)
         except PathFailed:
             raise
         except Exception as error:
-            self._paths.drop(GRAPHS, describe(error))
-        if self._graphs:
-            logger.info("Captured graphs for %d batch shapes.", len(self._graphs))
+            fault = describe(error)
         else:
-            gc.collect()
-            torch.cuda.empty_cache()
+            for each, replay in zip(ours, self._graphs.other_replays, strict=True):
+                each.use_graph(replay)
+            logger.info("Captured graphs for %d batch shapes.", len(self._graphs))
+            return
+        self.drop_graphs(fault)  # Only out here has the error let go of the capture's tensors.
+
+    def drop_graphs(self, reason: str) -> None:
+        """Free the graphs' memory and go on without them, unless the user has required them."""
+        self._paths.drop(GRAPHS, reason)
+        self._graphs, self.wants_graphs = None, False
+        if isinstance(self.updater.optimizer, BatchedOptimizer):
+            self.updater.optimizer.use_graph(None)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def varying_shapes(self) -> Iterator[None]:
+        """Put this around batches whose shapes do not recur, so that cuDNN tunes for none."""
+        self.precision.tune(self.device, few_shapes=False)
+        try:
+            yield
+        finally:
+            self.precision.tune(self.device, few_shapes=self._few_shapes)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Put this around `evaluate`."""
+        self.task.eval()
+        try:
+            with torch.no_grad(), self.varying_shapes():
+                yield
+        finally:
+            self.task.train()
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        with self.precision.autocast(self.device):
+            return self.task.evaluate(batch.to(self.device))
 
     def seconds_for(self, batch: Batch) -> float:
         """Time this rank's forward and backward pass. The caller must zero the gradients."""
         counts = self.task.counts(batch)
         return seconds_of(
-            lambda: self.backward(batch, counts, syncs=False, alone=True), self._group.device
+            lambda: self.backward(batch, counts, syncs=False, alone=True), self.device
         )
 
     def zero_gradients(self) -> None:
@@ -145,13 +183,13 @@ class Stepper:
 
     def _losses(self, module: torch.nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the batch's summed losses, and the one number whose gradient is wanted."""
-        with self.precision.autocast(self._group.device):
+        with self.precision.autocast(self.device):
             losses, ramps = module(batch), self.task.ramps()
         names = self.task.loss_weights
         ramped = [losses[name] * ramps[name] if name in ramps else losses[name] for name in names]
         total = (torch.stack(ramped) * self._scales).sum()
         # A non-finite loss may have finite gradients. This spoils them, so that all ranks see it.
-        total = total * (1 + 0 * total.detach())
+        total = total * ((self.loss_scale.value if self.loss_scale else 1) + 0 * total.detach())
         return torch.stack([losses[name].detach() for name in names]), total
 
     def _add_gradients(self, batch: Batch) -> Tensor:
@@ -185,7 +223,7 @@ class Stepper:
         if losses is None:
             module = self.task if alone or self._ddp is None else self._ddp
             with self._ddp.no_sync() if self._ddp and not syncs else nullcontext():
-                losses, total = self._losses(module, batch.to(self._group.device))
+                losses, total = self._losses(module, batch.to(self.device))
                 total.backward()
         if syncs and self._gradients is not None and torch.distributed.is_initialized():
             self._gradients.sum_over_ranks()
@@ -204,15 +242,25 @@ class Stepper:
         """
         losses = []
         for number, (batch, seed) in enumerate(zip(batches, seeds, strict=True), 1):
-            seed_device(self._group.device, *seed)
+            seed_device(self.device, *seed)
             losses.append(self.backward(batch, counts, syncs=number == len(batches)))
-        norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in self._parameters if p.grad is not None]
-        )
-        if self._grad_clip:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, self._grad_clip, norm)
+        summed, norm = torch.stack(losses).sum(dim=0), self._unscale_and_clip()
         self._update(rate_factor, skip=~norm.isfinite())
-        return torch.cat([torch.stack(losses).sum(dim=0), norm[None]])
+        if self.loss_scale:
+            norm = self.loss_scale.update(norm, summed)
+        return torch.cat([summed, norm[None]])
+
+    def _unscale_and_clip(self) -> Tensor:
+        """Return the gradient's norm before clipping."""
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        if self._gradients is not None:  # One tensor spares the host a loop over hundreds.
+            gradients = [self._gradients.values]
+        if self.loss_scale:
+            torch._foreach_mul_(gradients, 1 / self.loss_scale.value)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if self._grad_clip:
+            torch._foreach_mul_(gradients, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
+        return norm
 
     def _update(self, rate_factor: float, skip: Tensor) -> None:
         self.updater.update(rate_factor, skip)
@@ -226,4 +274,8 @@ class Stepper:
         """
         for _ in range(2 if self._ddp else 1):
             self.backward(batch, self.task.counts(batch), syncs=True)
-            self._update(0.0, skip=torch.ones((), dtype=torch.bool, device=self._group.device))
+            self.skip_step()
+
+    def skip_step(self) -> None:
+        """Run the optimiser as after a bad step: it takes its memory, and changes nothing."""
+        self._update(0.0, skip=torch.ones((), dtype=torch.bool, device=self.device))

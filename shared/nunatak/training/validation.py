@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import torch
-
 from nunatak.batching.batch import Batch
 from nunatak.ranks.group import Group
 from nunatak.reporting.media import Picture, Sample, Sound
 from nunatak.training.average import RunningAverage
+from nunatak.training.memory import is_out_of_memory
 from nunatak.training.monitor import weighted_loss
 from nunatak.training.stepper import Stepper
 
@@ -27,6 +26,10 @@ class Validation(NamedTuple):
     samples: dict[str, Sample]
     score: tuple[float, float]  # This is the error rate and the loss of the better weights.
     prefers_average: bool = False
+
+
+class OutOfMemory(Exception):
+    """A rank ran out of memory in validation. All ranks raise this, so that they can still save."""
 
 
 def validate(
@@ -62,37 +65,42 @@ def validate(
     )
 
 
-@torch.no_grad()
 def _score(
     stepper: Stepper, batches: Iterator[Batch], group: Group, prefix: str
 ) -> Validation | None:
     is_first = prefix == "valid"
-    task = stepper.task.eval()
+    task = stepper.task
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     samples: dict[str, str] = {}
     previews: dict[str, Picture | Sound] = {}
-    utterances = 0
+    utterances, fits = 0, True
     while not group.stop_requested:
-        with group.watch("validating"):
-            batch = next(batches, None)
-            if batch is None:
-                break
-            for message in batch.unreadable if is_first else ():
-                logger.warning("%s Skipped in validation.", message)
-            batch = batch.to(group.device)
-            with stepper.precision.autocast(group.device):
-                result = task.evaluate(batch)
-            if is_first and group.is_leader and batch.ids and not utterances:
-                previews = task.preview(batch)
+        try:
+            with group.watch("validating"), stepper.evaluating():
+                batch = next(batches, None)
+                if batch is None:
+                    break
+                for message in batch.unreadable if is_first else ():
+                    logger.warning("%s Skipped in validation.", message)
+                result = stepper.evaluate(batch)
+                if is_first and group.is_leader and batch.ids and not utterances:
+                    previews = task.preview(batch.to(group.device))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            fits = False
+            break
         sums.update(result.sums)
         counts.update(result.counts)
         utterances += len(batch.ids)
         samples = dict(sorted((samples | result.samples).items())[:SAMPLES_SHOWN])
-    task.train()
 
-    if group.sum([group.stop_requested])[0]:
+    stops, failures = group.sum([group.stop_requested, not fits])
+    if stops:
         return None
+    if failures:
+        raise OutOfMemory
     shares = group.gather((sums, counts, utterances))
     names = dict.fromkeys(name for rank_sums, _, _ in shares for name in rank_sums)
     figures = {

@@ -42,17 +42,17 @@ class PreNet(nn.Module):
         super().__init__()
         self.hidden = nn.ModuleList(nn.Linear(n, hidden_dim) for n in (bins, hidden_dim))
         self.output = nn.Linear(hidden_dim, dim)
-        self.rate = dropout
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, noise: torch.Generator | None = None) -> Tensor:
         """With `noise`, it drops out also outside training, the same units in every row."""
         for layer in self.hidden:
             x = F.relu(layer(x))
             if noise is None:
-                x = F.dropout(x, self.rate, self.training)
+                x = self.dropout(x)
             else:
-                kept = torch.rand(x.size(-1), generator=noise) >= self.rate
-                x = x * kept.to(x.device) / (1 - self.rate)
+                kept = torch.rand(x.size(-1), generator=noise) >= self.dropout.p
+                x = x * kept.to(x.device) / (1 - self.dropout.p)
         return self.output(x)
 
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -13,29 +14,34 @@ import torch
 from nunatak import kernels
 from nunatak.batching.config import BatchingConfig
 from nunatak.batching.train_data import TrainData
+from nunatak.kernels.toolchain import missing_build_tools
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.run import Run
 from nunatak.tasks.base import Task
 from nunatak.training.config import SpeedConfig, TrainConfig
-from nunatak.training.speed import cuda_graphs
-from nunatak.training.speed.compiled import compilable_parts
-from nunatak.training.speed.paths import COMPILE, GRAPHS, OVERLAP, FastPaths, option_of, title
+from nunatak.training.speed.compiled import code_folder, compilable_parts, count_variants
+from nunatak.training.speed.paths import (
+    COMPILE,
+    GRAPHS,
+    OVERLAP,
+    FastPaths,
+    PathFailed,
+    option_of,
+    title,
+)
 from nunatak.training.speed.trial import Trial, Verdict
 from nunatak.training.speed.trial_process import StopRequested, TrialProcess
-from nunatak.training.speed.verdicts import Verdicts
+from nunatak.training.speed.verdicts import Verdicts, describe_setup
 from nunatak.user_code import imported_files
 
 logger = logging.getLogger(__name__)
 
 MOST_BATCH_SECONDS = 200  # The trial's batch is no larger, since it must also fit in fp32.
-# Compiling takes about a minute and saves about a quarter of a step, so a shorter run loses by it.
-SHORTEST_COMPILED_RUN_SECONDS = 300
+# Each kind of layer compiles in about 40 s, and that saves about a quarter of a step. So a run must
+# last this long for each kind, or it loses by compiling.
+RUN_SECONDS_PER_VARIANT = 150
 LEAST_GAIN = 0.95  # Timings vary, so only a path that is clearly slower counts as slower.
-
-
-def is_fast_by_default(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def loss_kernels(task: Task) -> list[str]:
@@ -56,13 +62,23 @@ def obstacle(path: str, task: Task, device: torch.device, sampler: str = "plan")
     """Say why a path cannot even be tried here, or return an empty text."""
     if path == GRAPHS and sampler != "plan":
         return "a graph needs the few batch shapes of --sampler plan"
-    if path == GRAPHS:
-        return task.why_no_graph if cuda_graphs.recorder_for(device) else "the device is no GPU"
-    if path == OVERLAP and device.type != "cuda":
+    if path in (GRAPHS, OVERLAP) and device.type != "cuda":
         return "the device is no GPU"
+    if path == GRAPHS:
+        return task.why_no_graph
     if path == COMPILE and not compilable_parts(task):
         return "the model has no layers of its own in an nn.ModuleList"
     return ""
+
+
+def toolchain_fault(path: str, task: Task, device: torch.device) -> str:
+    """Say what must be installed first, if the path runs Triton's code on this device."""
+    needs_triton = bool(loss_kernels(task)) if path == GRAPHS else path != OVERLAP
+    return missing_build_tools() if needs_triton and device.type == "cuda" else ""
+
+
+def _trial_frames(data: TrainData) -> int:
+    return min(data.max_frames, round(MOST_BATCH_SECONDS * data.frames_per_second))
 
 
 def is_slower(path: str, verdict: Verdict, task: Task) -> bool:
@@ -82,7 +98,7 @@ def _make_trial(
         raise RuntimeError("this trainer was not built through train_main")
     trainer = rebuild(group)
     data: TrainData = trainer.data
-    data.set_max_frames(min(data.max_frames, round(MOST_BATCH_SECONDS * data.frames_per_second)))
+    data.set_max_frames(_trial_frames(data))
     batch = next(data.steps(1)).batches[0]
     on_host: dict[str, Any] = {name: values.cpu() for name, values in batch.tensors().items()}
     return Trial(
@@ -109,21 +125,28 @@ def _wanted_paths(run: Run, task: Task) -> FastPaths:
     if speed.kernels and not kernels.offered(task):
         logger.warning("Training without --kernels: this model can use none of them.")
     requires_graphs = speed.cuda_graphs and not obstacle(GRAPHS, task, device, sampler)
-    wanted, required = [], {}
+    wanted, required, unbuilt = [], {}, {}
     for path in all_paths(task):
         option = option_of(path)
         if requires_graphs and speed.kernels is None and path in loss_kernels(task):
             option = GRAPHS
         asked = getattr(speed, option)
-        if asked is False or (asked is None and not is_fast_by_default(device)):
+        if asked is False or (asked is None and device.type != "cuda"):
             continue
         if reason := obstacle(path, task, device, sampler):
             level = logging.WARNING if asked else logging.INFO
             logger.log(level, "Training without %s: %s.", title(path), reason)
             continue
+        if fault := toolchain_fault(path, task, device):
+            if asked:
+                raise PathFailed(path, fault, option)
+            unbuilt[title(path)] = fault
+            continue
         wanted.append(path)
         if asked:
             required[path] = option
+    for fault in set(unbuilt.values()):
+        logger.warning("Training without %s: %s", ", ".join(unbuilt), fault)
     return FastPaths(taken=tuple(wanted), required=required, compile_cache=speed.compile_cache)
 
 
@@ -140,7 +163,8 @@ def _passing_paths(
     for path in wanted.taken:
         is_optional = path not in wanted.required
         run_seconds = _audio_seconds_per_rank(run, data) / last.speed
-        if path == COMPILE and is_optional and run_seconds < SHORTEST_COMPILED_RUN_SECONDS:
+        repays = run_seconds >= RUN_SECONDS_PER_VARIANT * count_variants(task)
+        if path == COMPILE and is_optional and not repays:
             logger.info("Leaving --compile off, as this run is too short to repay it.")
             continue
         if path == GRAPHS and (missing := set(loss_kernels(task)) - set(kept)):
@@ -161,18 +185,35 @@ def _passing_paths(
     return kept
 
 
+def _try_paths(wanted: FastPaths, run: Run, task: Task, data: TrainData) -> tuple[str, ...]:
+    group, precision = run.group, run[PrecisionConfig]
+    logger.info("Checking the fast paths against the plain step.")
+    make_trial = functools.partial(_make_trial, run.rebuild, precision, run[SpeedConfig])
+    log = run.folders.exp / "log" / f"log-trial-rank-{group.rank}.txt"
+    setup = f"{describe_setup(group.device)}, {precision.precision}, {_trial_frames(data)} frames"
+    with closing(TrialProcess(make_trial, group, log, imported_files(run.recipe))) as trial:
+        verdicts = Verdicts(trial, task, setup, code_folder(wanted.compile_cache))
+        try:
+            return _passing_paths(wanted, verdicts, run, task, data)
+        except StopRequested:  # The run takes one plain step, and saves.
+            return ()
+
+
 def choose_paths(run: Run, task: Task, data: TrainData) -> FastPaths:
-    """Return the paths that this rank takes. All ranks call this, and their answers may differ."""
-    group, precision, wanted = run.group, run[PrecisionConfig], _wanted_paths(run, task)
+    """Return the paths that this rank takes. All ranks call this, and their answers may differ.
+
+    One rank of a node runs the trial for all that have its kind of GPU. That also fills the
+    node's cache of compiled code, from which the others then load.
+    """
+    group, wanted = run.group, _wanted_paths(run, task)
+    node = socket.gethostname(), code_folder(wanted.compile_cache)
+    setups = group.gather((node, describe_setup(group.device), wanted))
+    judge, taken = setups.index(setups[group.rank]), wanted.taken
     with group.apart():
-        if not wanted.taken:
-            return wanted
-        logger.info("Checking the fast paths against the plain step.")
-        make_trial = functools.partial(_make_trial, run.rebuild, precision, run[SpeedConfig])
-        log = run.folders.exp / "log" / f"log-trial-rank-{group.rank}.txt"
-        with closing(TrialProcess(make_trial, group, log, imported_files(run.recipe))) as trial:
-            verdicts = Verdicts(trial, task, precision, group.device)
-            try:
-                return replace(wanted, taken=_passing_paths(wanted, verdicts, run, task, data))
-            except StopRequested:  # The run takes one plain step, and saves.
-                return FastPaths()
+        if taken and group.rank == judge:
+            taken = _try_paths(wanted, run, task, data)
+    taken = group.gather(taken)[judge]
+    if wanted.taken and group.rank != judge:
+        chosen = ", ".join(map(title, taken)) or "no fast path"
+        logger.info("Training with %s, after the trial of rank %d.", chosen, judge)
+    return replace(wanted, taken=taken)

@@ -5,8 +5,10 @@ it too, but inductor may still specialise: on the CPU it compiles each shape ane
 """
 
 import functools
+import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from torch import Tensor, nn
 from nunatak.errors import describe
 from nunatak.files import cache_folder
 from nunatak.training.speed.paths import COMPILE, FastPaths
+from nunatak.training.speed.randomness import Randomness
+
+logger = logging.getLogger(__name__)
 
 BACKEND = "inductor"
 _MOST_VARIANTS = 128  # With torch's limit of 8 for each class, further shapes would run uncompiled.
@@ -33,23 +38,37 @@ def compilable_parts(module: nn.Module) -> list[nn.Module]:
     return found
 
 
+def _variant(part: nn.Module) -> tuple[Any, ...]:
+    """Modules of one class share their compiled code only if their weights have the same shapes."""
+    return type(part), *(parameter.shape for parameter in part.parameters())
+
+
+def count_variants(task: nn.Module) -> int:
+    """How many compilations the task needs, at the least."""
+    return len(set(map(_variant, compilable_parts(task))))
+
+
+def code_folder(given: Path | None) -> Path:
+    """torch's own place is under /tmp, which a cluster clears between jobs."""
+    return given or cache_folder("compiled")
+
+
 class CompiledParts:
     """Makes a task's parts run compiled code in training, and leaves its state dict as it is."""
 
-    def __init__(self, task: nn.Module, paths: FastPaths) -> None:
-        # torch's own place is under /tmp, which a cluster clears between jobs.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(paths.compile_cache or cache_folder("compiled"))
+    def __init__(self, task: nn.Module, paths: FastPaths, device: torch.device) -> None:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(code_folder(paths.compile_cache))
         # Only sizes vary. Left to find that out of dropout rates, torch traces each layer twice.
         torch._dynamo.config.specialize_float = True
         torch._dynamo.config.recompile_limit = _MOST_VARIANTS
         self._parts, self._paths = compilable_parts(task), paths
+        self._randomness = Randomness(device, is_on=True)
+        self._variants = {part: _variant(part) for part in self._parts}
+        self._waiting = set(self._variants.values())  # These have not yet been compiled.
         kinds = {type(part) for part in self._parts}
         compiled = {k: torch.compile(k.forward, backend=BACKEND, dynamic=True) for k in kinds}
         for part in self._parts:
             part.forward = functools.partial(self._call, compiled[type(part)], part)
-
-    def __len__(self) -> int:
-        return len(self._parts)
 
     def _call(
         self, compiled: Callable[..., Any], part: nn.Module, *inputs: Any, **named: Any
@@ -60,11 +79,21 @@ class CompiledParts:
             if getattr(part, "is_compiled", False) and inputs[0].dim() > 2:
                 # Inductor cannot order a convolution's strides if the number of bins is a symbol.
                 torch._dynamo.mark_static(inputs[0], 2)
+            if self._waiting and self._variants[part] in self._waiting:
+                self._announce(part)
             try:
-                return compiled(part, *inputs, **named)
+                with self._randomness.unless_set():
+                    return compiled(part, *inputs, **named)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.give_up(describe(error))
         return type(part).forward(part, *inputs, **named)
+
+    def _announce(self, part: nn.Module) -> None:
+        self._waiting.remove(self._variants[part])
+        total = len(set(self._variants.values()))
+        logger.info(
+            "Compiling %s, %d of %d.", type(part).__name__, total - len(self._waiting), total
+        )
 
     def give_up(self, reason: str) -> None:
         """Go back to the plain code, unless the user has required the compiled one."""

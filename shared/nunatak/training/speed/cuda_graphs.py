@@ -16,36 +16,47 @@ from torch import Tensor
 from nunatak.batching.batch import Batch
 
 Work = Callable[[], None]
-# For each piece of work, a recorder returns a function that repeats that work's kernels.
-Recorder = Callable[[Sequence[Work]], list[Work]]
+# A pool never gives memory back, and one shape's blocks do not fit the next shape's tensors. Left
+# to grow, it reaches 1.5 times the peak. Begun as one block of this many times, it hardly grows.
+POOL_OVER_PEAK = 1.1
 
 
-def record_cuda_graphs(works: Sequence[Work]) -> list[Work]:
-    """Capture each piece of work into a CUDA graph. All the graphs share one memory pool."""
+def pool_bytes(work: Callable[[], object]) -> int:
+    """Run `work`, and return the size of a pool that holds what it allocates."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return int(POOL_OVER_PEAK * (torch.cuda.max_memory_allocated() - before))
+
+
+def _warm_up(work: Work) -> int:
+    """Let kernels be compiled and chosen, and return `pool_bytes` of a run after that."""
+    work()
+    # A capture that fails can leave CUDA unusable. This finds the usual cause without one.
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return pool_bytes(work)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def capture(works: Sequence[Work]) -> list[Work]:
+    """Return a function for each piece of work that replays it. All share one memory pool."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     # All warm-ups come before the first capture, or their memory would add to that of the pool.
     # Libraries keep a workspace for each stream, so the warm-ups use the captures' stream.
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for work in works:
-            work()  # This lets kernels be compiled and chosen.
-            # A capture that fails can leave CUDA unusable. This finds the usual cause without one.
-            mode = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                work()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
+        size = max(map(_warm_up, works))
     graphs = [torch.cuda.CUDAGraph() for _ in works]
     for graph, work in zip(graphs, works, strict=True):
         # NCCL's watchdog thread queries events, which the global mode would take for an error.
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            if graph is graphs[0]:
+                torch.empty(size, dtype=torch.uint8, device="cuda")  # It is freed at once.
             work()
     return [graph.replay for graph in graphs]
-
-
-def recorder_for(device: torch.device) -> Recorder | None:
-    return record_cuda_graphs if device.type == "cuda" else None
 
 
 def _own_copy(batch: Batch, device: torch.device) -> Batch:
@@ -58,7 +69,8 @@ class BatchGraphs:
     """Replays `work`, which adds a batch's gradients to the parameters' and returns its losses.
 
     `examples` has a batch of each shape, with the widest tokens that the shape can meet. The
-    parameters' gradients must exist, and stay where they are.
+    parameters' gradients must exist, and stay where they are. The `others` are captured into the
+    same pool, and `other_replays` repeat them.
     """
 
     def __init__(
@@ -66,19 +78,19 @@ class BatchGraphs:
         work: Callable[[Batch], Tensor],
         examples: Sequence[Batch],
         losses: Tensor,
-        recorder: Recorder,
+        others: Sequence[Work] = (),
     ) -> None:
         self._losses = losses
-        # The longest go first, so that the pool's first blocks are large enough for all the rest.
-        inputs = [_own_copy(example, losses.device) for example in reversed(examples)]
+        inputs = [_own_copy(example, losses.device) for example in examples]
 
         def fill_losses(batch: Batch) -> None:
             losses.copy_(work(batch))
 
-        replays = recorder([functools.partial(fill_losses, batch) for batch in inputs])
+        replays = capture([*(functools.partial(fill_losses, batch) for batch in inputs), *others])
+        self.other_replays = replays[len(inputs) :]
         self._graphs = {
             batch.features.shape: (batch.tensors(), replay)
-            for batch, replay in zip(inputs, replays, strict=True)
+            for batch, replay in zip(inputs, replays, strict=False)
         }
 
     def __len__(self) -> int:

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-import torch._inductor.config
-from torch import Tensor, nn
+from torch import Tensor
 
 from nunatak.batching.batch import Batch
 from nunatak.batching.loader import copy_aside
 from nunatak.precision import PrecisionConfig
 from nunatak.ranks.group import Group
 from nunatak.tasks.base import Task
+from nunatak.training.loss_scale import FIRST_SCALE, LEAST_SCALE
 from nunatak.training.speed.gradient_sum import seconds_of
 from nunatak.training.speed.paths import OVERLAP, FastPaths, option_of
+from nunatak.training.speed.randomness import Randomness
 from nunatak.training.stepper import Stepper, seed_device
 
 # A fast path may lie this many times further from the fp32 result than the plain step does.
@@ -36,7 +37,7 @@ class Verdict:
     """What the trial found of one path, taken on top of those that passed before it."""
 
     fault: str = ""  # This is empty if the path works and agrees with the plain step.
-    may_pass_later: bool = False  # A fault such as a lack of memory is not remembered.
+    may_pass_later: bool = False  # An error or a crash may lie with the machine, so it is not kept.
     speed: float = 0.0  # This is in seconds of audio for each second, without the optimiser.
     gain: float = 1.0  # This is the speed over that of the same step without this path.
 
@@ -47,6 +48,9 @@ class _Outcome:
 
     losses: dict[str, Tensor]
     gradients: dict[str, Tensor]
+
+    def is_finite(self) -> bool:
+        return all(t.isfinite().all() for t in (*self.losses.values(), *self.gradients.values()))
 
 
 def _distance(values: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, float]:
@@ -88,19 +92,33 @@ class Trial:
         self._batch = batch.pin_memory() if group.device.type == "cuda" else batch
         self._precision, self._compile_cache = precision, compile_cache
         self._speeds: dict[tuple[str, ...], float] = {}
-        self._exact = self._outcome((), PrecisionConfig(precision="fp32"))
-        self._plain = self._outcome((), precision)
-        results = [*self._plain.losses.values(), *self._plain.gradients.values()]
-        if not all(values.isfinite().all() for values in results):
+        self._loss_scale = FIRST_SCALE  # This applies only in fp16.
+        self._no_randomness = Randomness(group.device, is_on=False)
+        self._exact = self._run((), PrecisionConfig(precision="fp32"))[0]
+        self._plain, stepper = self._run((), precision)
+        while stepper.loss_scale and not self._plain.is_finite() and self._loss_scale > LEAST_SCALE:
+            self._loss_scale /= 8
+            self._plain = self._outcome(stepper, ())
+        if not self._plain.is_finite():
             raise ArithmeticError("the plain step's loss or gradient is not finite")
+        self._loss_scale /= 2  # A path that rounds otherwise must not overflow.
 
     def judge(self, paths: tuple[str, ...]) -> Verdict:
         """Judge the last of `paths`, with the others on. With no path, time the plain step."""
-        if paths:
-            outcome = self._outcome(paths, self._precision)
-            if fault := _disagreement(outcome, self._plain, self._exact):
-                return Verdict(fault=fault)
-        return Verdict(speed=self._speed(paths), gain=self._speed(paths) / self._speed(paths[:-1]))
+        if paths and paths[:-1] not in self._speeds:  # An earlier process has judged those.
+            self._speeds[paths[:-1]] = self._speed(self._run(paths[:-1])[1], paths[:-1])
+        outcome, stepper = self._run(paths)
+        if fault := _disagreement(outcome, self._plain, self._exact):
+            return Verdict(fault=fault)
+        speed = self._speeds[paths] = self._speed(stepper, paths)
+        return Verdict(speed=speed, gain=speed / self._speeds[paths[:-1]])
+
+    def _run(
+        self, paths: Sequence[str], precision: PrecisionConfig | None = None
+    ) -> tuple[_Outcome, Stepper]:
+        with self._no_randomness:
+            stepper = self._start(copy.deepcopy(self._task), paths, precision or self._precision)
+        return self._outcome(stepper, paths), stepper
 
     def _start(self, task: Task, paths: Sequence[str], precision: PrecisionConfig) -> Stepper:
         gc.collect()  # The last stepper's graphs hold memory until then.
@@ -136,44 +154,34 @@ class Trial:
         batch = copy_aside(self._batch, stream) if stream else self._batch
         return stepper.backward(batch, stepper.task.counts(self._batch), syncs=False)
 
-    def _outcome(self, paths: Sequence[str], precision: PrecisionConfig) -> _Outcome:
-        """Run the batch with the same random numbers, or none, whichever paths are on.
-
-        Dropout is off, since its masks depend on the number format. For any other random choice,
-        the compiler is told to draw as plain torch does.
-        """
-        task = copy.deepcopy(self._task)
-        for module in task.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
-        with torch._inductor.config.patch(fallback_random=True):
-            stepper = self._start(task, paths, precision)
-            seed_device(self._group.device, 0)
+    def _outcome(self, stepper: Stepper, paths: Sequence[str]) -> _Outcome:
+        task, scale = stepper.task, self._loss_scale if stepper.loss_scale else 1.0
+        if stepper.loss_scale:
+            stepper.loss_scale.value.fill_(scale)
+        stepper.zero_gradients()
+        seed_device(self._group.device, 0)  # This serves any draw that the switch does not know.
+        with self._no_randomness:
             losses = self._backward(stepper, torch.cuda.Stream() if OVERLAP in paths else None)
         gradients, small = {}, []
         for name, parameter in task.named_parameters():
             values = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if values.numel() < FEWEST_VALUES:
-                small.append(values.flatten().cpu())
+                small.append(values.flatten().cpu() / scale)
             else:
-                gradients[f"the gradient of {name}"] = values.cpu()
+                gradients[f"the gradient of {name}"] = values.cpu() / scale
         if small:
             gradients["the gradient of the smallest parameters"] = torch.cat(small)
         names = [f"the {name} loss" for name in task.loss_weights]
         return _Outcome(losses=dict(zip(names, losses.cpu(), strict=True)), gradients=gradients)
 
-    def _speed(self, paths: tuple[str, ...]) -> float:
-        """Time the very code that training would run, which also fills the compiler's cache."""
-        if paths not in self._speeds:
-            device = self._group.device
-            stepper = self._start(copy.deepcopy(self._task), paths, self._precision)
-            stream = torch.cuda.Stream() if OVERLAP in paths else None
-            count = _TIMED_BATCHES_ON_GPU if device.type == "cuda" else 1
+    def _speed(self, stepper: Stepper, paths: Sequence[str]) -> float:
+        device = self._group.device
+        stream = torch.cuda.Stream() if OVERLAP in paths else None
+        count = _TIMED_BATCHES_ON_GPU if device.type == "cuda" else 1
 
-            def work() -> None:
-                for _ in range(count):
-                    self._backward(stepper, stream)
-                    stepper.zero_gradients()
+        def work() -> None:
+            for _ in range(count):
+                self._backward(stepper, stream)
+                stepper.zero_gradients()
 
-            self._speeds[paths] = count * self._batch.seconds / seconds_of(work, device)
-        return self._speeds[paths]
+        return count * self._batch.seconds / seconds_of(work, device)

@@ -1,6 +1,7 @@
 """The process in which the trial runs, so that no crash of a fast path can reach the run."""
 
 import faulthandler
+import logging
 import multiprocessing
 import os
 import pickle
@@ -19,16 +20,34 @@ from nunatak.dist import Placement
 from nunatak.errors import describe
 from nunatak.ranks.group import Group
 from nunatak.ranks.process import die_with_parent, stop_signals_held
-from nunatak.training.memory import is_out_of_memory
+from nunatak.training.speed import compiled
 from nunatak.training.speed.paths import PathFailed
 from nunatak.training.speed.trial import Trial, Verdict
 from nunatak.user_code import import_file
 
-MOST_SECONDS = 900  # One path may take so long, compiling included, before it counts as hung.
+logger = logging.getLogger(__name__)
+
+MOST_SECONDS = 900  # A trial that shows no progress for so long counts as hung.
+NOTICE_SECONDS = 60  # The log says this often that the trial is still at work.
+_GPU_IS_TAKEN = "busy or unavailable"  # CUDA says so to a second process in exclusive-process mode.
 
 
 class StopRequested(Exception):
     """A signal has asked the run to stop, so it must not wait for the trial."""
+
+
+class _SendProgress(logging.Handler):
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__()
+        self._pipe = pipe
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._pipe.send(record.getMessage())
+
+
+def _verdict_on(error: Exception) -> Verdict:
+    fault = error.reason if isinstance(error, PathFailed) else describe(error)
+    return Verdict(fault=fault, may_pass_later=True)
 
 
 def _serve(
@@ -42,6 +61,8 @@ def _serve(
         os.dup2(output, 1)
         os.dup2(output, 2)
     faulthandler.enable()
+    compiled.logger.setLevel(logging.INFO)
+    compiled.logger.addHandler(_SendProgress(pipe))
     try:
         for file in files:
             import_file(file)
@@ -52,10 +73,7 @@ def _serve(
             pipe.send(trial.judge(pipe.recv()))
     except Exception as error:
         traceback.print_exc()
-        fault = error.reason if isinstance(error, PathFailed) else describe(error)
-        cause = error.__context__ if isinstance(error, PathFailed) else error
-        is_passing = cause is not None and (is_out_of_memory(cause) or isinstance(cause, OSError))
-        pipe.send(Verdict(fault=fault, may_pass_later=is_passing))
+        pipe.send(_verdict_on(error))
 
 
 class TrialProcess:
@@ -74,16 +92,27 @@ class TrialProcess:
     ) -> None:
         self._make_trial, self._group, self._log, self._files = make_trial, group, log, files
         self._child: multiprocessing.process.BaseProcess | None = None
+        self._here: Trial | None = None  # This serves if the GPU admits no second process.
 
     def judge(self, paths: tuple[str, ...]) -> Verdict:
         """Judge the last of `paths`, with the others on. With no path, time the plain step."""
-        if self._child is None:
+        if self._child is None and self._here is None:
             plain = self._start()
+            if _GPU_IS_TAKEN in plain.fault:
+                logger.info("The GPU is in exclusive-process mode, so the trial runs in this one.")
+                return self._judge_here(paths)
             if plain.fault:
                 return Verdict(fault=plain.fault, may_pass_later=True)
             if not paths:
                 return plain
-        return self._ask(paths)
+        return self._judge_here(paths) if self._here else self._ask(paths)
+
+    def _judge_here(self, paths: tuple[str, ...]) -> Verdict:
+        try:
+            self._here = self._here or self._make_trial(Group(Placement(), self._group.device))
+            return self._here.judge(paths)
+        except Exception as error:
+            return _verdict_on(error)
 
     def _start(self) -> Verdict:
         try:
@@ -112,27 +141,33 @@ class TrialProcess:
             self._child.join()
             status = self._child.exitcode or 0
             end = signal.Signals(-status).name if status < 0 else f"status {status}"
-            verdict = Verdict(
-                fault=f"it crashed the trial with {end} (see {self._log})",
-                may_pass_later=status == -signal.SIGKILL,  # That is how a lack of memory shows.
-            )
+            fault = f"it crashed the trial with {end} (see {self._log})"
+            verdict = Verdict(fault=fault, may_pass_later=True)
         if verdict.fault:
             self.close()
         return verdict
 
     def _wait(self) -> Verdict:
-        deadline = time.monotonic() + MOST_SECONDS
-        while not self._pipe.poll(0.2):
+        started = noticed = progressed = time.monotonic()
+        while True:
+            if self._pipe.poll(0.2):
+                if isinstance(answer := self._pipe.recv(), Verdict):
+                    return answer
+                logger.info("%s", answer)
+                noticed = progressed = time.monotonic()
             if self._group.stop_requested:
                 raise StopRequested
             if self._child and not self._child.is_alive() and not self._pipe.poll():
                 raise EOFError  # A process that the child started may keep the pipe open.
-            if time.monotonic() > deadline:
-                return Verdict(fault=f"it took over {MOST_SECONDS} s", may_pass_later=True)
-        return self._pipe.recv()
+            if (now := time.monotonic()) > progressed + MOST_SECONDS:
+                return Verdict(fault=f"it hung for {MOST_SECONDS} s", may_pass_later=True)
+            if now > noticed + NOTICE_SECONDS:
+                logger.info("The trial is still at work, after %.0f s.", now - started)
+                noticed = now
 
     def close(self) -> None:
         """End the child, which frees its memory on the GPU."""
+        self._here = None
         if self._child is not None:
             self._child.kill()
             self._child.join()

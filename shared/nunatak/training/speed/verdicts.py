@@ -1,4 +1,4 @@
-"""The trial's verdicts, remembered for a device, a build of torch and a model."""
+"""The trial's verdicts, remembered for a device, a build of torch, a model and a batch size."""
 
 import importlib.metadata
 import inspect
@@ -12,8 +12,8 @@ import torch
 from nunatak import kernels
 from nunatak.config import from_values
 from nunatak.files import cache_folder, content_hash, digest, json_line, read_records, write_text
-from nunatak.precision import PrecisionConfig
 from nunatak.tasks.base import Task
+from nunatak.training.speed.paths import COMPILE
 from nunatak.training.speed.trial import Verdict
 from nunatak.training.speed.trial_process import TrialProcess
 
@@ -41,16 +41,17 @@ def _code_hashes(task: Task) -> list[str]:
 class Verdicts:
     """Gives the remembered verdict on a set of paths, or else has the trial reach one."""
 
-    def __init__(
-        self, trial: TrialProcess, task: Task, precision: PrecisionConfig, device: torch.device
-    ) -> None:
+    def __init__(self, trial: TrialProcess, task: Task, setup: str, code_folder: Path) -> None:
+        """`setup` names all else that a verdict depends on."""
         parameters = [(name, p.shape, p.requires_grad) for name, p in task.named_parameters()]
         model = (str(task), parameters, list(task.loss_weights), _code_hashes(task))
-        self._trial, self._key = trial, digest(describe_setup(device), precision.precision, model)
+        self._trial, self._key, self._code_folder = trial, digest(setup, model), code_folder
 
     def judge(self, paths: tuple[str, ...], *, retries_fault: bool = False) -> Verdict:
-        # Each verdict has a file of its own, so ranks that share the folder need no lock.
-        file = cache_folder("verdicts") / f"{self._key}-{'-'.join(paths) or 'plain'}.json"
+        # If the compiled code is deleted, its verdict goes too, and one trial compiles it again.
+        folder = self._code_folder if COMPILE in paths else cache_folder("verdicts")
+        # Each verdict has a file of its own, so nodes that share the folder need no lock.
+        file = folder / f"{self._key}-{'-'.join(paths) or 'plain'}.json"
         for record in read_records(file):
             verdict = from_values(Verdict, record)
             if verdict.speed or (verdict.fault and not retries_fault):
