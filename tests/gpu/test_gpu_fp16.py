@@ -14,6 +14,7 @@ from small_models import LIVE, ZIPFORMER, case_name
 from tts_helpers import make_tts_task
 
 MODELS = [{"att_rate": 0.3}, {"model": "deepspeech2"}, ZIPFORMER, LIVE, {"model": "tts"}]
+MODELS += [ZIPFORMER | {"balancers": True}]
 
 
 @pytest.mark.parametrize("model", MODELS, ids=case_name)

@@ -59,6 +59,7 @@ def test_replayed_dropout_follows_the_seed_of_the_batch():
 def test_a_zipformers_replay_draws_anew_and_follows_its_schedules():
     """The graph is captured at step 0, and must still give the regularisers of a later step."""
     options = CAUSAL_ZIPFORMER | {"chunk_size": (4, 8, -1), "regularizer_steps": 4, "dropout": 0.1}
+    options |= TRANSDUCER | {"balancers": True}
     batch, figures, replays = make_batch(SHAPES[0], 1), {}, count_replays()
     for has_graphs in (True, False):
         task = make_task(**options)

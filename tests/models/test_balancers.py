@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fast_paths import SHAPES, TapeRecorder, make_batch, make_task
+from fast_paths import make_batch, make_task
 from nunatak.models import balancers
 from nunatak.models.balancers import OFF, BalancingSchedule
 from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
@@ -103,18 +103,3 @@ def test_they_change_gradients_but_no_weights_name_and_padding_plays_no_part(ope
     found, size = gradients(task, tight), gradients(plain, tight).norm()
     assert (found - gradients(plain, tight)).norm() > 0.01 * size
     assert (found - gradients(task, padded)).norm() < 1e-4 * size
-
-
-def test_a_replay_draws_new_gates_and_follows_the_schedules():
-    task = make_task(**ZIPFORMER | TRANSDUCER, balancers=True, regularizer_steps=4)
-    batch, kept = make_batch(SHAPES[0], 1), []
-    (replay,) = TapeRecorder()([lambda: kept.append(gradients(task, batch))])
-    replayed = []
-    for step, seed in ((0, 1), (0, 2), (9, 2)):
-        task.step.fill_(step)
-        torch.manual_seed(seed)
-        replay()
-        replayed.append(kept[0].clone())
-        torch.manual_seed(seed)
-        torch.testing.assert_close(replayed[-1], gradients(task, batch))
-    assert len({float(each.norm()) for each in replayed}) == 3

@@ -23,7 +23,7 @@ TRAIN_ADVICE = {
     "duration_factor": NO_CONCATENATION,
     "gap": NO_CONCATENATION,
     "return_cuts": "To see which cuts a step used, give --log-cut-ids true.",
-    "use_fp16": "GPUs compute in bf16 by default. See --precision.",
+    "use_fp16": "GPUs train in bf16 or fp16 by default. See --precision.",
     "inf_check": "Every step is checked, and one that is not finite is skipped. Leave it out.",
     "print_diagnostics": "metrics.jsonl has the gradient's norm, and --profile writes a trace.",
     "start_batch": "The same command resumes from the newest checkpoint by itself.",
