@@ -153,7 +153,7 @@ class AsrCorpus(_Corpus):
             raise UserError(
                 f"{lang_dir / MODEL_NAME} has {found} pieces, and this run takes {piece_model} "
                 f"pieces. Run prepare.sh --stage 2 --units {piece_model}, or give --piece-model "
-                f"{found} to keep these."
+                f"{found} to keep these, as a run that began on them must."
             )
         return tokenizer
 
