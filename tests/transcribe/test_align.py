@@ -4,6 +4,7 @@ import csv
 import itertools
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 from helpers import NUNATAK, ROOT, refused, run
 from nunatak.audio.io import read_audio
 from nunatak.audio.pauses import LONG_PAUSE, MARGIN, cut_at_pauses
+from nunatak.cli.align import main
 from nunatak.data.cuts import read_manifest
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
@@ -216,7 +218,7 @@ def test_a_number_that_is_read_keeps_its_speech_and_no_other(tmp_path, text, spo
 
 
 @pytest.mark.parametrize(
-    "label", ["NARRATOR:", "NARRATOR:\n", "- Speaker 1:", ">>", "[Music]", "1"]
+    "label", ["NARRATOR:", "NARRATOR:\n", "- Speaker 1:", ">>", "Ann Lee 0:03\n", "[Music]", "1"]
 )
 def test_what_nobody_reads_costs_no_word_beside_it(tmp_path, label):
     cues = f"{label} {FIRST}", "MAN (off): Nobody came [door slams] to (laughs) the door."
@@ -305,6 +307,25 @@ def test_texts_are_found_by_their_recordings_names(tmp_path):
         find_pairs(tmp_path / "a.wav", None, tmp_path / "out")
     with pytest.raises(UserError, match=r"no text for .*d\.wav"):
         find_pairs(tmp_path / "d.wav", None, tmp_path / "out")
+
+
+def test_the_command_adds_a_call_to_a_folder(causal_checkpoint, real_data, tmp_path):
+    sides = [read_audio(real_data / f"zipformer/wavs/digits-0{n}.flac", 16000) for n in (2, 3)]
+    call = np.stack([np.pad(side, (0, 48000 - len(side))) for side in sides], axis=1)
+    texts = ["Two one six.", "Four zero three seven."]
+    for name in ("first", "second"):
+        soundfile.write(tmp_path / f"{name}.wav", call, 16000)
+        (tmp_path / f"{name}.txt").write_text("\n".join(texts))
+
+    def align(name, *flags):
+        flags = "--checkpoint", causal_checkpoint, "--audio", tmp_path / name, *flags
+        assert main([*map(str, flags), "--output-dir", str(tmp_path)]) == 0
+        rows = csv.DictReader((tmp_path / "segments.csv").read_text().splitlines())
+        return [(Path(row["path"]).name, row["channel"], row["text"]) for row in rows]
+
+    both = [("first.wav", "0", texts[0]), ("first.wav", "1", texts[1])]
+    assert align("first.wav") == both == align("first.wav")
+    assert align("second.wav", "--channel", 1) == [*both, ("second.wav", "1", texts[1])]
 
 
 def test_real_speech_becomes_a_corpus(real_data, tmp_path):

@@ -53,7 +53,7 @@ _FOREIGN_STARTS = {
     "an HTK master label file": r"#!MLF!#",
     "Scenarist captions": r"Scenarist_SCC",
 }
-# Nor is one in which a third of the lines look so.
+# Nor is one in which a fifth of the lines look so.
 _NUMBER, _ID = (
     r"\d+(?:\.\d+)?",
     r"(?:\w+(?:[-_]\w+)*_\p{L}*\d\w*|\w*\d\w*(?:[-_]\w+)*-\d{4,}|[A-Za-z]{3,}\d\w*)",
@@ -63,7 +63,7 @@ _FOREIGN_LINES = {
     "CTM, STM or RTTM": rf"\S+ +\S+ +(?:\S+ +)?\d+\.\d+ +{_NUMBER}(?: |$)",
     "timed text of an unknown form": (
         rf"\W*(?:\d+\W+)?{_EXACT_CLOCK}\W+{_EXACT_CLOCK}|\{{\d+\}}\{{\d*\}}|\[\d+\]\[\d*\]"
-        r"|\s*\d+\.\d+ +\d+(?:\.\d+)? +\S"
+        rf"|\s*{_NUMBER} +{_NUMBER} +\D"
     ),
     "a table": (
         r"[^\t]*\S\t[^\t]*\t|[^|]*\S\|\S|\|.*\||\"?\S+\.(?:wav|flac|mp3|ogg|opus|m4a)\"?[\s,;]"
@@ -72,7 +72,7 @@ _FOREIGN_LINES = {
     "a list of utterances with their ids": rf"\"?{_ID}\"?[\s,;]|.*\({_ID}\)$|\( \w+ \"",
     "settings or source code": r"[\s-]*[\w.\"]+ ?= ?\S|[\s-]*\"?[a-z_]+\"?: (?:[\d\"[{]|\S*$)",
 }
-_FOREIGN_SHARE = 1 / 3
+_FOREIGN_SHARE = 1 / 5
 _FORMS = "prose, SRT, WebVTT, SBV, ASS, LRC, a TextGrid, or labels of 'start end text'"
 
 
@@ -100,7 +100,7 @@ def spoken_lines(path: Path, lines: Lines) -> list[Line]:
         return _labels([_Cue(start, end, [(n, text)]) for start, end, n, text in intervals])
     if first.lower() == "[script info]":
         return _subtitles(_ass_cues(path, lines))
-    if first.startswith("WEBVTT") or any(map(_SRT_TIMING.match, texts[:10])):
+    if first.startswith("WEBVTT") or any(map(_SRT_TIMING.match, texts)):
         return _subtitles(_cues(lines, _SRT_TIMING, is_vtt=first.startswith("WEBVTT")))
     if _SBV_TIMING.match(first):
         return _subtitles(_cues(lines, _SBV_TIMING, is_vtt=False))
@@ -165,7 +165,8 @@ def _cues(lines: Lines, timing: regex.Pattern[str], *, is_vtt: bool) -> list[_Cu
             is_note = is_vtt and bool(_VTT_BLOCK.match(text))
         is_beside = after == number + 1
         # A file whose line endings were converted twice has a blank line after every line.
-        is_counter = text.strip().isdecimal() and (is_beside or not timing.match(previous))
+        stands_alone = begins_block and not timing.match(previous)
+        is_counter = text.strip().isdecimal() and (is_beside or stands_alone)
         is_name = timing.match(following) and (
             is_counter or (is_vtt and begins_block and is_beside)
         )

@@ -42,7 +42,8 @@ _ASIDES = (
     _SPEAKER.pattern,
     r"\[[^\[\]]{0,80}\]|\{[^{}]{0,80}\}|(?<!\S)<[^<>]{0,30}>|(?<!\S)\*\w[^*]{0,30}\*",
     r"(?<!\p{Cased})\([^()]{0,30}\)|（[^（）]{0,15}）|【[^【】]{0,15}】",
-    r"\d+:\d\d:\d[\d.,]*|--+>|>>+",
+    r"\d+:\d\d:\d[\d.,]*|--+>|>>+|^#+ ",
+    rf"^{_NAME}(?: (?:{_NAME}|\d+)){{0,2}}\W+\d+:\d\d[\d:]*\W*$",  # A speaker, and the time.
     # A number at the start of a line or of a clause may count verses, and a line may name a page.
     r"(?<=^\W{0,3}|[\p{Sentence_Terminal},;:\]]\p{P}{0,2} )\p{N}++(?:[:.]\d++)*+"
     r"(?=[.):]?(?: |$)|\p{Lu}\p{Ll}|[AIO] )",
