@@ -15,7 +15,8 @@ from nunatak.transcribe.names import recording_names
 
 SEGMENTS_NAME, LEFT_OUT_NAME = "segments.csv", "left-out.tsv"
 _SEGMENT_COLUMNS = ("id", "path", "start", "end", "text", "score", "unchecked", "channel")
-_LEFT_OUT_COLUMNS = ("text_file", "cause", "line", "start", "end", "passage", "path", "channel")
+# `source` is the recording. Under a usual name such as `path`, stage 1 would see a corpus here.
+_LEFT_OUT_COLUMNS = ("text_file", "cause", "line", "start", "end", "passage", "source", "channel")
 NOT_ALIGNED = "not aligned"
 _ID_END = re.compile(r"(#\d+)?-\d{8}$")
 
@@ -114,11 +115,11 @@ class OutputFolder:
             row
             for row in _read(self._path / LEFT_OUT_NAME, _LEFT_OUT_COLUMNS, "\t")
             # A table of format 2 names only the text.
-            if (row.get("path") or row["text_file"]) not in replaced
-            and not (row["cause"] == NOT_ALIGNED and row.get("path") in tried)
+            if (row.get("source") or row["text_file"]) not in replaced
+            and not (row["cause"] == NOT_ALIGNED and row.get("source") in tried)
         ]
         for result in results:
-            source = {"path": result.audio, "text_file": result.text}
+            source = {"path": result.audio, "source": result.audio, "text_file": result.text}
             segments += ({**row, **source} for row in result.segments)
             left_out += ({**row, **source} for row in result.left_out)
         return {
