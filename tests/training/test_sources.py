@@ -31,14 +31,15 @@ def test_a_folder_that_stage_1_did_not_check_trains_on_no_held_out_audio(work):
     faster = disguised(train[0], "leak_sp1.1")
     faster["recording"]["transforms"] = [{"name": "Speed", "kwargs": {"factor": 1.1}}]
     write_manifest(manifest(work, "train"), [faster, *train, leak])
+    noise = [disguised(cuts(work, "dev")[0], "hum"), disguised(train[1], "buzz")]
+    write_manifest(work / "data/fbank/musan_cuts.jsonl.gz", noise)
     for folder in list(work.rglob(".index")):
         shutil.rmtree(folder)
     assert train_here(work, *ONE_EPOCH) == 0
     assert set(cuts_by_epoch(work / "exp")[1]) == {cut["id"] for cut in train}
-    assert (
-        f"leak\t\theld out\t{cuts(work, 'test')[0]['id']}"
-        in (work / "exp/left-out.tsv").read_text()
-    )
+    rows = [line.split("\t") for line in (work / "exp/left-out.tsv").read_text().splitlines()]
+    assert {row[0] for row in rows} == {"leak", "leak_sp1.1", "hum"}
+    assert ["leak", "", "held out", cuts(work, "test")[0]["id"]] in rows
 
     write_manifest(manifest(work, "train"), [leak])
     assert "all of this training audio is in dev or test" in train_here(work, *ONE_EPOCH)

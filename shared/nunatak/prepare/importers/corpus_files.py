@@ -26,11 +26,20 @@ def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
     return len(list(takewhile(bool, map(str.__eq__, first, second))))
 
 
+def suffixes_by_stem(folder: str) -> dict[str, list[str]]:
+    suffixes = defaultdict(list)
+    for name in sorted(os.listdir(folder)) if os.access(os.path.join(folder, "."), os.R_OK) else ():
+        stem, suffix = os.path.splitext(name)
+        suffixes[stem].append(suffix)
+    return suffixes
+
+
 class CorpusFiles:
     """The files below `root`. Unless they are given, they are listed when first needed."""
 
     def __init__(self, root: Path, files: Sequence[Path] | None = None) -> None:
         self.root, self._files = root, files
+        self.suffixes_in = functools.cache(suffixes_by_stem)  # A folder may hold a million clips.
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Path]]:

@@ -16,7 +16,6 @@ Column = Sequence[str]
 NamesAudio = Callable[[Column], int]  # This counts the cells that name a recording.
 
 _NUMBER = re.compile(r"[\d.,:]+")
-_FLEURS_ROW = re.compile(r"\d+\t[^\t]+\t([^\t]*\t){3}\d+\t[A-Za-z]+")
 _TIMES_THEN_TEXT = re.compile(r"(\S+ +){0,2}\d+[.:]\d\S* +\d+[.:]\d")  # as in STM and CTM
 # These ids begin with the speaker: MLS, LibriSpeech, Google's corpora on OpenSLR, and AISHELL.
 _SPEAKER_IN_ID = re.compile(
@@ -60,9 +59,6 @@ def infer_header(
         for role in ("audio", "text", "speaker")
         if (number := getattr(options, f"{role}_column") or "").isdecimal()
     }
-    if sum(bool(_FLEURS_ROW.fullmatch(text)) for _, text in lines) > len(lines) / 2:
-        return _header(lines[0][0], "\t", 7, {"audio": 1, "text": 3} | given)
-
     candidates = []
     for separator in options.separators(f"{SEPARATORS} :"):
         rows, width = _split(lines, separator)
@@ -114,6 +110,8 @@ def _text_and_speaker(
     numbers = [
         p for p, cells in columns.items() if all(map(_NUMBER.fullmatch, filter(None, cells)))
     ]
+    if audio == 1 and columns.keys() == {0, 2, 3, 4, 5, 6} and numbers == [0, 5]:
+        return {"text": 3}  # FLEURS: id, file, raw text, text, characters, samples and gender
     if len(numbers) > 1 or any(all(map(_TIMES_THEN_TEXT.match, c)) for c in columns.values()):
         raise UserError(
             f"{place}: the table has no header, and numbers that may be times. Add a header, such "

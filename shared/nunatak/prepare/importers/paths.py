@@ -5,13 +5,12 @@ import math
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance
-from nunatak.prepare.importers.corpus_files import PREFERRED, CorpusFiles
+from nunatak.prepare.importers.corpus_files import PREFERRED, CorpusFiles, suffixes_by_stem
 
 NEEDS_CONSENT = "the audio comes from a command; read it, then give --allow-commands true"
 _PATHS_TRIED = 200  # So many paths are tried to find the folder that relative paths start from.
@@ -31,14 +30,6 @@ def _spellings(name: str) -> Iterable[str]:
     return dict.fromkeys([*names, *forms])
 
 
-def _suffixes_by_stem(folder: str) -> dict[str, list[str]]:
-    suffixes = defaultdict(list)
-    for name in sorted(os.listdir(folder)) if os.access(os.path.join(folder, "."), os.R_OK) else ():
-        stem, suffix = os.path.splitext(name)
-        suffixes[stem].append(suffix)
-    return suffixes
-
-
 class AudioFinder:
     """Finds the audio that a table or manifest names, with or without its suffix.
 
@@ -50,7 +41,7 @@ class AudioFinder:
         self, listing: Path, names: Sequence[str], files: CorpusFiles | None = None
     ) -> None:
         self._listing, self._files = listing, files
-        self._suffixes_in = functools.cache(_suffixes_by_stem)
+        self._suffixes_in = files.suffixes_in if files else functools.cache(suffixes_by_stem)
         home = listing.parent
         # Common Voice and LJSpeech name bare files. Kaldi, WeNet and lhotse start above data/.
         folders = [home, home / "clips", home / "wavs", home / "audio", *home.parents[:3]]
