@@ -105,7 +105,7 @@ def trained(build_once):
             "--config",
             ROOT / "tests/learns.yaml",
         ]
-        run(ROOT / "run.sh", *flags, "--vocab-size", 100)
+        run(ROOT / "run.sh", *flags, "--units", "bpe", "--vocab-size", 100)
 
     return build_once("trained", build)
 
