@@ -58,9 +58,9 @@ class ChannelComparison:
     def __init__(self, sample_rate: int, channels: int) -> None:
         self.followed: list[int] = []  # See `follow`.
         self._rate, self._seconds, self._judge_at = sample_rate, 0.0, _SHORT_SECONDS
-        size = round(_FRAME_SECONDS * sample_rate)
+        size = 64 * round(_FRAME_SECONDS * sample_rate / 64)  # An FFT of a prime size is slow.
         self._window = (np.hanning(size) * 4 / size).astype(np.float32)
-        edges = [round(edge * _FRAME_SECONDS) for edge in _BAND_EDGES if edge < sample_rate / 2]
+        edges = [round(edge * size / sample_rate) for edge in _BAND_EDGES if edge < sample_rate / 2]
         self._edges = np.array(edges)
         self._waiting = np.zeros((channels, 0), np.float32)
         # For each channel, band and level: its frames, and the sum of every channel's level there.

@@ -63,7 +63,7 @@ def _align(checkpoint: Path, audio: Path, output_dir: Path, settings: Settings) 
         )
     folder.refuse_foreign_files()
     output_dir.mkdir(parents=True, exist_ok=True)
-    results = [Result.failed(path, None, "It has no text.") for path in found if path not in pairs]
+    results = [Result.failed(p, None, f"{p} has no text.") for p in found if p not in pairs]
     if results:
         shown = ", ".join(str(result.audio) for result in results[:5])
         logger.warning("Recordings without a text are left out, %d in all: %s", len(results), shown)

@@ -15,10 +15,10 @@ from nunatak.transcribe.names import recording_names
 
 SEGMENTS_NAME, LEFT_OUT_NAME = "segments.csv", "left-out.tsv"
 _SEGMENT_COLUMNS = ("id", "path", "start", "end", "text", "score", "unchecked", "channel")
-# `source` is the recording. Under a usual name such as `path`, stage 1 would see a corpus here.
-_LEFT_OUT_COLUMNS = ("text_file", "cause", "line", "start", "end", "passage", "source", "channel")
+# `ids` names the recording as talk-*. With its path here, stage 1 would see a table of utterances.
+_LEFT_OUT_COLUMNS = ("text_file", "cause", "line", "start", "end", "passage", "ids", "channel")
 NOT_ALIGNED = "not aligned"
-_ID_END = re.compile(r"(#\d+)?-\d{8}$")
+_ID_END = re.compile(r"(#\d+)?-(\d{8}|\*)$")
 
 Row = Mapping[str, object]
 
@@ -56,7 +56,7 @@ def _as_text(rows: Sequence[Row], columns: Sequence[str], delimiter: str) -> str
 
 
 def _prefix_of(row: Row) -> str:
-    return _ID_END.sub("", str(row["id"])).strip().casefold()
+    return _ID_END.sub("", str(row.get("id") or row.get("ids") or "")).strip().casefold()
 
 
 class OutputFolder:
@@ -104,23 +104,21 @@ class OutputFolder:
                 (draft / name).write_bytes(text.encode(errors="surrogateescape"))
 
     def _tables(self, results: Sequence[Result]) -> dict[str, str]:
-        aligned = [result for result in results if result.files]
-        prefixes = {id_prefix(self.names[result.audio]).casefold() for result in aligned}
+        prefixes = [id_prefix(self.names.get(each.audio, each.audio.stem)) for each in results]
+        tried = {prefix.casefold() for prefix in prefixes}
+        aligned = {p.casefold() for p, each in zip(prefixes, results, strict=True) if each.files}
+        texts = {str(each.text) for each in results if each.files}
         earlier = _read(self._path / SEGMENTS_NAME, _SEGMENT_COLUMNS, ",")
-        segments: list[Row] = [row for row in earlier if _prefix_of(row) not in prefixes]
-        replaced = {row["path"] for row in earlier if _prefix_of(row) in prefixes}
-        replaced |= {str(path) for result in aligned for path in (result.audio, result.text)}
-        tried = {str(result.audio) for result in results}
+        segments: list[Row] = [row for row in earlier if _prefix_of(row) not in aligned]
         left_out: list[Row] = [
             row
             for row in _read(self._path / LEFT_OUT_NAME, _LEFT_OUT_COLUMNS, "\t")
-            # A table of format 2 names only the text.
-            if (row.get("source") or row["text_file"]) not in replaced
-            and not (row["cause"] == NOT_ALIGNED and row.get("source") in tried)
+            if _prefix_of(row) not in (tried if row["cause"] == NOT_ALIGNED else aligned)
+            and (row.get("ids") or row["text_file"] not in texts)  # Format 2 names only the text.
         ]
-        for result in results:
-            source = {"path": result.audio, "source": result.audio, "text_file": result.text}
-            segments += ({**row, **source} for row in result.segments)
+        for prefix, result in zip(prefixes, results, strict=True):
+            source = {"text_file": result.text, "ids": f"{prefix}-*"}
+            segments += ({**row, "path": result.audio} for row in result.segments)
             left_out += ({**row, **source} for row in result.left_out)
         return {
             SEGMENTS_NAME: _as_text(segments, _SEGMENT_COLUMNS, ","),
