@@ -91,6 +91,7 @@ def test_fine_tuning_on_its_manifests_does_not_perturb_twice(icefall, task):
     copies = [cut | {"id": cut["id"] + end} for end in ("", "_sp0.9", "_sp1.1") for cut in cuts]
     for part in ("train", "train-all-shuf"):
         write_manifest(icefall / CUTS.replace("test", part), copies)
+    (icefall / CUTS).unlink()  # As a test part, it would keep this audio out of training.
     flags = ["--config", MICRO, "--num-epochs", 1, "--init-from", icefall / "ours.pt"]
     call(train_main, "--work-dir", icefall, "--exp-dir", icefall / "new", *flags)
     steps = read_records(icefall / "new/cuts-rank-0.jsonl")

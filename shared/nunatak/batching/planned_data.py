@@ -38,7 +38,7 @@ from nunatak.batching.train_data import StepBatches
 from nunatak.data.index import CutIndex, TokenCounts
 from nunatak.data.workdir import MIX_RECORD
 from nunatak.errors import UserError
-from nunatak.files import json_line, try_writing, write_text
+from nunatak.files import digest, json_line, try_writing, write_text
 from nunatak.files.ownership import refuse_foreign, remove_own
 from nunatak.run import Run
 from nunatak.text.tokenizer import Tokenizer
@@ -128,6 +128,8 @@ class PlannedData:
                 sampler=batching.sampler,
             )
         )
+        # A rank with other tokens may leave out other cuts, and must be named for the cause.
+        run.group.check_agreement({"the tokenizer": digest([t.state() for t in task.tokenizers])})
         self._most_left_out = batching.max_left_out_share
         if not run.settings.is_auto("max_duration"):  # Otherwise the limit is not known yet.
             self._check_left_out(self._most_left_out)
