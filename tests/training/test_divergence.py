@@ -33,7 +33,7 @@ def run_sh_flags(work, *words):
 
 
 def test_a_run_that_diverges_at_once_starts_afresh_with_its_remembered_flags(work):
-    flags = [*ZIPFORMER, *QUICK, "--max-steps", 12, "--save-every-n", 3]
+    flags = [*ZIPFORMER, *QUICK[:4], "--max-bad-steps", 2, "--max-steps", 12, "--save-every-n", 2]
     error = train_here(work, *run_sh_flags(work, *flags, "--lr", 30))
     assert "non-finite" in error and "start afresh" in error and has_diverged(work / "exp")
     assert list(work.glob("exp/superseded-1/*.pt"))
