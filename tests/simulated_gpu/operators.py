@@ -137,6 +137,13 @@ def _export(*args, export=torch.onnx.export, **kwargs):
         return export(*args, **kwargs)
 
 
+def _dropout(x, rate, training, dropout=torch._VF.dropout):
+    """CUDA's takes one kernel, where the CPU's takes three."""
+    is_fused = x.is_cuda and training and 0 < rate < 1
+    return torch.native_dropout(x, rate, True)[0] if is_fused else dropout(x, rate, training)
+
+
 def install():
+    torch._VF.dropout = _dropout
     torch.onnx.export = _export
     Rules().__enter__()

@@ -101,7 +101,7 @@ def evaluate(run: Run) -> int:
         for part in parts:
             group.barrier()
             started = time.perf_counter()
-            decoded = sets.decode(part, cuts[part])
+            decoded = sets.decode(part, cuts[part], module.metric)
             rtfx = round(duration(cuts[part]) / (time.perf_counter() - started), 2)
             with group.apart():
                 if group.is_leader:

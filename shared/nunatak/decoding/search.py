@@ -54,14 +54,12 @@ class Search(ABC):
         """The scales that the user left to be tuned."""
         return [name for name in self.scales if getattr(self.config, name) is None]
 
-    def __call__(self, outputs: Outputs, references: Sequence[str] | None = None) -> Lists:
-        """Search at the current scales. Only an oracle reads `references`."""
-        return next(self.at_scales(outputs, [self.scales], references))
+    def __call__(self, outputs: Outputs) -> Lists:
+        """Search at the current scales."""
+        return next(self.at_scales(outputs, [self.scales]))
 
     @abstractmethod
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         """Search the same outputs at each of several scales, sharing what work it can.
 
         In tuning, the points differ only in one round's scales, and lack those of later rounds.

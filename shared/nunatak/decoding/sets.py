@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from nunatak.batching.plan import sorted_batches
 from nunatak.data.index import CutIndex
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.model import Outputs
-from nunatak.decoding.search import Search
+from nunatak.decoding.search import Lists, Search
 from nunatak.errors import UserError
 from nunatak.logs import progress_bar
 from nunatak.ranks.group import Group
+from nunatak.text.scoring import Metric, count_errors, scoring_units
 
 # A search that pools several batches gets up to so many values of output at once.
 _POOLED_VALUES = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -55,16 +57,29 @@ class SetDecoder:
     on_the_fly: bool = False
     normalize: Callable[[str], str] = str  # the recipe's text rule, for references and hypotheses
 
-    def decode(self, name: str, cuts: CutIndex) -> list[Decoded]:
+    def decode(self, name: str, cuts: CutIndex, metric: Metric = "wer") -> list[Decoded]:
         """Decode every cut once. Every rank gets all the results, in the order of their ids."""
         keep = self.search.config.nbest or 1
         decoded: list[Decoded] = []
         with self.group.apart():
             for encoded in self.encode(name, cuts, np.arange(len(cuts))):
-                lists = (found[:keep] for found in self.search(encoded.outputs, encoded.references))
+                ranked = self.ranked(self.search(encoded.outputs), encoded.references, metric)
+                lists = (found[:keep] for found in ranked)
                 decoded += map(Decoded, encoded.ids, encoded.references, lists)
         shares = self.group.gather(decoded)
         return sorted((row for share in shares for row in share), key=lambda row: row[:2])
+
+    def ranked(self, lists: Lists, references: list[str], metric: Metric) -> Lists:
+        """nbest-oracle puts first the hypothesis that will be scored with the fewest errors."""
+        if self.search.config.method != "nbest-oracle":
+            return lists
+
+        def errors(reference: str, hypothesis: Hypothesis) -> int:
+            texts = reference, self.normalize(hypothesis.text)
+            return count_errors(*(scoring_units(text, metric) for text in texts))
+
+        pairs = zip(lists, references, strict=True)
+        return [sorted(found, key=partial(errors, reference)) for found, reference in pairs]
 
     def encode(self, label: str, cuts: CutIndex, rows: np.ndarray) -> Iterator[EncodedBatch]:
         """The outputs for this rank's share of `rows`, longest first, in batches for the search."""

@@ -96,9 +96,8 @@ def _count_errors(
     with sets.group.apart():
         for encoded in cache:
             references = [scoring_units(text, metric) for text in encoded.references]
-            for i, lists in enumerate(
-                sets.search.at_scales(encoded.outputs, points, encoded.references)
-            ):
+            for i, lists in enumerate(sets.search.at_scales(encoded.outputs, points)):
+                lists = sets.ranked(lists, encoded.references, metric)
                 texts = [scoring_units(sets.normalize(found[0].text), metric) for found in lists]
                 errors[i] += sum(map(count_errors, references, texts))
                 bar.update(len(lists))

@@ -8,17 +8,19 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
-import kaldialign
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.graph.k2_backend import K2Subprocess
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import GRAPH_METHODS, open_graph_search
+from nunatak.decoding.sets import SetDecoder
 from nunatak.errors import UserError
 from nunatak.lm.model import LanguageModel
 from nunatak.lm.train import train_ngram
@@ -37,11 +39,9 @@ def speak(text, noise=0.0, sureness=5.0):
     return (logits + noise * jitter).log_softmax(-1)
 
 
-def run(search, clips, references=None):
+def run(search, clips):
     batch = pad_sequence(clips, batch_first=True, padding_value=torch.nan)
-    return search(
-        batch, torch.tensor([len(clip) for clip in clips]), references or [""] * len(clips)
-    )
+    return search(batch, torch.tensor([len(clip) for clip in clips]))
 
 
 def texts(results):
@@ -125,18 +125,12 @@ def test_the_second_lm_replaces_the_first(on_k2, folder, method):
     assert (second.am_score, second.lm_score) == pytest.approx((first.am_score, exact), abs=1e-3)
 
 
-def test_the_oracle_picks_the_fewest_errors(on_k2):
-    lists = texts(run(on_k2("nbest"), NOISY))
-    references = [row[-1] + " ZEBRA" for row in lists]
-    picked = texts(run(on_k2("nbest-oracle"), NOISY, references))
-    assert picked != lists
-    for row, choices, reference in zip(picked, lists, references, strict=True):
-        errors = {
-            t: kaldialign.edit_distance(reference.split(), t.split())["total"] for t in choices
-        }
-        assert errors[row[0]] == min(errors.values())
-    with pytest.raises(UserError, match="needs reference"):
-        on_k2("nbest-oracle")(NOISY[0][None], torch.tensor([5]))
+def test_the_oracle_picks_the_fewest_errors_under_the_recipes_text_rule(on_k2):
+    lists = run(on_k2("nbest-oracle"), NOISY)
+    references = [row[-1].lower() for row in texts(lists)]
+    oracle = SimpleNamespace(config=SearchConfig("nbest-oracle"))
+    picked = SetDecoder(oracle, None, None, normalize=str.lower).ranked(lists, references, "wer")
+    assert [row[0].lower() for row in texts(picked)] == references and picked != lists
 
 
 def check_that_failures_harm_no_other(search):

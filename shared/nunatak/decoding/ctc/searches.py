@@ -46,9 +46,7 @@ class BestPath(CtcSearch, LiveSearch):
 
     backend = "greedy"
 
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         yield GreedySearch(self.model.tokenizer)(outputs["log_probs"], outputs.lengths)
 
     def start(self) -> PathSoFar:
@@ -92,9 +90,7 @@ class PrefixBeam(CtcSearch):
             length_bonus=scales["length_bonus"],
         )
 
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         return (self._search(scales)(outputs["log_probs"], outputs.lengths) for scales in points)
 
 
@@ -120,12 +116,10 @@ class ThroughGraph(CtcSearch):
         )
         self.backend = self._graph.backend
 
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         for scales in points:
             search = self._graph.with_lm_scale(scales.get("lm_scale", 0))
-            yield search(outputs["log_probs"], outputs.lengths, references)
+            yield search(outputs["log_probs"], outputs.lengths)
 
     def close(self) -> None:
         self._graph.close()
@@ -145,14 +139,12 @@ class AttentionRescoring(CtcSearch):
         self.pooled_utterances = first.pooled_utterances
         self.use_scales(["attention_scale"])
 
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         """The decoder is slow, so the first pass's scales are tuned without it."""
         if "attention_scale" not in points[0]:
-            yield from self._first.at_scales(outputs, points, references)
+            yield from self._first.at_scales(outputs, points)
             return
-        lists = next(self._first.at_scales(outputs, points[:1], references))
+        lists = next(self._first.at_scales(outputs, points[:1]))
         lists = add_attention_scores(self.model, outputs, lists)
         for scales in points:
             yield [rerank(found, scales["attention_scale"]) for found in lists]

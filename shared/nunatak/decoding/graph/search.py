@@ -1,7 +1,7 @@
 """icefall's decoding methods, on whichever back end is at hand."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property, partial
@@ -19,9 +19,8 @@ from nunatak.decoding.graph.kaldi_backend import KaldiBackend
 from nunatak.decoding.graph.options import GraphOptions, ScoredPath
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.errors import UserError
-from nunatak.text.scoring import count_errors
 from nunatak.text.tokenizer import WORD_START, Tokenizer
-from nunatak.text.words import is_script_break, split_words
+from nunatak.text.words import is_script_break
 
 GRAPH_METHODS = (
     "ctc-decoding",
@@ -60,12 +59,7 @@ class GraphSearch:
         if self._k2 is not None:
             self._k2.close()
 
-    def __call__(
-        self, log_probs: Tensor, lengths: Tensor, references: Sequence[str] | None = None
-    ) -> list[list[Hypothesis]]:
-        """`references` is for nbest-oracle, which puts the hypothesis nearest to each first."""
-        if self.method == "nbest-oracle" and references is None:
-            raise UserError("--method nbest-oracle needs reference transcripts. Use nbest.")
+    def __call__(self, log_probs: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
         greedy = GreedySearch(self._tokenizer)
         if self._find_paths is None:
             return greedy(log_probs, lengths)
@@ -81,10 +75,7 @@ class GraphSearch:
             if not paths or self._has_optional_spaces:
                 [[best]] = greedy(log_probs[row : row + 1], lengths[row : row + 1])
                 greedy_text = best.text
-            hypotheses = self._hypotheses(paths, greedy_text) or [replace(best, fallback=True)]
-            if self.method == "nbest-oracle" and references is not None:
-                hypotheses.sort(key=partial(self._errors, references[row]))
-            results.append(hypotheses)
+            results.append(self._hypotheses(paths, greedy_text) or [replace(best, fallback=True)])
         return results
 
     @cached_property
@@ -118,9 +109,6 @@ class GraphSearch:
             text = self._tokenizer.decode(tokens)
             by_tokens.setdefault(tokens, Hypothesis(text, tokens, am + scale * lm, am, lm))
         return list(by_tokens.values())
-
-    def _errors(self, reference: str, hypothesis: Hypothesis) -> int:
-        return count_errors(split_words(reference), split_words(hypothesis.text))
 
 
 def _join_words(words: list[str], greedy_text: str, *, are_letters: bool) -> str:

@@ -117,9 +117,7 @@ class TransducerBeam(TransducerSearch):
             if scores[slot, 1] > IMPOSSIBLE // 2:
                 yield slot, (scores[slot] / ONE).tolist()
 
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         count = len(outputs.lengths)
         first_frames = [0] * count if self.model.hears_chunks else None
         for point in points:

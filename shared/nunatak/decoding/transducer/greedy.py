@@ -31,9 +31,7 @@ class TransducerGreedy(TransducerSearch):
         super().__init__(model, config)
         self.use_scales(["blank_penalty"])
 
-    def at_scales(
-        self, outputs: Outputs, points: Sequence[Scales], references: Sequence[str] | None
-    ) -> Iterator[Lists]:
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
         for scales in points:
             paths, scores = self.greedy_paths(outputs, scales["blank_penalty"])
             lists = []
