@@ -123,6 +123,11 @@ def test_a_recipe_with_its_own_layout_is_checked_too(corpus, tmp_path):
     assert parts.keys() == {path.stem for path in copy.rglob("*.flac")} - {trained.stem}
 
 
+def test_the_default_librispeech_download_has_a_test_part():
+    names = [archive.url.rpartition("/")[2] for archive in librispeech()().archives(())]
+    assert names == ["train-clean-5.tar.gz", "dev-clean-2.tar.gz", "test-clean.tar.gz"]
+
+
 @pytest.mark.parametrize("has_speakers", [False, True])
 def test_our_split_keeps_copies_and_overlaps_together(has_speakers, tmp_path):
     rows = []

@@ -99,7 +99,7 @@ class BatchLoader:
                 dataset,
                 batch_size=None,  # a request is a whole batch
                 sampler=self._requests,
-                collate_fn=_share,  # type: ignore[arg-type]
+                collate_fn=_share,
                 num_workers=num_workers,
                 persistent_workers=has_workers,
                 pin_memory=device.type == "cuda",

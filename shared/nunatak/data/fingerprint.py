@@ -44,7 +44,7 @@ def _set_bits(values: np.ndarray) -> np.ndarray:
 @functools.cache
 def _bands(config: FeatureConfig) -> np.ndarray:
     """Triangular filters (bins, 33) that lie at the same frequencies whatever the sample rate."""
-    centres, step = np.linspace(*np.log1p([_LOWEST / 700, _HIGHEST / 700]), 33, retstep=True)
+    centres, step = np.linspace(np.log1p(_LOWEST / 700), np.log1p(_HIGHEST / 700), 33, retstep=True)
     mels = np.log1p(config.bin_frequencies() / 700)
     filters = np.maximum(0, 1 - abs(mels[:, None] - centres) / (_BAND_WIDTH * step))
     return (filters / filters.sum(axis=0).clip(min=1e-6)).astype(np.float32)
@@ -54,7 +54,7 @@ def fingerprint(features: np.ndarray, config: FeatureConfig) -> np.ndarray:
     """Map log-mel features (frames, bins) to a uint32 for each frame but the last few."""
     power = _bands(config).T @ np.exp(features, dtype=np.float32).T  # (bands, frames)
     frames = max(0, len(features) - _SMOOTHING + 1)
-    power = sum(power[:, first : first + frames] for first in range(_SMOOTHING))
+    power = functools.reduce(np.add, (power[:, n : n + frames] for n in range(_SMOOTHING)))
     levels = np.log(power + _FLOOR * power.max(axis=0))
     slopes = levels[1:] - levels[:-1]
     rises = slopes[:, _LAG:] - slopes[:, :-_LAG] > _LEAST_RISE

@@ -24,7 +24,7 @@ def with_usable_features(part: str, cuts: Sequence[Cut], config: FeatureConfig) 
     if all(features_fit(features, config) for features in stored):
         return [cut | {"features": features} for cut, features in zip(cuts, stored, strict=True)]
     if not all(cut["recording"]["sources"] for cut in cuts):
-        other = next((each for each in stored if each and not features_fit(each, config)), {})
+        other: Cut = next((each for each in stored if each and not features_fit(each, config)), {})
         raise UserError(
             f"{other.get('storage_path', part).partition('#')[0]}: this Shar has no audio, and its "
             f"features are not the {config.num_mel_bins} filterbanks of 10 ms at "

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 
@@ -69,7 +69,7 @@ def infer_header(
             fit = names_audio(column), has_suffix, evenness if "audio" in given else 0
             if column and max(given.values(), default=0) < max(map(len, rows.values())):
                 candidates.append((fit, separator, place))
-    fit, separator, audio = max(candidates, key=lambda c: c[0], default=((0,), "", 0))
+    fit, separator, audio = max(candidates, key=lambda c: c[0], default=((0, False, 0), "", 0))
     if not (fit[0] or (candidates and {"audio", "text"} <= given.keys())):
         return None
 
@@ -102,7 +102,7 @@ def _header(line: int, separator: str, width: int, roles: dict[str, int]) -> Hea
 
 
 def _text_and_speaker(
-    place: str, audio: int, columns: dict[int, Column], file_name: str
+    place: str, audio: int, columns: Mapping[int, Column], file_name: str
 ) -> dict[str, int]:
     """Choose among the columns beside the audio's, by their place from 0, or refuse to guess."""
     if file_name == "utt_spk_text.tsv" and columns.keys() == {1, 2}:
