@@ -38,7 +38,13 @@ from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.tasks.asr import AsrTask
 from nunatak.tasks.loading import load_task
-from nunatak.text.scoring import align, confidence_interval, error_rate, scoring_units
+from nunatak.text.scoring import (
+    align,
+    confidence_interval,
+    error_rate,
+    scoring_units,
+    with_speakers,
+)
 
 
 @dataclass(frozen=True)
@@ -167,7 +173,9 @@ class Benchmark:
             )
 
     def lm(self) -> None:
-        speakers = [self.dev[row]["supervisions"][0].get("speaker") for row in range(len(self.dev))]
+        cuts = [self.dev[row] for row in range(len(self.dev))]
+        speakers = [cut["supervisions"][0].get("speaker") for cut in cuts]
+        speaker_of = {cut["id"]: speaker for cut, speaker in zip(cuts, speakers, strict=True)}
         names, numbers = np.unique(np.array(speakers, str), return_inverse=True)
         if len(names) < 2:
             raise UserError(
@@ -182,11 +190,13 @@ class Benchmark:
                 if search.open_scales:
                     search.scales |= tune(sets, {"dev": tuning}, metric, self.options.tune_duration)
                 scored = [
-                    align(name, *(scoring_units(text, metric) for text in (reference, best.text)))
+                    align(name, scoring_units(reference, metric), scoring_units(best.text, metric))
                     for name, reference, (best,) in sets.decode(method, scoring)
                 ]
             counts.append(sum(row.errors for row in scored))
-            interval = "{:.2f} to {:.2f}".format(*confidence_interval(scored))
+            interval = "{:.2f} to {:.2f}".format(
+                *confidence_interval(with_speakers(scored, speaker_of))
+            )
             print(
                 f"  {method:16} {metric.upper()} {error_rate(scored):.2f}% ({interval})"
                 f"  {counts[-1]} errors, {1 - counts[-1] / max(counts[0], 1):.1%} fewer than greedy"

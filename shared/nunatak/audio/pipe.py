@@ -176,8 +176,8 @@ class _Decoder:
             if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
                 resampler = av.AudioResampler("fltp", layout, rate)
             blocks = [planar.to_ndarray() for planar in resampler.resample(frame)]
-            gap = 0 if frame.pts is None else frame.time - due
-            due = (due if frame.pts is None else frame.time) + frame.samples / frame.sample_rate
+            gap = 0 if frame.time is None else frame.time - due
+            due = (due if frame.time is None else frame.time) + frame.samples / frame.sample_rate
             is_flac = container.format.name == "flac"  # Its parser drops a frame that is damaged.
             if _LOST_SECONDS[0] < gap < _LOST_SECONDS[1] and (is_flac or self.damaged_at):
                 self.damaged_at.append(self.seconds)

@@ -81,8 +81,8 @@ def on_kaldi(folder):
 @pytest.mark.parametrize("method", GRAPH_METHODS)
 def test_a_batch_changes_nothing(on_k2, method):
     search = on_k2(method)
-    alone = [run(search, [clip], [text])[0] for clip, text in zip(NOISY, TEXTS, strict=True)]
-    assert run(search, NOISY, TEXTS) == alone
+    alone = [run(search, [clip])[0] for clip in NOISY]
+    assert run(search, NOISY) == alone
     assert not any(hypotheses[0].fallback for hypotheses in alone)
 
 
