@@ -34,6 +34,7 @@ from nunatak.tasks.base import Evaluation
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 
 TOLERANCE, VOCABULARY, BINS = 1e-3, 500, 80
+GRADIENT_TOLERANCE = 1e-2  # It is relative, and a scalar's gradient is a sum that nearly cancels.
 FRAMES = (9, 40, 333, 1002)
 _SHORTEST_INPUT = 9  # icefall's front end cannot take fewer frames.
 
@@ -129,8 +130,9 @@ def main() -> None:
             found = [
                 compare_outputs(checkout, c, Path(folder)) for c in (ZipformerConfig(), causal)
             ]
-    if not max(found) < TOLERANCE:
-        sys.exit(f"error: the {sys.argv[2]} differ by more than {TOLERANCE}.")
+    tolerance = GRADIENT_TOLERANCE if sys.argv[2] == "gradients" else TOLERANCE
+    if not all(difference < tolerance for difference in found):
+        sys.exit(f"error: the {sys.argv[2]} differ by more than {tolerance}.")
 
 
 if __name__ == "__main__":

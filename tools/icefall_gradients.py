@@ -54,8 +54,9 @@ def our_loss(model: AsrModel, features: Tensor, tokens: Tensor, step: int) -> Te
 
 def _loss(logits: Tensor, predicted: Tensor, tokens: Tensor) -> Tensor:
     """CTC, and a stand-in for the transducer's loss, which icefall computes with k2."""
-    lengths = [[each.size(1)] * len(each) for each in (logits, tokens)]
-    ctc = F.ctc_loss(logits.log_softmax(dim=-1).transpose(0, 1), tokens, *lengths, reduction="sum")
+    frames, counts = (torch.full((len(each),), each.size(1)) for each in (logits, tokens))
+    log_probs = logits.log_softmax(dim=-1).transpose(0, 1)
+    ctc = F.ctc_loss(log_probs, tokens, frames, counts, reduction="sum")
     return ctc + predicted.cos().sum()
 
 
@@ -101,7 +102,7 @@ def compare_gradients(checkout: Path, config: ZipformerConfig, step: int) -> flo
     with torch.no_grad():
         for parameter in theirs.parameters():  # Many start at zero, which would hide a mistake.
             parameter.add_(0.02 * torch.randn_like(parameter))
-    batch, largest = _batch(2, 327), {}
+    batch, largest, worst = _batch(2, 327), {}, ""
     with _fixed_gates(checkout):
         theirs.loss(*batch, step).backward()
         wanted = {name: p.grad for name, p in theirs.named_parameters() if p.grad is not None}
@@ -109,13 +110,14 @@ def compare_gradients(checkout: Path, config: ZipformerConfig, step: int) -> flo
         for balancers in (True, False):
             ours = _our_model(theirs, replace(config, balancers=balancers))
             our_loss(ours, *batch, step).backward()
-            found = dict(ours.named_parameters())
-            differences = [(found[n].grad - g).norm() / g.norm() for n, g in wanted.items()]
+            found = {name: p.grad for name, p in ours.named_parameters() if p.grad is not None}
+            differences = [(found[n] - g).norm() / g.norm() for n, g in wanted.items()]
             largest[balancers] = float(torch.stack(differences).max())
+            worst = worst or list(wanted)[torch.stack(differences).argmax()]
     print(
         f"causal={config.causal}, step {step}: the largest relative difference among "
-        f"{len(wanted)} gradients is {largest[True]:.1e}, and {largest[False]:.1e} without "
-        "--balancers."
+        f"{len(wanted)} gradients is {largest[True]:.1e}, in {worst}. Without --balancers it "
+        f"is {largest[False]:.1e}."
     )
     return largest[True]
 

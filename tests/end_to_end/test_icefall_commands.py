@@ -12,7 +12,7 @@ from lhotse import CutSet, load_manifest_lazy
 from helpers import RECIPE, ROOT, WORDS, last_checkpoint, librispeech, refused, run, train_here
 from nunatak.files import read_records
 from nunatak.recipe.scripts import decode_main, train_main
-from nunatak.text.tokenizer import SentencePieceTokenizer, load_tokenizer
+from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
 
 AISHELL = ROOT / "egs/aishell/ASR"
 COMMON = "--world-size 2 --num-epochs 50 --start-epoch 1 --use-fp16 1 --master-port 12345"
@@ -147,6 +147,11 @@ def test_eden_counts_passes_over_the_audio(work, stored_speeds, passes, epochs):
     assert train_here(work, *flags) == 0
     rates = [each["lr"] for each in read_records(work / "exp/metrics.jsonl") if "lr" in each]
     assert rates[-1] == pytest.approx(1e-3 * (1 + epochs**-2) ** -0.25, rel=1e-3)
+
+
+def test_tokens_that_cannot_write_the_text_are_refused(work):
+    CharTokenizer.train(word.replace("E", "") for word in WORDS).save(work / "other")
+    assert "lacks characters such as E." in train_here(work, "--lang-dir", work / "other")
 
 
 def test_all_that_cannot_work_is_refused_at_once(tmp_path):

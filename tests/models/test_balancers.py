@@ -65,6 +65,21 @@ def test_whiten_adds_the_gradient_of_its_metric_above_the_limit(open_gates, prog
     torch.testing.assert_close(found, wanted)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_whiten_holds_in_16_bits_with_small_values_and_a_scaled_loss(open_gates, dtype):
+    torch.manual_seed(0)
+    x, arriving = (
+        1e-4 * (torch.randn(3, 40, 16) + 3 * torch.randn(3, 40, 1)),
+        torch.randn(3, 40, 16),
+    )
+    added = []
+    for each in (x.requires_grad_(), x.detach().to(dtype).requires_grad_()):
+        gradient = (1000 * arriving * IS_REAL).to(each.dtype)
+        BalancingSchedule()(0.0, IS_REAL).whiten(each, "keys").backward(gradient)
+        added.append(each.grad.float() - gradient.float())
+    assert (added[1] - added[0]).norm() < 0.1 * added[0].norm()
+
+
 @pytest.mark.parametrize("value", [0.0, 3.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_constant_activation_keeps_its_gradient_in_bounds(open_gates, value, dtype):

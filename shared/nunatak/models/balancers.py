@@ -122,8 +122,9 @@ class _Whiten(torch.autograd.Function):
         x, is_real, limit, strength = ctx.saved_tensors
         weights, channels = _frame_weights(x, is_real), x.size(-1)
         mean = (x * weights).sum(tuple(range(x.dim() - 1)))
-        # (groups, frames, width). The two products keep the activation's precision, for speed.
-        centred = ((x - mean) * weights.sqrt()).to(x.dtype)
+        # The two products stay in bf16, for speed. fp16 lacks the range for them.
+        dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+        centred = ((x - mean) * weights.sqrt()).to(dtype)  # It becomes (groups, frames, width).
         centred = centred.reshape(-1, ctx.groups, channels // ctx.groups).transpose(0, 1)
         covariance = (centred.mT @ centred).float()
         identity = torch.eye(covariance.size(1), device=x.device)
@@ -131,10 +132,10 @@ class _Whiten(torch.autograd.Function):
         # The metric is the eigenvalues' mean square over their squared mean, and 1 if x is white.
         exceeds = channels * squares > limit * trace.square()
         direction = covariance * (trace / (squares + _TINY)) - identity
-        penalty = (centred @ direction.to(x.dtype)).transpose(0, 1).reshape(x.shape)
+        penalty = (centred @ direction.to(dtype)).transpose(0, 1).reshape(x.shape)
         norms = [torch.linalg.vector_norm(t, dtype=torch.float32) for t in (gradient, penalty)]
         scale = strength * exceeds * norms[0] / (norms[1] + _TINY)
-        return torch.addcmul(gradient, penalty, scale), None, None, None, None
+        return torch.addcmul(gradient, penalty, scale).to(gradient.dtype), None, None, None, None
 
 
 class Balancing(NamedTuple):

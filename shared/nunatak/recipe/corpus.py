@@ -27,6 +27,8 @@ from nunatak.tasks.tts import TextFacts
 from nunatak.text.make_tokenizer import TrainingText, named_tokenizer, smaller_tokenizers
 from nunatak.text.tokenizer import (
     MODEL_NAME,
+    UNKNOWN_ID,
+    WORD_START,
     SentencePieceTokenizer,
     Tokenizer,
     load_tokenizer,
@@ -36,6 +38,7 @@ from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 logger = logging.getLogger(__name__)
 
+_MOST_UNKNOWN_SHARE = 0.01
 _STORED_SPEEDS = 3  # icefall stores each cut at 0.9, 1.0 and 1.1 times its speed.
 
 
@@ -100,12 +103,7 @@ class AsrCorpus(_Corpus):
         final = kept_tokenizer(run, text) or self._new_tokenizer(encoder)
         check_characters(self._mixed, final)
         names = run[TokenizerConfig].inter_tokenizers
-        counts = self.train_cuts.token_counts(final)
-        if run.group.is_leader and counts.unknown.sum() > 0.01 * counts.tokens.sum():
-            logger.warning(
-                f"{counts.unknown.sum()} of {counts.tokens.sum()} training tokens are unknown to "
-                "the tokenizer. Run stage 2 again."
-            )
+        self._check_coverage(final)
         if run.starting_model and not lacks_heads(run.starting_model[0]):
             state = run.starting_model[0]
             inner = [tokenizer_from_state(each) for each in state.get("inter_tokenizers", ())]
@@ -125,6 +123,19 @@ class AsrCorpus(_Corpus):
         )
         logger.info(f"The inner vocabularies have {[each.vocab_size for each in inner]} tokens.")
         return [final, *inner]
+
+    def _check_coverage(self, tokenizer: Tokenizer) -> None:
+        """A model that trains on unknown tokens learns to write them."""
+        counts = self.train_cuts.token_counts(tokenizer)
+        if counts.unknown.sum() > _MOST_UNKNOWN_SHARE * counts.tokens.sum():
+            characters = (c for c, _ in self._text.characters.most_common() if c != WORD_START)
+            lacking = [c for c in characters if UNKNOWN_ID in tokenizer.encode(c)]
+            raise UserError(
+                f"{counts.unknown.sum()} of the {counts.tokens.sum()} training tokens are unknown, "
+                f"since the tokenizer lacks characters such as {' '.join(lacking[:10])}. Run stage "
+                "2 again, or learn tokens from this text with --tokenizer char or --tokenizer 500 "
+                "and no --init-vocabulary checkpoint."
+            )
 
     def _new_tokenizer(self, encoder: Encoder | WholeModel) -> Tokenizer:
         config = self._run[TokenizerConfig]
