@@ -149,7 +149,7 @@ def test_rank_that_differs_is_named(work, tmp_path, what):
     from nunatak.prepare.records import write_manifest
     from nunatak.text.tokenizer import CharTokenizer
 
-    CharTokenizer.train(["A B"]).save(tmp_path / "lang")
+    CharTokenizer.train(["THE QUICK BROWN FOX JUMPS OVER A LAZY DOG"]).save(tmp_path / "lang")
     fbank = shutil.copytree(work / "data/fbank", tmp_path / "fbank")
     manifest = fbank / "librispeech_cuts_train-clean-5.jsonl.gz"
     write_manifest(manifest, list(read_manifest(manifest))[1:])
