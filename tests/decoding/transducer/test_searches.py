@@ -103,6 +103,15 @@ CASES += [("no lm", BEAM, {"length_norm": True})]
 LENGTHS = [70, 7, 43, 1, 70]
 
 
+def test_greedy_search_runs_under_autocast_as_in_validation(tmp_path):
+    search, _ = opened("no lm", tmp_path, "greedy_search")
+    outputs = random_outputs([3, 2])
+    wanted = search.greedy_paths(outputs, 0)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = search.greedy_paths(outputs, 0)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0.1)
+
+
 def test_length_norm_ranks_by_the_score_per_token_as_icefall_does(tmp_path):
     plain, normed = (
         opened("no lm", tmp_path, nbest=4, length_norm=on)[0](random_outputs([9, 3, 5, 2]))

@@ -95,7 +95,8 @@ class Transducer(nn.Module):
         )
         # Windows reach past the end. What they write beyond a label, the next turn overwrites.
         frames = F.pad(frames, (0, 0, 0, width))
-        tokens, scores = ends.new_zeros(rows, count + width), frames.new_zeros(rows, count + width)
+        tokens = ends.new_zeros(rows, count + width)
+        scores = torch.zeros_like(tokens, dtype=torch.float32)  # Under autocast, frames are not.
         at = torch.zeros_like(ends)  # (rows, 1): each row's next frame
         # The host reads how much is left, and then takes the fewest turns that could finish it.
         while left := int((ends - at).max()):
