@@ -8,6 +8,7 @@ it is first used, since torch takes seconds to import.
 """
 
 import os
+import sys
 
 import lazy_loader
 
@@ -16,7 +17,8 @@ from nunatak import moved
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-# By default torch's threads spin for milliseconds between operations. On cores that another
-# process also wants, that makes a small model twenty times slower. torch reads this on import.
-os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+# torch reads these on import. Its threads then spin briefly between operators, and not at all while
+# other processes need the cores: see busy_cpu.py.
+if sys.platform == "linux" and not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():
+    os.environ.update(GOMP_SPINCOUNT="20000", OMP_WAIT_POLICY="PASSIVE")
 moved.keep_old_paths()

@@ -19,6 +19,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as distributed
 
+from nunatak.busy_cpu import yield_to_other_processes
 from nunatak.errors import UserError
 from nunatak.gpus import gpu_problem
 
@@ -115,6 +116,7 @@ def find_placement(port: int | None = None, local_rank: int | None = None) -> Pl
 
 def pick_device(placement: Placement, wanted: str = "auto") -> torch.device:
     """Return this rank's GPU, which becomes the current one, or else the CPU."""
+    yield_to_other_processes()
     if wanted == "cpu":
         return torch.device("cpu")
     gpus, index = torch.cuda.device_count(), placement.local_rank

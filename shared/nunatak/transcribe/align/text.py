@@ -101,10 +101,10 @@ def read_written(path: Path) -> list[WrittenWord]:
     # counts as well. In a text without full stops, each line is taken for a sentence.
     has_stops = sum(word.ends_sentence for word in words) * _MOST_WORDS_IN_A_SENTENCE > len(words)
     last = -1
-    for (line, own), after in zip(passages, [*passages[1:], None], strict=True):
+    for (passage, own), after in zip(passages, [*passages[1:], None], strict=True):
         last += len(own)
         is_turn = after is None or _SPEAKER.match(after[0].text)
-        if line.ends_passage or is_turn or (line.may_end_sentence and not has_stops):
+        if passage.ends_passage or is_turn or (passage.may_end_sentence and not has_stops):
             words[last] = words[last]._replace(ends_sentence=True)
     return words
 
