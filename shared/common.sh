@@ -51,7 +51,7 @@ install_requirements() {
 asks_early_help() {
   [[ " $* " == *" --help "* || " $* " == *" -h "* ]] &&
     [[ -z ${NUNATAK_PYTHON:-} && ! -f $NUNATAK_ROOT/.venv/.installed-requirements.txt ]] &&
-    ! has_nunatak python3
+    [[ ! -f $NUNATAK_ROOT/.venv/.installed-requirements-dev.txt ]] && ! has_nunatak python3
 }
 
 # Sets NUNATAK_PYTHON to the active environment's Python if that has nunatak, or else to the one in

@@ -34,7 +34,8 @@ def test_wrong_labels_come_first_and_can_be_left_out(trained, tmp_path):
     flags = [*map(str, flags), "--share", "0.015", "--num-workers", "0"]
     assert audit.main(flags) == 0
     ranked = rows(work / "exp/audit.tsv")
-    assert len(ranked) == 200 and ranked[0][2] == "inf"
+    prepared = read_manifest(work / "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz")
+    assert {row[0] for row in ranked} == {cut["id"] for cut in prepared} and ranked[0][2] == "inf"
     assert [row[0] for row in rows(work / "data/suspects.tsv")] == [row[0] for row in ranked[:3]]
     assert {row[0] for row in ranked[:3]} == wrong.keys()
 

@@ -289,6 +289,7 @@ def piped(causal_checkpoint, monkeypatch, capfd):
             with open(writer, "wb", closefd=not stop) as file:
                 file.write(data)
 
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup the command would ignore it.
         threading.Thread(target=feed, daemon=True).start()
         with open(reader) as stdin, monkeypatch.context() as patch:
             patch.setattr(sys, "stdin", stdin)

@@ -135,7 +135,7 @@ def test_a_model_without_marks_or_with_missing_histories(tmp_path):
 
 def test_the_lexicon_and_words_are_written(arpa, tmp_path):
     files = build_graph(LETTERS, arpa, tmp_path / "lang")
-    assert sorted(files) == sorted((tmp_path / "lang").iterdir())
+    assert sorted(files) == sorted((tmp_path / "lang").glob("[!.]*"))
     lexicon, words = ((tmp_path / "lang" / n).read_text() for n in ("lexicon.txt", "words.txt"))
     assert lexicon == "A A\nAA A A\nAB A B\nB B\nBA B A\n"
     assert words == "<eps> 0\nA 1\nAA 2\nAB 3\nB 4\nBA 5\n"
@@ -160,6 +160,7 @@ def test_the_cache_follows_content(arpa, tmp_path):
     assert (folder / "HLG.fst").stat().st_ino == inode
 
     assert cached_graph(PIECES, arpa, moved) != folder
+    copy.unlink()
     assert cached_graph(LETTERS, train(copy, [["A", "B"]]), moved) != folder
     whole = (folder / "HLG.fst").read_bytes()
     (folder / "HLG.fst").write_bytes(whole[:100])
