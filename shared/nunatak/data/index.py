@@ -43,6 +43,11 @@ class TokenCounts(NamedTuple):
     repeats: np.ndarray  # tokens equal to the one before, which CTC must part with a blank
     unknown: np.ndarray
 
+    @property
+    def has_many_unknown(self) -> bool:
+        """Over 1 % of all the tokens are unknown, which is too many to train on."""
+        return bool(self.unknown.sum() > 0.01 * self.tokens.sum())
+
 
 def index_folder(folder: Path) -> Path:
     """Where to cache what is derived from the manifests in `folder`."""

@@ -38,7 +38,6 @@ from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 logger = logging.getLogger(__name__)
 
-_MOST_UNKNOWN_SHARE = 0.01
 _STORED_SPEEDS = 3  # icefall stores each cut at 0.9, 1.0 and 1.1 times its speed.
 
 
@@ -127,7 +126,7 @@ class AsrCorpus(_Corpus):
     def _check_coverage(self, tokenizer: Tokenizer) -> None:
         """A model that trains on unknown tokens learns to write them."""
         counts = self.train_cuts.token_counts(tokenizer)
-        if counts.unknown.sum() > _MOST_UNKNOWN_SHARE * counts.tokens.sum():
+        if counts.has_many_unknown:
             characters = (c for c, _ in self._text.characters.most_common() if c != WORD_START)
             lacking = [c for c in characters if UNKNOWN_ID in tokenizer.encode(c)]
             raise UserError(

@@ -16,8 +16,6 @@ from nunatak.recipe.find import load_datamodule, recipe_of
 from nunatak.run import Run
 from nunatak.text.tokenizer import UNKNOWN_ID, Tokenizer
 
-_MOST_UNKNOWN_SHARE = 0.01
-
 
 class MixedCorpus(NamedTuple):
     """The training and dev cuts of one work folder that is mixed in."""
@@ -89,7 +87,7 @@ def mixed_sources(own: Sequence[Source], corpora: Sequence[MixedCorpus]) -> list
 def check_characters(corpora: Sequence[MixedCorpus], tokenizer: Tokenizer) -> None:
     for corpus in corpora:
         counts = corpus.cuts.token_counts(tokenizer)
-        if counts.unknown.sum() > _MOST_UNKNOWN_SHARE * counts.tokens.sum():
+        if counts.has_many_unknown:
             rows = np.flatnonzero(counts.unknown)[:100]
             used = dict.fromkeys("".join(corpus.cuts.select(rows).texts()))
             lacking = [sign for sign in used if UNKNOWN_ID in tokenizer.encode(sign)]

@@ -31,21 +31,19 @@ def _backward(stepper: Stepper, data: TrainData, shape: Shape) -> None:
     stepper.backward(batch, stepper.task.counts(batch), syncs=False, alone=True)
 
 
-def _input_bytes(data: TrainData, shape: Shape) -> int:
-    return sum(tensor.nbytes for tensor in data.dummy_batch(shape).tensors().values())
-
-
 def _rehearse(stepper: Stepper, data: TrainData, shape: Shape) -> None:
     """Take the memory that a whole run on such batches would, before any graph is captured."""
     if stepper.device.type != "cuda":
         return _backward(stepper, data, shape)
     for_graphs = pool_bytes(lambda: _backward(stepper, data, shape))
-    for_graphs += len(data.shapes) * _input_bytes(data, shape)  # Each has inputs of its own.
-    size = for_graphs * stepper.wants_graphs + _input_bytes(data, shape)
+    batch = data.dummy_batch(shape)
+    input_bytes = sum(tensor.nbytes for tensor in batch.tensors().values())
+    for_graphs += len(data.shapes) * input_bytes  # Each has inputs of its own.
+    size = for_graphs * stepper.wants_graphs + input_bytes
     held = torch.empty(size, dtype=torch.uint8, device="cuda")
     stepper.skip_step()
     with stepper.evaluating():
-        stepper.evaluate(data.dummy_batch(shape))
+        stepper.evaluate(batch)
     del held
 
 

@@ -252,8 +252,9 @@ class Stepper:
 
     def _unscale_and_clip(self) -> Tensor:
         """Return the gradient's norm before clipping."""
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        if self._gradients is not None:  # One tensor spares the host a loop over hundreds.
+        if self._gradients is None:
+            gradients = [p.grad for p in self._parameters if p.grad is not None]
+        else:  # One tensor spares the host a loop over hundreds.
             gradients = [self._gradients.values]
         if self.loss_scale:
             torch._foreach_mul_(gradients, 1 / self.loss_scale.value)

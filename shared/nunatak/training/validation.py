@@ -75,26 +75,27 @@ def _score(
     samples: dict[str, str] = {}
     previews: dict[str, Picture | Sound] = {}
     utterances, fits = 0, True
-    while not group.stop_requested:
-        try:
-            with group.watch("validating"), stepper.evaluating():
-                batch = next(batches, None)
-                if batch is None:
-                    break
-                for message in batch.unreadable if is_first else ():
-                    logger.warning("%s Skipped in validation.", message)
-                result = stepper.evaluate(batch)
-                if is_first and group.is_leader and batch.ids and not utterances:
-                    previews = task.preview(batch.to(group.device))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            fits = False
-            break
-        sums.update(result.sums)
-        counts.update(result.counts)
-        utterances += len(batch.ids)
-        samples = dict(sorted((samples | result.samples).items())[:SAMPLES_SHOWN])
+    with stepper.evaluating():
+        while not group.stop_requested:
+            try:
+                with group.watch("validating"):
+                    batch = next(batches, None)
+                    if batch is None:
+                        break
+                    for message in batch.unreadable if is_first else ():
+                        logger.warning("%s Skipped in validation.", message)
+                    result = stepper.evaluate(batch)
+                    if is_first and group.is_leader and batch.ids and not utterances:
+                        previews = task.preview(batch.to(group.device))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                fits = False
+                break
+            sums.update(result.sums)
+            counts.update(result.counts)
+            utterances += len(batch.ids)
+            samples = dict(sorted((samples | result.samples).items())[:SAMPLES_SHOWN])
 
     stops, failures = group.sum([group.stop_requested, not fits])
     if stops:
