@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.config import option, parse_flags
+from nunatak.decoding.lm.arpa import count_ngrams
+from nunatak.decoding.lm.text import check_text_size
 from nunatak.errors import report_errors
-from nunatak.lm.arpa import count_ngrams
-from nunatak.lm.text import check_text_size
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from nunatak.data.corpus import AsrDataModule
 from nunatak.data.download import download, from_mirror
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.graph.build import cached_graph, estimate_build_bytes
+from nunatak.decoding.lm.arpa import MAX_ORDER, count_ngrams
+from nunatak.decoding.lm.files import LmFiles, write_listing
+from nunatak.decoding.lm.text import first_release_misread, read_lm_text
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.files.ownership import refuse_foreign
-from nunatak.lm.arpa import MAX_ORDER, count_ngrams
-from nunatak.lm.files import LmFiles, write_listing
-from nunatak.lm.text import first_release_misread, read_lm_text
-from nunatak.lm.train import train_ngram
 from nunatak.prepare.manifests import training_texts
 from nunatak.recipe.prepare_step import run_step
 from nunatak.text.tokenizer import Tokenizer, load_tokenizer

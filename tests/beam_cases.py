@@ -5,8 +5,8 @@ import random
 
 from torch.overrides import TorchFunctionMode
 
-from nunatak.lm.model import LanguageModel
-from nunatak.lm.train import train_ngram
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
 
 # name -> the tokens, the LM's units, and its order

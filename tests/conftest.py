@@ -11,7 +11,7 @@ import pytest
 
 from helpers import NUNATAK, RECIPE, ROOT, STARTED, run, write_librispeech
 from nunatak.files import locked
-from nunatak.ranks.process import STOP_SIGNALS
+from nunatak.runtime.ranks.process import STOP_SIGNALS
 
 
 def unavailable(reason):

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from nunatak.batching.batch import Example, collate
-from nunatak.batching.plan import Shape
+from nunatak.data.batching.batch import Example, collate
+from nunatak.data.batching.plan import Shape
 from nunatak.dist import Placement
-from nunatak.optim.config import OptimizerConfig
-from nunatak.optim.optimizers import make_optimizer
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.training.optim.config import OptimizerConfig
+from nunatak.training.optim.optimizers import make_optimizer
 from nunatak.training.speed import choice
 from nunatak.training.speed.paths import COMPILE, GRAPHS, FastPaths
 from nunatak.training.stepper import Stepper

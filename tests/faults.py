@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import simulated_gpu
-from nunatak.batching.dataset import SpeechDataset
-from nunatak.tasks.asr import AsrTask
+from nunatak.data.batching.dataset import SpeechDataset
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.training import memory
 from nunatak.training.speed import choice
 from nunatak.training.stepper import Stepper

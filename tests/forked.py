@@ -18,7 +18,7 @@ _CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.train", "nunat
 
 def _rank(argv, environment, log, fault, recipe):
     from nunatak.recipe.find import load_datamodule
-    from nunatak.user_code import import_file
+    from nunatak.runtime.user_code import import_file
 
     os.setsid()
     os.environ.update(environment)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from nunatak.checkpoints.file import load_checkpoint, numbered_checkpoints
 from nunatak.files import read_records
 from nunatak.prepare.demo import append_line, demo_utterances
+from nunatak.runtime.checkpoints.file import load_checkpoint, numbered_checkpoints
 
 ROOT = Path(__file__).parents[1]
 RECIPE = ROOT / "egs/librispeech/ASR"

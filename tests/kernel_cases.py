@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from nunatak.kernels import ctc, depthwise, transducer
-from nunatak.kernels.ctc import ctc_losses
-from nunatak.kernels.depthwise import depthwise_convolution
+from nunatak.models.kernels import ctc, depthwise, transducer
+from nunatak.models.kernels.ctc import ctc_losses
+from nunatak.models.kernels.depthwise import depthwise_convolution
 
 # Each operator, and the function that it calls on a GPU.
 TRITON_VERSIONS = {

@@ -4,7 +4,7 @@ from nunatak.audio.fbank import FeatureConfig
 from nunatak.config import from_values
 from nunatak.models.config import PLAIN_MODELS, HeadsConfig
 from nunatak.models.encoders.registry import encoder_class
-from nunatak.tasks.asr import AsrTask
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
 

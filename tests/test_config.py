@@ -7,9 +7,9 @@ from typing import Literal
 import pytest
 
 from nunatak.config import Parser, Settings, option
-from nunatak.config_files import read_config
 from nunatak.errors import UserError
-from nunatak.ranks.config import LaunchConfig
+from nunatak.runtime.config_files import read_config
+from nunatak.runtime.ranks.config import LaunchConfig
 
 
 @dataclass(frozen=True)

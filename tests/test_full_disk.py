@@ -13,7 +13,7 @@ import pytest
 
 from helpers import decode_command
 from nunatak.decoding.graph.build import cached_graph
-from nunatak.lm.train import train_ngram
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.text.tokenizer import CharTokenizer
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
@@ -32,7 +32,7 @@ print(cached_graph(CharTokenizer.train(["0123456789 "]), disk.parent / "{}.arpa"
 """
 WRITES = {
     "language model": """
-        from nunatak.lm.train import train_ngram
+        from nunatak.decoding.lm.train import train_ngram
         train_ngram([list(map(str, range(3000)))], 3, disk / "lm.arpa")
     """,
     "graph": GRAPH.format("new"),
@@ -62,7 +62,7 @@ WRITES = {
     """,
     "quantisation in TMPDIR": """
         import numpy, onnx.parser, onnx.numpy_helper
-        from nunatak.export.onnx_model import to_int8
+        from nunatak.inference.export.onnx_model import to_int8
         model = onnx.parser.parse_model(
             '<ir_version: 8, opset_import: ["" : 17]> '
             "g (float[1, 300] x) => (float[1, 300] y) { y = MatMul(x, w) }"

@@ -7,11 +7,11 @@ import torch
 
 from helpers import ROOT
 from nunatak.audio.mel import MelConfig
-from nunatak.batching.batch import Example
-from nunatak.checkpoints.file import save_checkpoint
+from nunatak.data.batching.batch import Example
 from nunatak.models.tts.config import TtsModelConfig
+from nunatak.runtime.checkpoints.file import save_checkpoint
 from nunatak.tasks.config import TtsLossConfig
-from nunatak.tasks.tts import TextFacts, TtsTask
+from nunatak.tasks.tts.task import TextFacts, TtsTask
 from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 TTS_RECIPE = ROOT / "egs/ljspeech/TTS"

@@ -23,12 +23,12 @@ from nunatak.audio.windows import file_sound
 from nunatak.config import Settings, option, parse_flags
 from nunatak.errors import report_errors
 from nunatak.files import digest
-from nunatak.transcribe.align.aligner import Aligner
-from nunatak.transcribe.align.alignment import Alignment
-from nunatak.transcribe.align.heard import Heard, Listener
-from nunatak.transcribe.align.matching import Matching
-from nunatak.transcribe.align.text import read_written
-from nunatak.transcribe.config import ALIGNER_GROUPS, AlignConfig
+from nunatak.inference.align.aligner import Aligner
+from nunatak.inference.align.alignment import Alignment
+from nunatak.inference.align.heard import Heard, Listener
+from nunatak.inference.align.matching import Matching
+from nunatak.inference.align.text import read_written
+from nunatak.inference.transcribe.config import ALIGNER_GROUPS, AlignConfig
 
 RATE = 16000
 TOLERANCE = 0.2  # A cut may lie so many seconds from a pause or a join.

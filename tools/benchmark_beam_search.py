@@ -25,10 +25,10 @@ from tqdm import tqdm
 
 from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError, report_errors
 from nunatak.files import atomic_write, read_lines
-from nunatak.lm.model import LanguageModel
-from nunatak.lm.train import train_ngram
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
 
 MODEL = "facebook/wav2vec2-base-960h"

@@ -16,9 +16,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from nunatak.batching.config import LoaderConfig
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import option, parse_flags
+from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.decoding.config import SearchConfig
@@ -27,16 +26,17 @@ from nunatak.decoding.graph.search import GRAPH_METHODS
 from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel
 from nunatak.decoding.search import SearchFolders
-from nunatak.decoding.sets import SetDecoder, duration
-from nunatak.decoding.tuning import as_flags, tune
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
+from nunatak.evaluation.sets import SetDecoder, duration
+from nunatak.evaluation.tuning import as_flags, tune
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 from nunatak.text.scoring import (
     align,

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from nunatak.kernels.ctc import ctc_losses
-from nunatak.kernels.depthwise import depthwise_convolution
+from nunatak.models.kernels.ctc import ctc_losses
+from nunatak.models.kernels.depthwise import depthwise_convolution
 
 FRAMES_PER_SECOND = 25  # This is the rate after the encoder's subsampling.
 

@@ -18,9 +18,9 @@ import numpy as np
 
 from nunatak.config import option, parse_flags
 from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.decoding.lm.arpa import count_ngrams
 from nunatak.errors import UserError, report_errors
 from nunatak.files import read_lines
-from nunatak.lm.arpa import count_ngrams
 from nunatak.prepare.manifests import write_manifest
 
 LOCAL = Path(__file__).resolve().parent.parent / "local"
@@ -30,7 +30,7 @@ LOAD = """
 import sys, time
 from pathlib import Path
 from nunatak.files import content_hash
-from nunatak.lm.model import LanguageModel
+from nunatak.decoding.lm.model import LanguageModel
 from nunatak.text.tokenizer import load_tokenizer
 arpa, tokenizer = Path(sys.argv[1]), load_tokenizer(Path(sys.argv[2]))
 started = time.process_time()

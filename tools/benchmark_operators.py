@@ -23,11 +23,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nunatak import kernels
 from nunatak.audio.io import read_audio
-from nunatak.batching.config import LoaderConfig
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import Parser, Settings, option
+from nunatak.data.batching.config import LoaderConfig
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel
@@ -35,13 +33,15 @@ from nunatak.decoding.search import SearchFolders
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import cache_folder
-from nunatak.optim.config import OptimizerConfig
-from nunatak.optim.optimizers import make_optimizer
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
+from nunatak.models import kernels
 from nunatak.recipe.synthetic_step import random_batch, settings_of, untrained_task
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
+from nunatak.training.optim.config import OptimizerConfig
+from nunatak.training.optim.optimizers import make_optimizer
 from nunatak.training.speed.paths import GRAPHS, FastPaths
 from nunatak.training.stepper import Stepper
 

@@ -22,17 +22,17 @@ import torch
 from generated_corpus import write_generated
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
-from nunatak.batching.augment import SpeedPerturb
-from nunatak.batching.plan import Planner, PlanSettings, frames_at_speed
 from nunatak.config import option, parse_flags
+from nunatak.data.batching.augment import SpeedPerturb
+from nunatak.data.batching.plan import Planner, PlanSettings, frames_at_speed
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.dist import Placement
 from nunatak.errors import UserError, report_errors
-from nunatak.ranks.group import Group
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
+from nunatak.runtime.ranks.group import Group
 
 RECIPE = find_recipe("librispeech")
 TRAIN_FLAGS = ["--config", "tiny", "--device", "cpu", "--num-workers", "2", "--memory-gb", "0"]

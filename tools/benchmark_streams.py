@@ -21,10 +21,10 @@ from compare_sherpa import open_sherpa
 from nunatak import Recognizer
 from nunatak.audio.io import read_audio
 from nunatak.audio.windows import audio_files
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import option, parse_flags
 from nunatak.errors import UserError, report_errors
-from nunatak.export.folder import export_model
+from nunatak.inference.export.folder import export_model
+from nunatak.runtime.checkpoints.file import load_checkpoint
 
 Step = Callable[[np.ndarray], object]  # It takes a packet for each stream, as (streams, samples).
 

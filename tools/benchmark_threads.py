@@ -16,7 +16,7 @@ from pathlib import Path
 from nunatak.config import Parser, Settings, option
 from nunatak.errors import UserError, report_errors
 from nunatak.files import read_records
-from nunatak.ranks.process import usable_cores
+from nunatak.runtime.ranks.process import usable_cores
 
 LOG_INTERVAL = 10
 

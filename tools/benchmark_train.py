@@ -29,24 +29,24 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from nunatak.batching.batch import Batch
-from nunatak.batching.config import LoaderConfig
-from nunatak.batching.train_data import StepBatches
 from nunatak.config import Parser, Settings, option
+from nunatak.data.batching.batch import Batch
+from nunatak.data.batching.config import LoaderConfig
+from nunatak.data.batching.train_data import StepBatches
+from nunatak.data.run import Run
 from nunatak.data.workdir import WorkDir
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, write_text
 from nunatak.logs import log_to_terminal
 from nunatak.models.config import ModelConfig
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.config import LaunchConfig
-from nunatak.ranks.group import Group
 from nunatak.recipe.asr_flags import chosen_encoder
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
-from nunatak.run import Run
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.config import LaunchConfig
+from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.config import LossConfig
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer

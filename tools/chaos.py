@@ -22,11 +22,11 @@ from pathlib import Path
 
 import torch
 
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import option, parse_flags
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.recipe.scripts import train_main
+from nunatak.runtime.checkpoints.file import load_checkpoint
 
 # Ranks are forked from a process that has imported torch, so kills land in the run, not in imports.
 CONTEXT = multiprocessing.get_context("forkserver")

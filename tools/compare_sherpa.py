@@ -20,10 +20,10 @@ import sherpa_onnx
 from nunatak import Recognizer
 from nunatak.audio.io import read_audio
 from nunatak.audio.windows import audio_files
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.config import option, parse_flags
 from nunatak.errors import UserError, report_errors
-from nunatak.export.folder import export_model
+from nunatak.inference.export.folder import export_model
+from nunatak.runtime.checkpoints.file import load_checkpoint
 
 METHODS = {"model": "ctc-decoding", "encoder": "greedy_search"}
 

@@ -24,11 +24,11 @@ from icefall_gradients import compare_gradients, measure_cost
 from icefall_zipformer import IcefallZipformer
 
 import nunatak
-from nunatak.batching.batch import Batch
+from nunatak.data.batching.batch import Batch
 from nunatak.errors import report_errors
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.pretrained.icefall.checkpoint import import_checkpoint
-from nunatak.pretrained.icefall.config import ImportConfig
+from nunatak.models.pretrained.icefall.checkpoint import import_checkpoint
+from nunatak.models.pretrained.icefall.config import ImportConfig
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.tasks.base import Evaluation
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS

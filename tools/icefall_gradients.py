@@ -19,7 +19,7 @@ from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.zipformer import regularizers
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.models.encoders.zipformer.encoder import Zipformer
-from nunatak.pretrained.icefall.zipformer import convert_weights
+from nunatak.models.pretrained.icefall.zipformer import convert_weights
 
 VOCABULARY, BINS = 500, 80
 HEADS = HeadsConfig(use_transducer=True, use_ctc=True)

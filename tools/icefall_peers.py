@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from icefall_zipformer import IcefallZipformer, import_zipformer
 from torch import Tensor
 
-from nunatak.batching.batch import Batch
-from nunatak.batching.train_data import StepBatches
+from nunatak.data.batching.batch import Batch
+from nunatak.data.batching.train_data import StepBatches
+from nunatak.data.run import Run
 from nunatak.models.config import ModelConfig
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.run import Run
 from nunatak.tasks.base import Task
 from nunatak.text.tokenizer import SOS_EOS_ID
 

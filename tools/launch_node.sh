@@ -28,4 +28,4 @@ fi
 find_python
 [[ $script == nunatak || -f $script ]] || die "$script: there is no such script."
 export MASTER_ADDR=${MASTER_ADDR:-127.0.0.1} MASTER_PORT=${MASTER_PORT:-26669}
-exec "$NUNATAK_PYTHON" -P -m nunatak.ranks.node "$node_rank" "$num_nodes" "$ranks" "$script" "$@"
+exec "$NUNATAK_PYTHON" -P -m nunatak.runtime.ranks.node "$node_rank" "$num_nodes" "$ranks" "$script" "$@"

@@ -19,9 +19,9 @@ from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, read_records, write_text
+from nunatak.inference.synthesis.results import FOLDER, read_results
 from nunatak.logs import progress_bar
 from nunatak.recipe.find import find_recipe, load_datamodule
-from nunatak.synthesis.results import FOLDER, read_results
 from nunatak.text.scoring import count_errors
 from nunatak.text.tts_rules import english
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
-from nunatak.batching.augment import SpeedPerturb
-from nunatak.batching.plan import Plan, Planner, PlanSettings, frames_at_speed
 from nunatak.config import option, parse_flags
+from nunatak.data.batching.augment import SpeedPerturb
+from nunatak.data.batching.plan import Plan, Planner, PlanSettings, frames_at_speed
 from nunatak.data.cuts import cut_frames, read_manifest
 from nunatak.errors import UserError, report_errors
 

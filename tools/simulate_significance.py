@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nunatak.analysis.paired import paired_test
+from nunatak.evaluation.paired import paired_test
 from nunatak.text.scoring import Scored, align, confidence_interval
 
 RATE, WORDS = 0.15, 12

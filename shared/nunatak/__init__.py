@@ -12,8 +12,6 @@ import sys
 
 import lazy_loader
 
-from nunatak import moved
-
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
@@ -21,4 +19,3 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # other processes need the cores: see busy_cpu.py.
 if sys.platform == "linux" and not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():
     os.environ.update(GOMP_SPINCOUNT="20000", OMP_WAIT_POLICY="PASSIVE")
-moved.keep_old_paths()

@@ -19,9 +19,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as distributed
 
-from nunatak.busy_cpu import yield_to_other_processes
 from nunatak.errors import UserError
-from nunatak.gpus import gpu_problem
+from nunatak.runtime.busy_cpu import yield_to_other_processes
+from nunatak.runtime.gpus import gpu_problem
 
 __all__ = ["cleanup_dist", "get_local_rank", "get_rank", "get_world_size", "setup_dist"]
 

@@ -10,14 +10,14 @@ from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.ctc.seams import find_seam, join_at_seams
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
-from nunatak.lm.hotwords import Hotwords
-from nunatak.lm.model import LanguageModel
-from nunatak.lm.text import read_lm_text
-from nunatak.lm.train import train_ngram
+from nunatak.decoding.lm.hotwords import Hotwords
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.text import read_lm_text
+from nunatak.decoding.lm.train import train_ngram
+from nunatak.inference.transcribe.transcript import Transcript, Word
 from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer
 from nunatak.text.words import split_words
-from nunatak.transcribe.transcript import Transcript, Word
 
 SEGMENTED = ["今天 天气 很 好", "播放 GOOD NIGHT 这 首 歌", "GOOD 天气", "今天 播放 GO", "NIGHT GO"]
 TEXTS = ["今天天气很好", "播放GOOD NIGHT这首歌", "GOOD 天气", "今天播放 GO", "NIGHT GO"]

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from helpers import decode_here
-from nunatak.checkpoints.file import load_checkpoint, save_checkpoint
-from nunatak.decoding.results import read_recogs
+from nunatak.evaluation.results import read_recogs
 from nunatak.files import read_records
 from nunatak.reporting import page as report
+from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 
 
 @pytest.fixture

@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from helpers import WORDS, decode_here
-from nunatak.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.decoding.ctc import attention_rescoring as attention
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.decoding.model import AcousticModel
-from nunatak.decoding.results import read_recogs
+from nunatak.evaluation.results import read_recogs
 from nunatak.files import read_records
-from nunatak.lm.train import train_ngram
-from nunatak.precision import PrecisionConfig
 from nunatak.reporting import page as report
+from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
+from nunatak.runtime.precision import PrecisionConfig
 from nunatak.text.tokenizer import BLANK_ID, tokenizer_from_state
 from small_models import load_asr_task
 

@@ -7,7 +7,7 @@ from compare_sherpa import METHODS, open_sherpa, sherpa_texts
 from helpers import ROOT, run
 from nunatak import Recognizer
 from nunatak.audio.io import read_audio
-from nunatak.export.folder import export_model
+from nunatak.inference.export.folder import export_model
 
 
 def test_sherpa_onnx_and_safetensors_say_what_the_checkpoint_says(trained_copy):

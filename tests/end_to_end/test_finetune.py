@@ -12,14 +12,14 @@ import transformers
 from helpers import decode_here, last_checkpoint, same_weights, train_here
 from nunatak import Recognizer
 from nunatak.audio.io import read_audio
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.decoding.model import AcousticModel
 from nunatak.errors import UserError
-from nunatak.export.folder import export_model
 from nunatak.files import read_records
-from nunatak.precision import PrecisionConfig
-from nunatak.pretrained.huggingface import local_checkpoint
-from nunatak.pretrained.transfer import transfer_weights
+from nunatak.inference.export.folder import export_model
+from nunatak.models.pretrained.huggingface import local_checkpoint
+from nunatak.models.pretrained.transfer import transfer_weights
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.runtime.precision import PrecisionConfig
 from nunatak.text.tokenizer import CharTokenizer, tokenizer_from_state
 from small_models import load_asr_task, make_asr_task
 

@@ -8,18 +8,18 @@ import pytest
 import torch
 
 from helpers import MICRO, ROOT, last_checkpoint
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.cli import import_icefall
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.cuts import cut_text, load_features, read_manifest
 from nunatak.errors import UserError
-from nunatak.export.folder import export_model
 from nunatak.files import read_records
+from nunatak.inference.export.folder import export_model
+from nunatak.models.pretrained.icefall.checkpoint import read_checkpoint
 from nunatak.prepare.records import write_manifest
-from nunatak.pretrained.icefall.checkpoint import read_checkpoint
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import decode_main, train_main
-from nunatak.tasks.asr_losses import attention_losses
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.tasks.asr.losses import attention_losses
 from small_models import load_asr_task
 
 CUTS = "data/fbank/aishell_cuts_test.jsonl.gz"

@@ -22,17 +22,17 @@ from helpers import (
     train_flags,
     train_here,
 )
-from nunatak.batching.batch import Example, collate
-from nunatak.batching.plan import Shape
+from nunatak.data.batching.batch import Example, collate
+from nunatak.data.batching.plan import Shape
 from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.models.config import MODELS, EncoderConfig, ModelConfig
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.ranks.config import LaunchConfig
-from nunatak.ranks.launch import launch
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
+from nunatak.runtime.ranks.config import LaunchConfig
+from nunatak.runtime.ranks.launch import launch
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
 from small_models import load_asr_task, make_asr_task

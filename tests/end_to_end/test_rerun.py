@@ -10,8 +10,8 @@ from helpers import MICRO, NUNATAK, RECIPE, ROOT, refused, run, train_here
 from nunatak.cli.run_flags import group_flags
 from nunatak.cli.run_memory import TrainingFlags
 from nunatak.data.workdir import WorkDir
+from nunatak.decoding.lm.files import find_models
 from nunatak.errors import UserError
-from nunatak.lm.files import find_models
 
 RUN, PREPARE = ROOT / "run.sh", RECIPE / "prepare.sh"
 

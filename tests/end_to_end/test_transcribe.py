@@ -15,7 +15,7 @@ import nunatak
 from helpers import NUNATAK
 from nunatak.audio.io import resample
 from nunatak.cli.transcribe import main
-from nunatak.decoding.results import read_recogs
+from nunatak.evaluation.results import read_recogs
 from nunatak.files import read_records
 from nunatak.text.scoring import count_errors
 

@@ -12,8 +12,8 @@ import nunatak
 from forked import Ranks
 from helpers import ROOT, decode_here, last_checkpoint, run, same_weights, train_here
 from nunatak.audio.io import read_audio
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.files import read_records
+from nunatak.runtime.checkpoints.file import load_checkpoint
 
 SIZES = ["--decoder-dim", 32, "--joiner-dim", 32]
 TRANSDUCER = ["--use-transducer", "true", *SIZES]

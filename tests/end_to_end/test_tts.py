@@ -15,7 +15,6 @@ from forked import Ranks
 from helpers import NUNATAK, ROOT, cuts_by_epoch, last_checkpoint, refused, run, same_weights
 from nunatak.audio.io import read_audio
 from nunatak.audio.mel import MelConfig
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import EXIT_UNFINISHED, UserError
@@ -23,6 +22,7 @@ from nunatak.files import read_records
 from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import synthesize_main
+from nunatak.runtime.checkpoints.file import load_checkpoint
 from tts_helpers import MICRO_TTS, TTS_RECIPE
 
 STEPS = 120

@@ -15,9 +15,9 @@ from nunatak.cli import audit, export, import_icefall
 from nunatak.data.corpus import NoOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.export.folder import export_model
 from nunatak.files import write_text
 from nunatak.files.ownership import is_foreign, is_own
+from nunatak.inference.export.folder import export_model
 from nunatak.prepare.features import extract_corpus
 from nunatak.prepare.manifests import StageOneOptions
 

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from nunatak.checkpoints.file import save_checkpoint
 from nunatak.errors import UserError
 from nunatak.files import append_text, remove_unfinished_writes, write_text
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import LEDGER_NAME, is_own, refuse_foreign, remove_own
 from nunatak.prepare.records import write_manifest
+from nunatak.runtime.checkpoints.file import save_checkpoint
 
 OLD, NEW = {"a": "old a", "b": "old b", "sub/c": "old c"}, {"a": "new a", "sub/d": "new d"}
 

@@ -7,7 +7,7 @@ import torch
 
 from fast_paths import SHAPES, count_replays, make_batch, make_stepper, make_task, take_steps
 from helpers import same_weights, train_here
-from nunatak.batching.plan import FILLER_BATCH
+from nunatak.data.batching.plan import FILLER_BATCH
 from nunatak.training.speed import choice, cuda_graphs
 from small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.batching.augment import MixNoise, SpecAugment
-from nunatak.batching.config import AugmentConfig
-from nunatak.batching.dataset import SpeechDataset
-from nunatak.batching.loader import BatchLoader
-from nunatak.batching.plan import Planner, PlanSettings
+from nunatak.data.batching.augment import MixNoise, SpecAugment
+from nunatak.data.batching.config import AugmentConfig
+from nunatak.data.batching.dataset import SpeechDataset
+from nunatak.data.batching.loader import BatchLoader
+from nunatak.data.batching.plan import Planner, PlanSettings
 from nunatak.data.index import CutIndex
-from nunatak.precision import PrecisionConfig
+from nunatak.runtime.precision import PrecisionConfig
 
 DEVICE = torch.device("cuda")
 BUSY_SIZE = 4096 if torch.version.cuda else 4  # Only a real GPU has streams that can race.

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import kernel_cases as cases
-from nunatak.kernels.ctc import ctc_losses
-from nunatak.kernels.depthwise import depthwise_convolution
+from nunatak.models.kernels.ctc import ctc_losses
+from nunatak.models.kernels.depthwise import depthwise_convolution
 
 pytestmark = pytest.mark.real_gpu
 DEVICE = "cuda"

@@ -9,8 +9,8 @@ import torch
 import simulated_gpu
 from helpers import last_checkpoint, train_here
 from nunatak.files import read_records
-from nunatak.reporting.machine import describe_machine
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.machine import describe_machine
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.training import memory
 from nunatak.training.speed import choice
 from simulated_gpu.device import GPU, Card

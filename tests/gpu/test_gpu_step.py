@@ -9,7 +9,7 @@ import torch.distributed as distributed
 import kernel_cases
 from fast_paths import SHAPES, assert_near, make_batch, make_stepper, make_task, take_steps
 from helpers import NUNATAK, last_checkpoint, run, train_here
-from nunatak.batching.plan import FILLER_BATCH
+from nunatak.data.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
 from nunatak.training.speed.cuda_graphs import capture
 from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fast_paths import SHAPES, make_batch, take_steps
-from nunatak.synthesis.config import SynthesisConfig
-from nunatak.synthesis.voice import Voice
+from nunatak.inference.synthesis.config import SynthesisConfig
+from nunatak.inference.synthesis.voice import Voice
 from tts_helpers import make_tts_task, save_task
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from nunatak.batching.batch import collate
-from nunatak.batching.plan import Shape
+from nunatak.data.batching.batch import collate
+from nunatak.data.batching.plan import Shape
 from tts_helpers import make_tts_task, random_examples
 
 

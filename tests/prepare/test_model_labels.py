@@ -12,10 +12,10 @@ from nunatak.audio.io import read_audio
 from nunatak.data.corpus import MODEL_LABELLED
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.errors import UserError
+from nunatak.inference.transcribe.transcript import Transcript, Word
 from nunatak.prepare.faults import SILENT
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.read import read_user_corpus
-from nunatak.transcribe.transcript import Transcript, Word
 
 
 def line(path, *words, text=None, duration=60):

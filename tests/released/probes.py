@@ -6,9 +6,9 @@ file: it has the release's versions of them in `record.py`.
 
 import torch
 
-from nunatak.checkpoints.file import load_checkpoint
-from nunatak.tasks.asr import AsrTask
-from nunatak.tasks.asr_losses import attention_losses
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.tasks.asr.losses import attention_losses
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nunatak.batching.batch import Example, collate
-from nunatak.batching.plan import Shape
-from nunatak.checkpoints.file import deserialize, serialize
+from nunatak.data.batching.batch import Example, collate
+from nunatak.data.batching.plan import Shape
 from nunatak.data.index import TokenCounts
 from nunatak.models.config import MODELS
+from nunatak.runtime.checkpoints.file import deserialize, serialize
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
 from small_models import load_asr_task, make_asr_task

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from nunatak.batching.batch import Example, collate
-from nunatak.batching.plan import Shape
-from nunatak.tasks.joined_cuts import JoinCuts
+from nunatak.data.batching.batch import Example, collate
+from nunatak.data.batching.plan import Shape
+from nunatak.tasks.asr.joined_cuts import JoinCuts
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
 
 TEXTS = ["AB BA", "B", "", "BAB", "A A", "ABBA", "AB"]

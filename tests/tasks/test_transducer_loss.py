@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from fast_paths import make_batch, make_task
 from nunatak.decoding.graph.k2_backend import k2_environment
-from nunatak.models.asr.transducer import Transducer
 from nunatak.models.config import HeadsConfig
-from nunatak.tasks import transducer_loss
+from nunatak.models.heads.transducer import Transducer
+from nunatak.tasks.asr import transducer_loss
+from nunatak.tasks.asr.transducer_loss import TransducerLoss
 from nunatak.tasks.config import LossConfig
-from nunatak.tasks.transducer_loss import TransducerLoss
 from small_models import TRANSDUCER
 
 DIM = 6

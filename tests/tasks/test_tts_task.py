@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 
 import fast_paths
-from nunatak.batching.batch import collate
-from nunatak.batching.plan import FILLER_BATCH, Shape
+from nunatak.data.batching.batch import collate
+from nunatak.data.batching.plan import FILLER_BATCH, Shape
 from nunatak.models.layers import length_mask
 from nunatak.models.tts.config import TtsModelConfig
 from nunatak.models.tts.transformer import TransformerTts
-from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import parse_train_flags
+from nunatak.training.optim.config import ScheduleConfig
 from tts_helpers import TTS_RECIPE, make_tts_task, random_examples
 
 

@@ -16,6 +16,7 @@ from nunatak.decoding.ctc.seams import find_seam
 from nunatak.decoding.hypothesis import TimedToken
 from nunatak.decoding.live import Progress
 from nunatak.errors import UserError
+from nunatak.inference.transcribe.live_text import LiveText
 from nunatak.text.byte_pieces import bbpe_text, looks_like_bbpe
 from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
 from nunatak.text.tokenizer import (
@@ -25,7 +26,6 @@ from nunatak.text.tokenizer import (
     tokenizer_from_state,
 )
 from nunatak.text.words import split_words
-from nunatak.transcribe.live_text import LiveText
 
 
 @pytest.fixture(scope="module", params=FILES)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from helpers import decode_here, last_checkpoint, train_here
-from nunatak.checkpoints.average import averaged_weights
-from nunatak.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.files import read_records
+from nunatak.runtime.checkpoints.average import averaged_weights
+from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.training.average import RunningAverage
 
 EVERY_STEP = ["--average-period", 1, "--save-every-n", 1, "--keep-last-k", 99, "--num-epochs", 3]

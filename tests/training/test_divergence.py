@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from helpers import RECIPE, last_checkpoint, same_weights, train_here
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.cli.run_flags import group_flags
 from nunatak.cli.run_memory import TrainingFlags
 from nunatak.data.workdir import WorkDir
 from nunatak.files import read_records
-from nunatak.training.divergence import Health
-from nunatak.training.history import has_diverged
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.training.checkpointing.divergence import Health
+from nunatak.training.checkpointing.history import has_diverged
 
 ZIPFORMER = ["--encoder", "zipformer", "--downsampling-factor", 1, "--encoder-dim", 16]
 ZIPFORMER += ["--encoder-unmasked-dim", 8, "--num-heads", 2]

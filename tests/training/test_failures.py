@@ -12,8 +12,8 @@ import torch
 import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, train_here, wait_until
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.files import read_records
+from nunatak.runtime.checkpoints.file import load_checkpoint
 
 LONG = ["--num-epochs", 1000]
 IMPATIENT = ["--dist-timeout", 6]

@@ -17,7 +17,7 @@ from helpers import MICRO, ROOT, cuts_by_epoch, last_checkpoint, same_weights, t
 from nunatak.data.cuts import read_manifest
 from nunatak.dist import Placement
 from nunatak.files import read_records
-from nunatak.ranks.group import Group
+from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed import compiled
 from nunatak.training.speed import cuda_graphs as graphs
 from nunatak.training.speed.gradient_sum import GradientBuffer

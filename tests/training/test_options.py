@@ -10,8 +10,8 @@ import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, run, same_weights, train_command, train_here
 from nunatak.files import read_records
-from nunatak.optim.config import ScheduleConfig
-from nunatak.optim.schedules import Progress, Schedule
+from nunatak.training.optim.config import ScheduleConfig
+from nunatak.training.optim.schedules import Progress, Schedule
 
 
 def rates(steps, batches_per_step=1, **options):

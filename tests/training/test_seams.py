@@ -23,12 +23,12 @@ from helpers import (
     train_here,
     write_librispeech,
 )
-from nunatak.checkpoints.file import load_checkpoint
 from nunatak.data.cuts import load_features
 from nunatak.errors import EXIT_UNFINISHED
 from nunatak.files import read_records
-from nunatak.optim.updater import Updater
 from nunatak.recipe.train import standard_build
+from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.training.optim.updater import Updater
 
 TRAIN = "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"
 

@@ -13,8 +13,8 @@ from fast_paths import SHAPES, make_batch, make_task, take_steps
 from forked import Ranks
 from helpers import NUNATAK, RECIPE, last_checkpoint, run, wait_until
 from nunatak.dist import Placement
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed import compiled, cuda_graphs
 from nunatak.training.speed import trial as trial_module
 from nunatak.training.speed.trial import Trial

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from nunatak.config import Parser, Settings, flag, option
 from nunatak.errors import UserError
+from nunatak.inference.align.tables import LEFT_OUT_NAME, SEGMENTS_NAME, OutputFolder, Result
+from nunatak.inference.transcribe.config import ALIGNER_GROUPS
 from nunatak.logs import log_to_terminal
-from nunatak.startup import heavy_imports
-from nunatak.transcribe.align.tables import LEFT_OUT_NAME, SEGMENTS_NAME, OutputFolder, Result
-from nunatak.transcribe.config import ALIGNER_GROUPS
+from nunatak.runtime.startup import heavy_imports
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +50,9 @@ def main(argv: Sequence[str]) -> int:
 
 def _align(checkpoint: Path, audio: Path, output_dir: Path, settings: Settings) -> int:
     with heavy_imports():
-        from nunatak.transcribe.align import formats
-        from nunatak.transcribe.align.aligner import Aligner
-        from nunatak.transcribe.align.pairs import find_pairs
+        from nunatak.inference.align import formats
+        from nunatak.inference.align.aligner import Aligner
+        from nunatak.inference.align.pairs import find_pairs
 
     found = find_pairs(audio, settings[AlignFiles].text, output_dir)
     pairs = {recording: text for recording, text in found.items() if text}

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nunatak.batching.config import LoaderConfig
-from nunatak.checkpoints.config import AverageConfig, WeightsConfig
 from nunatak.config import Parser, Settings, from_values, option
+from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.decoding.config import ChunkConfig, SearchConfig
 from nunatak.errors import UserError
@@ -18,9 +17,10 @@ from nunatak.files import as_table, json_line, write_text
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import log_to_terminal
-from nunatak.precision import PrecisionConfig
 from nunatak.recipe.find import find_recipe, load_datamodule, recipe_of
-from nunatak.startup import heavy_imports
+from nunatak.runtime.checkpoints.config import AverageConfig, WeightsConfig
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.startup import heavy_imports
 
 _SHOWN_ON_TERMINAL, _SHOWN_IN_REPORT = 5, 20
 
@@ -74,17 +74,17 @@ def main(argv: Sequence[str]) -> int:
         )
     refuse_foreign([exp_dir / "audit.tsv", exp_dir / "report.html"], "Move it away or rename it.")
     with heavy_imports():
-        from nunatak.analysis.audit import Audited, audit_part
-        from nunatak.checkpoints.file import load_checkpoint
-        from nunatak.checkpoints.select import choose_checkpoint
         from nunatak.data.index import CutIndex
         from nunatak.decoding.methods import open_search
         from nunatak.decoding.model import load_model
-        from nunatak.decoding.report import AUDIT_NAME, write_report
         from nunatak.decoding.search import SearchFolders
         from nunatak.dist import Placement, pick_device
+        from nunatak.evaluation.audit import Audited, audit_part
+        from nunatak.evaluation.report import AUDIT_NAME, write_report
+        from nunatak.models.pretrained.huggingface import local_checkpoint
         from nunatak.prepare.exclusions import excluded_so_far
-        from nunatak.pretrained.huggingface import local_checkpoint
+        from nunatak.runtime.checkpoints.file import load_checkpoint
+        from nunatak.runtime.checkpoints.select import choose_checkpoint
         from nunatak.tasks.config import LossConfig
 
     path = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))

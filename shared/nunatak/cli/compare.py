@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     if output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {output} will be a web page. End its name in .html.")
     refuse_foreign([output], "Move it away, or give another --output.")
-    from nunatak.analysis import compare  # matplotlib is slow to import.
+    from nunatak.evaluation import compare  # matplotlib is slow to import.
     from nunatak.recipe import asr_flags, tts_flags
 
     library = Settings([*asr_flags.TRAIN_GROUPS, *tts_flags.TRAIN_GROUPS])

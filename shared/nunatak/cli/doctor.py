@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nunatak.config import Parser, Settings, option
-from nunatak.ranks.config import LaunchConfig
+from nunatak.runtime.ranks.config import LaunchConfig
 
 if TYPE_CHECKING:  # It brings torch, for which --help must not wait.
-    from nunatak.ranks.group import Group
+    from nunatak.runtime.ranks.group import Group
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ def _print(rows: Iterable[tuple[str, str]]) -> None:
 
 
 def _examine(config: DoctorConfig, group: "Group") -> int:
-    from nunatak.ranks.connection import describe_connection
-    from nunatak.reporting.machine import describe_machine, has_required_packages
+    from nunatak.runtime.machine import describe_machine, has_required_packages
+    from nunatak.runtime.ranks.connection import describe_connection
 
     rows = [*describe_machine(), *(describe_connection(group) if group.world_size > 1 else [])]
     if group.is_leader:
@@ -49,6 +49,6 @@ def _examine(config: DoctorConfig, group: "Group") -> int:
 def main(argv: Sequence[str]) -> int:
     groups = [DoctorConfig, LaunchConfig]
     settings = Settings(groups, Parser(groups, __doc__, "nunatak doctor").read(argv))
-    from nunatak.ranks.launch import launch
+    from nunatak.runtime.ranks.launch import launch
 
     return launch(functools.partial(_examine, settings[DoctorConfig]), settings[LaunchConfig])

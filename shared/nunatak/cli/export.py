@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nunatak.checkpoints.config import AverageConfig, WeightsConfig
 from nunatak.config import Parser, Settings, option
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.logs import log_to_terminal
 from nunatak.recipe.find import find_recipe
-from nunatak.startup import heavy_imports
+from nunatak.runtime.checkpoints.config import AverageConfig, WeightsConfig
+from nunatak.runtime.startup import heavy_imports
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def main(argv: Sequence[str]) -> int:
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
     # These bring torch, for which --help must not wait.
     with heavy_imports():
-        from nunatak.checkpoints.select import choose_checkpoint
-        from nunatak.export.folder import export_model
-        from nunatak.pretrained.huggingface import local_checkpoint
+        from nunatak.inference.export.folder import export_model
+        from nunatak.models.pretrained.huggingface import local_checkpoint
+        from nunatak.runtime.checkpoints.select import choose_checkpoint
 
     remembered = WorkDir(config.work_dir).remembered().get("recipe")
     recipe = (

@@ -13,8 +13,8 @@ from nunatak.errors import UserError
 from nunatak.files import atomic_write
 from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import log_to_terminal
-from nunatak.pretrained.icefall.config import ImportConfig
-from nunatak.startup import heavy_imports
+from nunatak.models.pretrained.icefall.config import ImportConfig
+from nunatak.runtime.startup import heavy_imports
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ def main(argv: Sequence[str]) -> int:
     refuse_foreign([config.output], "Name a new file with --output.", by="import-icefall")
     # These bring torch, for which --help must not wait.
     with heavy_imports():
-        from nunatak.checkpoints.file import serialize
-        from nunatak.pretrained.icefall.checkpoint import import_checkpoint
-        from nunatak.pretrained.icefall.repository import find_files
+        from nunatak.models.pretrained.icefall.checkpoint import import_checkpoint
+        from nunatak.models.pretrained.icefall.repository import find_files
+        from nunatak.runtime.checkpoints.file import serialize
 
     path, lang_dir = find_files(flags["source"].expanduser(), config.lang_dir)
     task = import_checkpoint(path, lang_dir, config)

@@ -31,11 +31,11 @@ from nunatak.cli.run_flags import (
 )
 from nunatak.cli.run_memory import TrainingFlags
 from nunatak.config import Parser, Settings, flag, options_of
-from nunatak.config_files import SHARED_CONFIGS, find_config
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.config import SearchConfig
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamodule, recipe_name
+from nunatak.runtime.config_files import SHARED_CONFIGS, find_config
 
 # Stage 4 must know these flags of train.py too, as it must those of the recipe's data module.
 _SHARED_WITH_SYNTHESIS = ("manifest_dir", "device")

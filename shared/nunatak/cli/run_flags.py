@@ -114,7 +114,11 @@ def print_help(recipe: Path, description: str | None, program: str) -> None:
 @functools.cache
 def script_options(recipe: Path) -> tuple[dict[str, Option], dict[str, Option]]:
     """Return the options of train.py, and those of decode.py or synthesize.py."""
-    from nunatak.recipe import asr_flags, decode_flags, tts_flags  # Most runs need none of these.
+    from nunatak.recipe import (
+        asr_flags,  # Most runs need none of these.
+        decode_flags,  # Most runs need none of these.
+        tts_flags,  # Most runs need none of these.
+    )
 
     own = load_datamodule(recipe).Options
     if is_tts(recipe):

@@ -20,7 +20,7 @@ from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.files import digest, json_line, read_records, try_writing, write_text
 from nunatak.recipe.find import recipe_name
-from nunatak.training.history import has_diverged, trained_config
+from nunatak.training.checkpointing.history import has_diverged, trained_config
 
 # These say what one call is to do, or where it runs, and would be wrong in the next call.
 ONE_OFF_FLAGS = (

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nunatak.decoding.results import result_line
+from nunatak.evaluation.results import result_line
 from nunatak.files import Stamp, file_state, read_records, write_text
-from nunatak.ranks.process import STOP_SIGNALS, die_with_parent
+from nunatak.inference.synthesis import results as synthesis
 from nunatak.recipe.find import script_environment
-from nunatak.synthesis import results as synthesis
+from nunatak.runtime.ranks.process import STOP_SIGNALS, die_with_parent
 
 Command = Sequence[str | Path]
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from nunatak.analysis.paired import paired_test
-from nunatak.analysis.score import Scorer, metric_by_script, read_sides, read_speakers
-from nunatak.analysis.transcripts.read import PlainForm, Reader
 from nunatak.config import Parser, from_values, option
-from nunatak.decoding.results import error_rate_text
 from nunatak.errors import UserError
+from nunatak.evaluation.paired import paired_test
+from nunatak.evaluation.results import error_rate_text
+from nunatak.evaluation.score import Scorer, metric_by_script, read_sides, read_speakers
+from nunatak.evaluation.transcripts.read import PlainForm, Reader
 from nunatak.files import json_line
 from nunatak.logs import log_to_terminal
 from nunatak.text.alignment import EDIT_DISTANCE, SCLITE

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nunatak.config import Parser, Settings, option
 from nunatak.errors import UserError
+from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal
 from nunatak.recipe.scripts import synthesize_main as synthesize_main  # Released recipes import it.
 from nunatak.recipe.tts_flags import check_synthesis_flags
-from nunatak.startup import heavy_imports
-from nunatak.synthesis.config import SynthesisConfig, TextConfig
+from nunatak.runtime.startup import heavy_imports
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
     # These bring torch, for which --help must not wait.
     with heavy_imports():
-        from nunatak.synthesis.user_text import lines_to_speak, speak_lines
-        from nunatak.synthesis.voice import Voice
+        from nunatak.inference.synthesis.user_text import lines_to_speak, speak_lines
+        from nunatak.inference.synthesis.voice import Voice
 
     text = settings[TextConfig]
     lines = lines_to_speak(text)

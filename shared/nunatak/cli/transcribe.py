@@ -14,16 +14,16 @@ from nunatak.config import Parser, flag, from_values, option
 from nunatak.errors import UserError, user_message
 from nunatak.files import write_text
 from nunatak.files.ownership import refuse_foreign
-from nunatak.logs import log_to_terminal, progress_bar
-from nunatak.startup import heavy_imports
-from nunatak.transcribe.config import (
+from nunatak.inference.transcribe.config import (
     OVERWRITE_FIX,
     PAUSE_SECONDS,
     RECOGNIZER_GROUPS,
     RecognizerConfig,
 )
-from nunatak.transcribe.names import recording_names
-from nunatak.transcribe.transcript import Transcript
+from nunatak.inference.transcribe.names import recording_names
+from nunatak.inference.transcribe.transcript import Transcript
+from nunatak.logs import log_to_terminal, progress_bar
+from nunatak.runtime.startup import heavy_imports
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def main(argv: Sequence[str]) -> int:
     if live:
         raise UserError(f"{flag(min(live))} is for standard input. Give - as AUDIO, or drop it.")
     with heavy_imports():
-        from nunatak.transcribe.recognizer import Recognizer, expand
+        from nunatak.inference.transcribe.recognizer import Recognizer, expand
 
     paths = [path for source in sources for path in expand(source)]
     if config.format == "srt" and len(paths) > 1 and config.output_dir is None:
@@ -135,7 +135,7 @@ def _transcribe_live(
     with standard_input() as source:  # A signal during the imports must lose no audio either.
         with heavy_imports():
             from nunatak.cli.transcribe_live import transcribe_live
-            from nunatak.transcribe.recognizer import Recognizer
+            from nunatak.inference.transcribe.recognizer import Recognizer
 
         with Recognizer(config.checkpoint, **options) as recognizer:
             packets = piped_packets(source, live.sample_rate)

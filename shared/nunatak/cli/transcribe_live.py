@@ -8,8 +8,8 @@ from dataclasses import replace
 from nunatak.audio.channels import Channel, ChannelComparison, take_channel
 from nunatak.audio.pipe import Packet
 from nunatak.errors import UserError
-from nunatak.transcribe.recognizer import Recognizer
-from nunatak.transcribe.transcript import Partial, Transcript
+from nunatak.inference.transcribe.recognizer import Recognizer
+from nunatak.inference.transcribe.transcript import Partial, Transcript
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.lm.files import LmFiles, find_models
+from nunatak.decoding.lm.hotwords import DEFAULT_BOOST, Hotwords, read_hotwords
+from nunatak.decoding.lm.model import LanguageModel
 from nunatak.errors import UserError
-from nunatak.lm.files import LmFiles, find_models
-from nunatak.lm.hotwords import DEFAULT_BOOST, Hotwords, read_hotwords
-from nunatak.lm.model import LanguageModel
 from nunatak.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

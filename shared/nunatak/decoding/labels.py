@@ -7,8 +7,8 @@ only where the text does not show the language model's words. A hash stands for 
 import numpy as np
 from torch import Tensor
 
+from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, Array, Device, library
 from nunatak.errors import UserError
-from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, library
 
 MAX_BEAM_SIZE = 1024  # This keeps fixed-point scores inside int64.
 FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that every utterance keeps a path.
@@ -22,7 +22,7 @@ def check_nbest(nbest: int, beam_size: int) -> None:
 
 
 def search_device(scores: Tensor) -> Device:
-    """On the CPU a search runs in numpy. See `lm/fixed_point.py`."""
+    """On the CPU a search runs in numpy. See `decoding/lm/fixed_point.py`."""
     return None if scores.is_cpu else scores.device
 
 

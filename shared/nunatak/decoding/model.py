@@ -11,19 +11,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_features
-from nunatak.batching.batch import Batch, Example, collate
-from nunatak.batching.plan import Shape
-from nunatak.checkpoints.average import uses_average
-from nunatak.checkpoints.config import AverageConfig
 from nunatak.config import Settings
+from nunatak.data.batching.batch import Batch, Example, collate
+from nunatak.data.batching.plan import Shape
 from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
 from nunatak.models.encoders.base import causal_encoder
 from nunatak.models.encoders.zipformer.config import MOST_LIVE_FRAMES, UNLIMITED
 from nunatak.models.layers import length_mask
-from nunatak.precision import PrecisionConfig
-from nunatak.tasks.asr import AsrTask
-from nunatak.tasks.asr_losses import attention_losses
+from nunatak.runtime.checkpoints.average import uses_average
+from nunatak.runtime.checkpoints.config import AverageConfig
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.tasks.asr.losses import attention_losses
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
 _LONG_INPUT = 60_000  # Over so many feature frames, the edges do not sway the frame rate.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.ctc.alignment import AlignedWord
 from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.lm.files import LmFiles
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.files import content_hash
-from nunatak.lm.files import LmFiles
 
 Scales = Mapping[str, float]
 Lists = list[list[Hypothesis]]  # Each utterance has at least one hypothesis, and the best is first.

@@ -36,8 +36,8 @@ from nunatak.logs import progress_bar
 from nunatak.prepare.faults import SILENT, Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
 from nunatak.prepare.records import audio_path, features_record, write_manifest
-from nunatak.ranks.process import die_with_parent, stop_signals_held
-from nunatak.ranks.shared_memory import needs_shared_memory
+from nunatak.runtime.ranks.process import die_with_parent, stop_signals_held
+from nunatak.runtime.ranks.shared_memory import needs_shared_memory
 
 # Features of the same audio differ by less than this on average. Storing them adds 0.008.
 _SAME_FEATURES = 0.05

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.batching.config import (
+from nunatak.config import Settings, flag, option, options_of
+from nunatak.data.batching.config import (
     AugmentConfig,
     BatchingConfig,
     DeviceFeaturesConfig,
@@ -14,7 +15,6 @@ from nunatak.batching.config import (
     MixConfig,
     OnTheFlyConfig,
 )
-from nunatak.config import Settings, flag, option, options_of
 from nunatak.errors import UserError
 from nunatak.models.config import (
     ENCODER_CONFIGS,
@@ -27,18 +27,18 @@ from nunatak.models.config import (
     ModelConfig,
 )
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.optim.config import OptimizerConfig, ScheduleConfig
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
 from nunatak.recipe.icefall.train_flags import (
     IcefallModelFlags,
     IcefallTrainingFlags,
     translate_train_flags,
 )
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.config import LaunchConfig
+from nunatak.runtime.user_code import import_class, is_import_path, with_absolute_file
 from nunatak.tasks.config import TRANSDUCER_LOSS_OPTIONS, LossConfig, TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
-from nunatak.user_code import import_class, is_import_path, with_absolute_file
+from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 
 MODEL_GROUPS = (EncoderConfig, *ENCODER_CONFIGS.values(), HeadsConfig)
 
@@ -158,7 +158,7 @@ def _check_loss_flags(settings: Settings, flags: Flags) -> None:
         if name in flags and not loss.cr_ctc:
             raise UserError(f"{flag(name)} applies only with --cr-ctc true. Add that, or drop it.")
     if loss.ctc_loss == "k2":
-        from nunatak.tasks.asr_losses import load_k2_loss
+        from nunatak.tasks.asr.losses import load_k2_loss
 
         load_k2_loss()
 

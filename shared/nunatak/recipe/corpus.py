@@ -6,24 +6,23 @@ import re
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.whisper_features import features_from_state
-from nunatak.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
-from nunatak.batching.config import AugmentConfig
-from nunatak.batching.planned_data import Source
+from nunatak.data.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
+from nunatak.data.batching.config import AugmentConfig
+from nunatak.data.batching.planned_data import Source
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
+from nunatak.data.run import Run
 from nunatak.data.tts_corpus import TtsDataModule, stored_mel_config
 from nunatak.data.workdir import MUSAN_MANIFEST
 from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, count_inner_vocabularies
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
-from nunatak.optim.config import ScheduleConfig
 from nunatak.recipe.finetune import kept_tokenizer
 from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
 from nunatak.recipe.whisper_defaults import lacks_heads
-from nunatak.run import Run
 from nunatak.tasks.config import LossConfig, TokenizerConfig
-from nunatak.tasks.tts import TextFacts
+from nunatak.tasks.tts.task import TextFacts
 from nunatak.text.make_tokenizer import TrainingText, named_tokenizer, smaller_tokenizers
 from nunatak.text.tokenizer import (
     MODEL_NAME,
@@ -35,6 +34,7 @@ from nunatak.text.tokenizer import (
     tokenizer_from_state,
 )
 from nunatak.text.tts_tokenizer import SpokenTokenizer
+from nunatak.training.optim.config import ScheduleConfig
 
 logger = logging.getLogger(__name__)
 

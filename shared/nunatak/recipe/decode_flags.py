@@ -2,13 +2,10 @@
 
 from dataclasses import asdict
 
-from nunatak.batching.config import LoaderConfig, OnTheFlyConfig
-from nunatak.checkpoints.config import AverageConfig, WeightsConfig
 from nunatak.config import Settings
+from nunatak.data.batching.config import LoaderConfig, OnTheFlyConfig
 from nunatak.decoding.config import ChunkConfig, DecodeConfig, SearchConfig
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script
 from nunatak.recipe.icefall.decode_flags import (
     DECODE_ADVICE,
@@ -17,6 +14,9 @@ from nunatak.recipe.icefall.decode_flags import (
     translate_decode_flags,
 )
 from nunatak.recipe.icefall.train_flags import IcefallModelFlags
+from nunatak.runtime.checkpoints.config import AverageConfig, WeightsConfig
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.config import LaunchConfig
 
 _DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
 _IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."

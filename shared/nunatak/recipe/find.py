@@ -11,7 +11,7 @@ from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.user_code import import_file
+from nunatak.runtime.user_code import import_file
 
 DEFAULT_RECIPE = "librispeech"
 

@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from nunatak.checkpoints.file import load_checkpoint, load_weights
 from nunatak.config import Settings, as_text, flag, from_values
+from nunatak.data.run import Folders, Run
 from nunatak.errors import UserError
 from nunatak.models.asr.model import AsrModel
 from nunatak.models.config import TRANSDUCER_SIZES, HeadsConfig
 from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
-from nunatak.optim.config import OptimizerConfig
-from nunatak.pretrained.huggingface import local_checkpoint
-from nunatak.pretrained.transfer import freeze, shared_tokens, transfer_weights
+from nunatak.models.pretrained.huggingface import local_checkpoint
+from nunatak.models.pretrained.transfer import freeze, shared_tokens, transfer_weights
 from nunatak.recipe.flags import Flags
 from nunatak.recipe.whisper_defaults import (
     MOST_FINE_TUNING_LR,
@@ -26,13 +25,14 @@ from nunatak.recipe.whisper_defaults import (
     lacks_heads,
     with_whisper_defaults,
 )
-from nunatak.run import Folders, Run
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.checkpoints.file import load_checkpoint, load_weights
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.config import TokenizerConfig
 from nunatak.tasks.loading import load_task
 from nunatak.text.make_tokenizer import TrainingText
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, Tokenizer, tokenizer_from_state
 from nunatak.training.config import InitConfig, TrainConfig
+from nunatak.training.optim.config import OptimizerConfig
 
 logger = logging.getLogger(__name__)
 

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nunatak.batching.config import NO_CONCATENATION, BatchingConfig
 from nunatak.config import Parser, Settings, flag, from_values, options_of, refuse_all
-from nunatak.config_files import config_layers, find_config
+from nunatak.data.batching.config import NO_CONCATENATION, BatchingConfig
 from nunatak.data.corpus import DataModule
+from nunatak.data.run import Folders
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.optim.config import SCALED_ADAM_LR, OptimizerConfig, ScheduleConfig
 from nunatak.recipe.find import recipe_folder
-from nunatak.run import Folders
+from nunatak.runtime.config_files import config_layers, find_config
+from nunatak.training.checkpointing.history import trained_config
 from nunatak.training.config import SpeedConfig
-from nunatak.training.history import trained_config
+from nunatak.training.optim.config import SCALED_ADAM_LR, OptimizerConfig, ScheduleConfig
 
 Flags = Mapping[str, Any]  # These are the options that the command line gave, by name.
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.batching.config import MixConfig, OnTheFlyConfig
-from nunatak.batching.sources import MAX_WEIGHT, Source
+from nunatak.data.batching.config import MixConfig, OnTheFlyConfig
+from nunatak.data.batching.sources import MAX_WEIGHT, Source
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
+from nunatak.data.run import Run
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.recipe.find import load_datamodule, recipe_of
-from nunatak.run import Run
 from nunatak.text.tokenizer import UNKNOWN_ID, Tokenizer
 
 

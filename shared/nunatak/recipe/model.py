@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.batching.planned_data import PlannedData
+from nunatak.data.batching.planned_data import PlannedData
+from nunatak.data.run import Run
 from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, rebuild_encoder
 from nunatak.models.asr.model import AsrModel
@@ -18,10 +19,9 @@ from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.models.layers import FeatureNorm
 from nunatak.recipe.asr_flags import chosen_encoder
 from nunatak.recipe.finetune import take_over_weights
-from nunatak.run import Run
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.user_code import is_import_path
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
-from nunatak.user_code import is_import_path
 
 
 def make_encoder(run: Run, features: FeatureConfig) -> Encoder | WholeModel:

@@ -8,24 +8,24 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from nunatak.checkpoints.config import WeightsConfig
 from nunatak.config import Settings
 from nunatak.data.corpus import AsrDataModule, DataModule
+from nunatak.data.run import Folders, Run
 from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.errors import report_errors
+from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal
-from nunatak.optim.config import OptimizerConfig
-from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import DECODE_GROUPS, DECODE_SCRIPT
 from nunatak.recipe.find import recipe_folder
 from nunatak.recipe.flags import Flags
-from nunatak.run import Folders, Run
-from nunatak.startup import heavy_imports
-from nunatak.synthesis.config import SynthesisConfig, TextConfig
+from nunatak.runtime.checkpoints.config import WeightsConfig
+from nunatak.runtime.ranks.config import LaunchConfig
+from nunatak.runtime.startup import heavy_imports
+from nunatak.training.optim.config import OptimizerConfig
 
 if TYPE_CHECKING:
-    from nunatak.ranks.group import Group
+    from nunatak.runtime.ranks.group import Group
     from nunatak.training.loop import Trainer
 
 
@@ -101,8 +101,8 @@ def train_main(
         parse = functools.partial(parse_train_flags, module, description, words, options)
         settings, flags = parse()
         with heavy_imports():
-            from nunatak.ranks.launch import launch
             from nunatak.recipe.train import train
+            from nunatak.runtime.ranks.launch import launch
 
         work = functools.partial(train, build=build, options=options)
         on_rank = functools.partial(_train_on_rank, work, module, settings, flags, parse)
@@ -125,8 +125,8 @@ def decode_main(
         others = [*train_options, *asr_flags.TRAIN_GROUPS]
         settings, flags = DECODE_SCRIPT.parse(module, description, argv, other_groups=others)
         with heavy_imports():
-            from nunatak.decoding.evaluate import evaluate
-            from nunatak.ranks.launch import launch
+            from nunatak.evaluation.evaluate import evaluate
+            from nunatak.runtime.ranks.launch import launch
 
         on_rank = functools.partial(_on_rank, evaluate, module, settings, flags)
         sys.exit(launch(on_rank, settings[LaunchConfig]))
@@ -147,11 +147,11 @@ def synthesize_main(
             module, description, argv, other_groups=others
         )
         with heavy_imports():
-            from nunatak.checkpoints.select import choose_checkpoint
-            from nunatak.pretrained.huggingface import local_checkpoint
-            from nunatak.synthesis.held_out import speak_held_out
-            from nunatak.synthesis.user_text import lines_to_speak, speak_lines
-            from nunatak.synthesis.voice import Voice
+            from nunatak.inference.synthesis.held_out import speak_held_out
+            from nunatak.inference.synthesis.user_text import lines_to_speak, speak_lines
+            from nunatak.inference.synthesis.voice import Voice
+            from nunatak.models.pretrained.huggingface import local_checkpoint
+            from nunatak.runtime.checkpoints.select import choose_checkpoint
 
         text, recipe = settings[TextConfig], recipe_folder(module)
         if not text.is_given:

@@ -7,9 +7,9 @@ from contextlib import closing
 import torch
 
 from nunatak.files import cache_folder
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
 from nunatak.recipe.synthetic_step import random_batch, settings_of, untrained_task
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed.choice import all_paths, is_slower, obstacle, toolchain_fault
 from nunatak.training.speed.paths import title
 from nunatak.training.speed.trial import Trial

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.batching.batch import Batch, Example, collate
-from nunatak.batching.plan import Shape
 from nunatak.config import Settings
-from nunatak.config_files import SHARED_CONFIGS, find_config, read_config
+from nunatak.data.batching.batch import Batch, Example, collate
+from nunatak.data.batching.plan import Shape
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.registry import encoder_class
 from nunatak.recipe.asr_flags import TRAIN_GROUPS, chosen_encoder
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.config_files import SHARED_CONFIGS, find_config, read_config
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
 
 TOKENS_PER_SECOND = 3

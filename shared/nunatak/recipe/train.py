@@ -7,28 +7,28 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from nunatak.batching.planned_data import PlannedData
 from nunatak.config import flag, options_of
+from nunatak.data.batching.planned_data import PlannedData
+from nunatak.data.run import Run
 from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.errors import UserError
 from nunatak.models.config import HeadsConfig
 from nunatak.models.tts.config import TtsModelConfig
-from nunatak.optim.config import OptimizerConfig, ScheduleConfig
-from nunatak.optim.optimizers import make_optimizer
-from nunatak.optim.schedules import Schedule
-from nunatak.ranks.group import Group
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.corpus import AsrCorpus, TtsCorpus
 from nunatak.recipe.finetune import load_starting_model
 from nunatak.recipe.model import initialize, make_encoder
 from nunatak.recipe.scripts import make_run
-from nunatak.run import Run
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.ranks.group import Group
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
 from nunatak.tasks.config import LossConfig, TtsLossConfig
-from nunatak.tasks.tts import TtsTask
+from nunatak.tasks.tts.task import TtsTask
 from nunatak.training.config import InitConfig
 from nunatak.training.loop import Trainer
+from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
+from nunatak.training.optim.optimizers import make_optimizer
+from nunatak.training.optim.schedules import Schedule
 
 logger = logging.getLogger(__name__)
 

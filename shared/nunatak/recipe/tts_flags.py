@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from nunatak.batching.config import BatchingConfig, FeedConfig, LoaderConfig
-from nunatak.checkpoints.config import WeightsConfig
 from nunatak.config import Settings, option
+from nunatak.data.batching.config import BatchingConfig, FeedConfig, LoaderConfig
+from nunatak.inference.synthesis.config import HeldOutConfig, SynthesisConfig, TextConfig
 from nunatak.models.tts.config import TtsModelConfig
-from nunatak.optim.config import OptimizerConfig, ScheduleConfig
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.config import LaunchConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
-from nunatak.synthesis.config import HeldOutConfig, SynthesisConfig, TextConfig
+from nunatak.runtime.checkpoints.config import WeightsConfig
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.tasks.config import TtsLossConfig
 from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 
 
 @dataclass(frozen=True)

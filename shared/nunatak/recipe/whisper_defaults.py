@@ -5,12 +5,12 @@ from typing import Any
 from nunatak.config import Settings
 from nunatak.errors import UserError
 from nunatak.models.config import INNER_CTC_MODELS, HeadsConfig
-from nunatak.optim.config import OptimizerConfig, ScheduleConfig
 from nunatak.recipe.flags import Flags
 from nunatak.text.make_tokenizer import TrainingText, named_tokenizer
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.words import has_unspaced
 from nunatak.training.config import InitConfig
+from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 
 MOST_FINE_TUNING_LR = 5e-4  # A config's rate above this is meant for training from scratch.
 # A wider Whisper takes a lower rate: this over its width, which is 384 for whisper-tiny.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.batching.batch import Batch
+from nunatak.data.batching.batch import Batch
 from nunatak.data.index import TokenCounts
 from nunatak.reporting.media import Picture, Sound
 from nunatak.text.tokenizer import Tokenizer

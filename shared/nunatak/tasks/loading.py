@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from nunatak.checkpoints.average import averaged_weights, uses_average
-from nunatak.checkpoints.file import load_weights
-from nunatak.checkpoints.provenance import (
+from nunatak.errors import UserError
+from nunatak.runtime.checkpoints.average import averaged_weights, uses_average
+from nunatak.runtime.checkpoints.file import load_weights
+from nunatak.runtime.checkpoints.provenance import (
     code_changes,
     trained_with,
     users_code,
     warn_of_other_code,
 )
-from nunatak.errors import UserError
-from nunatak.tasks.asr import AsrTask
+from nunatak.runtime.user_code import import_class, trusted_name
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
-from nunatak.tasks.tts import TtsTask
-from nunatak.user_code import import_class, trusted_name
+from nunatak.tasks.tts.task import TtsTask
 
 Kind = TypeVar("Kind", bound=Task)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nunatak.checkpoints.average import averaged_weights
+from nunatak.runtime.checkpoints.average import averaged_weights
 
 
 class RunningAverage:

@@ -12,36 +12,41 @@ from typing import Any
 
 import torch
 
-from nunatak.batching.config import BatchingConfig
-from nunatak.batching.plan import FILLER_BATCH
-from nunatak.batching.train_data import StepBatches, TrainData
-from nunatak.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize
 from nunatak.config import from_values
+from nunatak.data.batching.config import BatchingConfig
+from nunatak.data.batching.plan import FILLER_BATCH
+from nunatak.data.batching.train_data import StepBatches, TrainData
+from nunatak.data.run import Run
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import read_records, try_writing
 from nunatak.logs import FILE_ONLY, log_to_file
-from nunatak.optim.optimizers import optimizer_name
-from nunatak.optim.schedules import Progress, Schedule
-from nunatak.precision import PrecisionConfig
-from nunatak.run import Run
+from nunatak.runtime.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize
+from nunatak.runtime.precision import PrecisionConfig
 from nunatak.tasks.base import Task
 from nunatak.training.average import RunningAverage
+from nunatak.training.checkpointing.divergence import Diverged, Health, health_of, rescue_advice
+from nunatak.training.checkpointing.record import RunRecord, files_to_write
+from nunatak.training.checkpointing.resume import Experiment, RunFacts
+from nunatak.training.checkpointing.saving import (
+    announce_disk_use,
+    numbered_name,
+    save_under,
+    tensors_in,
+)
+from nunatak.training.checkpointing.state import Position, Stateful, StepHook, TrainingState
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
-from nunatak.training.divergence import Diverged, Health, health_of, rescue_advice
 from nunatak.training.memory import (
     check_memory,
     check_memory_beside_graphs,
     find_max_frames,
     is_out_of_memory,
 )
-from nunatak.training.monitor import Monitor, StepRecord
-from nunatak.training.profile import Profile
-from nunatak.training.record import RunRecord, files_to_write
-from nunatak.training.resume import Experiment, RunFacts
-from nunatak.training.saving import announce_disk_use, numbered_name, save_under, tensors_in
+from nunatak.training.optim.optimizers import optimizer_name
+from nunatak.training.optim.schedules import Progress, Schedule
+from nunatak.training.progress.monitor import Monitor, StepRecord
+from nunatak.training.progress.profile import Profile
 from nunatak.training.speed.choice import choose_paths
 from nunatak.training.speed.paths import OVERLAP
-from nunatak.training.state import Position, Stateful, StepHook, TrainingState
 from nunatak.training.stepper import Stepper
 from nunatak.training.validation import OutOfMemory, validate
 

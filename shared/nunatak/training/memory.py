@@ -7,10 +7,10 @@ from itertools import islice
 
 import torch
 
-from nunatak.batching.plan import FILLER_BATCH, Shape
-from nunatak.batching.train_data import TrainData
+from nunatak.data.batching.plan import FILLER_BATCH, Shape
+from nunatak.data.batching.train_data import TrainData
 from nunatak.errors import UserError
-from nunatak.ranks.group import Group
+from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed.cuda_graphs import pool_bytes
 from nunatak.training.stepper import Stepper
 

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from nunatak import kernels
-from nunatak.batching.batch import Batch
+from nunatak.data.batching.batch import Batch
 from nunatak.errors import describe
-from nunatak.optim.batched import BatchedOptimizer
-from nunatak.optim.updater import Updater
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
+from nunatak.models import kernels
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.base import Evaluation, Task
 from nunatak.training.loss_scale import LossScale
+from nunatak.training.optim.batched import BatchedOptimizer
+from nunatak.training.optim.updater import Updater
 from nunatak.training.speed import cuda_graphs
 from nunatak.training.speed.compiled import CompiledParts
 from nunatak.training.speed.gradient_sum import GradientBuffer, seconds_of

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from nunatak.batching.batch import Batch
-from nunatak.ranks.group import Group
+from nunatak.data.batching.batch import Batch
 from nunatak.reporting.media import Picture, Sample, Sound
+from nunatak.runtime.ranks.group import Group
 from nunatak.training.average import RunningAverage
 from nunatak.training.memory import is_out_of_memory
-from nunatak.training.monitor import weighted_loss
+from nunatak.training.progress.monitor import weighted_loss
 from nunatak.training.stepper import Stepper
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from torch.nn.functional import ctc_loss
 from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
 from nunatak.decoding.ctc import prefix_beam as search_module
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
+from nunatak.decoding.lm import word_trie as lexicon
+from nunatak.decoding.lm.hotwords import Hotwords
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
-from nunatak.lm import word_trie as lexicon
-from nunatak.lm.hotwords import Hotwords
-from nunatak.lm.model import LanguageModel
-from nunatak.lm.train import train_ngram
 from nunatak.text.tokenizer import CharTokenizer
 
 

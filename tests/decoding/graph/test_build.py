@@ -14,8 +14,8 @@ from nunatak.decoding.graph.build import build_graph, cached_graph
 from nunatak.decoding.graph.fst import read_fst
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
-from nunatak.lm.train import train_ngram
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
 
 TEXTS = ["A AB", "AB BA A", "A A", "B AA", "AB BA", "BA B B", "A AB BA"]

@@ -20,10 +20,10 @@ from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.graph.k2_backend import K2Subprocess
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import GRAPH_METHODS, open_graph_search
-from nunatak.decoding.sets import SetDecoder
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
-from nunatak.lm.model import LanguageModel
-from nunatak.lm.train import train_ngram
+from nunatak.evaluation.sets import SetDecoder
 from nunatak.text.tokenizer import CharTokenizer, load_tokenizer
 
 TEXTS = ["THE CAT SAT", "THE RAT SAT", "A CAT ATE THE RAT", "THE CAT ATE", "A HAT", "THE SEA"]

@@ -13,12 +13,12 @@ from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, re
 from fast_paths import SMALL
 from nunatak.audio.io import read_audio
 from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.lm.hotwords import Hotwords
 from nunatak.decoding.methods import open_search
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import SearchFolders
 from nunatak.decoding.transducer import beam_search, beams
-from nunatak.lm.hotwords import Hotwords
-from nunatak.precision import PrecisionConfig
+from nunatak.runtime.precision import PrecisionConfig
 from small_models import TRANSDUCER, make_asr_task
 
 BEAM = "modified_beam_search"

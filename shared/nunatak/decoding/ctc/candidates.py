@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nunatak.decoding.labels import FLOOR
-from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, place, to_fixed
+from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, Array, Device, place, to_fixed
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
 _FIRST_WRITTEN_ID = UNKNOWN_ID  # The blank and <sos/eos> come before it.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
-from nunatak.tasks.asr import best_paths
+from nunatak.tasks.asr.task import best_paths
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 
 

@@ -8,11 +8,11 @@ from nunatak.decoding.ctc.candidates import Candidates
 from nunatak.decoding.ctc.prefixes import Prefixes, extend
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.labels import MAX_BEAM_SIZE, check_nbest, search_device
+from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, ONE, Array, Device, library, place
+from nunatak.decoding.lm.hotwords import Hotwords
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.scorers import make_scorers
 from nunatak.errors import UserError
-from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, Device, library, place
-from nunatak.lm.hotwords import Hotwords
-from nunatak.lm.model import LanguageModel
-from nunatak.lm.scorers import make_scorers
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 
 # These keep fixed-point scores inside int64.

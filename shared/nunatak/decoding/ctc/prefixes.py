@@ -18,8 +18,8 @@ from nunatak.decoding.labels import (
     longer_hash,
     split_labels,
 )
-from nunatak.lm.fixed_point import IMPOSSIBLE, Array, Device, library, log_add, place
-from nunatak.lm.scorers import Scorer
+from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, Array, Device, library, log_add, place
+from nunatak.decoding.lm.scorers import Scorer
 
 
 @dataclass(slots=True)

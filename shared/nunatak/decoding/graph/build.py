@@ -16,6 +16,8 @@ from nunatak.decoding.graph.fst import Fst, read_fst, write_fst
 from nunatak.decoding.graph.grammar import make_grammar
 from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst, revisions
 from nunatak.decoding.graph.topology import add_ctc_topology
+from nunatak.decoding.lm.arpa import count_ngrams, read_arpa, read_words
+from nunatak.decoding.lm.units import Alphabet
 from nunatak.errors import UserError
 from nunatak.files import (
     Stamp,
@@ -27,8 +29,6 @@ from nunatak.files import (
     remove_unfinished_writes,
     write_text,
 )
-from nunatak.lm.arpa import count_ngrams, read_arpa, read_words
-from nunatak.lm.units import Alphabet
 from nunatak.text.tokenizer import Tokenizer
 
 HLG_FILE, GRAMMAR_FILE = "HLG.fst", "G.fst"

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nunatak.decoding.graph.fst import Array, Fst, find
-from nunatak.lm.arpa import LOG10_ZERO, SENTENCE_END, SENTENCE_START, UNKNOWN_WORD, Arpa
+from nunatak.decoding.lm.arpa import LOG10_ZERO, SENTENCE_END, SENTENCE_START, UNKNOWN_WORD, Arpa
 
 _ROOT = 0  # The empty history.
 _IMPOSSIBLE = 0.99 * LOG10_ZERO * math.log(10)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nunatak.decoding.graph.fst import Fst
+from nunatak.decoding.lm.arpa import Arpa
+from nunatak.decoding.lm.units import match_units
 from nunatak.errors import UserError
-from nunatak.lm.arpa import Arpa
-from nunatak.lm.units import match_units
 from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, CharTokenizer, Tokenizer
 from nunatak.text.words import has_unspaced, is_script_break, split_words
 

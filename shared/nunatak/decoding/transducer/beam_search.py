@@ -12,12 +12,12 @@ from nunatak.decoding.fusion import find_language_models, load_hotwords, load_la
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
 from nunatak.decoding.labels import MAX_BEAM_SIZE, check_nbest, search_device
 from nunatak.decoding.live import Progress
+from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, ONE, Array, library, place
+from nunatak.decoding.lm.scorers import make_scorers
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Lists, Scales, SearchFolders
 from nunatak.decoding.transducer.base import TransducerSearch, timed_tokens
 from nunatak.decoding.transducer.beams import AM, Beams
-from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, library, place
-from nunatak.lm.scorers import make_scorers
 from nunatak.models.layers import length_mask
 from nunatak.text.tokenizer import BLANK_ID
 

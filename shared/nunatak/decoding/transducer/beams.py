@@ -30,9 +30,18 @@ from nunatak.decoding.labels import (
     search_device,
     split_labels,
 )
-from nunatak.lm.fixed_point import IMPOSSIBLE, ONE, Array, Device, library, log_add, place, to_fixed
-from nunatak.lm.hotwords import DEFAULT_BOOST, Hotwords
-from nunatak.lm.scorers import Scorer
+from nunatak.decoding.lm.fixed_point import (
+    IMPOSSIBLE,
+    ONE,
+    Array,
+    Device,
+    library,
+    log_add,
+    place,
+    to_fixed,
+)
+from nunatak.decoding.lm.hotwords import DEFAULT_BOOST, Hotwords
+from nunatak.decoding.lm.scorers import Scorer
 from nunatak.text.tokenizer import BLANK_ID, UNKNOWN_ID
 
 # These are the first fields. The predictor's context and each scorer's state follow them.

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from nunatak.config import from_values
-from nunatak.models.asr.inter_ctc import HierarchicalCtc
 from nunatak.models.asr.model import AsrModel
 from nunatak.models.base import CtcModel
 from nunatak.models.config import HeadsConfig, ModelConfig
 from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.registry import encoder_class
-from nunatak.user_code import import_class, is_import_path, trusted_name
+from nunatak.models.heads.inter_ctc import HierarchicalCtc
+from nunatak.runtime.user_code import import_class, is_import_path, trusted_name
 
 
 @dataclass(frozen=True)

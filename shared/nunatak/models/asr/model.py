@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nunatak.errors import UserError
-from nunatak.models.asr.attention_decoder import AttentionDecoder
-from nunatak.models.asr.inter_ctc import INNER_HEADS
-from nunatak.models.asr.transducer import Transducer
 from nunatak.models.base import CtcModel, Encoded, Lengths, Predictions
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import CausalEncoder, Chunks, Encoder
 from nunatak.models.encoders.registry import encoder_name
+from nunatak.models.heads.attention_decoder import AttentionDecoder
+from nunatak.models.heads.inter_ctc import INNER_HEADS
+from nunatak.models.heads.transducer import Transducer
 from nunatak.models.layers import ctc_output, length_mask
 
 

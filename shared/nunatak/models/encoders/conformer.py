@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.kernels.depthwise import depthwise_convolution
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import ConformerConfig
 from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
+from nunatak.models.kernels.depthwise import depthwise_convolution
 from nunatak.models.layers import (
     FeatureNorm,
     FeedForward,

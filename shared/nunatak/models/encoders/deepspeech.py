@@ -8,7 +8,7 @@ from nunatak.models.base import Lengths, divide_up
 from nunatak.models.config import DeepSpeech2Config, DeepSpeechConfig
 from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
 from nunatak.models.layers import FeatureNorm, length_mask
-from nunatak.precision import without_autocast
+from nunatak.runtime.precision import without_autocast
 
 CONTEXT_FRAMES = 9  # that Deep Speech's first layer sees on each side
 RELU_CEILING = 20.0

@@ -3,7 +3,7 @@
 import pkgutil
 
 from nunatak.models.encoders.base import Encoder
-from nunatak.user_code import class_path
+from nunatak.runtime.user_code import class_path
 
 # Each is imported when it is chosen, so it may need a package that the others do without.
 ENCODERS = {

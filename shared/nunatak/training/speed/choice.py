@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from nunatak import kernels
-from nunatak.batching.config import BatchingConfig
-from nunatak.batching.train_data import TrainData
-from nunatak.kernels.toolchain import missing_build_tools
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
-from nunatak.run import Run
+from nunatak.data.batching.config import BatchingConfig
+from nunatak.data.batching.train_data import TrainData
+from nunatak.data.run import Run
+from nunatak.models import kernels
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
+from nunatak.runtime.toolchain import missing_build_tools
+from nunatak.runtime.user_code import imported_files
 from nunatak.tasks.base import Task
 from nunatak.training.config import SpeedConfig, TrainConfig
 from nunatak.training.speed.compiled import code_folder, compilable_parts, count_variants
@@ -33,7 +34,6 @@ from nunatak.training.speed.paths import (
 from nunatak.training.speed.trial import Trial, Verdict
 from nunatak.training.speed.trial_process import StopRequested, TrialProcess
 from nunatak.training.speed.verdicts import Verdicts, describe_setup
-from nunatak.user_code import imported_files
 
 logger = logging.getLogger(__name__)
 

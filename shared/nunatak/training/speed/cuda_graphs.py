@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nunatak.batching.batch import Batch
+from nunatak.data.batching.batch import Batch
 
 Work = Callable[[], None]
 # A pool never gives memory back, and one shape's blocks do not fit the next shape's tensors. Left

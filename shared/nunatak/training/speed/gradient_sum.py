@@ -12,7 +12,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from nunatak.ranks.group import Group
+from nunatak.runtime.ranks.group import Group
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nunatak.batching.batch import Batch
-from nunatak.batching.loader import copy_aside
-from nunatak.precision import PrecisionConfig
-from nunatak.ranks.group import Group
+from nunatak.data.batching.batch import Batch
+from nunatak.data.batching.loader import copy_aside
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.base import Task
 from nunatak.training.loss_scale import FIRST_SCALE, LEAST_SCALE
 from nunatak.training.speed.gradient_sum import seconds_of

@@ -18,12 +18,12 @@ import torch
 
 from nunatak.dist import Placement
 from nunatak.errors import describe
-from nunatak.ranks.group import Group
-from nunatak.ranks.process import die_with_parent, stop_signals_held
+from nunatak.runtime.ranks.group import Group
+from nunatak.runtime.ranks.process import die_with_parent, stop_signals_held
+from nunatak.runtime.user_code import import_file
 from nunatak.training.speed import compiled
 from nunatak.training.speed.paths import PathFailed
 from nunatak.training.speed.trial import Trial, Verdict
-from nunatak.user_code import import_file
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from nunatak import kernels
 from nunatak.config import from_values
 from nunatak.files import cache_folder, content_hash, digest, json_line, read_records, write_text
+from nunatak.models import kernels
 from nunatak.tasks.base import Task
 from nunatak.training.speed.paths import COMPILE
 from nunatak.training.speed.trial import Verdict

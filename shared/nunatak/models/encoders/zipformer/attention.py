@@ -9,7 +9,7 @@ from nunatak.models.encoders.zipformer.config import StackSizes
 from nunatak.models.encoders.zipformer.context import Context
 from nunatak.models.encoders.zipformer.parts import small_linear
 from nunatak.models.encoders.zipformer.regularizers import Rates, kept_rows
-from nunatak.precision import without_autocast
+from nunatak.runtime.precision import without_autocast
 
 
 def encode_distances(queries: int, keys: int, dim: int, device: torch.device) -> Tensor:

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.kernels.depthwise import depthwise_convolution
 from nunatak.models.encoders.zipformer.context import ChunkLayout, Context
 from nunatak.models.encoders.zipformer.parts import small_linear, swoosh_r
 from nunatak.models.encoders.zipformer.past import Past
+from nunatak.models.kernels.depthwise import depthwise_convolution
 
 
 class Depthwise(nn.Conv1d):

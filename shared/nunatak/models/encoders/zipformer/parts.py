@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nunatak.models.base import divide_up
 from nunatak.models.encoders.zipformer.regularizers import Rates, keep_in_range
 from nunatak.models.layers import length_mask
-from nunatak.precision import without_autocast
+from nunatak.runtime.precision import without_autocast
 
 _SWOOSH_SLOPE = 0.08
 _MOST_LOG_SCALE = 1.5

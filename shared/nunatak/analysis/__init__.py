@@ -1,1 +1,0 @@
-"""Judging labels, hypotheses and runs: what `nunatak audit`, `score` and `compare` do."""

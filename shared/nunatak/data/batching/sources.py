@@ -1,0 +1,102 @@
+"""The sources of training data, and the two rules that hold for all of them.
+
+No source keeps audio that the run is scored on, and none loses much of itself to the batch plan.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nunatak.data.batching.augment import MixNoise, Transform
+from nunatak.data.batching.plan import Planner
+from nunatak.data.held_out import held_out_parts, without_held_out
+from nunatak.data.index import CutIndex
+from nunatak.data.run import Run
+from nunatak.errors import UserError
+
+MAX_WEIGHT = 1000
+
+
+class Source(NamedTuple):
+    """Training cuts, and how many times each of them is used in an epoch.
+
+    A weight of 2.5 uses every cut twice, and a half of them, drawn anew in each epoch, a third
+    time. Each use gets its own augmentation. A source with a `name` may bring its own dev cuts,
+    which are reported under that name.
+    """
+
+    cuts: CutIndex
+    weight: float = 1.0
+    name: str = ""
+    valid_cuts: CutIndex | None = None
+
+
+class HeldOutFilter:
+    """Removes the audio of a run's dev and test parts, and of its sources' dev sets."""
+
+    def __init__(self, run: Run, valid_sets: Sequence[CutIndex | None]) -> None:
+        self.leaks: dict[str, str] = {}  # For each removed cut, a held-out cut with its audio.
+        manifests, own = run.folders.cuts(run.data_module), []
+        with suppress(UserError):  # A recipe may build its sources from manifests of its own.
+            own = [*map(manifests.path, held_out_parts(run.data_module, manifests.parts()))]
+        others = [path for cuts in valid_sets if cuts for path in cuts.manifests if path not in own]
+        # Stage 1 has compared the run's own parts already, and that result holds only for `own`.
+        self._groups: list[list[Path]] = [own, others]
+
+    def _cuts(self, cuts: CutIndex) -> CutIndex:
+        for manifests in self._groups:
+            cuts, leaks = without_held_out(cuts, manifests)
+            self.leaks |= leaks
+            if not len(cuts):
+                name, other = next(iter(leaks.items()))
+                raise UserError(
+                    f"{cuts}: all of this training audio is in dev or test too, as {name} is in "
+                    f"{other}. Train on other audio, or hold out less."
+                )
+        return cuts
+
+    def source(self, source: Source) -> Source:
+        """A source with a name has a share of the epoch, which its weight goes on giving it."""
+        cuts = self._cuts(source.cuts)
+        growth = float(source.cuts.frames.sum() / cuts.frames.sum()) if source.name else 1
+        return source._replace(cuts=cuts, weight=min(MAX_WEIGHT, source.weight * growth))
+
+    def transform(self, transform: Transform) -> Transform:
+        if not isinstance(transform, MixNoise):
+            return transform
+        noise = self._cuts(transform.noise)
+        return transform if noise is transform.noise else replace(transform, noise=noise)
+
+
+def check_left_out(
+    source: Source, rows: slice, planner: Planner, frames_per_second: float, most: float
+) -> None:
+    """Stop if the plan leaves out over the share `most` of a source, which has these `rows`."""
+    frames, is_long, is_short = source.cuts.frames, planner.too_long[rows], planner.too_short[rows]
+    is_lost = is_long | is_short
+    share = frames[is_lost].sum() / frames.sum()
+    if share <= most and is_lost.mean() <= max(most, 0.5):  # Short cuts hold little audio.
+        return
+    causes = []
+    if is_long.any():
+        limit, longest = np.array([planner.settings.max_frames, frames.max()]) / frames_per_second
+        causes.append(
+            f"{is_long.sum()} are too long for --max-duration {round(limit, 2):g}, such as "
+            f"{source.cuts[int(is_long.argmax())]['id']}: raise it to {np.ceil(longest):g}, or cut "
+            "them with nunatak align."
+        )
+    if is_short.any():
+        causes.append(
+            f"{is_short.sum()} are too short for their transcripts, such as "
+            f"{source.cuts[int(is_short.argmax())]['id']}: check those, or use a larger vocabulary."
+        )
+    if not is_lost.all():
+        causes.append(f"To train without them, raise --max-left-out-share from {most:g}.")
+    raise UserError(
+        f"{source.cuts}: training would leave out {is_lost.sum()} of {len(frames)} cuts, with "
+        f"{share:.1%} of the audio. {' '.join(causes)}"
+    )

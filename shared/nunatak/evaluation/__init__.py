@@ -1,0 +1,1 @@
+"""Measuring a model: decoding a set, tuning, scoring, comparing, auditing and reports."""

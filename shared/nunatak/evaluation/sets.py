@@ -1,0 +1,141 @@
+"""Running the model over this rank's share of a set."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.data.batching.config import LoaderConfig
+from nunatak.data.batching.dataset import SpeechDataset
+from nunatak.data.batching.loader import BatchLoader
+from nunatak.data.batching.plan import sorted_batches
+from nunatak.data.index import CutIndex
+from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.model import Outputs
+from nunatak.decoding.search import Lists, Search
+from nunatak.errors import UserError
+from nunatak.logs import progress_bar
+from nunatak.runtime.ranks.group import Group
+from nunatak.text.scoring import Metric, count_errors, scoring_units
+
+# A search that pools several batches gets up to so many values of output at once.
+_POOLED_VALUES = {"cpu": 1 << 25, "cuda": 1 << 28}
+
+
+class EncodedBatch(NamedTuple):
+    """The model's outputs for some utterances, with their ids and reference texts."""
+
+    ids: list[str]
+    references: list[str]
+    outputs: Outputs
+
+
+class Decoded(NamedTuple):
+    """One utterance's reference text and its hypotheses, best first."""
+
+    id: str
+    reference: str
+    hypotheses: list[Hypothesis]
+
+
+def duration(cuts: CutIndex) -> float:
+    """The cuts' total length, in seconds."""
+    return float(cuts.frames.sum()) / FRAMES_PER_SECOND
+
+
+@dataclass(frozen=True)
+class SetDecoder:
+    """Runs a model and its search over sets of cuts, which the ranks share between them."""
+
+    search: Search
+    group: Group
+    loader: LoaderConfig
+    batch_size: int | None = None
+    on_the_fly: bool = False
+    normalize: Callable[[str], str] = str  # the recipe's text rule, for references and hypotheses
+
+    def decode(self, name: str, cuts: CutIndex, metric: Metric = "wer") -> list[Decoded]:
+        """Decode every cut once. Every rank gets all the results, in the order of their ids."""
+        keep = self.search.config.nbest or 1
+        decoded: list[Decoded] = []
+        with self.group.apart():
+            for encoded in self.encode(name, cuts, np.arange(len(cuts))):
+                ranked = self.ranked(self.search(encoded.outputs), encoded.references, metric)
+                lists = (found[:keep] for found in ranked)
+                decoded += map(Decoded, encoded.ids, encoded.references, lists)
+        shares = self.group.gather(decoded)
+        return sorted((row for share in shares for row in share), key=lambda row: row[:2])
+
+    def ranked(self, lists: Lists, references: list[str], metric: Metric) -> Lists:
+        """nbest-oracle puts first the hypothesis that will be scored with the fewest errors."""
+        if self.search.config.method != "nbest-oracle":
+            return lists
+
+        def errors(reference: str, hypothesis: Hypothesis) -> int:
+            texts = reference, self.normalize(hypothesis.text)
+            return count_errors(*(scoring_units(text, metric) for text in texts))
+
+        pairs = zip(lists, references, strict=True)
+        return [sorted(found, key=partial(errors, reference)) for found, reference in pairs]
+
+    def encode(self, label: str, cuts: CutIndex, rows: np.ndarray) -> Iterator[EncodedBatch]:
+        """The outputs for this rank's share of `rows`, longest first, in batches for the search."""
+        batches = self._encode(label, cuts, rows)
+        return (
+            self._pool(batches)
+            if self.search.pooled_utterances and not self.batch_size
+            else batches
+        )
+
+    def _encode(self, label: str, cuts: CutIndex, rows: np.ndarray) -> Iterator[EncodedBatch]:
+        group, model = self.group, self.search.model
+        dataset = SpeechDataset(cuts, model.task.features, on_the_fly=self.on_the_fly)
+        rows = rows[np.argsort(-cuts.frames[rows], kind="stable")][group.rank :: group.world_size]
+        if not len(rows):
+            return
+        max_frames = round(self.loader.max_duration * FRAMES_PER_SECOND)
+        requests = [
+            request._replace(cuts=rows[request.cuts])
+            for request in sorted_batches(cuts.frames[rows], max_frames, self.batch_size)
+        ]
+        batches = BatchLoader(dataset, self.loader.num_workers, group.device).load(requests)
+        with progress_bar(label, len(rows), " cuts", shown=group.is_leader) as bar:
+            for _ in requests:
+                with self.group.watch("loading data"):
+                    batch = next(batches)
+                if batch.unreadable:  # a score without it would be wrong
+                    raise UserError(batch.unreadable[0])
+                outputs = model.encode(batch, self.search.reads)
+                # Another toolkit may have prepared the cuts, by another rule.
+                references = list(map(self.normalize, batch.texts))
+                yield EncodedBatch(ids=batch.ids, references=references, outputs=outputs)
+                bar.update(len(batch.ids))
+
+    def _pool(self, batches: Iterable[EncodedBatch]) -> Iterator[EncodedBatch]:
+        def joined() -> EncodedBatch:
+            whole = EncodedBatch(
+                ids=[name for encoded in pool for name in encoded.ids],
+                references=[text for encoded in pool for text in encoded.references],
+                outputs=Outputs.join([encoded.outputs for encoded in pool]),
+            )
+            pool.clear()
+            return whole
+
+        pool: list[EncodedBatch] = []
+        room = 0
+        for encoded in batches:
+            if pool and len(encoded.ids) > room:
+                yield joined()
+            if not pool:  # this batch has the pool's longest utterance
+                values = sum(tensor[0].numel() for tensor in encoded.outputs.tensors.values())
+                room = min(
+                    _POOLED_VALUES[self.search.model.device.type] // values,
+                    self.search.pooled_utterances,
+                )
+            pool.append(encoded)
+            room -= len(encoded.ids)
+        if pool:
+            yield joined()

@@ -1,0 +1,128 @@
+"""Chooses the scales that the user left open, on dev, from outputs that are computed once."""
+
+import functools
+import itertools
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from nunatak.config import flag
+from nunatak.data.index import CutIndex
+from nunatak.decoding.model import Outputs
+from nunatak.decoding.search import Scales
+from nunatak.evaluation.sets import EncodedBatch, SetDecoder, duration
+from nunatak.files import writing_to
+from nunatak.logs import FILE_ONLY, progress_bar
+from nunatak.text.scoring import Metric, count_errors, scoring_units
+
+logger = logging.getLogger(__name__)
+
+GRIDS = {  # Each grid holds its flag's default.
+    "lm_scale": (0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 3.0),
+    "length_bonus": (-4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0),
+    "attention_scale": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0),
+    "blank_penalty": (0.0, 0.5, 1.0, 1.5, 2.0, 3.0),
+}
+CountErrors = Callable[[list[Scales]], list[float]]
+
+
+def as_flags(scales: Scales) -> str:
+    return " ".join(f"{flag(name)} {value:g}" for name, value in scales.items())
+
+
+def search_grid(start: Scales, names: Sequence[str], count: CountErrors) -> Scales:
+    """Try every value of the first of `names`, then walk downhill in all of them.
+
+    Of equally good points the nearest to `start` wins.
+    """
+    origin = tuple(GRIDS[name].index(start[name]) for name in names)
+    errors: dict[tuple[int, ...], float] = {}
+
+    def scales(point: tuple[int, ...]) -> Scales:
+        return {**start, **{name: GRIDS[name][i] for name, i in zip(names, point, strict=True)}}
+
+    def best_after(points: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        if new := [point for point in points if point not in errors]:
+            errors.update(zip(new, count([scales(point) for point in new]), strict=True))
+        return min(errors, key=lambda p: (errors[p], np.abs(np.subtract(p, origin)).sum(), p))
+
+    if not names or not errors[best_after([origin])]:
+        return start
+    best = best_after([(i, *origin[1:]) for i in range(len(GRIDS[names[0]]))])
+    while True:
+        spans = (
+            range(max(i - 1, 0), min(i + 2, len(GRIDS[name])))
+            for name, i in zip(names, best, strict=True)
+        )
+        best, before = best_after(list(itertools.product(*spans))), best
+        if best == before:
+            return scales(best)
+
+
+class _Cache:
+    """Keeps the model's outputs in a temporary file, so that memory holds only one batch."""
+
+    def __init__(self, file: IO[bytes], device: torch.device) -> None:
+        self._file, self._device = file, device
+        self._batches: list[tuple[EncodedBatch, list[str]]] = []
+
+    def add(self, encoded: EncodedBatch) -> None:
+        with writing_to(Path(tempfile.gettempdir())):
+            for tensor in encoded.outputs.tensors.values():
+                np.save(self._file, tensor.float().cpu().numpy())
+        emptied = encoded._replace(outputs=Outputs(tensors={}, lengths=encoded.outputs.lengths))
+        self._batches.append((emptied, list(encoded.outputs.tensors)))
+
+    def __iter__(self) -> Iterator[EncodedBatch]:
+        self._file.seek(0)
+        for encoded, names in self._batches:
+            tensors = {k: torch.from_numpy(np.load(self._file)).to(self._device) for k in names}
+            yield encoded._replace(
+                outputs=Outputs(tensors=tensors, lengths=encoded.outputs.lengths)
+            )
+
+
+def _count_errors(
+    sets: SetDecoder, cache: _Cache, metric: Metric, bar: tqdm, points: list[Scales]
+) -> list[float]:
+    """Count the errors on the cached utterances of all ranks, at each of several scales."""
+    errors = [0.0] * len(points)
+    with sets.group.apart():
+        for encoded in cache:
+            references = [scoring_units(text, metric) for text in encoded.references]
+            for i, lists in enumerate(sets.search.at_scales(encoded.outputs, points)):
+                lists = sets.ranked(lists, encoded.references, metric)
+                texts = [scoring_units(sets.normalize(found[0].text), metric) for found in lists]
+                errors[i] += sum(map(count_errors, references, texts))
+                bar.update(len(lists))
+    totals = sets.group.sum(errors)
+    for scales, total in zip(points, totals, strict=True):
+        logger.info("%s: %d errors on dev", as_flags(scales), total, extra=FILE_ONLY)
+    return totals
+
+
+def tune(
+    sets: SetDecoder, dev: Mapping[str, CutIndex], metric: Metric, max_seconds: float
+) -> Scales:
+    """Return the scales with the fewest errors on dev, or on cuts spread evenly over a long one."""
+    search, share = sets.search, min(1.0, max_seconds / sum(map(duration, dev.values())))
+    with tempfile.TemporaryFile(buffering=0) as file:
+        cache = _Cache(file, search.model.device)
+        with sets.group.apart():
+            for name, cuts in dev.items():
+                rows = np.linspace(0, len(cuts) - 1, max(1, round(share * len(cuts)))).round()
+                for encoded in sets.encode(f"{name}, for tuning", cuts, rows.astype(int)):
+                    cache.add(encoded)
+        with progress_bar("tuning", None, " cuts", shown=sets.group.is_leader) as bar:
+            count = functools.partial(_count_errors, sets, cache, metric, bar)
+            scales: Scales = {}
+            for names in search.tuning_rounds:
+                start = {**scales, **{name: search.scales[name] for name in names}}
+                scales = search_grid(start, [n for n in names if n in search.open_scales], count)
+            return scales

@@ -1,0 +1,1 @@
+"""Using a trained model: transcription, streaming, forced alignment, synthesis and export."""

@@ -1,0 +1,1 @@
+"""The heads that sit on an encoder."""

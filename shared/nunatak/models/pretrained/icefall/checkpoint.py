@@ -1,0 +1,73 @@
+"""Reading a checkpoint of icefall's without running its code, and making a recogniser of it."""
+
+import pathlib
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.config import flag
+from nunatak.errors import UserError, describe
+from nunatak.models.config import HeadsConfig
+from nunatak.models.encoders.base import Encoder
+from nunatak.models.pretrained.icefall.config import ImportConfig
+from nunatak.models.pretrained.icefall.conformer import import_conformer
+from nunatak.models.pretrained.icefall.zipformer import import_zipformer, is_zipformer
+from nunatak.tasks.asr.task import AsrTask
+from nunatak.text.scoring import Metric
+from nunatak.text.tokenizer import load_tokenizer
+
+# icefall stores its flags and its environment beside the weights.
+_HARMLESS: list[Any] = [(pathlib.PosixPath, "pathlib.PosixPath"), torch.torch_version.TorchVersion]
+_HARMLESS += [(pathlib.PosixPath, "pathlib._local.PosixPath")]  # Python 3.13 names it so.
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path}: there is no such checkpoint. Check the path.")
+    try:
+        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path}: it is no checkpoint, or holds Python objects whose loading could run code. "
+            "Use an epoch-N.pt, or the pretrained.pt that icefall's export.py writes."
+        ) from None
+    except Exception as error:  # Damage can show as almost any error.
+        raise UserError(
+            f"{path}: damaged, or not a checkpoint ({describe(error)}). Use an epoch-N.pt or a "
+            "pretrained.pt."
+        ) from None
+    weights = state.get("model") if isinstance(state, dict) else None
+    if not (isinstance(weights, dict) and all(map(torch.is_tensor, weights.values()))):
+        raise UserError(f"{path}: it holds no model. Use an epoch-N.pt or a pretrained.pt.")
+    if "format_version" in state:
+        raise UserError(f"{path} is a nunatak checkpoint already. Use it as it is.")
+    return {**state, "model": {str(k).removeprefix("module."): t for k, t in weights.items()}}
+
+
+def import_checkpoint(path: Path, lang_dir: Path, config: ImportConfig) -> AsrTask:
+    state, tokenizer = read_checkpoint(path), load_tokenizer(lang_dir)
+
+    def make_task(encoder: Encoder, heads: HeadsConfig, vocab_size: int) -> AsrTask:
+        if vocab_size != tokenizer.vocab_size:
+            raise UserError(
+                f"{path} has {vocab_size} tokens, and {lang_dir} has {tokenizer.vocab_size}. Give "
+                "the --lang-dir that it was trained with."
+            )
+        features = FeatureConfig(config.sample_rate, int(state.get("feature_dim", 80)))
+        metric: Metric = "wer" if tokenizer.has_words else "cer"
+        return AsrTask(encoder, [tokenizer], features, heads, metric=metric)
+
+    zipformer = is_zipformer(state["model"])
+    only_zipformer = ("num_heads", "attention_decoder_num_heads", "tail_frames")
+    for name in ("feature_scale",) if zipformer else only_zipformer:
+        if getattr(config, name):
+            kind = "a Zipformer" if zipformer else "no Zipformer"
+            raise UserError(f"{path} is {kind}, so {flag(name)} does not apply. Leave it out.")
+    if zipformer:
+        return import_zipformer(state, path, make_task, config)
+    return import_conformer(state, path, make_task, config.feature_scale)

@@ -1,0 +1,1 @@
+"""What every command stands on: ranks, devices, precision, checkpoints and users' code."""

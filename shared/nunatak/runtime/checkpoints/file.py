@@ -1,0 +1,143 @@
+"""A checkpoint file holds plain data and tensors. It is checked on reading, and runs no code."""
+
+import hashlib
+import io
+import json
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nunatak.errors import UserError, describe
+from nunatak.files import atomic_write
+from nunatak.runtime.checkpoints.migrate import from_format_1
+
+FORMAT_VERSION = 2
+BEST_ERROR_NAME, BEST_LOSS_NAME = "best-valid-error.pt", "best-valid-loss.pt"
+BEST_NAMES = (BEST_ERROR_NAME, BEST_LOSS_NAME)  # Decoding takes the first that is there.
+
+
+class DamagedCheckpoint(UserError):
+    """The file is cut short or its bytes have changed."""
+
+
+def numbered_checkpoints(exp_dir: Path, kind: str) -> dict[int, Path]:
+    """The files `KIND-N.pt` in the order of N, where `kind` is `epoch` or `checkpoint`."""
+    matches = (re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in exp_dir.glob("*.pt"))
+    return dict(sorted((int(match[1]), exp_dir / match[0]) for match in matches if match))
+
+
+def serialize(state: Mapping[str, Any]) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save({**state, "format_version": FORMAT_VERSION}, buffer)
+    buffer.seek(0)
+    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise UserError(
+            f"a checkpoint would hold a {objects[0]}, which cannot be loaded without running code. "
+            "Keep only tensors, numbers, strings, lists and dicts in configs and state dicts."
+        )
+    return buffer.getbuffer()
+
+
+def _safetensors() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise UserError("the safetensors format needs: pip install safetensors") from None
+    return safetensors.torch
+
+
+def _split_safetensors(data: bytes) -> tuple[bytes, str]:
+    """Return a file's header, and a checksum of its tensors, which the format itself lacks."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    return data[8:end], hashlib.sha256(memoryview(data)[end:]).hexdigest()
+
+
+def serialize_weights(description: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> bytes:
+    """A safetensors file that loads as a checkpoint does, though training cannot resume from it."""
+    tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
+    checksum = _split_safetensors(_safetensors().save(tensors))[1]
+    facts = {**description, "format_version": FORMAT_VERSION, "sha256": checksum}
+    return _safetensors().save(tensors, {"nunatak": json.dumps(facts)})
+
+
+def _load_safetensors(data: bytes) -> dict[str, Any] | None:
+    header, checksum = _split_safetensors(data)
+    facts = json.loads(header).get("__metadata__", {}).get("nunatak")
+    if facts is None:
+        return None
+    state = json.loads(facts)
+    if state.pop("sha256") != checksum:
+        raise ValueError("its checksum is wrong")
+    return {**state, "model": _safetensors().load(data)}
+
+
+def _load_torch(data: bytes) -> Any:
+    # torch.load does not verify the checksums that torch.save writes.
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum is wrong")
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(serialize(state))
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path}: there is no such checkpoint. Check the path, or train first.")
+    return deserialize(path.read_bytes(), path)
+
+
+def deserialize(data: bytes, path: Path) -> dict[str, Any]:
+    """Read a checkpoint's bytes. `path` is for messages."""
+    try:
+        state = _load_safetensors(data) if data[8:10] == b'{"' else _load_torch(data)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path}: it holds Python objects, and loading those could run code. "
+            "Use a checkpoint that nunatak wrote; `nunatak import-icefall` converts icefall's."
+        ) from None
+    except (MemoryError, UserError):
+        raise
+    except Exception as error:  # Damage can show as almost any error.
+        raise DamagedCheckpoint(
+            f"{path}: damaged, or not a checkpoint ({describe(error)}). Use another one."
+        ) from None
+    if not isinstance(state, dict) or not {"format_version", "model"} <= state.keys():
+        raise UserError(
+            f"{path}: not a nunatak checkpoint. Use one that train.py wrote, the folder of a "
+            "Hugging Face model, or `nunatak import-icefall` for icefall's."
+        )
+    if state["format_version"] == 1:
+        state = from_format_1(state)
+    if state["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{path}: it has format {state['format_version']}, and this release reads formats up "
+            f"to {FORMAT_VERSION}. Upgrade nunatak."
+        )
+    return state
+
+
+def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Load strictly: a missing, extra or misshapen tensor is an error."""
+    wanted = model.state_dict()
+    faults = [f"{name} is missing" for name in wanted if name not in weights]
+    for name, tensor in weights.items():
+        if name not in wanted:
+            faults.append(f"{name} is not in the model")
+        elif tensor.shape != wanted[name].shape:
+            faults.append(f"{name} is {tuple(tensor.shape)}, not {tuple(wanted[name].shape)}")
+    if faults:
+        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(
+            f"{path}: the weights do not fit the model: {'; '.join(faults[:3])}{more}. "
+            "Use an unedited checkpoint."
+        )
+    model.load_state_dict(weights)

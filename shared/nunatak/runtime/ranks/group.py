@@ -1,0 +1,146 @@
+"""What one rank knows of the others, and how it talks to them."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as distributed
+
+from nunatak.config import flag
+from nunatak.dist import Placement
+from nunatak.errors import UserError
+from nunatak.runtime.ranks.config import LaunchConfig
+from nunatak.runtime.ranks.roll_call import name_all
+from nunatak.runtime.ranks.watchdog import Watchdog
+
+Value = TypeVar("Value")
+_CHUNK_BYTES = 1 << 26  # Each piece of a large broadcast gets the whole timeout.
+_MEETING_SECONDS = 0.3
+
+
+class Group:
+    """All the ranks of a run, as one of them sees them.
+
+    Its messages travel in host memory, over a gloo group beside the one that sums the gradients,
+    so they never make a GPU wait. A message fails after `timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        placement: Placement,
+        device: torch.device,
+        watchdog: Watchdog | None = None,
+        timeout: float = LaunchConfig.dist_timeout,
+    ) -> None:
+        self.rank = placement.rank
+        self.world_size = placement.world_size
+        self.launcher = placement.launcher
+        self.device = device
+        self.stop_requested = False  # A signal sets this, on the rank that gets it.
+        self._watchdog = watchdog
+        self._watched = threading.RLock()  # The watchdog times one activity at once.
+        self._host_group: Any = None
+        if self.world_size > 1:  # A new group does not inherit the default group's timeout.
+            limit = timedelta(seconds=timeout)
+            self._host_group = distributed.new_group(backend="gloo", timeout=limit)
+
+    @property
+    def is_leader(self) -> bool:
+        """The leader is rank 0, which alone writes the files that all ranks share."""
+        return self.rank == 0
+
+    @contextmanager
+    def watch(self, activity: str, *, meets_peers: bool = False) -> Iterator[None]:
+        """Put this around work that must end within --dist-timeout."""
+        watchdog = self._watchdog
+        with (
+            self._watched,
+            watchdog.watch(activity, meets_peers=meets_peers) if watchdog else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Put this around work with no collective in it, which may take any time on any rank.
+
+        A thread keeps meeting the other ranks until all have finished, so the watchdog stays
+        quiet while a rank is slow, and still notices one that dies.
+        """
+        if self.world_size == 1:
+            yield
+            return
+        finished = threading.Event()
+        outcome: Future[None] = Future()
+
+        def keep_meeting() -> None:
+            try:
+                while self.sum([not finished.wait(_MEETING_SECONDS)])[0]:
+                    pass
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=keep_meeting, daemon=True).start()
+        yield  # After an error the thread goes on, until the watchdog has told every rank.
+        finished.set()
+        outcome.result()
+
+    def _meeting(self) -> AbstractContextManager[None]:
+        return self.watch("waiting for the other ranks", meets_peers=True)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Return the sum of each value over all ranks."""
+        if self.world_size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        with self._meeting():
+            distributed.all_reduce(total, group=self._host_group)
+        return total.tolist()
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+    def gather(self, value: Value) -> list[Value]:
+        """Return the values of all ranks, in the order of the ranks."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            with self._meeting():
+                distributed.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def broadcast(self, value: Value) -> Value:
+        """Return the leader's value."""
+        box = [value]
+        if self.world_size > 1:
+            with self._meeting():
+                distributed.broadcast_object_list(box, src=0, group=self._host_group)
+        return box[0]
+
+    def broadcast_bytes(self, data: bytes) -> bytes:
+        """Return the leader's bytes, which may be gigabytes."""
+        starts = range(0, self.broadcast(len(data)), _CHUNK_BYTES)
+        return b"".join(self.broadcast(data[start : start + _CHUNK_BYTES]) for start in starts)
+
+    def fail_together(self, message: str) -> NoReturn:
+        """End with an error that all ranks found. The leader reports it, so none is blamed."""
+        if not self.is_leader:
+            self.barrier()  # This never returns, because the leader's verdict ends this rank.
+        raise UserError(message)
+
+    def check_agreement(self, facts: dict[str, Any]) -> None:
+        """Refuse to go on unless all ranks hold the same facts, and say who differs."""
+        everyone = self.gather(facts)
+        for name in everyone[0]:
+            values = [rank_facts.get(name) for rank_facts in everyone]
+            usual = max(values, key=values.count)
+            odd = [rank for rank, value in enumerate(values) if value != usual]
+            if odd:
+                self.fail_together(
+                    f"{name_all('rank', odd)} differs in {name if ' ' in name else flag(name)}: "
+                    f"it has {values[odd[0]]}, and rank {values.index(usual)} has {usual}. "
+                    "Give every node the same flags, config and data/ folder."
+                )

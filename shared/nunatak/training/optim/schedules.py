@@ -1,0 +1,78 @@
+"""How the learning rate moves over a run."""
+
+import math
+from typing import Any, NamedTuple
+
+from nunatak.training.optim.config import ScheduleConfig
+
+MAX_WARMUP_SHARE = 0.2  # The warm-up ends by this share of a run, so a short run reaches its peak.
+FINAL_LR_SHARE = 0.01
+# OneCycle (Smith and Topin, 2017) with torch's defaults: the rise, and the first and last rates.
+ONE_CYCLE_RISE, ONE_CYCLE_START, ONE_CYCLE_END = 0.3, 1 / 25, 1 / 25e4
+
+
+class Progress(NamedTuple):
+    """How far a run has come, at the middle of the step that is about to be taken."""
+
+    step: int  # Steps count from 1.
+    epochs: float  # So many epochs are done, with the fraction of the current one.
+    share: float  # This is the share of the whole run that is done, from 0 to 1.
+    epoch: int  # The step belongs to this epoch. Epochs count from 1.
+
+
+def _cosine(start: float, end: float, share: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+
+
+def _eden(config: ScheduleConfig, progress: Progress) -> float:
+    """Eden (Yao et al., 2024) does not depend on the run's length. It counts whole epochs."""
+    by_steps = (1 + (progress.step / config.lr_batches) ** 2) ** -0.25
+    # `AsrCorpus` turns --lr-passes into epochs. Any other corpus has one pass in an epoch.
+    by_epochs = (1 + ((progress.epoch - 1) / (config.lr_passes or config.lr_epochs)) ** 2) ** -0.25
+    warmed = min(1.0, progress.step / config.warmup_steps)
+    return by_steps * by_epochs * (config.warmup_start + (1 - config.warmup_start) * warmed)
+
+
+class Schedule:
+    """A schedule gives the factor by which each parameter group's own rate is multiplied.
+
+    This one has the shapes that --schedule names. Override `factor` for a shape of your own.
+    """
+
+    def __init__(self, config: ScheduleConfig) -> None:
+        self.config = config
+        self._reductions = self._validations_without_gain = 0
+
+    def factor(self, progress: Progress) -> float:
+        """The share of the peak rate that this step gets."""
+        config, step, share = self.config, progress.step, progress.share
+        warm = min(1.0, max(step / config.warmup_steps, share / MAX_WARMUP_SHARE))
+        if config.schedule == "cosine":
+            return warm * _cosine(1, FINAL_LR_SHARE, share)
+        if config.schedule == "plateau":
+            return warm * config.plateau_factor**self._reductions
+        if config.schedule == "eden":
+            return _eden(config, progress)
+        if config.schedule == "noam":
+            return min(step / config.warmup_steps, math.sqrt(config.warmup_steps / step))
+        if share < ONE_CYCLE_RISE:
+            return _cosine(ONE_CYCLE_START, 1, share / ONE_CYCLE_RISE)
+        return _cosine(1, ONE_CYCLE_END, (share - ONE_CYCLE_RISE) / (1 - ONE_CYCLE_RISE))
+
+    def scale(self, batch_size: float, batches_per_step: int) -> float:
+        """A further factor for the whole run, which --lr-scaling takes from the size of a step."""
+        growth = batch_size * batches_per_step / (self.config.base_batch_size or batch_size)
+        return growth ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.config.lr_scaling]
+
+    def after_validation(self, *, is_best: bool) -> None:
+        if self.config.schedule == "plateau":
+            self._validations_without_gain = 0 if is_best else self._validations_without_gain + 1
+            if self._validations_without_gain > self.config.plateau_patience:
+                self._reductions, self._validations_without_gain = self._reductions + 1, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reductions": self._reductions, "without_gain": self._validations_without_gain}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._reductions = state["reductions"]
+        self._validations_without_gain = state["without_gain"]

@@ -1,0 +1,1 @@
+"""Training logs: the monitor, its sinks and the profiler."""

@@ -1,0 +1,213 @@
+"""Follows the steps, and at log steps reads their figures back and reports them."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from nunatak.data.run import Run
+from nunatak.logs import FILE_ONLY, progress_bar
+from nunatak.reporting.media import Sample
+from nunatak.training.checkpointing.divergence import MOST_BAD_SHARE, Diverged, Health
+from nunatak.training.config import TrainConfig
+from nunatak.training.loss_scale import OVERFLOW, LossScale
+from nunatak.training.progress.sinks import (
+    MediaLog,
+    StepLog,
+    TensorBoard,
+    WeightsAndBiases,
+    texts_of,
+)
+
+logger = logging.getLogger(__name__)
+
+BAD_STREAKS_ALLOWED = 3  # scattered bad steps may add up to so many times --max-bad-steps
+SLOW_RANK_WAIT = 0.25  # a rank is named if it waits this much more of the time than most do
+
+
+class StepRecord(NamedTuple):
+    """What the loop knows of one step without reading from the device."""
+
+    step: int
+    epoch: int
+    lr: float
+    ids: list[str]  # of this rank
+    counts: list[float]  # of all ranks, for each loss
+    audio_seconds: float  # of all ranks
+    data_wait: float  # seconds
+    figures: Tensor  # on the device: this rank's summed losses, then the gradient norm
+
+
+class Monitor:
+    """Collects the steps' figures, and writes them to the terminal, the logs and the dashboards.
+
+    Figures stay on the device until `read_back`, so that no other step makes the host wait.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        loss_weights: Mapping[str, float],
+        step: int,
+        health: Health,
+        loss_scale: LossScale | None,
+    ) -> None:
+        exp_dir, group = run.folders.exp, run.group
+        self._config, self._loss_weights, self._group = run[TrainConfig], loss_weights, group
+        self._health = health  # as of the last read-back
+        self._loss_scale = loss_scale
+        self._pending: list[StepRecord] = []
+        self._metrics = StepLog(exp_dir / "metrics.jsonl")
+        self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
+        self._boards: list[MediaLog | TensorBoard | WeightsAndBiases] = []
+        if group.is_leader:
+            # The cuts of every rank, since the crashed run may have had more of them.
+            for log in (self._metrics, *map(StepLog, exp_dir.glob("cuts-rank-*.jsonl"))):
+                log.rewind(step)
+            self._boards.append(MediaLog(exp_dir, step))
+            if self._config.tensorboard:
+                self._boards.append(TensorBoard(exp_dir / "tensorboard", step))
+            if self._config.wandb:
+                self._boards.append(WeightsAndBiases(exp_dir, run.settings.plain("result", "run")))
+        group.barrier()
+        self._cuts.rewind(step)  # on a disk of its own, the leader has not seen it
+        self._has_bar = group.is_leader and sys.stderr.isatty()
+        self._bar = progress_bar("training", None, "step", shown=self._has_bar)
+        self._bar.n = self._bar.last_print_n = self._bar.initial = self._first_step = step
+        self._started = self._window_start = time.monotonic()
+        self._total_steps = step
+
+    def add(self, record: StepRecord, total_steps: int) -> None:
+        self._pending.append(record)
+        if self._config.log_cut_ids:
+            self._cuts.write({"step": record.step, "epoch": record.epoch, "ids": record.ids})
+        self._bar.total = self._total_steps = total_steps
+        self._bar.set_description(f"epoch {record.epoch}", refresh=False)
+        self._bar.update()
+
+    def read_back(self) -> dict[str, Any]:
+        """The figures of the steps since the last call. All ranks call it together."""
+        steps, self._pending = self._pending, []
+        with self._group.watch("finishing its steps"):
+            figures = torch.stack([step.figures for step in steps]).double().cpu().numpy()
+        elapsed = time.monotonic() - self._window_start
+        is_bad = ~np.isfinite(figures[:, -1])  # the norm is the same on all ranks
+        bad_ids = {step.step: step.ids for step, bad in zip(steps, is_bad, strict=True) if bad}
+        wait = min(1.0, sum(step.data_wait for step in steps) / elapsed)
+        sums, waits, bad_ids_by_rank = zip(
+            *self._group.gather((np.where(is_bad[:, None], 0, figures[:, :-1]), wait, bad_ids)),
+            strict=True,
+        )
+        totals = np.sum(sums, axis=0)  # (steps, losses), over all ranks
+        counts = np.array([step.counts for step in steps])
+        step_losses = totals / np.maximum(counts, 1) @ [*self._loss_weights.values()]
+        # In fp16 an overflow is how the loss scale is found, and says nothing about the run.
+        is_judged = figures[:, -1] != OVERFLOW
+        judged = list(compress(steps, is_judged))
+        self._check_steps(judged, step_losses[is_judged].tolist(), bad_ids_by_rank)
+        means = totals[~is_bad].sum(axis=0) / np.maximum(counts[~is_bad].sum(axis=0), 1)
+        losses = dict(zip(self._loss_weights, means.tolist(), strict=True))
+        has_good = not is_bad.all()
+        record: dict[str, Any] = {
+            "step": steps[-1].step,
+            "epoch": steps[-1].epoch,
+            "loss": weighted_loss(losses, self._loss_weights) if has_good else None,
+            "lr": steps[-1].lr,
+            "audio_s_per_s": sum(step.audio_seconds for step in steps) / elapsed,
+            "data_wait": max(waits),
+            "grad_norm": float(figures[~is_bad, -1].mean()) if has_good else None,
+            "skipped_steps": len(bad_ids),
+        }
+        if self._loss_scale:
+            record["loss_scale"] = self._loss_scale.value.item()
+        if len(losses) > 1 and has_good:
+            record |= {f"{name}_loss": loss for name, loss in losses.items()}
+        if len(waits) > 1:
+            record["data_wait_rank"] = slowest = int(np.argmax(waits))
+            others = float(np.median(np.delete(waits, slowest)))
+            if self._group.is_leader and max(waits) > others + SLOW_RANK_WAIT:
+                logger.warning(
+                    f"rank {slowest} is slow: its data wait is {max(waits):.0%} of the time, "
+                    f"against {others:.0%} on the others. Check its disk, or raise --num-workers."
+                )
+        return record
+
+    def _check_steps(
+        self,
+        steps: list[StepRecord],
+        losses: list[float],
+        bad_ids: tuple[dict[int, list[str]], ...],
+    ) -> None:
+        health = self._health
+        for step, loss in zip(steps, losses, strict=True):
+            if step.step in bad_ids[0]:
+                health.add(step.step, None)
+            elif any(step.counts):  # A step of fillers alone says nothing about the weights.
+                health.add(step.step, loss)
+            if step.step in bad_ids[0] and self._group.is_leader:
+                cuts = (f"rank {r}: {' '.join(ids[step.step])}" for r, ids in enumerate(bad_ids))
+                logger.warning(
+                    f"Step {step.step} had a non-finite loss or gradient, and was skipped on all "
+                    f"ranks. Its cuts: {'; '.join(cuts)}"
+                )
+            if health.bad_streak >= self._config.max_bad_steps:
+                self.fail_on_bad_steps(step.step)
+            if health.bad_score >= BAD_STREAKS_ALLOWED * self._config.max_bad_steps:
+                raise Diverged(
+                    f"up to step {step.step}, over {MOST_BAD_SHARE:.0%} of the recent steps had a "
+                    "non-finite loss or gradient; the log names their cuts."
+                )
+
+    def fail_on_bad_steps(self, step: int) -> None:
+        raise Diverged(
+            f"the last {self._health.bad_streak} steps, up to step {step}, had a non-finite loss "
+            "or gradient; the log names their cuts."
+        )
+
+    def report(self, record: dict[str, Any], samples: Mapping[str, Sample]) -> None:
+        if not self._group.is_leader:
+            return
+        self._metrics.write(record)
+        for board in self._boards:
+            board.write(record, samples)
+        step = record["step"]
+        loss = "none" if record["loss"] is None else f"{record['loss']:.3f}"
+        speed = f"{record['audio_s_per_s']:.0f} audio s/s"
+        self._bar.set_postfix_str(f"loss {loss}, {speed}", refresh=False)
+        pace = (time.monotonic() - self._started) / max(1, step - self._first_step)
+        left = tqdm.format_interval(pace * max(0, self._total_steps - step))
+        rank = f" (rank {record['data_wait_rank']})" if "data_wait_rank" in record else ""
+        logger.info(
+            f"epoch {record['epoch']}, step {step}/{self._total_steps}: loss {loss}, lr "
+            f"{record['lr']:.2e}, {speed}, data wait {record['data_wait']:.0%}{rank}, {left} left",
+            extra=FILE_ONLY if self._has_bar else None,
+        )
+        valid = [
+            f"{k[6:]} {v:.4g}"
+            for k, v in record.items()
+            if k.startswith("valid_") and v is not None
+        ]
+        if valid:
+            logger.info("epoch %d, step %d: validation %s", record["epoch"], step, ", ".join(valid))
+        for name, text in texts_of(samples).items():
+            logger.info("  %s: %s", name, text, extra=FILE_ONLY)
+
+    def restart_clock(self) -> None:
+        """Validation and saving are no part of the training speed."""
+        self._window_start = time.monotonic()
+
+    def close(self) -> None:
+        self._bar.close()
+        for board in self._boards:
+            board.close()
+
+
+def weighted_loss(losses: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return sum(weight * losses[name] for name, weight in weights.items())

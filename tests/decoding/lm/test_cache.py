@@ -1,0 +1,127 @@
+"""The cache of a language model's tables."""
+
+import multiprocessing
+import os
+import random
+
+import numpy as np
+import pytest
+
+from nunatak.decoding.lm import model
+from nunatak.decoding.lm.model import LanguageModel
+from nunatak.decoding.lm.train import train_ngram
+from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, Tokenizer
+
+TEXTS = ["AB BA CAB", "BA BA", "CAB AB A", "你 好"]
+CHARACTERS = CharTokenizer.train(TEXTS)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("nunatak.decoding.lm.cache.MIN_CACHED_BYTES", 1)
+    return tmp_path / "cache/nunatak/lm"
+
+
+@pytest.fixture
+def arpa(tmp_path):
+    train_ngram(map(str.split, TEXTS), 3, tmp_path / "lm.arpa")
+    return tmp_path / "lm.arpa"
+
+
+@pytest.fixture
+def parses(monkeypatch):
+    """The files that were parsed."""
+    paths, read_arpa = [], model.read_arpa
+    monkeypatch.setattr(model, "read_arpa", lambda path: paths.append(path) or read_arpa(path))
+    return paths
+
+
+def contents(value):
+    """All that an object holds, with the types, in a form that == compares."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.tolist()
+    if hasattr(value, "__dict__") and not isinstance(value, Tokenizer):
+        return type(value), {name: contents(part) for name, part in vars(value).items()}
+    return type(value), value
+
+
+@pytest.mark.parametrize("units", ["words", "words in pieces", "sparse trie", "characters"])
+def test_the_second_load_parses_nothing_and_gives_the_same_tables(arpa, parses, monkeypatch, units):
+    tokenizer = SentencePieceTokenizer.train(TEXTS, 14) if "pieces" in units else CHARACTERS
+    if units == "sparse trie":
+        monkeypatch.setattr("nunatak.decoding.lm.word_trie.MAX_DENSE_EDGES", 0)
+    if units == "characters":
+        train_ngram((list(text.replace(" ", "▁")) for text in TEXTS), 3, arpa)
+    first, second = LanguageModel(arpa, tokenizer), LanguageModel(arpa, tokenizer)
+    assert contents(first) == contents(second) and parses == [arpa]
+
+
+def test_a_change_is_noticed_even_at_the_same_size_and_time(arpa, cache):
+    before, status = LanguageModel(arpa, CHARACTERS), arpa.stat()
+    arpa.write_text(arpa.read_text("utf-8").replace("CAB", "CBA"), "utf-8")
+    os.utime(arpa, ns=(status.st_atime_ns, status.st_mtime_ns))
+    after = LanguageModel(arpa, CHARACTERS)
+    assert after.score_words([["CBA"]]) == before.score_words([["CAB"]])
+    assert after.score_words([["CBA"]]) != before.score_words([["CBA"]])
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_each_tokenizer_has_its_own_entry(arpa, parses):
+    lower = CharTokenizer.train(map(str.lower, TEXTS))
+    upper_lm, lower_lm = (LanguageModel(arpa, tokenizer) for tokenizer in (CHARACTERS, lower))
+    assert lower_lm.score_words([["cab"]]) == upper_lm.score_words([["CAB"]])
+    LanguageModel(arpa, CHARACTERS)
+    assert len(parses) == 2
+
+
+def test_a_damaged_entry_never_changes_the_model(arpa, cache, parses):
+    wanted = contents(LanguageModel(arpa, CHARACTERS))
+    [entry] = cache.iterdir()
+    whole, rng = entry.read_bytes(), random.Random(0)
+    for trial in range(200):
+        damaged = bytearray(whole if trial % 10 else whole[: rng.randrange(1, len(whole))])
+        damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)
+        entry.write_bytes(damaged)
+        assert contents(LanguageModel(arpa, CHARACTERS)) == wanted
+    entry.write_bytes(b"")
+    parses.clear()
+    for _ in range(2):
+        LanguageModel(arpa, CHARACTERS)
+    assert len(parses) == 1
+
+
+def test_an_entry_that_holds_a_pickle_is_not_unpickled(arpa, cache, tmp_path, caplog):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    LanguageModel(arpa, CHARACTERS)
+    np.savez(next(cache.iterdir()), contents=np.array([MakesFolder()]))
+    LanguageModel(arpa, CHARACTERS)
+    assert "is damaged" in caplog.text and not (tmp_path / "ran").exists()
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(arpa, tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    assert LanguageModel(arpa, CHARACTERS).score_words([["AB"]])[0] < 0
+    assert "cannot be written" in caplog.text and str(tmp_path / "cache") in caplog.text
+
+
+def test_warnings_about_the_file_are_repeated(arpa, caplog, parses):
+    arpa.write_text(arpa.read_text("utf-8").replace("ngram 1=9", "ngram 1=8"), "utf-8")
+    for _ in range(2):
+        LanguageModel(arpa, CHARACTERS)
+    assert caplog.text.count("the header promises") == 2 and len(parses) == 1
+
+
+def test_ranks_may_race(arpa, cache, parses):
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=LanguageModel, args=(arpa, CHARACTERS)) for _ in range(4)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    LanguageModel(arpa, CHARACTERS)
+    assert [rank.exitcode for rank in ranks] == [0] * 4
+    assert len(list(cache.iterdir())) == 1 and not parses
