@@ -17,8 +17,8 @@ _CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.train", "nunat
 
 
 def _rank(argv, environment, log, fault, recipe):
-    from nunatak.recipe.find import load_datamodule
-    from nunatak.runtime.user_code import import_file
+    from nunatak.recipe.find import load_build, load_datamodule
+    from nunatak.recipe.scripts import train_main
 
     os.setsid()
     os.environ.update(environment)
@@ -26,8 +26,7 @@ def _rank(argv, environment, log, fault, recipe):
     os.dup2(descriptor, 1), os.dup2(descriptor, 2)
     if fault:
         fault()
-    script = import_file(recipe / "train.py")
-    script.nunatak.train_main(load_datamodule(recipe), None, argv, build=script.build)
+    train_main(load_datamodule(recipe), None, argv, build=load_build(recipe))
 
 
 class Ranks:

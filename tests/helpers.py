@@ -88,24 +88,28 @@ def librispeech():
     return load_datamodule(RECIPE)
 
 
-def _call(main, argv):
+def run_main(main, argv, recipe=RECIPE, **keywords):
+    """A recipe's script in this process, which saves its start-up. Returns 0 or the error."""
+    from nunatak.recipe.find import load_build, load_datamodule
+
+    if main.__name__ == "train_main":
+        keywords.setdefault("build", load_build(recipe))
     try:
-        main(librispeech(), None, [str(word) for word in argv])
+        main(load_datamodule(recipe), None, [str(word) for word in argv], **keywords)
     except SystemExit as end:
         return end.code
 
 
-def train_here(work, *flags):
-    """train.py in this process, which saves its start-up. Returns 0 or the error message."""
+def train_here(work, *flags, **keywords):
     from nunatak.recipe.scripts import train_main
 
-    return _call(train_main, train_flags(work, *flags))
+    return run_main(train_main, train_flags(work, *flags), **keywords)
 
 
 def decode_here(work, *flags):
     from nunatak.recipe.scripts import decode_main
 
-    return _call(decode_main, ["--work-dir", work, *flags])
+    return run_main(decode_main, ["--work-dir", work, *flags])
 
 
 def write_librispeech(folder, **sizes):

@@ -30,7 +30,7 @@ from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.evaluation.sets import SetDecoder, duration
 from nunatak.evaluation.tuning import as_flags, tune
-from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.find import find_recipe, load_build, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.runtime.checkpoints.file import load_checkpoint
@@ -107,7 +107,7 @@ class Benchmark:
         flags = ["--work-dir", str(self.work.root), "--config", name]
         flags += ["--use-transducer", str(self.options.transducer), "--use-ctc", "true"]
         run = make_run(module, *parse_train_flags(module, None, flags), self.group)
-        task = build_trainer(run).task
+        task = build_trainer(run, load_build(run.recipe)).task
         assert isinstance(task, AsrTask)
         return task.eval()
 

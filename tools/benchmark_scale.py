@@ -29,7 +29,7 @@ from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.dist import Placement
 from nunatak.errors import UserError, report_errors
-from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.find import find_recipe, load_build, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.runtime.ranks.group import Group
@@ -86,7 +86,9 @@ def worker_megabytes(work: Path, batches: int) -> list[float]:
     module = load_datamodule(RECIPE)
     settings, flags = parse_train_flags(module, None, [*TRAIN_FLAGS, "--work-dir", str(work)])
     group, others = Group(Placement(), torch.device("cpu")), multiprocessing.active_children()
-    steps = build_trainer(make_run(module, settings, flags, group)).data.steps(1)
+    steps = build_trainer(make_run(module, settings, flags, group), load_build(RECIPE)).data.steps(
+        1
+    )
     sizes = []
     for _ in range(4):
         for _ in islice(steps, batches // 4):

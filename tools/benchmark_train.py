@@ -41,7 +41,7 @@ from nunatak.files import json_line, write_text
 from nunatak.logs import log_to_terminal
 from nunatak.models.config import ModelConfig
 from nunatak.recipe.asr_flags import chosen_encoder
-from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.find import find_recipe, load_build, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.runtime.precision import PrecisionConfig
@@ -176,7 +176,7 @@ def _is_zipformer(settings: Settings) -> bool:
 def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any]:
     log_to_terminal()
     run = _run(options, [*flags, *FAST_FLAGS.get(name, "").split()])
-    device, trainer = run.group.device, build_trainer(run)
+    device, trainer = run.group.device, build_trainer(run, load_build(run.recipe))
     is_gpu, steps = device.type == "cuda", trainer.data.steps(1)
 
     started = _clock(device)

@@ -24,7 +24,7 @@ import torch
 
 from nunatak.config import option, parse_flags
 from nunatak.errors import UserError, report_errors
-from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.recipe.find import find_recipe, load_build, load_datamodule
 from nunatak.recipe.scripts import train_main
 from nunatak.runtime.checkpoints.file import load_checkpoint
 
@@ -60,7 +60,9 @@ def run_rank(options: Options, exp_dir: Path, rank: int, port: int) -> None:
     recipe = find_recipe(options.recipe)
     place = [f"--work-dir={options.work_dir or recipe}", f"--exp-dir={exp_dir}"]
     size = [f"--max-steps={options.steps}", f"--max-duration={options.max_duration}"]
-    train_main(load_datamodule(recipe), None, [*FLAGS.split(), *place, *size])
+    train_main(
+        load_datamodule(recipe), None, [*FLAGS.split(), *place, *size], build=load_build(recipe)
+    )
 
 
 def start(options: Options, exp_dir: Path) -> list[BaseProcess]:

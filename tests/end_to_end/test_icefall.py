@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import MICRO, ROOT, last_checkpoint
+from helpers import MICRO, ROOT, last_checkpoint, run_main
 from nunatak.cli import import_icefall
 from nunatak.data.corpus import AsrDataModule
 from nunatak.data.cuts import cut_text, load_features, read_manifest
@@ -16,7 +16,6 @@ from nunatak.files import read_records
 from nunatak.inference.export.folder import export_model
 from nunatak.models.pretrained.icefall.checkpoint import read_checkpoint
 from nunatak.prepare.records import write_manifest
-from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.losses import attention_losses
@@ -26,9 +25,7 @@ CUTS = "data/fbank/aishell_cuts_test.jsonl.gz"
 
 
 def call(main, *flags):
-    with pytest.raises(SystemExit) as end:
-        main(load_datamodule(ROOT / "egs/aishell/ASR"), None, [str(word) for word in flags])
-    assert end.value.code == 0
+    assert run_main(main, flags, ROOT / "egs/aishell/ASR") == 0
 
 
 def convert(checkpoint, lang_dir, output, *flags):

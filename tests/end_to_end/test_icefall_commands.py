@@ -9,7 +9,16 @@ import pytest
 import yaml
 from lhotse import CutSet, load_manifest_lazy
 
-from helpers import RECIPE, ROOT, WORDS, last_checkpoint, librispeech, refused, run, train_here
+from helpers import (
+    RECIPE,
+    ROOT,
+    WORDS,
+    last_checkpoint,
+    refused,
+    run,
+    run_main,
+    train_here,
+)
 from nunatak.files import read_records
 from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
@@ -78,7 +87,7 @@ def here(monkeypatch, work):
 
     def execv(_python, words):
         main = train_main if words[1].endswith("train.py") else decode_main
-        main(librispeech(), None, words[2:])
+        sys.exit(run_main(main, words[2:]))
 
     def call(script, flags):
         monkeypatch.setattr(sys, "argv", [script, "--work-dir", str(work), *flags.split()])

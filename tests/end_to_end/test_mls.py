@@ -11,7 +11,7 @@ import mls_layout as mls
 import pytest
 import soundfile
 
-from helpers import MICRO, ROOT, refused, run
+from helpers import MICRO, ROOT, refused, run, run_main
 from nunatak.audio.io import resample
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.errors import UserError
@@ -46,9 +46,7 @@ def module(monkeypatch):
 
 
 def call(main, *flags):
-    with pytest.raises(SystemExit) as end:
-        main(load_datamodule(MLS), None, [str(word) for word in flags])
-    assert end.value.code == 0
+    assert run_main(main, flags, MLS) == 0
 
 
 def test_from_download_to_score_with_accents_and_a_real_clip(own_copy, real_data, tmp_path):

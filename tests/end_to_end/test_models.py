@@ -12,6 +12,7 @@ import yaml
 
 from helpers import (
     MICRO,
+    RECIPE,
     ROOT,
     cuts_by_epoch,
     decode_here,
@@ -28,7 +29,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.models.config import MODELS, EncoderConfig, ModelConfig
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.recipe.find import load_datamodule
+from nunatak.recipe.find import load_build, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.runtime.ranks.config import LaunchConfig
@@ -71,7 +72,7 @@ def train_all_twice(root, group):
             flags = ["--model", model_flag(root, name), *FLAGS[name], "--exp-dir", exp]
             flags += ["--num-epochs", 1, "--save-every-n", RESUMED_AT, "--max-duration", 14]
             parsed = parse_train_flags(module, None, train_flags(root / "work", *flags))
-            assert build_trainer(make_run(module, *parsed, group)).run() == 0
+            assert build_trainer(make_run(module, *parsed, group), load_build(RECIPE)).run() == 0
             if group.is_leader and exp == whole:
                 resumed.mkdir()
                 shutil.copy(whole / f"checkpoint-{RESUMED_AT}.pt", resumed)

@@ -16,17 +16,15 @@ from helpers import (
     RECIPE,
     cuts_by_epoch,
     last_checkpoint,
-    librispeech,
     run,
     same_weights,
-    train_flags,
     train_here,
     write_librispeech,
 )
 from nunatak.data.cuts import load_features
 from nunatak.errors import EXIT_UNFINISHED
 from nunatak.files import read_records
-from nunatak.recipe.train import standard_build
+from nunatak.recipe.find import load_build
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.training.optim.updater import Updater
 
@@ -34,9 +32,7 @@ TRAIN = "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"
 
 
 def train_with(build, work, *flags):
-    with pytest.raises(SystemExit) as end:
-        nunatak.train_main(librispeech(), None, train_flags(work, *flags), build=build)
-    return end.value.code
+    return train_here(work, *flags, build=build)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.AdamW])
@@ -88,7 +84,7 @@ def test_sources_in_two_folders_are_read_from_their_own_and_used_by_weight(work,
     assert len(load_features(both[50], both.folder_of(50))) == both.frames[50]
 
     def build(run):
-        usual, corpus = standard_build(run), nunatak.AsrCorpus(run)
+        usual, corpus = load_build(RECIPE)(run), nunatak.AsrCorpus(run)
         sources = [*corpus.train_sources(), nunatak.Source(nunatak.CutIndex([other / TRAIN]), 2.5)]
         data = nunatak.PlannedData(sources, None, corpus.transforms(), usual.task, run)
         schedule = nunatak.Schedule(run[nunatak.ScheduleConfig])
@@ -122,7 +118,7 @@ def test_a_hook_sees_every_step_and_is_resumed(work):
             self.seen = state["seen"]
 
     def build(run):
-        usual, schedule = standard_build(run), nunatak.Schedule(run[nunatak.ScheduleConfig])
+        usual, schedule = load_build(RECIPE)(run), nunatak.Schedule(run[nunatak.ScheduleConfig])
         hooks = {"steps": Steps()}
         return nunatak.Trainer(usual.task, usual.data, usual.optimizer, schedule, run, hooks)
 

@@ -68,6 +68,11 @@ def load_datamodule(recipe: Path) -> type[Any]:
     raise UserError(f"{path} defines no subclass of {base.__name__}. See docs/adding-a-corpus.md.")
 
 
+def load_build(recipe: Path) -> Any:
+    """Import the recipe's train.py, and return its `build` function."""
+    return import_file((recipe / "train.py").resolve()).build
+
+
 def recipe_folder(module: type) -> Path:
     return Path(inspect.getfile(module)).resolve().parent
 

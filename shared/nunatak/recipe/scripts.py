@@ -87,7 +87,7 @@ def train_main(
     description: str | None = None,
     argv: Sequence[str] | None = None,
     *,
-    build: "Callable[[Run], Trainer] | None" = None,
+    build: "Callable[[Run], Trainer]",
     options: Sequence[type] = (),
 ) -> None:
     """Train on the module's corpus as the command line says, then exit.

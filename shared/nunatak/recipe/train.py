@@ -8,27 +8,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from nunatak.config import flag, options_of
-from nunatak.data.batching.planned_data import PlannedData
 from nunatak.data.run import Run
-from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.errors import UserError
-from nunatak.models.config import HeadsConfig
-from nunatak.models.tts.config import TtsModelConfig
 from nunatak.recipe import asr_flags, tts_flags
-from nunatak.recipe.corpus import AsrCorpus, TtsCorpus
 from nunatak.recipe.finetune import load_starting_model
-from nunatak.recipe.model import initialize, make_encoder
 from nunatak.recipe.scripts import make_run
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.asr.task import AsrTask
-from nunatak.tasks.base import Task
-from nunatak.tasks.config import LossConfig, TtsLossConfig
-from nunatak.tasks.tts.task import TtsTask
 from nunatak.training.config import InitConfig
 from nunatak.training.loop import Trainer
-from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
-from nunatak.training.optim.optimizers import make_optimizer
-from nunatak.training.optim.schedules import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -37,37 +25,13 @@ _SMALL_CORPUS_HOURS = 50
 _HIGH_ERROR_RATE = 30  # This is in per cent.
 
 
-def standard_build(run: Run) -> Trainer:
-    """The choices of a train.py that has no `build` of its own."""
-    task: Task
-    if isinstance(run.data_module, TtsDataModule):
-        speech = TtsCorpus(run)
-        task = TtsTask(
-            run[TtsModelConfig], speech.tokenizer, speech.features, speech.text, run[TtsLossConfig]
-        )
-        data = PlannedData(speech.train_sources(), speech.valid_cuts, [], task, run)
-    else:
-        corpus = AsrCorpus(run)
-        encoder = make_encoder(run, corpus.features)
-        tokenizers = corpus.tokenizers(encoder)
-        task = AsrTask(
-            encoder, tokenizers, corpus.features, run[HeadsConfig], run[LossConfig], corpus.metric
-        )
-        data = PlannedData(
-            corpus.train_sources(), corpus.valid_cuts, corpus.transforms(), task, run
-        )
-    initialize(task, data, run)
-    optimizer = make_optimizer(task, run[OptimizerConfig])
-    return Trainer(task, data, optimizer, Schedule(run[ScheduleConfig]), run)
-
-
 def _rebuild(
-    same_run: Callable[[Group], Run], build: Build | None, options: Sequence[type], group: Group
+    same_run: Callable[[Group], Run], build: Build, options: Sequence[type], group: Group
 ) -> Trainer:
     return build_trainer(same_run(group), build, options)
 
 
-def build_trainer(run: Run, build: Build | None = None, options: Sequence[type] = ()) -> Trainer:
+def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Trainer:
     """Call `build`, and refuse a flag for any part that the recipe has replaced with its own."""
     alone = run.settings.updated({"num_workers": 0})
     same_run = functools.partial(make_run, type(run.data_module), alone, run.flags)
@@ -76,7 +40,7 @@ def build_trainer(run: Run, build: Build | None = None, options: Sequence[type] 
         run.starting_model = load_starting_model(init_from)
         run.options_read.update(options_of(asr_flags.MODEL_GROUPS))  # They were checked against it.
     torch.manual_seed(run.seed)
-    trainer = (build or standard_build)(run)
+    trainer = build(run)
     groups = [*asr_flags.RECIPE_GROUPS, *tts_flags.RECIPE_GROUPS, *options]
     if unread := sorted((run.flags.keys() & options_of(groups)) - run.options_read - {"att_rate"}):
         raise UserError(
@@ -86,7 +50,7 @@ def build_trainer(run: Run, build: Build | None = None, options: Sequence[type] 
     return trainer
 
 
-def train(run: Run, build: Build | None, options: Sequence[type]) -> int:
+def train(run: Run, build: Build, options: Sequence[type]) -> int:
     trainer = build_trainer(run, build, options)
     status = trainer.run()
     if not status and isinstance(trainer.task, AsrTask) and not run[InitConfig].init_from:
