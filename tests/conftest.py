@@ -14,6 +14,19 @@ from nunatak.files import locked
 from nunatak.runtime.ranks.process import STOP_SIGNALS
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(session, config, items):
+    """Slow tests are deselected, not skipped, so that a skip always means a missing dependency."""
+    if config.getoption("--slow"):
+        return
+    slow = [i for i in items if i.get_closest_marker("slow") and not session.isinitpath(i.path)]
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [item for item in items if item not in slow]
+
+
 def unavailable(reason):
     """Skip, except in CI, which must have everything."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -103,7 +116,7 @@ def trained(build_once):
             "--corpus-dir",
             corpus,
             "--config",
-            ROOT / "tests/learns.yaml",
+            ROOT / "tests/conf/learns.yaml",
         ]
         run(ROOT / "run.sh", *flags, "--units", "bpe", "--vocab-size", 100)
 

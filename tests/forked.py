@@ -1,7 +1,7 @@
 """Real ranks that start in milliseconds, forked from a server that has imported torch.
 
 They find their place in RANK and WORLD_SIZE, as under torchrun. A fault is a function of
-`faults.py`, which runs in the rank before train.py does.
+`support/faults.py`, which runs in the rank before train.py does.
 """
 
 import multiprocessing

@@ -15,7 +15,7 @@ from nunatak.runtime.checkpoints.file import load_checkpoint, numbered_checkpoin
 
 ROOT = Path(__file__).parents[1]
 RECIPE = ROOT / "egs/librispeech/ASR"
-MICRO = Path(__file__).with_name("micro.yaml")  # a model that takes a step in milliseconds
+MICRO = ROOT / "tests/conf/micro.yaml"  # a model that takes a step in milliseconds
 WORDS = ["APPLE", "RIVER", "MOUNTAIN", "YELLOW", "SEVEN", "CHICKEN", "OPEN", "SUGAR"]
 PART_NAMES = {"train": "train-clean-5", "dev": "dev-clean-2", "test": "test-clean"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

@@ -19,7 +19,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from generated_corpus import write_generated
+from benchmarks.generated_corpus import write_generated
 
 from nunatak.audio.fbank import FRAMES_PER_SECOND
 from nunatak.config import option, parse_flags

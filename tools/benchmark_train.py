@@ -21,10 +21,16 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import torch
-from generated_corpus import write_generated
-from icefall_peers import ICEFALL_MODULES, ICEFALL_RECIPE, LATE_STEP, Icefall, IcefallWithZipformer
-from icefall_zipformer import MODULES as ZIPFORMER_MODULES
-from icefall_zipformer import RECIPE as ZIPFORMER_RECIPE
+from benchmarks.generated_corpus import write_generated
+from peers.icefall_models import (
+    CONFORMER_MODULES,
+    CONFORMER_RECIPE,
+    LATE_STEP,
+    ZIPFORMER_MODULES,
+    ZIPFORMER_RECIPE,
+    Icefall,
+    IcefallWithZipformer,
+)
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -227,8 +233,8 @@ def _contenders(options: Options, settings: Settings, device: torch.device) -> S
         if not options.icefall_dir:
             raise UserError("to measure icefall, give its checkout with --icefall-dir.")
         config, is_zipformer = settings[ModelConfig], _is_zipformer(settings)
-        recipe = options.icefall_dir / (ZIPFORMER_RECIPE if is_zipformer else ICEFALL_RECIPE)
-        for name in ZIPFORMER_MODULES if is_zipformer else ICEFALL_MODULES:
+        recipe = options.icefall_dir / (ZIPFORMER_RECIPE if is_zipformer else CONFORMER_RECIPE)
+        for name in ZIPFORMER_MODULES if is_zipformer else CONFORMER_MODULES:
             if not (path := recipe / f"{name}.py").is_file():
                 raise UserError(f"{path} is missing. --icefall-dir must be a checkout of icefall.")
         if config.use_transducer or config.model != "ctc" or config.subsampling_factor != 4:

@@ -48,8 +48,8 @@ part_tests() {
 
 part_trial() {
   python -m nunatak doctor --speed
-  python "$NUNATAK_ROOT/tools/benchmark_kernels.py"
-  python "$NUNATAK_ROOT/tools/benchmark_operators.py" --configs large,medium
+  python "$NUNATAK_ROOT/tools/benchmarks/kernels.py"
+  python "$NUNATAK_ROOT/tools/benchmarks/operators.py" --configs large,medium
 }
 
 time_config() {

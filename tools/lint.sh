@@ -11,10 +11,11 @@ PATH=$NUNATAK_ROOT/.venv/bin:$PATH
 
 ruff check .
 ruff format --check .
-mypy shared/nunatak local tools
-for recipe in egs/*/*/; do # one at a time, since their modules have the same names
-  mypy "$recipe"*.py
+mypy shared/nunatak local
+# A script imports the modules beside it, so each folder of scripts is checked by itself.
+MYPYPATH=tools mypy --explicit-package-bases tools/*.py
+for folder in tools/{benchmarks,peers}/ egs/*/*/ egs/librispeech/ASR/zipformer/; do
+  mypy "$folder"*.py
 done
-mypy egs/librispeech/ASR/zipformer/*.py
 shellcheck -x run.sh .ci/run shared/*.sh tools/*.sh tools/*.sbatch tests/simulated_gpu/run egs/*/*/prepare.sh
 lint-imports

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from byte_models import COMMON, FILES, RARE, train
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
@@ -11,6 +10,7 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.text.tokenizer import sentencepiece_tokenizer
 from nunatak.text.words import split_words
+from support.byte_models import COMMON, FILES, RARE, train
 
 
 @pytest.fixture(scope="module", params=FILES)

@@ -19,7 +19,7 @@ from nunatak.prepare.records import write_manifest
 from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.losses import attention_losses
-from small_models import load_asr_task
+from support.small_models import load_asr_task
 
 CUTS = "data/fbank/aishell_cuts_test.jsonl.gz"
 

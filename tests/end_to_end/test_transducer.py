@@ -5,15 +5,15 @@ import signal
 
 import numpy as np
 import pytest
-from compare_sherpa import open_sherpa, sherpa_texts
+from peers.sherpa import open_sherpa, sherpa_texts
 
-import faults
 import nunatak
 from forked import Ranks
 from helpers import ROOT, decode_here, last_checkpoint, run, same_weights, train_here
 from nunatak.audio.io import read_audio
 from nunatak.files import read_records
 from nunatak.runtime.checkpoints.file import load_checkpoint
+from support import faults
 
 SIZES = ["--decoder-dim", 32, "--joiner-dim", 32]
 TRANSDUCER = ["--use-transducer", "true", *SIZES]
@@ -27,7 +27,14 @@ def learned(build_once, trained):
 
     def build(folder):
         shutil.copytree(trained / "data", folder / "data")
-        flags = ["--config", ROOT / "tests/learns.yaml", "--num-epochs", 8, "--use-ctc", "true"]
+        flags = [
+            "--config",
+            ROOT / "tests/conf/learns.yaml",
+            "--num-epochs",
+            8,
+            "--use-ctc",
+            "true",
+        ]
         flags += ["--init-from", trained / "exp/best-valid-loss.pt", "--att-rate", 0, "--lr", 0.01]
         flags += ["--transducer-warmup-steps", 20, "--tensorboard", "false"]
         flags += ["--rnnt-type", "modified"]
@@ -84,7 +91,7 @@ def test_a_streaming_transducer_resumes_bit_for_bit_on_two_ranks(work):
 
 
 def test_one_line_trains_decodes_and_exports_for_live_audio(work, corpus):
-    stages = ["--stage", 3, "--stop-stage", 5, "--config", ROOT / "tests/micro.yaml"]
+    stages = ["--stage", 3, "--stop-stage", 5, "--config", ROOT / "tests/conf/micro.yaml"]
     training = [*TRANSDUCER, *CAUSAL, "--max-steps", 2]
     output = run(ROOT / "run.sh", "--work-dir", work, *stages, "--chunk-size", 16, "--", *training)
     assert "chunk-size 16, left-context-frames 256, latency 450 ms" in output

@@ -10,7 +10,6 @@ import pytest
 import soundfile
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import faults
 from forked import Ranks
 from helpers import NUNATAK, ROOT, cuts_by_epoch, last_checkpoint, refused, run, same_weights
 from nunatak.audio.io import read_audio
@@ -23,7 +22,8 @@ from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import synthesize_main
 from nunatak.runtime.checkpoints.file import load_checkpoint
-from tts_helpers import MICRO_TTS, TTS_RECIPE
+from support import faults
+from support.tts_helpers import MICRO_TTS, TTS_RECIPE
 
 STEPS = 120
 

@@ -4,7 +4,7 @@ import itertools
 import random
 
 import pytest
-from simulate_significance import simulate
+from benchmarks.significance import simulate
 
 from nunatak.evaluation.paired import paired_test
 from nunatak.text.scoring import align, confidence_interval, summary, with_speakers

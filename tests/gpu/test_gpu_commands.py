@@ -11,7 +11,7 @@ import torch
 import nunatak
 from helpers import MICRO, ROOT, decode_here, run
 from nunatak.audio.io import read_audio
-from tts_helpers import make_tts_task, save_task
+from support.tts_helpers import make_tts_task, save_task
 
 DIGITS = "FOUR ZERO THREE SEVEN"
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-import fast_paths
-from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from helpers import last_checkpoint, same_weights, train_here
 from nunatak.files import read_records
 from nunatak.training import loss_scale
-from small_models import LIVE, ZIPFORMER, case_name
-from tts_helpers import make_tts_task
+from support import fast_paths
+from support.fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
+from support.small_models import LIVE, ZIPFORMER, case_name
+from support.tts_helpers import make_tts_task
 
 MODELS = [{"att_rate": 0.3}, {"model": "deepspeech2"}, ZIPFORMER, LIVE, {"model": "tts"}]
 MODELS += [ZIPFORMER | {"balancers": True}]

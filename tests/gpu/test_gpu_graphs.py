@@ -5,11 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fast_paths import SHAPES, count_replays, make_batch, make_stepper, make_task, take_steps
 from helpers import same_weights, train_here
 from nunatak.data.batching.plan import FILLER_BATCH
 from nunatak.training.speed import choice, cuda_graphs
-from small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
+from support.fast_paths import (
+    SHAPES,
+    count_replays,
+    make_batch,
+    make_stepper,
+    make_task,
+    take_steps,
+)
+from support.small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
 
 # A real GPU sums in another order each time. test_gpu_step.py compares its steps more loosely.
 pytestmark = pytest.mark.simulated_gpu

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import kernel_cases as cases
 from nunatak.models.kernels.ctc import ctc_losses
 from nunatak.models.kernels.depthwise import depthwise_convolution
+from support import kernel_cases as cases
 
 pytestmark = pytest.mark.real_gpu
 DEVICE = "cuda"

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.distributed as distributed
 
-import kernel_cases
-from fast_paths import SHAPES, assert_near, make_batch, make_stepper, make_task, take_steps
 from helpers import NUNATAK, last_checkpoint, run, train_here
 from nunatak.data.batching.plan import FILLER_BATCH
 from nunatak.files import read_records
 from nunatak.training.speed.cuda_graphs import capture
-from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
+from support import kernel_cases
+from support.fast_paths import SHAPES, assert_near, make_batch, make_stepper, make_task, take_steps
+from support.small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
 
 DEVICE = "cuda"
 # The simulation compiles nothing, so there the last of these covers all that the first two do.

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from fast_paths import SHAPES, make_batch, take_steps
 from nunatak.inference.synthesis.config import SynthesisConfig
 from nunatak.inference.synthesis.voice import Voice
-from tts_helpers import make_tts_task, save_task
+from support.fast_paths import SHAPES, make_batch, take_steps
+from support.tts_helpers import make_tts_task, save_task
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from nunatak.models.encoders.conformer import Conformer
 from nunatak.models.encoders.zipformer.past import Past
 from nunatak.runtime.checkpoints.file import DamagedCheckpoint, load_checkpoint, save_checkpoint
 from nunatak.text.tokenizer import CharTokenizer
-from small_models import (
+from support.small_models import (
     CAUSAL_ZIPFORMER,
     TRANSDUCER,
     ZIPFORMER,

@@ -28,7 +28,7 @@ from nunatak.errors import UserError
 from nunatak.inference.transcribe.live_text import LiveText
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
-from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, make_asr_task
+from support.small_models import CAUSAL_ZIPFORMER, ZIPFORMER, make_asr_task
 
 CHUNKS = {"chunk_size": 16, "left_context_frames": 64}
 METHODS = ["ctc-decoding", "greedy_search", "modified_beam_search"]

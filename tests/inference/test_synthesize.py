@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from fast_paths import make_task
 from nunatak.cli import synthesize, transcribe
 from nunatak.errors import UserError
-from tts_helpers import make_tts_task, save_task
+from support.fast_paths import make_task
+from support.tts_helpers import make_tts_task, save_task
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fast_paths import make_batch, make_task
 from nunatak.models import balancers
 from nunatak.models.balancers import OFF, BalancingSchedule
-from small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
+from support.fast_paths import make_batch, make_task
+from support.small_models import CAUSAL_ZIPFORMER, TRANSDUCER, ZIPFORMER
 
 LENGTHS = torch.tensor([40, 17, 0])
 IS_REAL = (torch.arange(40) < LENGTHS[:, None])[:, :, None]

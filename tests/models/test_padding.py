@@ -6,7 +6,7 @@ import torch
 
 from nunatak.models.config import MODELS
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-from small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, make_asr_task
+from support.small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, make_asr_task
 
 BINS = 20
 SIZES = {"attention_dim": 16, "nhead": 2, "feedforward_dim": 16, "num_encoder_layers": 3}

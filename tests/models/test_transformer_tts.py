@@ -3,7 +3,7 @@ import torch
 
 from nunatak.data.batching.batch import collate
 from nunatak.data.batching.plan import Shape
-from tts_helpers import make_tts_task, random_examples
+from support.tts_helpers import make_tts_task, random_examples
 
 
 def generate(model, examples, caps, **options):

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from helpers import RECIPE, ROOT, finish, last_checkpoint, train_flags, wait_until
-from namespaces import can_make_hosts, network
 from nunatak.files import read_records
+from support.namespaces import can_make_hosts, network
 
 
 @pytest.fixture

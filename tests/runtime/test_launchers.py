@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import faults
 from forked import Ranks, assert_no_process_left
 from helpers import (
     NUNATAK,
@@ -30,6 +29,7 @@ from helpers import (
     wait_until,
 )
 from nunatak.files import read_records
+from support import faults
 
 LAUNCH_NODE = ROOT / "tools/launch_node.sh"
 FLAGS = ["--num-epochs", 12, "--save-every-n", 5, "--keep-last-k", 2]

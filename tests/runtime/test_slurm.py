@@ -18,8 +18,8 @@ from helpers import (
     train_flags,
     wait_until,
 )
-from namespaces import Host, can_make_hosts
 from nunatak.files import read_records
+from support.namespaces import Host, can_make_hosts
 
 CONFIGURATION = """
 ClusterName=test

@@ -17,7 +17,7 @@ from nunatak.models.config import MODELS
 from nunatak.runtime.checkpoints.file import deserialize, serialize
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
-from small_models import load_asr_task, make_asr_task
+from support.small_models import load_asr_task, make_asr_task
 
 BINS = 20
 TEXTS = ["ONE THREE", "THREE", "ONE ONE TWO"]

@@ -10,14 +10,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fast_paths import make_batch, make_task
 from nunatak.decoding.graph.k2_backend import k2_environment
 from nunatak.models.config import HeadsConfig
 from nunatak.models.heads.transducer import Transducer
 from nunatak.tasks.asr import transducer_loss
 from nunatak.tasks.asr.transducer_loss import TransducerLoss
 from nunatak.tasks.config import LossConfig
-from small_models import TRANSDUCER
+from support.fast_paths import make_batch, make_task
+from support.small_models import TRANSDUCER
 
 DIM = 6
 

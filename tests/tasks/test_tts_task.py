@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import fast_paths
 from nunatak.data.batching.batch import collate
 from nunatak.data.batching.plan import FILLER_BATCH, Shape
 from nunatak.models.layers import length_mask
@@ -14,7 +13,8 @@ from nunatak.models.tts.transformer import TransformerTts
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.scripts import parse_train_flags
 from nunatak.training.optim.config import ScheduleConfig
-from tts_helpers import TTS_RECIPE, make_tts_task, random_examples
+from support import fast_paths
+from support.tts_helpers import TTS_RECIPE, make_tts_task, random_examples
 
 
 def alone(example):

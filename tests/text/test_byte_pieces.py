@@ -9,7 +9,6 @@ import torch
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import nunatak
-from byte_models import COMMON, FILES, RARE, train
 from nunatak.cli import import_icefall
 from nunatak.decoding.ctc.alignment import words_of_timed
 from nunatak.decoding.ctc.seams import find_seam
@@ -26,6 +25,7 @@ from nunatak.text.tokenizer import (
     tokenizer_from_state,
 )
 from nunatak.text.words import split_words
+from support.byte_models import COMMON, FILES, RARE, train
 
 
 @pytest.fixture(scope="module", params=FILES)

@@ -9,11 +9,11 @@ import time
 import pytest
 import torch
 
-import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, train_here, wait_until
 from nunatak.files import read_records
 from nunatak.runtime.checkpoints.file import load_checkpoint
+from support import faults
 
 LONG = ["--num-epochs", 1000]
 IMPATIENT = ["--dist-timeout", 6]

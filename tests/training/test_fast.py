@@ -10,8 +10,6 @@ import pytest
 import torch
 import torch.distributed as distributed
 
-import faults
-from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from forked import Ranks
 from helpers import MICRO, ROOT, cuts_by_epoch, last_checkpoint, same_weights, train_here
 from nunatak.data.cuts import read_manifest
@@ -21,8 +19,10 @@ from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed import compiled
 from nunatak.training.speed import cuda_graphs as graphs
 from nunatak.training.speed.gradient_sum import GradientBuffer
-from small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
-from tts_helpers import make_tts_task
+from support import faults
+from support.fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
+from support.small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
+from support.tts_helpers import make_tts_task
 
 GRAPHS = ("ctc", "cuda_graphs")
 MODELS = [{"att_rate": 0.3, "cr_ctc": True, "dropout": 0.1}]

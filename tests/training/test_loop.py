@@ -5,12 +5,12 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
 from nunatak.data.cuts import read_manifest
 from nunatak.files import read_records
 from nunatak.prepare.records import write_manifest
+from support import faults
 
 TRAIN_CUTS = "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"
 DEV_CUTS = "data/fbank/librispeech_cuts_dev-clean-2.jsonl.gz"

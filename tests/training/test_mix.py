@@ -8,12 +8,12 @@ import lhotse
 import numpy as np
 import pytest
 
-import faults
 from forked import Ranks
 from helpers import ROOT, cuts_by_epoch, decode_here, refused, run, same_weights, train_here
 from nunatak.data.cuts import load_features, load_samples, read_manifest
 from nunatak.errors import UserError
 from nunatak.files import read_records
+from support import faults
 
 CUSTOM = ROOT / "egs/custom/ASR"
 FLAGS = ["--num-epochs", 2, "--save-every-n", 2, "--num-workers", 1]

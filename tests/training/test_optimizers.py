@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import nunatak
-from fast_paths import SHAPES, make_batch, make_task
 from helpers import MICRO, librispeech, same_weights, train_flags, train_here
 from nunatak.files import read_records
 from nunatak.recipe.scripts import parse_train_flags
 from nunatak.runtime.checkpoints.file import deserialize, serialize
 from nunatak.training.optim.optimizers import hidden_matrices
 from nunatak.training.optim.updater import Updater
-from tts_helpers import make_tts_task
+from support.fast_paths import SHAPES, make_batch, make_task
+from support.tts_helpers import make_tts_task
 
 NAMES = ["scaled-adam", "muon"]
 GOOD, BAD = torch.tensor(False), torch.tensor(True)

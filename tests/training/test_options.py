@@ -6,12 +6,12 @@ import sys
 import pytest
 import torch
 
-import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, run, same_weights, train_command, train_here
 from nunatak.files import read_records
 from nunatak.training.optim.config import ScheduleConfig
 from nunatak.training.optim.schedules import Progress, Schedule
+from support import faults
 
 
 def rates(steps, batches_per_step=1, **options):

@@ -6,12 +6,12 @@ import signal
 import pytest
 import torch
 
-import faults
 from forked import Ranks
 from helpers import cuts_by_epoch, last_checkpoint, same_weights, train_here
 from nunatak.errors import EXIT_UNFINISHED
 from nunatak.files import read_records
 from nunatak.runtime.checkpoints.file import load_checkpoint
+from support import faults
 
 FLAGS = ["--num-epochs", 3, "--save-every-n", 2, "--keep-last-k", 2, "--att-rate", 0.3]
 WORKERS = ["--num-workers", 2]

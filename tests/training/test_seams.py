@@ -8,9 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-import faults
 import nunatak
-from fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 from forked import Ranks
 from helpers import (
     RECIPE,
@@ -27,6 +25,8 @@ from nunatak.files import read_records
 from nunatak.recipe.find import load_build
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.training.optim.updater import Updater
+from support import faults
+from support.fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
 
 TRAIN = "data/fbank/librispeech_cuts_train-clean-5.jsonl.gz"
 

@@ -8,8 +8,6 @@ import signal
 import pytest
 import torch
 
-import faults
-from fast_paths import SHAPES, make_batch, make_task, take_steps
 from forked import Ranks
 from helpers import NUNATAK, RECIPE, last_checkpoint, run, wait_until
 from nunatak.dist import Placement
@@ -18,8 +16,10 @@ from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed import compiled, cuda_graphs
 from nunatak.training.speed import trial as trial_module
 from nunatak.training.speed.trial import Trial
-from small_models import ZIPFORMER
-from tts_helpers import make_tts_task
+from support import faults
+from support.fast_paths import SHAPES, make_batch, make_task, take_steps
+from support.small_models import ZIPFORMER
+from support.tts_helpers import make_tts_task
 
 # The recipe imports this, in the run and in the trial's process. It makes the depthwise kernel do
 # what the file `fault-RANK` beside it says.

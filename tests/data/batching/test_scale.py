@@ -8,7 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from generated_corpus import write_generated
+from benchmarks.generated_corpus import write_generated
 
 from helpers import RECIPE, ROOT, finish, librispeech, refused, start
 from nunatak.audio.fbank import FeatureConfig

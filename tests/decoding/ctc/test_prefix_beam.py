@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import ctc_loss
 
-from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
 from nunatak.decoding.ctc import prefix_beam as search_module
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.lm import word_trie as lexicon
@@ -13,6 +12,7 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import CharTokenizer
+from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
 
 
 def random_log_probs(batch, frames, seed):

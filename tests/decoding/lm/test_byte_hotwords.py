@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from byte_models import FILES, train
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.lm.hotwords import Hotwords, read_hotwords
 from nunatak.inference.align.spelling import Speller
 from nunatak.text.tokenizer import sentencepiece_tokenizer
+from support.byte_models import FILES, train
 
 
 @pytest.fixture(scope="module", params=FILES)

@@ -9,8 +9,6 @@ import pytest
 import torch
 
 import nunatak
-from beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
-from fast_paths import SMALL
 from nunatak.audio.io import read_audio
 from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.lm.hotwords import Hotwords
@@ -19,7 +17,9 @@ from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import SearchFolders
 from nunatak.decoding.transducer import beam_search, beams
 from nunatak.runtime.precision import PrecisionConfig
-from small_models import TRANSDUCER, make_asr_task
+from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
+from support.fast_paths import SMALL
+from support.small_models import TRANSDUCER, make_asr_task
 
 BEAM = "modified_beam_search"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from kernel_cases import CHECKS, TRITON_VERSIONS
+from support.kernel_cases import CHECKS, TRITON_VERSIONS
 
 
 def main():

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import kernel_cases as cases
 from helpers import run
 from nunatak.models.kernels.ctc import ctc_losses
 from nunatak.models.kernels.depthwise import depthwise_convolution
+from support import kernel_cases as cases
 
 ALL_CHECKS = cases.CHECKS | cases.LARGE_CHECKS
 

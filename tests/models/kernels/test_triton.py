@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from helpers import ROOT, run
-from kernel_cases import CHECKS, ctc_problem, depthwise_problem
 from nunatak.models import kernels
 from nunatak.models.kernels import ctc, depthwise, transducer
+from support.kernel_cases import CHECKS, ctc_problem, depthwise_problem
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from nunatak.cli import import_icefall
 from nunatak.errors import UserError
 from nunatak.models.pretrained.icefall.checkpoint import read_checkpoint
 from nunatak.runtime.checkpoints.file import load_checkpoint
-from small_models import load_asr_task
+from support.small_models import load_asr_task
 
 PLAIN, CAUSAL, TOKENS = "exp/pretrained.pt", "exp-causal/epoch-1.pt", "data/lang_bpe_40"
 CHUNKS = {"whole": {}, "chunk-16-left-64": {"chunk_size": 16, "left_context_frames": 64}}

@@ -35,7 +35,7 @@ HLG_FILE, GRAMMAR_FILE = "HLG.fst", "G.fst"
 _WORDS_FILE, _UNITS_FILE = "words.txt", "units.json"
 _FORMAT_VERSION = 1  # raise it when the same inputs give another graph
 _BUILD_WAIT_SECONDS = 6 * 3600
-# The peak memory of a build for each n-gram, as tools/benchmark_lm.py measures it. It grows with
+# The peak memory of a build for each n-gram, as tools/benchmarks/lm.py measures it. It grows with
 # the number of tokens that spell a word of the vocabulary.
 _MIN_BYTES_PER_NGRAM, _BYTES_PER_TOKEN = 1150, 240
 _ANY_LABEL = range(2**31)

@@ -1,7 +1,5 @@
 """Small text-to-speech models, and running the ljspeech recipe."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 
@@ -15,7 +13,7 @@ from nunatak.tasks.tts.task import TextFacts, TtsTask
 from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 TTS_RECIPE = ROOT / "egs/ljspeech/TTS"
-MICRO_TTS = Path(__file__).with_name("micro_tts.yaml")
+MICRO_TTS = ROOT / "tests/conf/micro_tts.yaml"
 SMALL = {"attention_dim": 16, "nhead": 2, "feedforward_dim": 24, "prenet_dim": 12, "dropout": 0}
 SMALL |= {"num_encoder_layers": 2, "num_decoder_layers": 2, "postnet_dim": 8, "postnet_layers": 3}
 PANGRAM = "the quick brown fox jumps over a lazy dog, twice."

@@ -36,7 +36,7 @@ from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.ranks.launch import launch
 from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
-from small_models import load_asr_task, make_asr_task
+from support.small_models import load_asr_task, make_asr_task
 
 # The example in the manual, so that it is known to work.
 USER_MODEL = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare ScaledAdam and Eden with those of an icefall checkout, on the same gradients.
 
-tools/compare_scaled_adam.py --icefall ~/icefall
+tools/peers/compare_scaled_adam.py --icefall ~/icefall
 
 Both train a copy of a small Conformer's weights towards a noisy target. Some steps have a huge
 gradient, so that the clipping is compared too. The checkout's optim.py is imported and run.

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from compare_sherpa import open_sherpa
+from sherpa import open_sherpa
 
 from nunatak import Recognizer
 from nunatak.audio.io import read_audio

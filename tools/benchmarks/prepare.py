@@ -1,7 +1,8 @@
-"""Measures the CPU time of stage 1: on one long recording in several formats, or on a corpus.
+#!/usr/bin/env python3
+"""Measure the CPU time of stage 1: on one long recording in several formats, or on a corpus.
 
-python tools/benchmark_prepare.py --speech clip.wav
-python tools/benchmark_prepare.py --corpus-dir LibriSpeech --recipe librispeech --peer ../old
+tools/benchmarks/prepare.py --speech clip.wav
+tools/benchmarks/prepare.py --corpus-dir LibriSpeech --recipe librispeech --peer ../old
 """
 
 import os
@@ -15,7 +16,7 @@ from pathlib import Path
 from nunatak.config import option, parse_flags
 from nunatak.errors import UserError, report_errors
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SEGMENT_SECONDS = 5
 ENCODERS = {"wav": [], "m4a": ["-aac_coder", "fast"], "mp3": ["-compression_level", "9"]}
 

@@ -3,7 +3,7 @@
 
 Counts do not depend on the machine, so they can guide tuning on the simulated GPU:
 
-    tests/simulated_gpu/run tools/benchmark_operators.py --configs medium --top 20
+    tests/simulated_gpu/run tools/benchmarks/operators.py --configs medium --top 20
 
 Views count as no operator. Bytes are the sum of all operands and results, so they ignore caches.
 Steps are counted uncompiled, on one cut and on two, and scaled to the batch: bytes grow linearly.

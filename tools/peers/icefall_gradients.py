@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from icefall_zipformer import IcefallZipformer, import_zipformer
+from icefall_models import IcefallZipformer, import_zipformer
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Compare our Zipformer with the one in an icefall checkout, whose code is imported and run.
 
-  tools/compare_zipformer.py CHECKOUT outputs
-  tools/compare_zipformer.py CHECKOUT gradients
-  tools/compare_zipformer.py CHECKOUT cost
-  tools/compare_zipformer.py CHECKOUT train --work-dir W --encoder zipformer [FLAGS]
+  tools/peers/compare_zipformer.py CHECKOUT outputs
+  tools/peers/compare_zipformer.py CHECKOUT gradients
+  tools/peers/compare_zipformer.py CHECKOUT cost
+  tools/peers/compare_zipformer.py CHECKOUT train --work-dir W --encoder zipformer [FLAGS]
 
 `outputs` imports random weights of the medium size, and compares the outputs on single utterances.
 `gradients` compares a training step's, with Balancer and Whiten applied everywhere, at three points
@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 from icefall_gradients import compare_gradients, measure_cost
-from icefall_zipformer import IcefallZipformer
+from icefall_models import IcefallZipformer
 
 import nunatak
 from nunatak.data.batching.batch import Batch

@@ -23,7 +23,7 @@ from nunatak.errors import UserError, report_errors
 from nunatak.files import read_lines
 from nunatak.prepare.manifests import write_manifest
 
-LOCAL = Path(__file__).resolve().parent.parent / "local"
+LOCAL = Path(__file__).resolve().parents[2] / "local"
 SENTENCE_WORDS = (5, 40)
 # What a decode does for its language model: it loads the tables, and hashes the file for its label.
 LOAD = """

@@ -2,7 +2,7 @@
 
 import pytest
 import sherpa_onnx
-from compare_sherpa import METHODS, open_sherpa, sherpa_texts
+from peers.sherpa import METHODS, open_sherpa, sherpa_texts
 
 from helpers import ROOT, run
 from nunatak import Recognizer

@@ -17,7 +17,7 @@ from nunatak.training.optim.optimizers import make_optimizer
 from nunatak.training.speed import choice
 from nunatak.training.speed.paths import COMPILE, GRAPHS, FastPaths
 from nunatak.training.stepper import Stepper
-from small_models import make_asr_task
+from support.small_models import make_asr_task
 
 SHAPES = [Shape(6, 52), Shape(3, 100)]
 SMALL = {"attention_dim": 32, "nhead": 2, "feedforward_dim": 48, "num_encoder_layers": 2}

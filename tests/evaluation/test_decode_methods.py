@@ -19,7 +19,7 @@ from nunatak.reporting import page as report
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.text.tokenizer import BLANK_ID, tokenizer_from_state
-from small_models import load_asr_task
+from support.small_models import load_asr_task
 
 
 @pytest.fixture(scope="module")
