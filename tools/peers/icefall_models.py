@@ -1,7 +1,7 @@
 """icefall's Zipformer and Conformer from a checkout, with the training step of their recipes.
 
-They need no k2. k2 computes each Swoosh activation in one kernel, so the stand-ins here are compiled
-into one kernel each too. Otherwise icefall would look slower than it is.
+They need no k2. k2 computes each Swoosh activation in one kernel, so the stand-ins here are
+compiled into one kernel each too. Otherwise icefall would look slower than it is.
 """
 
 import functools
