@@ -10,7 +10,7 @@ from nunatak.data.workdir import WorkDir
 from nunatak.files import Stamp
 from nunatak.prepare.manifests import training_texts
 from nunatak.recipe.prepare_step import run_step
-from nunatak.text.tts_tokenizer import SpokenTokenizer
+from nunatak.text.tokenizer.tts import SpokenTokenizer
 
 logger = logging.getLogger("nunatak")
 

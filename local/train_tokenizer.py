@@ -16,14 +16,11 @@ from nunatak.files import Stamp
 from nunatak.prepare.manifests import training_texts
 from nunatak.recipe.prepare_step import run_step
 from nunatak.text.asr_rules import is_unspaced
-from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
-from nunatak.text.tokenizer import (
-    SPECIAL_SYMBOLS,
-    CharTokenizer,
-    PieceModel,
-    SentencePieceTokenizer,
-    load_tokenizer,
-)
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
+from nunatak.text.tokenizer.make import TrainingText, read_tokenizer
+from nunatak.text.tokenizer.pieces import PieceModel, SentencePieceTokenizer
 from nunatak.text.words import has_unspaced
 
 logger = logging.getLogger("nunatak")

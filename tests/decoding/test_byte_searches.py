@@ -8,7 +8,7 @@ from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
-from nunatak.text.tokenizer import sentencepiece_tokenizer
+from nunatak.text.tokenizer.pieces import sentencepiece_tokenizer
 from nunatak.text.words import split_words
 from support.byte_models import COMMON, FILES, RARE, train
 

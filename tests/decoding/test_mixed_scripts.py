@@ -15,8 +15,10 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.text import read_lm_text
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.inference.transcribe.transcript import Transcript, Word
-from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.make import TrainingText, read_tokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from nunatak.text.words import split_words
 
 SEGMENTED = ["今天 天气 很 好", "播放 GOOD NIGHT 这 首 歌", "GOOD 天气", "今天 播放 GO", "NIGHT GO"]

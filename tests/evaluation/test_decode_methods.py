@@ -18,7 +18,8 @@ from nunatak.files import read_records
 from nunatak.reporting import page as report
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
-from nunatak.text.tokenizer import BLANK_ID, tokenizer_from_state
+from nunatak.text.tokenizer import BLANK_ID
+from nunatak.text.tokenizer.loading import tokenizer_from_state
 from support.small_models import load_asr_task
 
 

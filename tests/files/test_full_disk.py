@@ -14,7 +14,7 @@ import pytest
 from helpers import decode_command
 from nunatak.decoding.graph.build import cached_graph
 from nunatak.decoding.lm.train import train_ngram
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 PRELUDE = """
@@ -27,7 +27,7 @@ with report_errors():
 SMALL_DISK = 'mount -t tmpfs -o size=16k none "$0"'
 GRAPH = """
 from nunatak.decoding.graph.build import cached_graph
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
 print(cached_graph(CharTokenizer.train(["0123456789 "]), disk.parent / "{}.arpa", disk))
 """
 WRITES = {

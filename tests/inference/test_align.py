@@ -25,7 +25,8 @@ from nunatak.inference.align.spelling import Speller
 from nunatak.inference.align.tables import OutputFolder, Result, id_prefix
 from nunatak.inference.align.text import read_written
 from nunatak.inference.transcribe.config import AlignConfig
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, "▁", *LETTERS, *"今天气很好"])

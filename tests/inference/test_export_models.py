@@ -12,7 +12,7 @@ from nunatak.models.config import MODELS
 from nunatak.models.encoders.conformer import Conformer
 from nunatak.models.encoders.zipformer.past import Past
 from nunatak.runtime.checkpoints.file import DamagedCheckpoint, load_checkpoint, save_checkpoint
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import (
     CAUSAL_ZIPFORMER,
     TRANSDUCER,

@@ -27,7 +27,8 @@ from nunatak.decoding.live import Progress
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.live_text import LiveText
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from support.small_models import CAUSAL_ZIPFORMER, ZIPFORMER, make_asr_task
 
 CHUNKS = {"chunk_size": 16, "left_context_frames": 64}

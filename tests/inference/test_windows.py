@@ -11,7 +11,8 @@ from nunatak.decoding.ctc.seams import find_seam
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.names import recording_names
 from nunatak.inference.transcribe.transcript import Transcript, Word
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, "A", "B", "▁"])
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from nunatak.models.config import MODELS
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, make_asr_task
 
 BINS = 20

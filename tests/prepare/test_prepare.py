@@ -15,7 +15,8 @@ from nunatak.errors import UserError
 from nunatak.prepare import features as extract
 from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
 from nunatak.recipe.find import load_datamodule
-from nunatak.text.tokenizer import CharTokenizer, load_tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 PREPARE = RECIPE / "prepare.sh"
 

@@ -20,7 +20,8 @@ from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.transfer import transfer_weights
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
-from nunatak.text.tokenizer import CharTokenizer, tokenizer_from_state
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import tokenizer_from_state
 from support.small_models import load_asr_task, make_asr_task
 
 VOCABULARY = ["|", *"abcdeghiklmnoprstuvw", "[UNK]", "[PAD]"]  # the corpus also has a y

@@ -21,7 +21,9 @@ from helpers import (
 )
 from nunatak.files import read_records
 from nunatak.recipe.scripts import decode_main, train_main
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, load_tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 AISHELL = ROOT / "egs/aishell/ASR"
 COMMON = "--world-size 2 --num-epochs 50 --start-epoch 1 --use-fp16 1 --master-port 12345"

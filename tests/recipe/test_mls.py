@@ -19,7 +19,7 @@ from nunatak.files import read_records
 from nunatak.recipe.find import load_datamodule
 from nunatak.recipe.prepare_step import module_for_preparation
 from nunatak.recipe.scripts import decode_main, train_main
-from nunatak.text.tokenizer import load_tokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 MLS = ROOT / "egs/mls/ASR"
 WORDS = ["żółty", "gęś", "łąka", "koń"]

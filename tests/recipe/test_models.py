@@ -35,7 +35,8 @@ from nunatak.recipe.train import build_trainer
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.ranks.launch import launch
 from nunatak.tasks.config import LossConfig
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import load_asr_task, make_asr_task
 
 # The example in the manual, so that it is known to work.

@@ -7,7 +7,8 @@ from torch.overrides import TorchFunctionMode
 
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 # name -> the tokens, the LM's units, and its order
 SETUPS = {

@@ -4,7 +4,7 @@ import io
 
 import sentencepiece
 
-from nunatak.text.byte_pieces import bbpe_text
+from nunatak.text.tokenizer.byte_pieces import bbpe_text
 
 COMMON = ["今天天气很好", "播放 GOOD NIGHT 这首歌", "今天播放 GO", "CAF GO", "太大太多"]
 RARE = ["今天很冷", "冷冻 CAFÉ 天气", "很凉"]  # No piece holds 冷, 冻, 凉 or É whole.

@@ -11,7 +11,8 @@ from nunatak.dist import Placement
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.config import LossConfig
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.training.optim.config import OptimizerConfig
 from nunatak.training.optim.optimizers import make_optimizer
 from nunatak.training.speed import choice

@@ -10,7 +10,7 @@ from nunatak.models.tts.config import TtsModelConfig
 from nunatak.runtime.checkpoints.file import save_checkpoint
 from nunatak.tasks.config import TtsLossConfig
 from nunatak.tasks.tts.task import TextFacts, TtsTask
-from nunatak.text.tts_tokenizer import SpokenTokenizer
+from nunatak.text.tokenizer.tts import SpokenTokenizer
 
 TTS_RECIPE = ROOT / "egs/ljspeech/TTS"
 MICRO_TTS = ROOT / "tests/conf/micro_tts.yaml"

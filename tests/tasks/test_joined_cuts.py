@@ -9,7 +9,8 @@ import torch
 from nunatak.data.batching.batch import Example, collate
 from nunatak.data.batching.plan import Shape
 from nunatak.tasks.asr.joined_cuts import JoinCuts
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 TEXTS = ["AB BA", "B", "", "BAB", "A A", "ABBA", "AB"]
 TOKENIZERS = [CharTokenizer.train(TEXTS), SentencePieceTokenizer.train(TEXTS * 3, 12)]

@@ -16,14 +16,11 @@ from nunatak.decoding.hypothesis import TimedToken
 from nunatak.decoding.live import Progress
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.live_text import LiveText
-from nunatak.text.byte_pieces import bbpe_text, looks_like_bbpe
-from nunatak.text.make_tokenizer import TrainingText, read_tokenizer
-from nunatak.text.tokenizer import (
-    SPECIAL_SYMBOLS,
-    SentencePieceTokenizer,
-    load_tokenizer,
-    tokenizer_from_state,
-)
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.byte_pieces import bbpe_text, looks_like_bbpe
+from nunatak.text.tokenizer.loading import load_tokenizer, tokenizer_from_state
+from nunatak.text.tokenizer.make import TrainingText, read_tokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from nunatak.text.words import split_words
 from support.byte_models import COMMON, FILES, RARE, train
 

@@ -10,22 +10,17 @@ import sentencepiece
 import torch
 
 from nunatak.errors import UserError
-from nunatak.text.make_tokenizer import (
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, WORD_START
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer, tokenizer_from_state
+from nunatak.text.tokenizer.make import (
     TrainingText,
     named_tokenizer,
     read_tokenizer,
     smaller_tokenizers,
 )
-from nunatak.text.tokenizer import (
-    SPECIAL_SYMBOLS,
-    UNKNOWN_ID,
-    WORD_START,
-    CharTokenizer,
-    MappedTokenizer,
-    SentencePieceTokenizer,
-    load_tokenizer,
-    tokenizer_from_state,
-)
+from nunatak.text.tokenizer.mapped import MappedTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 WORDS = ["the", "then", "hen", "don't", "żółw", "thé", "note", "tent", "e-mail", "little"]
 LETTERS = "thendoiwlma'-"

@@ -4,9 +4,10 @@ import re
 import pytest
 
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import UNKNOWN_ID, SentencePieceTokenizer
+from nunatak.text.tokenizer import UNKNOWN_ID
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
+from nunatak.text.tokenizer.tts import SpokenTokenizer, phonemize
 from nunatak.text.tts_rules import basic, english
-from nunatak.text.tts_tokenizer import SpokenTokenizer, phonemize
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pytest
 
 from nunatak.text.asr_rules import is_unspaced, normalize_text
 from nunatak.text.scoring import scoring_units
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from nunatak.text.words import close_up, split_words
 
 

@@ -147,7 +147,7 @@ def test_busy_port_of_a_multi_node_run_is_refused(work):
 def test_rank_that_differs_is_named(work, tmp_path, what):
     from nunatak.data.cuts import read_manifest
     from nunatak.prepare.records import write_manifest
-    from nunatak.text.tokenizer import CharTokenizer
+    from nunatak.text.tokenizer.characters import CharTokenizer
 
     CharTokenizer.train(["THE QUICK BROWN FOX JUMPS OVER A LAZY DOG"]).save(tmp_path / "lang")
     fbank = shutil.copytree(work / "data/fbank", tmp_path / "fbank")

@@ -17,7 +17,9 @@ from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
 from nunatak.audio.io import AudioInfo
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.prepare.records import recording_record
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, SentencePieceTokenizer, Tokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 Corpus = Literal["aishell", "librispeech"]
 

@@ -31,7 +31,7 @@ import sys, time
 from pathlib import Path
 from nunatak.files import content_hash
 from nunatak.decoding.lm.model import LanguageModel
-from nunatak.text.tokenizer import load_tokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 arpa, tokenizer = Path(sys.argv[1]), load_tokenizer(Path(sys.argv[2]))
 started = time.process_time()
 LanguageModel(arpa, tokenizer)

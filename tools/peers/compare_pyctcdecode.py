@@ -29,7 +29,8 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError, report_errors
 from nunatak.files import atomic_write, read_lines
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 MODEL = "facebook/wav2vec2-base-960h"
 FRAMES_PER_SECOND = 50

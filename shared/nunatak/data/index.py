@@ -30,7 +30,7 @@ from nunatak.data.cuts import (
 )
 from nunatak.errors import UserError
 from nunatak.files import atomic_write, cache_folder, digest, file_state, locked
-from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer import WORD_START, Tokenizer
 
 _CACHED_WORDS = 300_000
 _LAYOUT = 1  # part of each cache's name, so that another layout builds its own
@@ -135,7 +135,8 @@ class _WordCounter(dict[str, int]):
         rows = np.fromiter(map(self.__getitem__, " ".join(texts).split()), np.int32)
         if new := self._tokenizer.encode_many(list(islice(self, self._table.shape[1], None))):
             ends = np.array([(ids[0], ids[-1]) if ids else (-1, -2) for ids in new], np.int32)
-            self._table = np.hstack([self._table, np.vstack([_count_tokens(new), ends.T])])
+            counts = _count_tokens(new, self._tokenizer.unk_id)
+            self._table = np.hstack([self._table, np.vstack([counts, ends.T])])
         tokens, repeats, unknown, first, last = self._table[:, rows]
         owner = np.repeat(range(len(texts)), [text.count(" ") + bool(text) for text in texts])
         repeats[1:] += (first[1:] == last[:-1]) & (owner[1:] == owner[:-1])
@@ -147,7 +148,7 @@ def _counter(tokenizer: Tokenizer, sample: list[str]) -> Callable[[list[str]], n
     """Word by word where no token spans two words, which is several times as fast."""
 
     def whole(texts: list[str]) -> np.ndarray:
-        return _count_tokens(tokenizer.encode_many(texts))
+        return _count_tokens(tokenizer.encode_many(texts), tokenizer.unk_id)
 
     by_word = _WordCounter(tokenizer).count
     has_words = sum(" " in text for text in sample) > len(sample) / 2
@@ -156,13 +157,13 @@ def _counter(tokenizer: Tokenizer, sample: list[str]) -> Callable[[list[str]], n
     return by_word if is_safe and np.array_equal(by_word(sample), whole(sample)) else whole
 
 
-def _count_tokens(encoded: Sequence[Sequence[int]]) -> np.ndarray:
+def _count_tokens(encoded: Sequence[Sequence[int]], unk_id: int) -> np.ndarray:
     """(3, cuts), in the order of TokenCounts."""
     lengths = np.array([len(ids) for ids in encoded])
     flat = np.fromiter(chain.from_iterable(encoded), np.int32, lengths.sum())
     owner = np.repeat(np.arange(len(encoded)), lengths)
     repeated = owner[1:][(flat[1:] == flat[:-1]) & (owner[1:] == owner[:-1])]
-    unknown = owner[flat == UNKNOWN_ID]
+    unknown = owner[flat == unk_id]
     counts = [np.bincount(rows, minlength=len(encoded)) for rows in (repeated, unknown)]
     return np.stack([lengths, *counts]).astype(np.int32)
 

@@ -10,7 +10,7 @@ from nunatak.decoding.model import AcousticModel
 from nunatak.models.asr.model import AsrModel
 from nunatak.models.config import TRANSDUCER_SIZES
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.text.tokenizer import read_sentencepiece
+from nunatak.text.tokenizer.loading import read_sentencepiece
 
 
 def _known_values(model: AcousticModel, trained_with: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from nunatak.tasks.asr.losses import ctc_losses
 from nunatak.tasks.asr.transducer_loss import TransducerLoss
 from nunatak.tasks.config import LossConfig
 from nunatak.text.asr_rules import change_case
-from nunatak.text.tokenizer import UNKNOWN_ID, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 
 _MOST_UNKNOWN_SHARE = 0.2
 _TEXTS_SAMPLED = 500
@@ -47,7 +47,7 @@ def _spelling(cuts: CutIndex, tokenizer: Tokenizer, checkpoint: Path) -> Callabl
 
     def unknown_share(case: Any) -> float:
         tokens = [t for text in sample for t in tokenizer.encode(change_case(text, case))]
-        return tokens.count(UNKNOWN_ID) / max(1, len(tokens))
+        return tokens.count(tokenizer.unk_id) / max(1, len(tokens))
 
     case: Any = min(("keep", "upper", "lower"), key=unknown_share)
     if unknown_share(case) > _MOST_UNKNOWN_SHARE:

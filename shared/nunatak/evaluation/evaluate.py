@@ -45,7 +45,7 @@ from nunatak.runtime.checkpoints.provenance import (
 from nunatak.runtime.checkpoints.select import choose_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.text.scoring import Metric, Scored, align, scoring_units, with_speakers
-from nunatak.text.tokenizer import load_tokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

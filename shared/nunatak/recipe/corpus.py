@@ -23,17 +23,11 @@ from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
 from nunatak.recipe.whisper_defaults import lacks_heads
 from nunatak.tasks.config import LossConfig, TokenizerConfig
 from nunatak.tasks.tts.task import TextFacts
-from nunatak.text.make_tokenizer import TrainingText, named_tokenizer, smaller_tokenizers
-from nunatak.text.tokenizer import (
-    MODEL_NAME,
-    UNKNOWN_ID,
-    WORD_START,
-    SentencePieceTokenizer,
-    Tokenizer,
-    load_tokenizer,
-    tokenizer_from_state,
-)
-from nunatak.text.tts_tokenizer import SpokenTokenizer
+from nunatak.text.tokenizer import WORD_START, Tokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer, tokenizer_from_state
+from nunatak.text.tokenizer.make import TrainingText, named_tokenizer, smaller_tokenizers
+from nunatak.text.tokenizer.pieces import MODEL_NAME, SentencePieceTokenizer
+from nunatak.text.tokenizer.tts import SpokenTokenizer
 from nunatak.training.optim.config import ScheduleConfig
 
 logger = logging.getLogger(__name__)
@@ -128,7 +122,7 @@ class AsrCorpus(_Corpus):
         counts = self.train_cuts.token_counts(tokenizer)
         if counts.has_many_unknown:
             characters = (c for c, _ in self._text.characters.most_common() if c != WORD_START)
-            lacking = [c for c in characters if UNKNOWN_ID in tokenizer.encode(c)]
+            lacking = [c for c in characters if tokenizer.unk_id in tokenizer.encode(c)]
             raise UserError(
                 f"{counts.unknown.sum()} of the {counts.tokens.sum()} training tokens are unknown, "
                 f"since the tokenizer lacks characters such as {' '.join(lacking[:10])}. Run stage "

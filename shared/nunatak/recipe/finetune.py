@@ -29,8 +29,10 @@ from nunatak.runtime.checkpoints.file import load_checkpoint, load_weights
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.config import TokenizerConfig
 from nunatak.tasks.loading import load_task
-from nunatak.text.make_tokenizer import TrainingText
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, Tokenizer, tokenizer_from_state
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import tokenizer_from_state
+from nunatak.text.tokenizer.make import TrainingText
 from nunatak.training.config import InitConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig
 

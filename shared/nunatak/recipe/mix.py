@@ -14,7 +14,7 @@ from nunatak.data.run import Run
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.recipe.find import load_datamodule, recipe_of
-from nunatak.text.tokenizer import UNKNOWN_ID, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 
 
 class MixedCorpus(NamedTuple):
@@ -90,7 +90,7 @@ def check_characters(corpora: Sequence[MixedCorpus], tokenizer: Tokenizer) -> No
         if counts.has_many_unknown:
             rows = np.flatnonzero(counts.unknown)[:100]
             used = dict.fromkeys("".join(corpus.cuts.select(rows).texts()))
-            lacking = [sign for sign in used if UNKNOWN_ID in tokenizer.encode(sign)]
+            lacking = [sign for sign in used if tokenizer.unk_id in tokenizer.encode(sign)]
             raise UserError(
                 f"--mix: the text of {corpus.work.root} has characters that this run's tokens "
                 f"lack, such as {' '.join(lacking[:10])}. Prepare both corpora with the same "

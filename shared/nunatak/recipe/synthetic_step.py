@@ -13,7 +13,8 @@ from nunatak.models.encoders.registry import encoder_class
 from nunatak.recipe.asr_flags import TRAIN_GROUPS, chosen_encoder
 from nunatak.runtime.config_files import SHARED_CONFIGS, find_config, read_config
 from nunatak.tasks.asr.task import AsrTask
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 TOKENS_PER_SECOND = 3
 

@@ -6,8 +6,8 @@ from nunatak.config import Settings
 from nunatak.errors import UserError
 from nunatak.models.config import INNER_CTC_MODELS, HeadsConfig
 from nunatak.recipe.flags import Flags
-from nunatak.text.make_tokenizer import TrainingText, named_tokenizer
 from nunatak.text.tokenizer import Tokenizer
+from nunatak.text.tokenizer.make import TrainingText, named_tokenizer
 from nunatak.text.words import has_unspaced
 from nunatak.training.config import InitConfig
 from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig

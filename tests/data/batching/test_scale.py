@@ -20,7 +20,9 @@ from nunatak.errors import UserError
 from nunatak.files import file_state
 from nunatak.prepare import features as extract
 from nunatak.prepare.manifests import StageOneOptions
-from nunatak.text.tokenizer import UNKNOWN_ID, CharTokenizer, load_tokenizer
+from nunatak.text.tokenizer import UNKNOWN_ID
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 CUTS = 6000
 benchmark = runpy.run_path(str(ROOT / "tools/benchmark_scale.py"))

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nunatak.decoding.ctc.alignment import AlignedWord, align_words
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 UNSPACED = CharTokenizer.train(["天气"])
 

@@ -11,7 +11,7 @@ from nunatak.decoding.lm.hotwords import Hotwords
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
 from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
 
 

@@ -16,7 +16,8 @@ from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 TEXTS = ["A AB", "AB BA A", "A A", "B AA", "AB BA", "BA B B", "A AB BA"]
 LETTERS = CharTokenizer.train(TEXTS)

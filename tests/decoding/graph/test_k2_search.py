@@ -24,7 +24,8 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.evaluation.sets import SetDecoder
-from nunatak.text.tokenizer import CharTokenizer, load_tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 TEXTS = ["THE CAT SAT", "THE RAT SAT", "A CAT ATE THE RAT", "THE CAT ATE", "A HAT", "THE SEA"]
 TOKENIZER = CharTokenizer.train(TEXTS)

@@ -6,7 +6,7 @@ import torch
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.lm.hotwords import Hotwords, read_hotwords
 from nunatak.inference.align.spelling import Speller
-from nunatak.text.tokenizer import sentencepiece_tokenizer
+from nunatak.text.tokenizer.pieces import sentencepiece_tokenizer
 from support.byte_models import FILES, train
 
 

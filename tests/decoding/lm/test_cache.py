@@ -10,7 +10,9 @@ import pytest
 from nunatak.decoding.lm import model
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 TEXTS = ["AB BA CAB", "BA BA", "CAB AB A", "你 好"]
 CHARACTERS = CharTokenizer.train(TEXTS)

@@ -5,7 +5,8 @@ from nunatak.decoding.ctc.prefix_beam import BeamSearch
 from nunatak.decoding.lm import hotwords
 from nunatak.decoding.lm.hotwords import Hotwords, read_hotwords
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 TEXT = "NEW YORK CITY O'HARE YORKER"
 LETTERS = CharTokenizer.train([TEXT])

@@ -10,7 +10,8 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.decoding.lm.units import match_units
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 TEXT = "THE QUICK BROWN FOX JUMPS OVER THE LAZY DOG'S BOX"
 LETTERS = CharTokenizer.train([TEXT])

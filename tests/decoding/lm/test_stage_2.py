@@ -19,7 +19,8 @@ from nunatak.decoding.lm.text import read_lm_text
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.files import read_records
-from nunatak.text.tokenizer import CharTokenizer, SentencePieceTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 
 
 def stage_2(work, *flags):

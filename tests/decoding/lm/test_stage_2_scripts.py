@@ -11,7 +11,9 @@ from nunatak.decoding.lm.arpa import read_arpa
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.files import Stamp, content_hash, digest
 from nunatak.text.sample import Transcripts
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, CharTokenizer, load_tokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 
 def stage_2(work, texts, **flags):

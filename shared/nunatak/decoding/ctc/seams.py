@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from nunatak.text.byte_pieces import starts_inside_character
 from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer.byte_pieces import starts_inside_character
 from nunatak.text.words import continues_word, has_unspaced
 
 

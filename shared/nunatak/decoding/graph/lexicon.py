@@ -12,7 +12,8 @@ from nunatak.decoding.graph.fst import Fst
 from nunatak.decoding.lm.arpa import Arpa
 from nunatak.decoding.lm.units import match_units
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, CharTokenizer, Tokenizer
+from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.words import has_unspaced, is_script_break, split_words
 
 _Spelling = tuple[int, ...]

@@ -125,8 +125,7 @@ def export_model(
     names = ["tokens.txt", *(["model.safetensors"] if "safetensors" in formats else [])]
     refuse_foreign((folder / name for name in names), _FIX, by="export")
     task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe, averaged=averaged)
-    table = "".join(f"{symbol} {i}\n" for i, symbol in enumerate(task.tokenizer.symbols))
-    files = {"tokens.txt": table.encode()}
+    files = {"tokens.txt": task.tokenizer.table().encode()}
     if "onnx" in formats:
         chunks = _live_chunks(task, checkpoint, chunk_limits)
         files |= _onnx_files(task, checkpoint, folder, chunks, int8)

@@ -22,7 +22,6 @@ from nunatak.reporting.media import Sound
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.loading import load_task
 from nunatak.tasks.tts.task import TtsTask
-from nunatak.text.tokenizer import UNKNOWN_ID
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ class Voice:
             raise UserError(f"{place}: the text is empty, or has no word. Give words to speak.")
         if unknown := tokenizer.unknown_phonemes(text):
             self._meet_unknown(f"{place}: unknown phonemes, never seen in training", unknown)
-        tokens = [token for token in tokenizer.encode(text) if token != UNKNOWN_ID]
+        tokens = [token for token in tokenizer.encode(text) if token != tokenizer.unk_id]
         longest = self.task.text.most_tokens
         limit = self._config.max_tokens or min(int(LONG_TEXT_FACTOR * longest), MOST_TOKENS)
         if len(tokens) > limit:

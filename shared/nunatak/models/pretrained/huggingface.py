@@ -24,7 +24,7 @@ from nunatak.models.pretrained.huggingface_vocabulary import Vocabulary
 from nunatak.models.pretrained.whisper import whisper_state
 from nunatak.runtime.checkpoints.file import save_checkpoint
 from nunatak.runtime.checkpoints.migrate import split_weight_name
-from nunatak.text.tokenizer import CharTokenizer
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -29,7 +29,8 @@ from nunatak.tasks.asr.transducer_loss import TransducerLoss
 from nunatak.tasks.base import Evaluation, Task
 from nunatak.tasks.config import LossConfig
 from nunatak.text.scoring import Metric, count_errors, scoring_units
-from nunatak.text.tokenizer import BLANK_ID, Tokenizer, tokenizer_from_state
+from nunatak.text.tokenizer import BLANK_ID, Tokenizer
+from nunatak.text.tokenizer.loading import tokenizer_from_state
 
 _CAUSAL_JOIN_SECONDS = 3.0
 

@@ -17,8 +17,8 @@ from nunatak.models.tts.transformer import TransformerTts
 from nunatak.reporting.media import Picture, Sound
 from nunatak.tasks.base import Task
 from nunatak.tasks.config import TtsLossConfig
+from nunatak.text.tokenizer.tts import SpokenTokenizer
 from nunatak.text.tts_rules import TEXT_RULES
-from nunatak.text.tts_tokenizer import SpokenTokenizer
 
 # Without a stop, a sentence may run to this many times its expected length, and these seconds.
 CAP_FACTOR, CAP_EXTRA_SECONDS = 2, 1

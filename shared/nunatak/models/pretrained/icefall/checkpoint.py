@@ -18,7 +18,7 @@ from nunatak.models.pretrained.icefall.conformer import import_conformer
 from nunatak.models.pretrained.icefall.zipformer import import_zipformer, is_zipformer
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.text.scoring import Metric
-from nunatak.text.tokenizer import load_tokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 # icefall stores its flags and its environment beside the weights.
 _HARMLESS: list[Any] = [(pathlib.PosixPath, "pathlib.PosixPath"), torch.torch_version.TorchVersion]

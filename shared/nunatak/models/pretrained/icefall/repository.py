@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nunatak.errors import UserError, describe
 from nunatak.models.pretrained.huggingface import hub_name
-from nunatak.text.tokenizer import BYTE_MODEL_NAME, MODEL_NAME
+from nunatak.text.tokenizer.pieces import BYTE_MODEL_NAME, MODEL_NAME
 
 _TOKEN_FILES = (MODEL_NAME, BYTE_MODEL_NAME, "tokens.txt")
 

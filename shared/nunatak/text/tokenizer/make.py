@@ -11,27 +11,23 @@ from typing import Any
 
 from nunatak.errors import UserError, describe
 from nunatak.files import read_lines
-from nunatak.text.foreign_vocabulary import ForeignVocabulary, open_vocabulary
-from nunatak.text.tokenizer import (
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
+from nunatak.text.tokenizer.characters import ByteTokenizer, CharTokenizer
+from nunatak.text.tokenizer.foreign_vocabulary import ForeignVocabulary, open_vocabulary
+from nunatak.text.tokenizer.loading import read_symbols
+from nunatak.text.tokenizer.mapped import MappedTokenizer
+from nunatak.text.tokenizer.pieces import (
     BYTE_MODEL_NAME,
-    SPECIAL_SYMBOLS,
-    UNKNOWN_ID,
-    WORD_START,
-    ByteTokenizer,
-    CharTokenizer,
-    MappedTokenizer,
     PieceModel,
     SentencePieceTokenizer,
-    Tokenizer,
-    read_symbols,
     sentencepiece_tokenizer,
 )
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 64 * 2**20
-MAX_SAMPLE_TEXTS = 50_000  # This keeps start-up short on a corpus of millions.
-MIN_COVERAGE = 0.8  # A tokenizer that writes less of the text than this is for another language.
+MAX_SAMPLE_TEXTS = 50_000  # Keeps start-up short on a large corpus.
+MIN_COVERAGE = 0.8  # A tokenizer that covers less of the text is for another language.
 _NATIVE_COVERAGE = 0.99
 _SAMPLE_WORDS = 2000
 _FORMATS = "Give a SentencePiece model, a tokens.txt or a Hugging Face tokenizer.json."
@@ -89,9 +85,9 @@ def named_tokenizer(name: str, text: TrainingText, piece_model: PieceModel = "bp
 
 
 def smaller_tokenizers(final: Tokenizer, levels: int, text: TrainingText) -> list[Tokenizer]:
-    """Make a tokenizer for each inner layer: characters, then ever larger BPE up to `final`.
+    """Make a tokenizer for each HC-CTC level: characters, then ever larger BPE up to `final`.
 
-    The sizes rise by equal factors. Where `final` is characters already, UTF-8 bytes take the
+    The sizes grow geometrically. Where `final` is characters already, UTF-8 bytes take the
     place of the characters, if they are fewer.
     """
     first: Tokenizer = text.char_tokenizer()
@@ -111,7 +107,7 @@ def smaller_tokenizers(final: Tokenizer, levels: int, text: TrainingText) -> lis
 
 
 def read_tokenizer(path: Path, text: TrainingText) -> Tokenizer:
-    """Read a user's file. Its ids are kept if they are like ours and it suits the text."""
+    """Read a user's file. Its ids are kept if it has our special ids and covers the text."""
     try:
         source = _read_source(path)
         vocabulary = open_vocabulary(source)
@@ -125,7 +121,7 @@ def read_tokenizer(path: Path, text: TrainingText) -> Tokenizer:
     if is_native and source["format"] == "sentencepiece":
         model = bytes.fromhex(source["content"])
         own = sentencepiece_tokenizer(model, is_byte_level=path.name == BYTE_MODEL_NAME)
-        if _writes(own, text):
+        if _covers(own, text):
             return own
     is_characters = source["format"] == "table" and all(len(piece or "") == 1 for piece in rest)
     if is_native and is_characters and text.coverage(rest) >= _NATIVE_COVERAGE:
@@ -133,13 +129,13 @@ def read_tokenizer(path: Path, text: TrainingText) -> Tokenizer:
     return _map(path, source, vocabulary, text)
 
 
-def _writes(tokenizer: Tokenizer, text: TrainingText) -> bool:
-    """Bytes write any character but ASCII's, which would show that the letter case is wrong."""
-    known = tokenizer.symbols[len(SPECIAL_SYMBOLS) :]
+def _covers(tokenizer: Tokenizer, text: TrainingText) -> bool:
+    """Byte fallback counts only outside ASCII: an ASCII byte means the wrong letter case."""
+    known = tokenizer.text_symbols
     if tokenizer.splits_characters:
         known = [symbol for symbol in known if not symbol.startswith("<0x")]
         wide = (c for c in text.characters if not c.isascii())
-        known += [c for c in wide if UNKNOWN_ID not in tokenizer.encode(c)]
+        known += [c for c in wide if tokenizer.unk_id not in tokenizer.encode(c)]
     return text.coverage(known) >= _NATIVE_COVERAGE
 
 
@@ -172,7 +168,7 @@ def _read_source(path: Path) -> dict[str, Any]:
 def _map(
     path: Path, source: dict[str, Any], vocabulary: ForeignVocabulary, text: TrainingText
 ) -> MappedTokenizer:
-    """Choose the letter case in which the pieces write the text best, and add what they lack."""
+    """Choose the letter case in which the pieces cover the text best, and add what they lack."""
     words = list(islice(dict.fromkeys(" ".join(text.sample).split()), _SAMPLE_WORDS))
     letters = text.characters.copy()
     del letters[WORD_START]

@@ -1,4 +1,4 @@
-"""Other libraries' vocabularies: how their pieces read, and how they split a word."""
+"""Other libraries' vocabularies: the text of their pieces, and their word splitting."""
 
 import json
 import re
@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import sentencepiece
 
 from nunatak.errors import UserError
-
-WORD_START = "▁"
+from nunatak.text.tokenizer import WORD_START
 
 
 class ForeignVocabulary(NamedTuple):
@@ -18,7 +17,7 @@ class ForeignVocabulary(NamedTuple):
     # By the library's own ids: the text of each piece, with WORD_START for the space before a
     # word. None for a piece that is no text, such as half a character.
     pieces: Sequence[str | None]
-    split: Callable[[str], list[int]] | None  # It gives a word's ids. A plain table has none.
+    split: Callable[[str], list[int]] | None  # A word's ids. A plain table has none.
 
 
 def open_vocabulary(source: dict[str, Any]) -> ForeignVocabulary:

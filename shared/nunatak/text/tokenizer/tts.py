@@ -1,4 +1,4 @@
-"""The input of a synthesis model: the characters of normalised text, or its phonemes."""
+"""The TTS tokenizer: the characters of normalised text, or its phonemes."""
 
 import functools
 import json
@@ -11,7 +11,9 @@ from typing import Any
 from nunatak.audio.espeak import Synthesizer
 from nunatak.errors import UserError, describe
 from nunatak.files import json_line, write_text
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, CharTokenizer, load_tokenizer
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START
+from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer.loading import load_tokenizer
 
 PHONEMES_NAME = "phonemes.json"
 _PAUSES = re.compile(r"""((?:[,.;:!?"()¿¡]|\B-+\B|-{2,})+)""")  # eSpeak would drop these.
@@ -33,7 +35,7 @@ def phonemize(text: str, voice: str) -> str:
 
 
 class SpokenTokenizer(CharTokenizer):
-    """Gives a synthesis model its input: characters, or phonemes if there is an eSpeak `voice`.
+    """The input of a TTS model: characters, or phonemes if there is an eSpeak `voice`.
 
     With a voice, `characters` are those that a text may hold.
     """

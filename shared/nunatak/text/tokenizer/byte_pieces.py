@@ -9,9 +9,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from nunatak.text.foreign_vocabulary import WORD_START
+from nunatak.text.tokenizer import WORD_START
 
-_TANGUT = 0x17000  # A byte over 127 is written as the letter so far after this one.
+_TANGUT = 0x17000  # A byte over 127 is written as this code point plus the byte.
 _TO_LETTER = {byte: _TANGUT + byte for byte in range(0x80, 0x100)}
 _BYTE_LETTERS = re.compile(f"([{chr(_TANGUT + 0x80)}-{chr(_TANGUT + 0xFF)}]+)")
 _CONTINUATIONS = range(_TANGUT + 0x80, _TANGUT + 0xC0)
