@@ -1,7 +1,7 @@
 """Errors that a user can fix, and how a command reports them."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: the run stopped on request, and can be resumed.
@@ -19,8 +19,14 @@ def describe(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
+def first_few(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
+    """A list shortened for a message, such as `a, b, c and 9 more`."""
+    shown = separator.join(map(str, items[:limit]))
+    return f"{shown} and {len(items) - limit} more" if len(items) > limit else shown
+
+
 def user_message(error: BaseException) -> str | None:
-    """What to tell the user, or None for a fault in the program, which keeps its traceback."""
+    """The message for the user, or None for a bug, which keeps its traceback."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and (error.errno or error.filename):

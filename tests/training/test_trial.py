@@ -29,7 +29,7 @@ from pathlib import Path
 from nunatak.models.encoders import conformer
 from nunatak.training.speed import choice
 
-choice.LEAST_GAIN = 0
+choice.MIN_GAIN = 0
 kernel = conformer.depthwise_convolution
 fault = Path(__file__).with_name("fault-" + os.environ["RANK"])
 

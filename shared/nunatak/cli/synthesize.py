@@ -8,7 +8,6 @@ from nunatak.config import Parser, Settings, option
 from nunatak.errors import UserError
 from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal
-from nunatak.recipe.scripts import synthesize_main as synthesize_main  # Released recipes import it.
 from nunatak.recipe.tts_flags import check_synthesis_flags
 from nunatak.runtime.startup import heavy_imports
 

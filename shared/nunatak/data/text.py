@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nunatak.files import read_lines
-from nunatak.text.scoring import Metric as Metric
 
 
 class TranscriptLine(NamedTuple):
@@ -14,11 +13,8 @@ class TranscriptLine(NamedTuple):
     source: str  # file:line
 
 
-Transcript = TranscriptLine  # Its name in the first release.
-
-
 def read_transcripts(path: Path) -> Iterator[TranscriptLine]:
-    """The lines `ID TEXT` of a file, with any white space between the words."""
+    """Read Kaldi-style `ID TEXT` lines, with any white space between the words."""
     for number, line in read_lines(path):
         if words := line.split():
             yield TranscriptLine(words[0], " ".join(words[1:]), f"{path}:{number}")

@@ -37,29 +37,29 @@ from nunatak.training.speed.verdicts import Verdicts, describe_setup
 
 logger = logging.getLogger(__name__)
 
-MOST_BATCH_SECONDS = 200  # The trial's batch is no larger, since it must also fit in fp32.
-# Each kind of layer compiles in about 40 s, and that saves about a quarter of a step. So a run must
-# last this long for each kind, or it loses by compiling.
+MAX_BATCH_SECONDS = 200  # cap on the trial's batch size, which must also fit in fp32
+# Break-even run time per layer type: compiling one takes about 40 s, and saves about a quarter of
+# each step.
 RUN_SECONDS_PER_VARIANT = 150
-LEAST_GAIN = 0.95  # Timings vary, so only a path that is clearly slower counts as slower.
+MIN_GAIN = 0.95  # Timings are noisy, so only a clearly slower path is dropped.
 
 
 def loss_kernels(task: Task) -> list[str]:
-    """The kernels that the task itself offers. A graph needs them, as they read nothing back."""
+    """The task's loss kernels. CUDA graphs need them, since they avoid host syncs."""
     return sorted(getattr(task, "kernels", ()))
 
 
 def all_paths(task: Task) -> list[str]:
     """The task's fast paths, in the order in which they are tried, each on top of the last.
 
-    The model's kernels come after the graph, because without it the launches hide their speed.
+    The model's kernels come after the graph, since launch overhead would hide their gain.
     """
     of_model = sorted(kernels.offered(task) - set(loss_kernels(task)))
     return [*loss_kernels(task), GRAPHS, OVERLAP, *of_model, COMPILE]
 
 
 def obstacle(path: str, task: Task, device: torch.device, sampler: str = "plan") -> str:
-    """Say why a path cannot even be tried here, or return an empty text."""
+    """Why a path does not apply to this task and device, or ""."""
     if path == GRAPHS and sampler != "plan":
         return "a graph needs the few batch shapes of --sampler plan"
     if path in (GRAPHS, OVERLAP) and device.type != "cuda":
@@ -72,19 +72,19 @@ def obstacle(path: str, task: Task, device: torch.device, sampler: str = "plan")
 
 
 def toolchain_fault(path: str, task: Task, device: torch.device) -> str:
-    """Say what must be installed first, if the path runs Triton's code on this device."""
+    """The build tools that are missing for this path's Triton code, or ""."""
     needs_triton = bool(loss_kernels(task)) if path == GRAPHS else path != OVERLAP
     return missing_build_tools() if needs_triton and device.type == "cuda" else ""
 
 
 def _trial_frames(data: TrainData) -> int:
-    return min(data.max_frames, round(MOST_BATCH_SECONDS * data.frames_per_second))
+    return min(data.max_frames, round(MAX_BATCH_SECONDS * data.frames_per_second))
 
 
 def is_slower(path: str, verdict: Verdict, task: Task) -> bool:
     """Whether a path loses time. Those that a graph needs, or that cost nothing, always stay."""
     paths = all_paths(task)
-    return paths.index(path) > paths.index(OVERLAP) and verdict.gain < LEAST_GAIN
+    return paths.index(path) > paths.index(OVERLAP) and verdict.gain < MIN_GAIN
 
 
 def _make_trial(
@@ -93,7 +93,7 @@ def _make_trial(
     speed: SpeedConfig,
     group: Group,
 ) -> Trial:
-    """This runs in the trial's process, which builds the recipe's task and data for itself."""
+    """Rebuild the recipe's task and data in the trial's process."""
     if rebuild is None:
         raise RuntimeError("this trainer was not built through train_main")
     trainer = rebuild(group)

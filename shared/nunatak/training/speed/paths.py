@@ -1,4 +1,4 @@
-"""The names of the fast paths, and the record of those that a run takes."""
+"""The names of the fast paths, and the set that a run enables."""
 
 import logging
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def option_of(path: str) -> str:
 
 
 def title(path: str) -> str:
-    """How messages name a path."""
+    """The path's name in messages."""
     return f"the {path} kernel" if option_of(path) == "kernels" else flag(path)
 
 
@@ -36,9 +36,9 @@ class PathFailed(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class FastPaths:
-    """The paths that one rank takes.
+    """The fast paths enabled on one rank.
 
-    A failure of a path in `required` ends the run. Each maps to the option that requires it.
+    A failure of a path in `required` is fatal. Each maps to the option that requires it.
     """
 
     taken: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class FastPaths:
     compile_cache: Path | None = None
 
     def drop(self, path: str, reason: str) -> None:
-        """Report that a path has failed."""
+        """Warn that a path has failed, or raise if it is required."""
         if path in self.required:
             raise PathFailed(path, reason, self.required[path])
         logger.warning("Training without %s: %s.", title(path), reason)

@@ -20,31 +20,32 @@ from nunatak.training.speed.paths import OVERLAP, FastPaths, option_of
 from nunatak.training.speed.randomness import Randomness
 from nunatak.training.stepper import Stepper, seed_device
 
-# A fast path may lie this many times further from the fp32 result than the plain step does.
+# Tolerance against the fp32 result, as a multiple of the plain step's rounding error.
 NOISE_FACTOR = 4
-# Beyond that, a loss or a gradient may be off by this share of its own size.
-OWN_SHARE = 0.01
-# A gradient that is nearly zero has no size to go by. It may also be off by these shares of the
-# whole gradient's rounding error, and of the whole gradient.
-WHOLE_NOISE_SHARE, WHOLE_SHARE = 0.1, 1e-4
-# The rounding error of fewer values is too much a matter of chance, so such tensors are pooled.
-FEWEST_VALUES = 64
-_TIMED_BATCHES_ON_GPU = 5  # Several run back to back, so that one's copy can overlap the last.
+# Extra tolerance, as a fraction of the loss or of the gradient's norm.
+RELATIVE_TOLERANCE = 0.01
+# Absolute tolerance for near-zero gradients, as fractions of the total gradient's rounding error
+# and of its norm.
+TOTAL_NOISE_FRACTION, TOTAL_NORM_FRACTION = 0.1, 1e-4
+# Smaller tensors are pooled, since their rounding error is too noisy an estimate.
+MIN_NUMEL = 64
+_TIMED_BATCHES_ON_GPU = 5  # back to back, so that a copy can overlap the previous batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What the trial found of one path, taken on top of those that passed before it."""
+    """The result for one fast path, enabled on top of those that passed before it."""
 
-    fault: str = ""  # This is empty if the path works and agrees with the plain step.
-    may_pass_later: bool = False  # An error or a crash may lie with the machine, so it is not kept.
-    speed: float = 0.0  # This is in seconds of audio for each second, without the optimiser.
-    gain: float = 1.0  # This is the speed over that of the same step without this path.
+    fault: str = ""  # empty if the path runs and agrees with the plain step
+    # An error or a crash may be the machine's fault, so it is not cached.
+    is_transient: bool = False
+    speed: float = 0.0  # throughput in seconds of audio per second, without the optimiser
+    gain: float = 1.0  # speed-up over the same step without this path
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Outcome:
-    """One batch's losses and gradients on the host, under the words that name them in a message."""
+    """One batch's losses and gradients on the host, keyed by their names in messages."""
 
     losses: dict[str, Tensor]
     gradients: dict[str, Tensor]
@@ -58,10 +59,10 @@ def _distance(values: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str,
 
 
 def _disagreement(fast: _Outcome, plain: _Outcome, exact: _Outcome) -> str:
-    """Say which loss or gradient of `fast` rounding cannot explain, or return an empty text."""
-    whole_noise = torch.tensor([*_distance(plain.gradients, exact.gradients).values()]).norm()
-    whole = torch.nn.utils.get_total_norm(list(exact.gradients.values()))
-    floor = float(WHOLE_NOISE_SHARE * whole_noise + WHOLE_SHARE * whole)
+    """Name the loss or gradient of `fast` whose error exceeds rounding, or return ""."""
+    total_noise = torch.tensor([*_distance(plain.gradients, exact.gradients).values()]).norm()
+    total_norm = torch.nn.utils.get_total_norm(list(exact.gradients.values()))
+    floor = float(TOTAL_NOISE_FRACTION * total_noise + TOTAL_NORM_FRACTION * total_norm)
     for got, usual, wanted, slack in (
         (fast.losses, plain.losses, exact.losses, 0.0),
         (fast.gradients, plain.gradients, exact.gradients, floor),
@@ -71,7 +72,7 @@ def _disagreement(fast: _Outcome, plain: _Outcome, exact: _Outcome) -> str:
             size = float(wanted[name].norm())
             if not got[name].isfinite().all():
                 return f"{name} is not finite"
-            if error > NOISE_FACTOR * noise[name] + OWN_SHARE * size + slack:
+            if error > NOISE_FACTOR * noise[name] + RELATIVE_TOLERANCE * size + slack:
                 return f"{name} differs from the plain step's by {error / max(size, 1e-30):.1%}"
     return ""
 
@@ -92,7 +93,7 @@ class Trial:
         self._batch = batch.pin_memory() if group.device.type == "cuda" else batch
         self._precision, self._compile_cache = precision, compile_cache
         self._speeds: dict[tuple[str, ...], float] = {}
-        self._loss_scale = FIRST_SCALE  # This applies only in fp16.
+        self._loss_scale = FIRST_SCALE  # fp16 only
         self._no_randomness = Randomness(group.device, is_on=False)
         self._exact = self._run((), PrecisionConfig(precision="fp32"))[0]
         self._plain, stepper = self._run((), precision)
@@ -101,15 +102,16 @@ class Trial:
             self._plain = self._outcome(stepper, ())
         if not self._plain.is_finite():
             raise ArithmeticError("the plain step's loss or gradient is not finite")
-        self._loss_scale /= 2  # A path that rounds otherwise must not overflow.
+        self._loss_scale /= 2  # headroom for a path that rounds differently
 
     def judge(self, paths: tuple[str, ...]) -> Verdict:
         """Judge the last of `paths`, with the others on. With no path, time the plain step."""
-        if paths and paths[:-1] not in self._speeds:  # An earlier process has judged those.
+        # Their verdict was cached, or came from a dead child.
+        if paths and paths[:-1] not in self._speeds:
             self._speeds[paths[:-1]] = self._speed(self._run(paths[:-1])[1], paths[:-1])
         outcome, stepper = self._run(paths)
         if fault := _disagreement(outcome, self._plain, self._exact):
-            return Verdict(fault=fault)
+            return Verdict(fault=fault, is_transient=not paths)
         speed = self._speeds[paths] = self._speed(stepper, paths)
         return Verdict(speed=speed, gain=speed / self._speeds[paths[:-1]])
 
@@ -121,7 +123,7 @@ class Trial:
         return self._outcome(stepper, paths), stepper
 
     def _start(self, task: Task, paths: Sequence[str], precision: PrecisionConfig) -> Stepper:
-        gc.collect()  # The last stepper's graphs hold memory until then.
+        gc.collect()  # frees the previous stepper's CUDA graphs
         torch.compiler.reset()
         stepper = Stepper(
             task,
@@ -145,7 +147,7 @@ class Trial:
             token_lengths=batch.token_lengths // 2,
         )
         stepper.speed_up([example])
-        # Running statistics must not remember the example, which the plain step never sees.
+        # Reset the running statistics, since the plain step never sees the capture batch.
         for buffer, original in zip(task.buffers(), self._task.buffers(), strict=True):
             buffer.copy_(original)
         return stepper
@@ -159,13 +161,13 @@ class Trial:
         if stepper.loss_scale:
             stepper.loss_scale.value.fill_(scale)
         stepper.zero_gradients()
-        seed_device(self._group.device, 0)  # This serves any draw that the switch does not know.
+        seed_device(self._group.device, 0)  # for random ops that `Randomness` does not cover
         with self._no_randomness:
             losses = self._backward(stepper, torch.cuda.Stream() if OVERLAP in paths else None)
         gradients, small = {}, []
         for name, parameter in task.named_parameters():
             values = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            if values.numel() < FEWEST_VALUES:
+            if values.numel() < MIN_NUMEL:
                 small.append(values.flatten().cpu() / scale)
             else:
                 gradients[f"the gradient of {name}"] = values.cpu() / scale

@@ -1,4 +1,4 @@
-"""The process in which the trial runs, so that no crash of a fast path can reach the run."""
+"""Runs the trial in a subprocess, so that a crashing fast path cannot take training down."""
 
 import faulthandler
 import logging
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
@@ -27,13 +28,13 @@ from nunatak.training.speed.trial import Trial, Verdict
 
 logger = logging.getLogger(__name__)
 
-MOST_SECONDS = 900  # A trial that shows no progress for so long counts as hung.
-NOTICE_SECONDS = 60  # The log says this often that the trial is still at work.
-_GPU_IS_TAKEN = "busy or unavailable"  # CUDA says so to a second process in exclusive-process mode.
+TIMEOUT_SECONDS = 900  # without progress, after which the trial counts as hung
+NOTICE_SECONDS = 60  # interval of the "still running" log line
+_GPU_IS_TAKEN = "busy or unavailable"  # CUDA's error in exclusive-process mode
 
 
-class StopRequested(Exception):
-    """A signal has asked the run to stop, so it must not wait for the trial."""
+class StopRequested(BaseException):
+    """A stop signal arrived during the trial. Like KeyboardInterrupt, it is no path's fault."""
 
 
 class _SendProgress(logging.Handler):
@@ -47,13 +48,13 @@ class _SendProgress(logging.Handler):
 
 def _verdict_on(error: Exception) -> Verdict:
     fault = error.reason if isinstance(error, PathFailed) else describe(error)
-    return Verdict(fault=fault, may_pass_later=True)
+    return Verdict(fault=fault, is_transient=True)
 
 
 def _serve(
     pipe: Connection, parent_id: int, device: torch.device, files: Sequence[Path], log: Path
 ) -> None:
-    """Build the trial, and judge each set of paths that arrives, until one of them raises."""
+    """Child process: build the trial, then judge each request until one raises."""
     die_with_parent(parent_id)
     with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -77,10 +78,10 @@ def _serve(
 
 
 class TrialProcess:
-    """Judges paths in a child process, which is started when needed, and anew after any fault.
+    """Runs the trial in a child process, started on demand and restarted after any fault.
 
-    A fault may have spoiled the child's CUDA context, and only a new process gets a new one.
-    The child imports the user's `files`, calls `make_trial`, and writes its output to `log`.
+    A fault may corrupt the CUDA context, and only a new process gets a fresh one. The child
+    imports the user's `files`, calls `make_trial`, and writes its output to `log`.
     """
 
     def __init__(
@@ -91,83 +92,67 @@ class TrialProcess:
         files: Sequence[Path] = (),
     ) -> None:
         self._make_trial, self._group, self._log, self._files = make_trial, group, log, files
-        self._child: multiprocessing.process.BaseProcess | None = None
-        self._here: Trial | None = None  # This serves if the GPU admits no second process.
+        self._child: BaseProcess | None = None
+        self._in_process: Trial | None = None  # for a GPU that admits no second process
 
     def judge(self, paths: tuple[str, ...]) -> Verdict:
-        """Judge the last of `paths`, with the others on. With no path, time the plain step."""
-        if self._child is None and self._here is None:
-            plain = self._start()
-            if _GPU_IS_TAKEN in plain.fault:
-                logger.info("The GPU is in exclusive-process mode, so the trial runs in this one.")
-                return self._judge_here(paths)
-            if plain.fault:
-                return Verdict(fault=plain.fault, may_pass_later=True)
-            if not paths:
-                return plain
-        return self._judge_here(paths) if self._here else self._ask(paths)
-
-    def _judge_here(self, paths: tuple[str, ...]) -> Verdict:
+        """`Trial.judge`, with any error, crash or hang turned into a verdict."""
         try:
-            self._here = self._here or self._make_trial(Group(Placement(), self._group.device))
-            return self._here.judge(paths)
+            if self._in_process is None:
+                verdict = self._ask(self._child or self._start(), paths)
+                if verdict.fault:
+                    self.close()
+                if _GPU_IS_TAKEN not in verdict.fault:
+                    return verdict
+                logger.info("The GPU is in exclusive-process mode, so the trial runs in this one.")
+                self._in_process = self._make_trial(Group(Placement(), self._group.device))
+            return self._in_process.judge(paths)
         except Exception as error:
             return _verdict_on(error)
 
-    def _start(self) -> Verdict:
-        try:
-            recipe = pickle.dumps(self._make_trial)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            return Verdict(fault=f"the recipe cannot be sent to a new process ({describe(error)})")
+    def _start(self) -> BaseProcess:
+        recipe = pickle.dumps(self._make_trial)  # The child unpickles it after importing `files`.
         context = multiprocessing.get_context("spawn")
         self._pipe, other_end = context.Pipe()
         arguments = (other_end, os.getpid(), self._group.device, self._files, self._log)
         resource_tracker.ensure_running()  # Starting it would unblock the signals held below.
-        with stop_signals_held():  # A stop is for the run to answer, so the child ignores it.
+        with stop_signals_held():  # The parent handles stop signals, so the child blocks them.
             self._child = context.Process(target=_serve, args=arguments)
             self._child.start()
         other_end.close()
-        with suppress(OSError):  # If the child has died already, `_ask` finds that out.
+        with suppress(OSError):  # `_ask` notices a child that is already dead.
             self._pipe.send_bytes(recipe)
-        return self._ask(())
+        return self._child
 
-    def _ask(self, paths: tuple[str, ...]) -> Verdict:
-        assert self._child is not None
-        try:
-            with suppress(OSError):  # A child that has failed may have left its verdict.
-                self._pipe.send(paths)
-            verdict = self._wait()
-        except (EOFError, OSError):
-            self._child.join()
-            status = self._child.exitcode or 0
-            end = signal.Signals(-status).name if status < 0 else f"status {status}"
-            fault = f"it crashed the trial with {end} (see {self._log})"
-            verdict = Verdict(fault=fault, may_pass_later=True)
-        if verdict.fault:
-            self.close()
-        return verdict
-
-    def _wait(self) -> Verdict:
+    def _ask(self, child: BaseProcess, paths: tuple[str, ...]) -> Verdict:
+        with suppress(OSError):  # A child that has failed may have left its verdict in the pipe.
+            self._pipe.send(paths)
         started = noticed = progressed = time.monotonic()
-        while True:
-            if self._pipe.poll(0.2):
-                if isinstance(answer := self._pipe.recv(), Verdict):
-                    return answer
-                logger.info("%s", answer)
-                noticed = progressed = time.monotonic()
-            if self._group.stop_requested:
-                raise StopRequested
-            if self._child and not self._child.is_alive() and not self._pipe.poll():
-                raise EOFError  # A process that the child started may keep the pipe open.
-            if (now := time.monotonic()) > progressed + MOST_SECONDS:
-                return Verdict(fault=f"it hung for {MOST_SECONDS} s", may_pass_later=True)
-            if now > noticed + NOTICE_SECONDS:
-                logger.info("The trial is still at work, after %.0f s.", now - started)
-                noticed = now
+        with suppress(EOFError, OSError):
+            # A crash gives no EOF while a process that the child started holds the pipe open.
+            while child.is_alive() or self._pipe.poll():
+                if self._pipe.poll(0.2):
+                    if isinstance(answer := self._pipe.recv(), Verdict):
+                        return answer
+                    logger.info("%s", answer)
+                    noticed = progressed = time.monotonic()
+                if self._group.stop_requested:
+                    raise StopRequested
+                if (now := time.monotonic()) > progressed + TIMEOUT_SECONDS:
+                    return Verdict(fault=f"it hung for {TIMEOUT_SECONDS} s", is_transient=True)
+                if now > noticed + NOTICE_SECONDS:
+                    logger.info("The trial is still running, after %.0f s.", now - started)
+                    noticed = now
+        child.join()
+        status = child.exitcode or 0
+        end = signal.Signals(-status).name if status < 0 else f"status {status}"
+        return Verdict(
+            fault=f"it crashed the trial with {end} (see {self._log})", is_transient=True
+        )
 
     def close(self) -> None:
-        """End the child, which frees its memory on the GPU."""
-        self._here = None
+        """Kill the child, which frees its GPU memory."""
+        self._in_process = None
         if self._child is not None:
             self._child.kill()
             self._child.join()

@@ -1,4 +1,4 @@
-"""The trial's verdicts, remembered for a device, a build of torch, a model and a batch size."""
+"""The cache of the trial's verdicts, keyed by device, torch build, model and batch size."""
 
 import importlib.metadata
 import inspect
@@ -19,7 +19,7 @@ from nunatak.training.speed.trial_process import TrialProcess
 
 
 def describe_setup(device: torch.device) -> str:
-    """The device and the builds that a verdict holds for, in one line."""
+    """The device and the torch, CUDA, cuDNN and Triton versions, in one line."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     parts = [f"{device.type} ({name})", f"torch {torch.__version__}"]
     if device.type == "cuda":
@@ -30,7 +30,7 @@ def describe_setup(device: torch.device) -> str:
 
 
 def _code_hashes(task: Task) -> list[str]:
-    """The hashes of the files behind the model and the fast paths, so that an edit is tried too."""
+    """Hashes of the model's and the fast paths' source files, so an edit invalidates the cache."""
     files = {*Path(kernels.__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.py")}
     for kind in {base for module in task.modules() for base in type(module).__mro__}:
         with suppress(TypeError, OSError):  # Built-in classes and those of a notebook have no file.
@@ -39,10 +39,10 @@ def _code_hashes(task: Task) -> list[str]:
 
 
 class Verdicts:
-    """Gives the remembered verdict on a set of paths, or else has the trial reach one."""
+    """Returns the cached verdict for a set of paths, and runs the trial on a miss."""
 
     def __init__(self, trial: TrialProcess, task: Task, setup: str, code_folder: Path) -> None:
-        """`setup` names all else that a verdict depends on."""
+        """`setup` is the rest of the cache key."""
         parameters = [(name, p.shape, p.requires_grad) for name, p in task.named_parameters()]
         model = (str(task), parameters, list(task.loss_weights), _code_hashes(task))
         self._trial, self._key, self._code_folder = trial, digest(setup, model), code_folder
@@ -57,7 +57,7 @@ class Verdicts:
             if verdict.speed or (verdict.fault and not retries_fault):
                 return verdict
         verdict = self._trial.judge(paths)
-        if not verdict.may_pass_later:
+        if not verdict.is_transient:
             with suppress(OSError):  # Without a cache, the trial merely runs again next time.
                 write_text(file, json_line(asdict(verdict)))
         return verdict
