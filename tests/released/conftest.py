@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import tarfile
@@ -8,14 +9,15 @@ import torch
 import yaml
 
 from helpers import ROOT
-from released.make_fixtures import ARCHIVE
+from nunatak.prepare.records import write_manifest
+from released.make_fixtures import ARCHIVES
 from released.measures import OWN_MODEL
 
 
 @pytest.fixture(scope="session")
 def unpacked(build_once):
     def unpack(folder):
-        with tarfile.open(ARCHIVE) as archive:
+        with tarfile.open(ARCHIVES[1]) as archive:
             archive.extractall(folder, filter="data")
 
     return build_once("released", unpack)
@@ -52,7 +54,7 @@ def stored(unpacked, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def expected(unpacked):
-    """What the release computed; `record.py` shows how."""
+    """What the release computed; `record_format_1.py` shows how."""
     return json.loads((unpacked / "expected.json").read_text())
 
 
@@ -65,3 +67,43 @@ def expected_outputs(unpacked):
             label, name = key.split(":")
             outputs.setdefault(label, {})[name] = array
     return outputs
+
+
+@pytest.fixture(scope="session")
+def unpacked_2(build_once):
+    def unpack(folder):
+        with tarfile.open(ARCHIVES[2]) as archive:
+            archive.extractall(folder, filter="data")
+
+    return build_once("released-2", unpack)
+
+
+@pytest.fixture(scope="session")
+def expected_2(unpacked_2):
+    """What the release of format 2 computed; `record_format_2.py` shows how."""
+    return json.loads((unpacked_2 / "expected.json").read_text())
+
+
+def relocate(folder, old):
+    """Replace the folder `old` in the stored paths, as if the files had been made here."""
+    new = str(folder.resolve())
+    for path in [*folder.glob("*/data/*.*"), *folder.glob("*/exp*/*.*")]:
+        if path.suffix in (".conf", ".json", ".yaml"):
+            path.write_text(path.read_text().replace(old, new))
+    for path in folder.glob("asr/data/fbank/*.jsonl.gz"):
+        text = gzip.decompress(path.read_bytes()).decode().replace(old, new)
+        write_manifest(path, map(json.loads, text.splitlines()))
+    [checkpoint] = folder.glob("asr/exp-own_model/*.pt")
+    state = torch.load(checkpoint, weights_only=True)
+    torch.save(replaced(state, f"{old}/{OWN_MODEL}", f"{new}/{OWN_MODEL}"), checkpoint)
+
+
+@pytest.fixture
+def stored_2(unpacked_2, expected_2, tmp_path, monkeypatch):
+    """This test's own copy of what a user stored in format 2. It is the current folder."""
+    folder = shutil.copytree(unpacked_2, tmp_path / "stored")
+    relocate(folder, expected_2["folder"])
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("NUNATAK_ROOT", str(ROOT))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return folder

@@ -1,4 +1,4 @@
-"""The corpora, configs and imported models that `record.py` starts from.
+"""The corpora, configs and imported models that `record_format_1.py` starts from.
 
 This file runs on the release's library, so its imports must keep the release's paths.
 """
@@ -60,43 +60,6 @@ postnet-layers: 2
 guided-heads: 1
 max-duration: 3
 """
-# A user's script. It keeps the release's imports, and prints what each search finds.
-SEARCH_SCRIPT = """\
-import json
-from pathlib import Path
-
-import numpy as np
-import torch
-
-from nunatak.data.tokenizer import load_tokenizer
-from nunatak.decoding.beam.search import BeamSearch
-from nunatak.decoding.graph.build import build_graph
-from nunatak.decoding.graph.options import GraphOptions
-from nunatak.decoding.graph.search import open_graph_search
-from nunatak.decoding.hotwords import Hotwords
-from nunatak.decoding.lm.model import LanguageModel
-
-[lang_dir], arpa = Path("asr/data").glob("lang_*"), Path("asr/data/lm/3-gram.arpa")
-tokenizer = load_tokenizer(lang_dir)
-scores = np.random.RandomState(0).normal(0, 2, (2, 20, tokenizer.vocab_size))
-log_probs, lengths = torch.from_numpy(scores).float().log_softmax(-1), torch.tensor([20, 12])
-beam = BeamSearch(
-    tokenizer,
-    lm=LanguageModel(arpa, tokenizer),
-    hotwords=Hotwords({"RED TWO": 1.0}, tokenizer),
-    tokens_per_frame=12,
-    token_beam=6.0,
-)
-options = GraphOptions(search_beam=30)
-graph = open_graph_search("1best", tokenizer, arpa=arpa, cache_dir=Path("cache"), options=options)
-files = build_graph(tokenizer, arpa, Path("graph"))
-found = {
-    "beam": [best.text for best, *_ in beam(log_probs, lengths)],
-    "graph": [best.text for best, *_ in graph.with_lm_scale(0.5)(log_probs, lengths)],
-    "has_hlg": any(path.name == "HLG.fst" and path.is_file() for path in files),
-}
-Path("found.json").write_text(json.dumps(found))
-"""
 
 
 def write_corpora():
@@ -116,10 +79,8 @@ def write_corpora():
 def write_user_files(release):
     Path("asr.yaml").write_text(SHARED_CONFIG + ASR_CONFIG)
     Path("tts.yaml").write_text(SHARED_CONFIG + TTS_CONFIG)
-    Path("search.py").write_text(SEARCH_SCRIPT)
     [example] = re.findall(r"```python\n(.*?)```", (release / "docs/models.md").read_text(), re.S)
     Path("model.py").write_text(example)
-    shutil.copytree(release / "egs", "egs", ignore=shutil.ignore_patterns("__pycache__"))
 
 
 def write_icefall_conformer(lang_dir):

@@ -1,7 +1,7 @@
-"""Makes release-0.1.0.tar.xz: what users stored with the release, and what it computed from that.
+"""Makes the archive of a format: what users stored with its release, and what that computed.
 
-    mkdir /tmp/release && git archive 4c813e8 | tar -x -C /tmp/release
-    python tests/released/make_fixtures.py /tmp/release
+    mkdir /tmp/release && git archive d000782 | tar -x -C /tmp/release
+    python tests/released/make_fixtures.py 2 /tmp/release
 
 Only the release may write the archive. If a test of it fails, the fault is in today's code.
 """
@@ -15,7 +15,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-ARCHIVE = HERE / "release-0.1.0.tar.xz"
+COMMITS = {1: "4c813e8", 2: "d000782"}  # The last release that wrote each format.
+ARCHIVES = {1: HERE / "release-0.1.0.tar.xz", 2: HERE / "release-d000782.tar.xz"}
 
 
 def without_owner(member):
@@ -24,8 +25,10 @@ def without_owner(member):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("release", type=Path, help="A checkout of the commit 4c813e8")
-    release = parser.parse_args().release.resolve()
+    parser.add_argument("format", type=int, choices=ARCHIVES)
+    parser.add_argument("release", type=Path, help=f"A checkout of the format's commit: {COMMITS}")
+    options = parser.parse_args()
+    release, output = options.release.resolve(), ARCHIVES[options.format]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(release / "shared"), str(HERE.parent)]),
@@ -34,12 +37,12 @@ def main():
             "OMP_NUM_THREADS": "1",
             "XDG_CACHE_HOME": cache,
         }
-        command = [sys.executable, "-m", "released.record", release]
+        command = [sys.executable, "-m", f"released.record_format_{options.format}", release]
         subprocess.run(command, cwd=folder, env=environment, check=True)
-        with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
+        with tarfile.open(output, "w:xz", preset=9) as archive:
             for path in sorted(Path(folder).iterdir()):
                 archive.add(path, path.name, filter=without_owner)
-    print(f"{ARCHIVE}: {ARCHIVE.stat().st_size / 1e6:.2f} MB")
+    print(f"{output}: {output.stat().st_size / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -68,6 +69,24 @@ def step_figures(exp, after=0):
         for record in read_jsonl(exp / "metrics.jsonl")
         if record["step"] > after
     ]
+
+
+def keep_only(exp, *patterns):
+    for path in exp.iterdir():
+        if not any(map(path.match, patterns)):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def cut_short(exp, *also_kept):
+    """Leave a run as a kill in its second epoch would. Returns its checkpoint and its step."""
+    second_epoch = [record["step"] for record in step_figures(exp) if record["epoch"] == 2]
+    step = second_epoch[1]
+    assert step < second_epoch[-1], "the checkpoint must be from the middle of an epoch"
+    checkpoint = exp / f"checkpoint-{step}.pt"
+    keep_only(exp, checkpoint.name, "config.yaml", "inputs.json", "metrics.jsonl", *also_kept)
+    lines = (exp / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (exp / "metrics.jsonl").write_text("".join(lines[:step]))
+    return checkpoint, step
 
 
 def weight_summary(tensors):

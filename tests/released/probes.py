@@ -1,7 +1,7 @@
 """The only two places where the tests of this folder reach into the library.
 
 Adapt these two functions when the library's modules move. `make_fixtures.py` does not run this
-file: it has the release's versions of them in `record.py`.
+file: it has the release's versions of them in `record_format_1.py`.
 """
 
 import torch

@@ -4,18 +4,14 @@ This file names no module of the library, so it serves the release and today's c
 """
 
 import os
-import re
 import runpy
-import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
-DATA_MODULES = ("asr_datamodule", "tts_datamodule")
-RECIPES = ("aishell/ASR", "custom/ASR", "fsdd/ASR", "librispeech/ASR", "mls/ASR", "ljspeech/TTS")
-COMMANDS = ("run", "transcribe", "synthesize", "export", "import-icefall", "doctor")
+RECIPE_MODULES = ("asr_datamodule", "tts_datamodule", "mls_layout", "ljspeech_layout")
 
 
 def run_script(script, *flags, may_say=None):
@@ -27,7 +23,7 @@ def run_script(script, *flags, may_say=None):
     argv = [str(word) for word in (script, *flags)]
     path = [str(script.parent), *sys.path] if is_file else sys.path
     # Every recipe has a data module of the same name, so none may stay imported.
-    earlier = {name: sys.modules.pop(name) for name in DATA_MODULES if name in sys.modules}
+    earlier = {name: sys.modules.pop(name) for name in RECIPE_MODULES if name in sys.modules}
     status = None
     with (
         tempfile.TemporaryFile("w+", encoding="utf-8") as stream,
@@ -44,7 +40,7 @@ def run_script(script, *flags, may_say=None):
         except SystemExit as end:
             status = end.code
         finally:
-            for name in DATA_MODULES:
+            for name in RECIPE_MODULES:
                 sys.modules.pop(name, None)
             sys.modules.update(earlier)
         stream.seek(0)
@@ -53,27 +49,3 @@ def run_script(script, *flags, may_say=None):
         f"{' '.join(argv)}\n{output}\n{status}"
     )
     return output
-
-
-def listed_flags(help_text):
-    """The flags that have an entry of their own in a --help text."""
-    entries = re.findall(r"^ {1,4}(-\S.*?)(?: {2}|$)", help_text, re.MULTILINE)
-    return sorted({flag for entry in entries for flag in re.findall(r"--[a-z][\w-]*", entry)})
-
-
-def help_commands():
-    """The release's scripts, as paths in a checkout, and its `nunatak` commands."""
-    scripts = []
-    for recipe in RECIPES:
-        last = "synthesize.py" if recipe.endswith("TTS") else "decode.py"
-        scripts += [f"egs/{recipe}/{name}" for name in ("prepare.sh", "train.py", last)]
-    return [*scripts, *(f"nunatak {command}" for command in COMMANDS)]
-
-
-def help_text(root, command):
-    """The --help of one of `help_commands`, whose scripts are taken from the folder `root`."""
-    if command.startswith("nunatak "):
-        return run_script(*command.split(), "--help")
-    if command.endswith(".sh"):
-        return subprocess.check_output([root / command, "--help"], text=True)
-    return run_script(root / command, "--help")

@@ -1,4 +1,4 @@
-"""A work folder that the release made is up to date today.
+"""A work folder that a release made is up to date today.
 
 Its stamps hold absolute paths and modification times, which no archive can keep. So these tests
 take the release from git, and run it.
@@ -15,25 +15,28 @@ import soundfile
 
 from helpers import ROOT, run
 from nunatak.data.cuts import read_manifest
+from released.make_fixtures import COMMITS
 
-pytestmark = pytest.mark.usefixtures("stored")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stored")]
 
-RELEASE = "4c813e8"
+EVERY_FORMAT = pytest.mark.parametrize("release", COMMITS, indirect=True)
 # The release too wrote these small files again on every run.
 ALWAYS_WRITTEN = ("prepare.conf", "lang.json", "_summary.txt", "_left_out.tsv")
 
 
 @pytest.fixture(scope="session")
-def release(need, build_once):
-    command = ["git", "-C", ROOT, "archive", RELEASE]
+def release(request, need, build_once):
+    """A checkout of the release of a format: format 1, unless the test names another."""
+    commit = COMMITS[getattr(request, "param", 1)]
+    command = ["git", "-C", ROOT, "archive", commit]
     archive = subprocess.run(command, capture_output=True)
-    need(archive.returncode == 0, f"git does not have the released commit {RELEASE}")
+    need(archive.returncode == 0, f"git does not have the released commit {commit}")
 
     def unpack(folder):
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(folder, filter="data")
 
-    return build_once("release", unpack)
+    return build_once(f"release-{commit}", unpack)
 
 
 def run_in(checkout, script, *flags):
@@ -61,6 +64,7 @@ def assert_up_to_date(output, before):
     assert {path: path.stat().st_mtime_ns for path in before} == before
 
 
+@EVERY_FORMAT
 def test_run_sh_neither_prepares_nor_trains_again(release):
     flags = ["--corpus-dir", "LibriSpeech", "--vocab-size", 30, "--config", "asr.yaml"]
     run_in(release, "run.sh", *flags, "--stop-stage", 3)
@@ -72,7 +76,7 @@ def test_run_sh_neither_prepares_nor_trains_again(release):
     assert "nothing to do" in output
     assert [path.name for path in Path("new").glob("exp*")] == ["exp"]
 
-    # The release's checkpoints hold no checksum of the audio, and a change is found all the same.
+    # Checkpoints of format 1 hold no checksum of the audio, and a change is found all the same.
     path = next(Path("LibriSpeech").glob("train*/**/*.flac"))
     samples, rate = soundfile.read(path)
     soundfile.write(path, samples[::-1], rate)
@@ -80,6 +84,7 @@ def test_run_sh_neither_prepares_nor_trains_again(release):
     assert Path("new/exp.old-1").is_dir()
 
 
+@EVERY_FORMAT
 def test_prepare_sh_leaves_mel_spectrograms_and_tokens_alone(release):
     script, flags = "egs/ljspeech/TTS/prepare.sh", ["--corpus-dir", "LJSpeech"]
     run_in(release, script, *flags)

@@ -1,4 +1,4 @@
-"""Checkpoints, configs and results that the release wrote."""
+"""Checkpoints, configs and results of format 1."""
 
 from pathlib import Path
 
@@ -11,17 +11,11 @@ from released import measures
 from released.measures import OTHER_MODELS, RUNS, exp_of, read_jsonl, recipe_of, step_figures, train
 from released.probes import model_outputs, read_weights
 from released.scripts import run_script
+from released.tolerances import SAME_OUTPUT, SAME_STEP, SAME_TRAINED_OUTPUT, assert_same_steps
 
-pytestmark = pytest.mark.usefixtures("stored")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stored")]
 
 MODELS = [*RUNS, *OTHER_MODELS]
-SAME_OUTPUT = 1e-5
-# Training goes on within rounding only, since sums may be taken in another order.
-SAME_STEP = 1e-4
-SAME_TRAINED_OUTPUT = 2e-3
-# A gradient jumps at the kink of a ReLU or an L1 loss. On another kind of CPU, the release's own
-# code gives text-to-speech gradient norms that are 1.2 % from the recorded ones.
-SAME_GRADIENT_NORM = 0.05
 
 
 def checkpoint_of(name, expected):
@@ -36,14 +30,6 @@ def assert_same_outputs(checkpoint, wanted, tolerance):
         np.testing.assert_allclose(found[name], array, rtol=1e-6, atol=tolerance, err_msg=name)
 
 
-def assert_same_steps(found, wanted):
-    assert [record["step"] for record in found] == [record["step"] for record in wanted]
-    for record, figures in zip(found, wanted, strict=True):
-        for key, value in figures.items():
-            tolerance = SAME_GRADIENT_NORM if key == "grad_norm" else SAME_STEP
-            assert record.get(key) == pytest.approx(value, rel=tolerance), (record["step"], key)
-
-
 def decode(*flags):
     script = recipe_of(ROOT, "ctc") / "decode.py"
     place = ["--work-dir", "asr", "--num-workers", 0, "--test-sets", "test-clean"]
@@ -56,7 +42,7 @@ def test_a_checkpoint_gives_the_same_output(name, expected, expected_outputs):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "tts"])
-def test_the_recognizer_hears_the_same_texts(name, expected):
+def test_the_recognizer_gives_the_same_texts(name, expected):
     assert measures.best_texts(checkpoint_of(name, expected)) == expected["texts"][name]
 
 

@@ -6,7 +6,6 @@
 # isort: skip_file
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -21,17 +20,10 @@ from nunatak.checkpoint import load_checkpoint
 from nunatak.tasks.ctc import CtcTask
 from nunatak.tasks.ctc_losses import attention_losses
 from released import inputs, measures
-from released.measures import exp_of, recipe_of, step_figures, train, weight_summary
-from released.scripts import help_commands, help_text, listed_flags, run_script
+from released.measures import exp_of, keep_only, recipe_of, step_figures, train, weight_summary
+from released.scripts import run_script
 
 RELEASE = Path(sys.argv[1])
-# The docs name these in their prose. The imports in their examples are collected from the pages.
-NAMED_IN_PROSE = [
-    "from nunatak import Recognizer, Transcript, UserError, Word",
-    "from nunatak.config import option",
-    "from nunatak.data.tts_corpus import TtsDataModule",
-    "from nunatak.dist import cleanup_dist, get_local_rank, get_rank, get_world_size, setup_dist",
-]
 arrays = {}
 
 
@@ -49,24 +41,11 @@ def record_outputs(label, checkpoint):
         arrays[f"{label}:{name}"] = array
 
 
-def keep_only(exp, *patterns):
-    for path in exp.iterdir():
-        if not any(map(path.match, patterns)):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
 def record_run(name):
     """Leave a run as a kill in its second epoch would, and resume a copy of that to the end."""
     exp, resumed = exp_of(name), exp_of(name).with_name("resumed")
     train(RELEASE, name, exp)
-    second_epoch = [record["step"] for record in step_figures(exp) if record["epoch"] == 2]
-    step = second_epoch[1]
-    assert step < second_epoch[-1], "the checkpoint must be from the middle of an epoch"
-    checkpoint = exp / f"checkpoint-{step}.pt"
-    first_epoch = ["epoch-1.pt"] if name == "ctc" else []
-    keep_only(exp, checkpoint.name, "config.yaml", "metrics.jsonl", *first_epoch)
-    lines = (exp / "metrics.jsonl").read_text().splitlines(keepends=True)
-    (exp / "metrics.jsonl").write_text("".join(lines[:step]))
+    checkpoint, step = measures.cut_short(exp, *(["epoch-1.pt"] if name == "ctc" else []))
     record_outputs(name, checkpoint)
 
     shutil.copytree(exp, resumed)
@@ -109,26 +88,11 @@ def record_head_start():
 def record_configs():
     """What train.py --print-config gives for each config of each recipe."""
     return {
-        str(config): yaml.safe_load(
+        str(config.relative_to(RELEASE)): yaml.safe_load(
             run_script(config.parents[1] / "train.py", "--config", config.stem, "--print-config")
         )
-        for config in sorted(Path("egs").glob("*/*/conf/*.yaml"))
+        for config in sorted(RELEASE.glob("egs/*/*/conf/*.yaml"))
     }
-
-
-def record_imports():
-    pages = [RELEASE / "README.md", *sorted(RELEASE.glob("docs/*.md"))]
-    text = "".join(page.read_text() for page in pages)
-    return re.findall(r"^(?:from|import) nunatak.*", text, re.MULTILINE) + NAMED_IN_PROSE
-
-
-def record_searches():
-    run_script(Path("search.py"))
-    found = json.loads(Path("found.json").read_text())
-    Path("found.json").unlink()
-    shutil.rmtree("graph")
-    shutil.rmtree("cache")
-    return found
 
 
 def main():
@@ -157,9 +121,6 @@ def main():
         "texts": {name: measures.best_texts(path) for name, path in recognisers.items()},
         "head_start": record_head_start(),
         "configs": record_configs(),
-        "flags": {name: listed_flags(help_text(RELEASE, name)) for name in help_commands()},
-        "imports": record_imports(),
-        "searches": record_searches(),
     }
     Path("expected.json").write_text(json.dumps(expected, indent=1))
     np.savez("outputs.npz", **arrays)
