@@ -20,12 +20,10 @@ from nunatak.config import option, parse_flags
 from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
-from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.graph.k2_backend import k2_imports
-from nunatak.decoding.graph.search import GRAPH_METHODS
-from nunatak.decoding.methods import open_search
+from nunatak.decoding.methods import GRAPH_METHODS, choose_methods, open_search
 from nunatak.decoding.model import AcousticModel
-from nunatak.decoding.search import SearchFolders
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.evaluation.sets import SetDecoder, duration
@@ -117,18 +115,18 @@ class Benchmark:
 
     def open(self, method: Any, precision: Any = "auto") -> SetDecoder:
         model = AcousticModel(self.task, self.path, self.device, PrecisionConfig(precision))
-        search = SearchConfig(method, self.options.lm, k2_python=self.options.k2_python)
+        values = {"method": method, "lm": self.options.lm, "k2_python": self.options.k2_python}
         if method == "ctc-beam-search":
-            search = replace(search, beam_size=self.options.beam_size)
+            values["beam_size"] = self.options.beam_size
         folders = SearchFolders(lm=self.work.data / "lm", graphs=self.work.lang_dir())
         return SetDecoder(
-            open_search(model, search.for_method(()), folders), self.group, self.loader
+            open_search(model, choose_methods(values, ["method"]), folders), self.group, self.loader
         )
 
     def batches(self) -> bool:
         cuts, is_same = self.sample(), True
         has_k2 = self.options.k2_python or k2_imports()
-        methods = [*GRAPH_METHODS[: None if has_k2 else 2], "ctc-beam-search"]
+        methods = [*list(GRAPH_METHODS)[: None if has_k2 else 2], "ctc-beam-search"]
         if "attention" in self.task.model.heads:
             methods.append("attention-decoder")
         if self.task.transducer:

@@ -9,6 +9,11 @@ from .data.batching.planned_data import PlannedData as PlannedData
 from .data.batching.planned_data import Source as Source
 from .data.index import CutIndex as CutIndex
 from .data.run import Run as Run
+from .decoding.config import Method as Method
+from .decoding.config import scale as scale
+from .decoding.hypothesis import Hypothesis as Hypothesis
+from .decoding.rescoring import Rescorer as Rescorer
+from .decoding.search import Search as Search
 from .errors import UserError as UserError
 from .inference.transcribe.recognizer import Recognizer as Recognizer
 from .inference.transcribe.stream import Stream as Stream

@@ -63,13 +63,16 @@ def flag(name: str) -> str:
 class Option:
     """One field of an option group. It turns the text of a flag or a key into a checked value."""
 
-    def __init__(self, field: dataclasses.Field[Any], kind: Any) -> None:
+    def __init__(self, field: dataclasses.Field[Any], kind: Any, stays_unset: bool) -> None:
+        """With `stays_unset`, `Settings` holds None for it, not its default, until it is set."""
         # The field itself is not kept, because it cannot be pickled for a spawned rank.
         self.name, self.default, self.metadata = field.name, field.default, dict(field.metadata)
         if self.default is None and self.metadata["takes_auto"]:
             self.default = "auto"
         self.is_optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
         self.kind = typing.get_args(kind)[0] if self.is_optional else kind
+        self.is_optional |= stays_unset
+        self.initial = None if stays_unset else self.default
         self.is_list = typing.get_origin(self.kind) is tuple
         if self.is_list:
             self.kind = typing.get_args(self.kind)[0]
@@ -146,10 +149,10 @@ def options_of(groups: Iterable[type]) -> dict[str, Option]:
     """The groups' options by name. Groups may share a name, and its first declaration counts."""
     options: dict[str, Option] = {}
     for group in groups:
-        kinds = typing.get_type_hints(group)
+        kinds, stays_unset = typing.get_type_hints(group), getattr(group, "stays_unset", False)
         for field in dataclasses.fields(group):
             if "help" in field.metadata:
-                options.setdefault(field.name, Option(field, kinds[field.name]))
+                options.setdefault(field.name, Option(field, kinds[field.name], stays_unset))
     return options
 
 
@@ -203,7 +206,7 @@ class Settings:
 
     def __init__(self, groups: Sequence[type], *layers: Mapping[str, Any]) -> None:
         self._groups, self._layers, self._options = groups, layers, options_of(groups)
-        self._values = {name: entry.default for name, entry in self._options.items()}
+        self._values = {name: entry.initial for name, entry in self._options.items()}
         for layer in layers:
             values = {name: value for name, value in layer.items() if name in self._options}
             for name, value in values.items():
@@ -211,6 +214,10 @@ class Settings:
                 if replaced in self._options and value is not None:
                     self._values[replaced] = None
             self._values.update(values)
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        return self._values
 
     def updated(self, values: Mapping[str, Any]) -> "Settings":
         """A copy in which `values` win."""

@@ -7,13 +7,13 @@ import torch
 
 from nunatak.decoding.ctc.alignment import align_words
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
-from nunatak.decoding.ctc.seams import find_seam, join_at_seams
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
 from nunatak.decoding.lm.hotwords import Hotwords
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.text import read_lm_text
 from nunatak.decoding.lm.train import train_ngram
+from nunatak.decoding.timing.seams import find_seam, join_at_seams
 from nunatak.inference.transcribe.transcript import Transcript, Word
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from helpers import WORDS, decode_here
-from nunatak.decoding.ctc import attention_rescoring as attention
+from nunatak.decoding.attention import rescoring as attention
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.lm.train import train_ngram
@@ -118,8 +118,8 @@ def test_attention_scores_are_those_of_one_sequence_alone(trained, monkeypatch):
     outputs = model.encode(model.batch(noise), ("log_probs", "hidden"))
     for budget in (1, 2500, 1 << 25):
         monkeypatch.setattr(attention, "_VALUES_AT_ONCE", budget)
-        scored = attention.add_attention_scores(model, outputs, lists)
-        scores = [h.attention_score for found in scored for h in found]
+        scored = attention.AttentionRescorer(model)(outputs, lists)
+        scores = [score for found in scored for score in found]
         assert scores == pytest.approx(expected, abs=1e-4)
 
 
@@ -161,7 +161,7 @@ def test_an_empty_lattice_is_flagged(decode, trained_copy, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--method rnn-lm", "neural language model"),
+        ("--method rnn-lm", "Use one of: ctc-beam-search"),
         ("--beam-size 4", "ctc-decoding does not use --beam-size"),
         ("--method 1best --num-paths 5", "1best does not use --num-paths"),
         ("--method ctc-beam-search --hotword-boost 2", "needs --hotwords"),

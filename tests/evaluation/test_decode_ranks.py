@@ -17,8 +17,8 @@ from nunatak.decoding.ctc.searches import PrefixBeam
 
 if os.environ["RANK"] == "1":
     sys.argv += ["--exp-dir", str(Path(__file__).with_name("other-disk"))]
-    search, pauses = PrefixBeam.at_scales, [{TIMEOUT + 5}]
-    PrefixBeam.at_scales = lambda *a: time.sleep(pauses.pop() if pauses else 0) or search(*a)
+    search, pauses = PrefixBeam.search, [{TIMEOUT + 5}]
+    PrefixBeam.search = lambda *a: time.sleep(pauses.pop() if pauses else 0) or search(*a)
 decode_main(load_datamodule(Path({str(RECIPE)!r})))
 """
 

@@ -21,9 +21,9 @@ from nunatak.audio.fbank import SILENCE
 from nunatak.audio.io import read_audio
 from nunatak.audio.pipe import StandardInput
 from nunatak.cli.transcribe import main
-from nunatak.decoding.ctc.alignment import words_of_timed
 from nunatak.decoding.hypothesis import TimedToken
-from nunatak.decoding.live import Progress
+from nunatak.decoding.search import Progress
+from nunatak.decoding.timing.words import words_of_timed
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.live_text import LiveText
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nunatak.audio.windows import Windowing, array_sound
-from nunatak.decoding.ctc.seams import find_seam
+from nunatak.decoding.timing.seams import find_seam
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.names import recording_names
 from nunatak.inference.transcribe.transcript import Transcript, Word

@@ -10,10 +10,10 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import nunatak
 from nunatak.cli import import_icefall
-from nunatak.decoding.ctc.alignment import words_of_timed
-from nunatak.decoding.ctc.seams import find_seam
 from nunatak.decoding.hypothesis import TimedToken
-from nunatak.decoding.live import Progress
+from nunatak.decoding.search import Progress
+from nunatak.decoding.timing.seams import find_seam
+from nunatak.decoding.timing.words import words_of_timed
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.live_text import LiveText
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS

@@ -26,10 +26,9 @@ from torch.utils._pytree import tree_leaves
 from nunatak.audio.io import read_audio
 from nunatak.config import Parser, Settings, option
 from nunatak.data.batching.config import LoaderConfig
-from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.methods import open_search
+from nunatak.decoding.config import SearchFolders
+from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import AcousticModel
-from nunatak.decoding.search import SearchFolders
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors
 from nunatak.files import cache_folder
@@ -151,8 +150,8 @@ def count_searches(checkpoint: Path, audio_dir: Path, device: torch.device) -> N
         [read_audio(path, model.sample_rate) for path in sorted(audio_dir.iterdir())]
     )
     for method in (name for head in task.model.heads for name in METHODS.get(head, ())):
-        config: Any = Settings([SearchConfig], {"method": method})[SearchConfig].for_method(())
-        search = open_search(model, config, SearchFolders(None, cache_folder("graphs")))
+        chosen = choose_methods({"method": method}, ["method"])
+        search = open_search(model, chosen, SearchFolders(None, cache_folder("graphs")))
         outputs = model.encode(batch, search.reads)
         counts = Counts(functools.partial(search, outputs))
         _print(f"{method}, {int(outputs.lengths.max())} frames", counts, counts.bytes.total())

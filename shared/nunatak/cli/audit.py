@@ -11,7 +11,7 @@ from typing import Literal
 from nunatak.config import Parser, Settings, from_values, option
 from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.workdir import Manifests, WorkDir
-from nunatak.decoding.config import ChunkConfig, SearchConfig
+from nunatak.decoding.config import ChunkConfig, SearchFolders
 from nunatak.errors import UserError
 from nunatak.files import as_table, json_line, write_text
 from nunatak.files.draft import replacing
@@ -75,9 +75,8 @@ def main(argv: Sequence[str]) -> int:
     refuse_foreign([exp_dir / "audit.tsv", exp_dir / "report.html"], "Move it away or rename it.")
     with heavy_imports():
         from nunatak.data.index import CutIndex
-        from nunatak.decoding.methods import open_search
+        from nunatak.decoding.methods import choose_methods, open_search
         from nunatak.decoding.model import load_model
-        from nunatak.decoding.search import SearchFolders
         from nunatak.dist import Placement, pick_device
         from nunatak.evaluation.audit import Audited, audit_part
         from nunatak.evaluation.report import AUDIT_NAME, write_report
@@ -90,7 +89,7 @@ def main(argv: Sequence[str]) -> int:
     path = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
     state = load_checkpoint(path)
     model = load_model(state, path, pick_device(Placement(), config.device), settings, recipe)
-    search = open_search(model, SearchConfig(), SearchFolders(None, exp_dir), is_named=False)
+    search = open_search(model, choose_methods({}, ()), SearchFolders(None, exp_dir))
     loader, loss = settings[LoaderConfig], from_values(LossConfig, state.get("settings", {}))
     ranked: list[Audited] = []
     for part in parts:

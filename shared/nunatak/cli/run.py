@@ -11,8 +11,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from nunatak.cli import run_stages
 from nunatak.cli.run_flags import (
     DECODE_STAGE,
@@ -30,9 +28,8 @@ from nunatak.cli.run_flags import (
     words_of,
 )
 from nunatak.cli.run_memory import TrainingFlags
-from nunatak.config import Parser, Settings, flag, options_of
+from nunatak.config import Parser, flag, options_of
 from nunatak.data.workdir import WorkDir
-from nunatak.decoding.config import SearchConfig
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamodule, recipe_name
 from nunatak.runtime.config_files import SHARED_CONFIGS, find_config
@@ -187,10 +184,7 @@ class Pipeline:
 
     def _check_decode_flags(self) -> None:
         """Find a mistake now, and not after hours of training."""
-        printed = run_stages.call([*self._decode_command(), "--print-config"], captures=True)
-        if not is_tts(self._recipe):  # The script compares the flags with the method only later.
-            settings = {key.replace("-", "_"): v for key, v in yaml.safe_load(printed).items()}
-            Settings([SearchConfig], settings)[SearchConfig].for_method(self._decode_flags)
+        run_stages.call([*self._decode_command(), "--print-config"], captures=True)
         for name in self._decode_flags.keys() & {"hotwords", "lm", "rescoring_lm", "text_file"}:
             path = Path(value_of(self._decode_flags[name])).expanduser().absolute()
             # Stage 2 may be about to write a language model into data/.

@@ -123,7 +123,7 @@ def script_options(recipe: Path) -> tuple[dict[str, Option], dict[str, Option]]:
     own = load_datamodule(recipe).Options
     if is_tts(recipe):
         return options_of([own, *tts_flags.TRAIN_GROUPS]), options_of(tts_flags.SYNTHESIS_GROUPS)
-    decoding = [*decode_flags.DECODE_GROUPS, *decode_flags.DECODE_SCRIPT.spellings]
+    decoding = [*decode_flags.DECODE_GROUPS, *decode_flags.decode_script().spellings]
     return options_of([own, *asr_flags.TRAIN_GROUPS]), options_of(decoding)
 
 

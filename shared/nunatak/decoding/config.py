@@ -1,131 +1,94 @@
-"""The options of a search, and which method reads which."""
+"""The record that describes a decoding method, and decoding's other options. No torch is needed."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 from nunatak.config import flag, option
 from nunatak.errors import UserError
 
-Method = Literal[
-    "ctc-decoding",
-    "ctc-beam-search",
-    "1best",
-    "nbest",
-    "nbest-rescoring",
-    "whole-lattice-rescoring",
-    "attention-decoder",
-    "nbest-oracle",
-    "greedy_search",
-    "modified_beam_search",
-    "rnn-lm",
-]
+if TYPE_CHECKING:
+    from nunatak.decoding.model import AcousticModel
+    from nunatak.decoding.rescoring import Rescorer
+    from nunatak.decoding.search import Search
 
-BEAM_ONLY = {"beam_size", "length_bonus", "hotwords", "hotword_boost"}
-LATTICE_ONLY = {"k2_python", "nbest_scale", "search_beam"}
-_LM = {"lm", "lm_dir", "lm_scale"}
-_GRAPH = _LM | {"k2_python", "search_beam"}
-_PATHS = _GRAPH | {"num_paths", "nbest_scale", "nbest"}
-# These are the options that each method reads.
-READS: dict[str, set[str]] = {
-    "ctc-decoding": {"k2_python"},
-    "ctc-beam-search": _LM | BEAM_ONLY | {"nbest"},
-    "1best": _GRAPH,
-    "nbest": _PATHS,
-    "nbest-rescoring": _PATHS | {"rescoring_lm"},
-    "whole-lattice-rescoring": _GRAPH | {"rescoring_lm"},
-    "attention-decoder": _PATHS | BEAM_ONLY | {"attention_scale"},
-    "nbest-oracle": _PATHS,
-    "greedy_search": {"blank_penalty"},
-    "modified_beam_search": _LM | BEAM_ONLY | {"nbest", "blank_penalty", "length_norm"},
-}
+RESCORING_STAGE = 100  # A rescorer's scale is tuned after those of the first pass.
+
+
+class Scale(NamedTuple):
+    """How a scale is tuned on dev."""
+
+    grid: tuple[float, ...]  # ascending, and with the default
+    stage: int  # Scales of one stage are tuned jointly, the lowest stage first.
+
+
+def scale(
+    default: float, help: str, *, grid: Sequence[float], stage: int = 0, **limits: Any
+) -> Any:
+    """Declare an option that decode.py tunes over `grid` unless it is set. See `option`."""
+    declared = option(float(default), f"{help} decode.py tunes it unless it is set.", **limits)
+    tuning = Scale(tuple(sorted(map(float, {*grid, default}))), stage)
+    return field(default=declared.default, metadata={**declared.metadata, "scale": tuning})
+
+
+class SearchFolders(NamedTuple):
+    """Where a search finds stage 2's language model, and where it caches graphs."""
+
+    lm: Path | None
+    graphs: Path
 
 
 @dataclass(frozen=True)
-class SearchConfig:
-    """The search."""
+class Method:
+    """A decoding method. A subclass is its record, and an instance holds the values of its flags.
 
-    method: Method = option(
-        "ctc-decoding", "The search. A transducer's default is greedy_search. See docs/decoding.md."
-    )
-    lm: Path | None = option(None, "A language model, as an ARPA file that may be compressed.")
-    lm_dir: Path | None = option(None, "The folder of stage 2's language model, such as data/lm.")
-    rescoring_lm: Path | None = option(None, "The second ARPA file of the rescoring methods.")
-    lm_scale: float | None = option(None, "The language model's weight.", at_least=0, at_most=100)
-    length_bonus: float | None = option(
-        None, "The beam search adds this for each word or token.", at_least=-100, at_most=100
-    )
-    attention_scale: float | None = option(None, "The attention decoder's weight.", at_least=0)
-    blank_penalty: float | None = option(
-        None,
-        "Lower a transducer's blank by this, so that it drops fewer words.",
-        at_least=0,
-        at_most=100,
-    )
-    length_norm: bool | None = option(
-        None, "Rank a transducer's final hypotheses by their score per token, as icefall does."
-    )
-    beam_size: int | None = option(
-        None,
-        "Keep so many hypotheses, not 8 for CTC and 4 for a transducer.",
-        at_least=1,
-        at_most=1024,
-    )
-    nbest: int | None = option(None, "Also write up to so many hypotheses.", at_least=1)
-    hotwords: Path | None = option(None, "A file of phrases to favour, one on each line.")
-    hotword_boost: float | None = option(
-        None, "Add this, not 1.5, for each token of a hotword.", at_least=-100, at_most=100
-    )
-    num_paths: int | None = option(
-        None, "Draw so many paths from a lattice, not 100.", at_least=1, at_most=10_000
-    )
-    nbest_scale: float | None = option(
-        None, "Scale a lattice's scores by this, not 0.5, as paths are drawn.", at_least=0
-    )
-    search_beam: float | None = option(None, "Prune a graph at this beam, not 20.", at_least=0.01)
-    k2_python: Path | None = option(None, "Run k2 under this Python.", scope="host")
+    A subclass is a frozen dataclass whose fields come from `option` and `scale`. It sets `name` and
+    `head`, and defines `open`. See docs/reference/new-search.md.
+    """
 
-    def given(self) -> set[str]:
-        return {f.name for f in fields(self) if getattr(self, f.name) is not None} - {"method"}
+    name: ClassVar[str]  # the value of --method, also used in results and their file names
+    head: ClassVar[str]  # the head that the model needs: "ctc", "transducer", "attention", ...
+    is_oracle: ClassVar[bool] = False  # True picks from each n-best list by the reference.
+    stays_unset: ClassVar[bool] = True  # Settings tells a default from a value that the user set.
 
-    def for_method(self, flags: Collection[str]) -> "SearchConfig":
-        """Refuse any of `flags` that the method would ignore, and drop such values of a config."""
-        if self.method == "rnn-lm":
-            raise UserError(
-                "--method rnn-lm needs a neural language model, which nunatak does not train or "
-                "load. Use attention-decoder, or ctc-beam-search with an n-gram (--lm)."
-            )
-        if "blank_penalty" in flags and "method" not in flags and self.method == "ctc-decoding":
-            return replace(self, method="greedy_search").for_method(flags)
-        unread = self.given() - READS[self.method]
-        if refused := sorted(unread.intersection(flags)):
-            name = refused[0]
-            readers = ", ".join(method for method, names in READS.items() if name in names)
-            raise UserError(
-                f"--method {self.method} does not use {flag(name)}. Leave the flag out, or give "
-                f"--method one of: {readers}."
-            )
-        if self.method == "ctc-decoding" and "k2_python" not in flags:
-            unread.add("k2_python")  # A config names k2 for lattices, and it slows this search.
-        config = replace(self, **dict.fromkeys(unread))  # type: ignore[arg-type]
-        if config.hotword_boost is not None and config.hotwords is None:
-            raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
-        if "lm" in flags and "lm_dir" in flags:
-            raise UserError("--lm and --lm-dir both name the language model. Leave one out.")
-        return replace(config, lm=None) if "lm_dir" in flags else config
+    given: frozenset[str] = frozenset()  # the options that a flag or a config set
+    nbest = cast("int | None", None)  # It is an option of `NbestMethod`, and no field here.
+
+    @classmethod
+    def configured(cls, values: Mapping[str, Any], flags: Collection[str]) -> Self:
+        """Build it from the `values` that were set, of which `flags` names the command line's."""
+        return cls(given=frozenset(values), **values)
+
+    @classmethod
+    def heads(cls) -> list[str]:
+        """The heads that it and its base classes need."""
+        return [vars(base)["head"] for base in cls.__mro__ if "head" in vars(base)]
+
+    def scales(self) -> dict[str, Scale]:
+        """The scales, in the order in which they are tuned."""
+        found = {f.name: f.metadata["scale"] for f in fields(self) if "scale" in f.metadata}
+        return dict(sorted(found.items(), key=lambda item: item[1].stage))
+
+    def open(self, model: "AcousticModel", folders: SearchFolders) -> "Search":
+        """Build the search. Import it here if it needs torch, which would slow --help."""
+        raise NotImplementedError
+
+    def rescorers(self, model: "AcousticModel") -> "list[Rescorer]":
+        """The rescorers of the search's n-best lists. A mixin appends its own to `super()`'s."""
+        return []
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
     """The sets to decode."""
 
-    test_sets: tuple[str, ...] = option((), "The parts to decode. The default is dev, then test.")
+    test_sets: tuple[str, ...] = option((), "Parts to decode. Unset: dev, then test.")
     batch_size: int | None = option(
-        None, "The utterances in a batch, in place of --max-duration.", at_least=1, scope="host"
+        None, "Batch size in utterances, in place of --max-duration.", at_least=1, scope="host"
     )
     tune_duration: float = option(
-        7200.0, "Tune the scales that are not given on at most so many seconds of dev.", at_least=1
+        7200.0, "Most seconds of dev audio on which scales are tuned.", at_least=1
     )
 
 
@@ -136,15 +99,14 @@ class ChunkConfig:
     # `or_list` lets a config hold train.py's lists of the same names.
     chunk_size: int | None = option(
         None,
-        "Let the model hear chunks of so many frames of 20 ms. -1 is no limit. The default is the "
-        "largest that it was trained with, and for live audio the smallest.",
+        "Chunk size in 20 ms frames; -1 is full context. Unset: the largest of training, or the "
+        "smallest for live audio.",
         at_least=-1,
         or_list=True,
     )
     left_context_frames: int | None = option(
         None,
-        "Let attention see so many frames before a chunk. The default is the most that it was "
-        "trained with, short of no limit.",
+        "Left context in 20 ms frames; -1 is unlimited. Unset: the largest finite one of training.",
         at_least=-1,
         or_list=True,
     )

@@ -1,19 +1,20 @@
 """What every search returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from nunatak.text.tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from nunatak.text.tokenizer import Tokenizer
 
 
 class TimedToken(NamedTuple):
-    """A token, with the frames in which the model gave it out."""
+    """A token, with the frames in which the model emitted it."""
 
     token: int
     start: int
-    end: int  # This is one past its last frame.
-    probability: float  # This is its highest in those frames.
+    end: int  # one past its last frame
+    probability: float  # its peak in those frames
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class Hypothesis:
     am_score: float = 0.0  # the acoustic model's part
     lm_score: float = 0.0  # the language model's part, before scaling
     fallback: bool = False  # the search found nothing, so this is the greedy result
-    attention_score: float = 0.0  # the attention decoder's part, before scaling
-    timed: tuple[TimedToken, ...] = ()  # only from a search that goes frame by frame
+    rescores: Mapping[str, float] = field(default_factory=dict, hash=False)  # by rescorer, unscaled
+    timed: tuple[TimedToken, ...] = ()  # only from a frame-synchronous search
 
     @classmethod
     def from_timed(
         cls,
         timed: Sequence[TimedToken],
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         score: float,
         am_score: float,
         lm_score: float = 0.0,
@@ -42,5 +43,7 @@ class Hypothesis:
         return cls(tokenizer.decode(tokens), tokens, score, am_score, lm_score, timed=tuple(timed))
 
     def record(self) -> dict[str, Any]:
-        scores = ("score", "am_score", "lm_score", "attention_score")
-        return {"text": self.text, **{name: round(getattr(self, name), 4) for name in scores}}
+        """An entry of an n-best file. Every entry has `attention_score`, rescored or not."""
+        parts = {"am": self.am_score, "lm": self.lm_score, "attention": 0.0, **self.rescores}
+        scores = {"score": self.score} | {f"{name}_score": part for name, part in parts.items()}
+        return {"text": self.text} | {name: round(score, 4) for name, score in scores.items()}

@@ -1,52 +1,354 @@
-"""The table of searches that each kind of head provides, by the name that --method gives."""
+"""The built-in decoding methods, one record each, and how --method chooses among them.
 
-from collections.abc import Callable
-from dataclasses import replace
+Each record imports its search only in `open`, so that reading flags needs no torch.
+"""
 
-from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.ctc.searches import (
-    AttentionRescoring,
-    PrefixBeam,
-    ThroughGraph,
-    open_best_path,
-)
-from nunatak.decoding.graph.search import GRAPH_METHODS
-from nunatak.decoding.model import AcousticModel
-from nunatak.decoding.search import Search, SearchFolders
-from nunatak.decoding.transducer.beam_search import TransducerBeam
-from nunatak.decoding.transducer.greedy import TransducerGreedy
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from nunatak.config import flag, from_keywords, option, options_of
+from nunatak.decoding.config import RESCORING_STAGE, Method, SearchFolders, scale
+from nunatak.decoding.graph.options import GraphOptions
+from nunatak.decoding.rescoring import Rescored, Rescorer
 from nunatak.errors import UserError
+from nunatak.runtime.user_code import import_file
 
-SEARCHES: dict[str, dict[str, Callable[[AcousticModel, SearchConfig, SearchFolders], Search]]] = {
-    "ctc": {
-        **dict.fromkeys(GRAPH_METHODS, ThroughGraph),
-        "ctc-decoding": open_best_path,
-        "ctc-beam-search": PrefixBeam,
-    },
-    "attention": {"attention-decoder": AttentionRescoring},
-    "transducer": {"greedy_search": TransducerGreedy, "modified_beam_search": TransducerBeam},
+if TYPE_CHECKING:
+    from nunatak.decoding.model import AcousticModel
+    from nunatak.decoding.search import Search
+
+_MAX_BEAM = 1024
+
+
+@dataclass(frozen=True)
+class NbestMethod(Method):
+    """A method whose search returns n-best lists, which can be written and rescored."""
+
+    nbest: int | None = option(None, "Also write n-best lists of this length.", at_least=1)
+
+
+@dataclass(frozen=True)
+class LmMethod(Method):
+    """A method that uses an n-gram language model."""
+
+    lm: Path | None = option(None, "N-gram LM, as an ARPA file, which may be compressed.")
+    lm_dir: Path | None = option(None, "Folder that holds the LM. Unset: stage 2's data/lm.")
+    lm_scale: float = scale(
+        0.5, "LM weight.", grid=(0, 0.1, 0.2, 0.35, 0.7, 1, 1.4, 2, 3), at_least=0, at_most=100
+    )
+
+    @classmethod
+    def configured(cls, values: Mapping[str, Any], flags: Collection[str]) -> Self:
+        if "lm_dir" in flags:
+            if "lm" in flags:
+                raise UserError("--lm and --lm-dir both name the language model. Leave one out.")
+            values = {name: value for name, value in values.items() if name != "lm"}
+        return super().configured(values, flags)
+
+
+@dataclass(frozen=True)
+class BeamMethod(LmMethod, NbestMethod):
+    """A beam search with shallow fusion of an n-gram LM and hotwords."""
+
+    beam_size: int = option(8, "Beam size.", at_least=1, at_most=_MAX_BEAM)
+    length_bonus: float = scale(
+        0,
+        "Bonus per word or token.",
+        grid=(*range(-4, 5), 6, 8),
+        at_least=-100,
+        at_most=100,
+    )
+    hotwords: Path | None = option(None, "File of phrases to boost, one per line.")
+    hotword_boost: float = option(1.5, "Bonus per hotword token.", at_least=-100, at_most=100)
+
+    def __post_init__(self) -> None:
+        if "hotword_boost" in self.given and self.hotwords is None:
+            raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
+        if "beam_size" in self.given and (self.nbest or 1) > self.beam_size:
+            raise UserError(
+                f"--nbest {self.nbest} is more than --beam-size {self.beam_size}. Raise that."
+            )
+
+    def sizes(self, rescored: int | None = None) -> tuple[int, int]:
+        """The beam size, whose default grows to hold the n-best list, and that list's length.
+
+        A list that will be rescored is the whole beam, or its `rescored` best.
+        """
+        beam, nbest = self.beam_size, self.nbest or 1
+        if "beam_size" not in self.given:
+            beam = min(max(beam, nbest, rescored or 1), _MAX_BEAM)
+        if any(each.stage == RESCORING_STAGE for each in self.scales().values()):
+            nbest = max(nbest, min(rescored or beam, beam))
+        return beam, nbest
+
+
+@dataclass(frozen=True)
+class K2Method(Method):
+    """A method that can run on k2. `open_graph_search` reads the class variables."""
+
+    head = "ctc"
+    needs_k2: ClassVar[bool] = False
+    second_pass: ClassVar[str | None] = None  # what a second LM rescores: "paths" or "lattice"
+
+    k2_python: Path | None = option(None, "Python interpreter that has k2.", scope="host")
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.ctc.searches import ThroughGraph
+
+        return ThroughGraph(model, self, folders, self.name)
+
+
+@dataclass(frozen=True)
+class CtcDecoding(K2Method):
+    """CTC greedy search."""
+
+    name = "ctc-decoding"
+
+    @classmethod
+    def configured(cls, values: Mapping[str, Any], flags: Collection[str]) -> Self:
+        # k2 finds the same path far more slowly, so a config's k2-python is only for lattices.
+        return super().configured({k: v for k, v in values.items() if k in flags}, flags)
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.ctc.searches import BestPath
+
+        return super().open(model, folders) if self.k2_python else BestPath(model, self)
+
+
+@dataclass(frozen=True)
+class CtcBeamSearch(BeamMethod):
+    """CTC prefix beam search."""
+
+    name, head = "ctc-beam-search", "ctc"
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.ctc.searches import PrefixBeam
+
+        return PrefixBeam(model, self, folders)
+
+
+@dataclass(frozen=True)
+class OneBest(K2Method, LmMethod):
+    """The best path through an HLG graph."""
+
+    name = "1best"
+    search_beam: float = option(GraphOptions.search_beam, "Pruning beam, in nats.", at_least=0.01)
+
+
+@dataclass(frozen=True)
+class Nbest(OneBest, NbestMethod):
+    """Paths sampled from an HLG lattice."""
+
+    name, needs_k2 = "nbest", True
+    num_paths: int = option(
+        GraphOptions.num_paths, "Paths sampled from the lattice.", at_least=1, at_most=10_000
+    )
+    nbest_scale: float = option(
+        GraphOptions.nbest_scale, "Scale of the lattice's scores in sampling.", at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class NbestOracle(Nbest):
+    """The sampled path with the fewest errors."""
+
+    name, is_oracle = "nbest-oracle", True
+
+
+@dataclass(frozen=True)
+class LatticeRescoring(OneBest):
+    """An HLG lattice, rescored by a second n-gram LM."""
+
+    name, needs_k2, second_pass = "whole-lattice-rescoring", True, "lattice"
+    rescoring_lm: Path | None = option(None, "Second-pass n-gram LM, as an ARPA file.")
+
+
+@dataclass(frozen=True)
+class NbestRescoring(Nbest, LatticeRescoring):
+    """Sampled paths, rescored by a second n-gram LM."""
+
+    name, second_pass = "nbest-rescoring", "paths"
+
+
+@dataclass(frozen=True)
+class AttentionRescoring(NbestMethod):
+    """A mixin that rescores any method's n-best lists with the model's attention decoder."""
+
+    head = "attention"
+    attention_scale: float = scale(
+        0.5,
+        "Attention decoder weight.",
+        grid=(0, 0.1, 0.25, 1, 2, 4, 8),
+        stage=RESCORING_STAGE,
+        at_least=0,
+    )
+
+    def rescorers(self, model: AcousticModel) -> list[Rescorer]:
+        from nunatak.decoding.attention.rescoring import AttentionRescorer
+
+        return [*super().rescorers(model), AttentionRescorer(model)]
+
+
+@dataclass(frozen=True)
+class AttentionDecoder(AttentionRescoring, CtcBeamSearch, Nbest):
+    """Attention rescoring of a k2 lattice's paths, or of the CTC beam search's n-best list."""
+
+    name = "attention-decoder"
+
+    def sizes(self, rescored: int | None = None) -> tuple[int, int]:
+        return super().sizes(self.num_paths if "num_paths" in self.given else None)
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        """The first pass is k2's if k2 is installed, unless a flag of the beam search is set."""
+        from nunatak.decoding.ctc.searches import ThroughGraph
+        from nunatak.decoding.graph.k2_backend import INSTALL_K2, k2_imports
+
+        for_beam = sorted(self.given - options_of([Nbest, AttentionRescoring]).keys())
+        for_lattice = sorted(self.given & {"k2_python", "nbest_scale", "search_beam"})
+        if for_beam and for_lattice:
+            raise UserError(
+                f"{self.name} rescores the beam search's list ({flag(for_beam[0])}) or a k2 "
+                f"lattice's ({flag(for_lattice[0])}), not both. Leave one flag out."
+            )
+        if not for_beam and (self.k2_python or k2_imports()):
+            search = ThroughGraph(model, self, folders, Nbest.name)
+            del search.scales["length_bonus"]
+            return search
+        if for_lattice:
+            raise UserError(
+                f"{flag(for_lattice[0])} is for a k2 lattice. Leave it out to rescore the beam "
+                f"search's list. {INSTALL_K2}"
+            )
+        return super().open(model, folders)
+
+
+@dataclass(frozen=True)
+class TransducerGreedySearch(Method):
+    """RNN-T greedy search."""
+
+    name, head = "greedy_search", "transducer"
+    blank_penalty: float = scale(
+        0,
+        "Penalty on the blank's logit, against deletions.",
+        grid=(0.5, 1, 1.5, 2, 3),
+        stage=1,
+        at_least=0,
+        at_most=100,
+    )
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.transducer.greedy import TransducerGreedy
+
+        return TransducerGreedy(model, self)
+
+
+@dataclass(frozen=True)
+class ModifiedBeamSearch(BeamMethod, TransducerGreedySearch):
+    """RNN-T beam search, with at most one token per frame."""
+
+    name = "modified_beam_search"
+    beam_size: int = option(4, "Beam size.", at_least=1, at_most=_MAX_BEAM)
+    length_norm: bool = option(False, "Rank final hypotheses by score per token, as icefall does.")
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.transducer.beam_search import TransducerBeam
+
+        return TransducerBeam(model, self, folders)
+
+
+GRAPH_METHODS: Mapping[str, type[K2Method]] = {
+    kind.name: kind
+    for kind in (CtcDecoding, OneBest, Nbest, NbestRescoring, LatticeRescoring, NbestOracle)
 }
-_WITHOUT_HEAD = {
+METHODS: tuple[type[Method], ...] = (
+    CtcBeamSearch,
+    *GRAPH_METHODS.values(),
+    AttentionDecoder,
+    TransducerGreedySearch,
+    ModifiedBeamSearch,
+)
+# Without --method, the first of these whose head the model has.
+_DEFAULTS: tuple[type[Method], ...] = (TransducerGreedySearch, CtcDecoding)
+_HOW_TO_TRAIN = {
     "ctc": "no CTC output",
     "attention": "no attention decoder. Train with --att-rate 0.3",
     "transducer": "no transducer. Train with --use-transducer true",
 }
 
 
-def open_search(
-    model: AcousticModel, config: SearchConfig, folders: SearchFolders, *, is_named: bool = True
-) -> Search:
-    """The search that `config` names, which must have been through `SearchConfig.for_method`.
+@dataclass(frozen=True)
+class SearchConfig:
+    """The decoding method."""
 
-    If the user has not named the method, a model with a transducer gets that one's greedy search.
+    method: str = option(
+        CtcDecoding.name,
+        f"One of {', '.join(kind.name for kind in METHODS)}, or the recipe's own. A model with a "
+        f"transducer defaults to {TransducerGreedySearch.name}.",
+    )
+
+
+def search_groups(own: Sequence[type[Method]] = ()) -> tuple[type, ...]:
+    """The option groups of --method and of every method, with a recipe's `own`."""
+    names = {kind.name for kind in METHODS}
+    for kind in own:
+        is_record = issubclass(kind, Method) and "__dataclass_fields__" in vars(kind)
+        if not (is_record and kind.heads() and hasattr(kind, "name")) or kind.name in names:
+            raise UserError(
+                f"the decoding method {kind.__name__} must be a frozen dataclass that extends "
+                "nunatak.Method, with a `head` and a new `name`. See docs/reference/new-search.md."
+            )
+        names.add(kind.name)
+    return SearchConfig, *METHODS, *own
+
+
+def recipe_methods(recipe: Path | None) -> Sequence[type[Method]]:
+    """The list `METHODS` of a recipe's decode.py, which this imports."""
+    if recipe is None or not (recipe / "decode.py").is_file():
+        return ()
+    return getattr(import_file((recipe / "decode.py").resolve()), "METHODS", ())
+
+
+def choose_methods(
+    values: Mapping[str, Any], flags: Collection[str], own: Sequence[type[Method]] = ()
+) -> list[Method]:
+    """The method that --method names, or else each head's default, for `open_search` to pick from.
+
+    `values` is what configs and flags set, and `flags` names the latter. One config serves every
+    method, so only a flag is refused if the method would ignore it.
     """
-    is_default = not is_named and config.method == SearchConfig.method and not config.given()
-    if is_default and "transducer" in model.task.model.heads:
-        config = replace(config, method="greedy_search")
-    head = next(head for head, searches in SEARCHES.items() if config.method in searches)
-    if head not in model.task.model.heads:
-        methods = ", ".join(method for head in model.task.model.heads for method in SEARCHES[head])
+    reads = {kind: options_of([kind]).keys() for kind in (*METHODS, *own)}
+    given = {
+        k: v for k, v in values.items() if v is not None and any(k in r for r in reads.values())
+    }
+    name, flagged = values.get("method") or SearchConfig.method, given.keys() & {*flags}
+    named = next((kind for kind in reads if kind.name.lower() == name.lower()), None)
+    if named is None:
+        known = ", ".join(kind.name for kind in reads)
+        raise UserError(f"--method is {name!r}. Use one of: {known}.")
+    kinds = _DEFAULTS if named is CtcDecoding and "method" not in flags else [named]
+    if not (kinds := [kind for kind in kinds if flagged <= reads[kind]]):
+        unread = min(flagged - reads[named])
         raise UserError(
-            f"{model.path} has {_WITHOUT_HEAD[head]}, or give --method one of: {methods}."
+            f"--method {named.name} does not use {flag(unread)}. Leave the flag out, or give "
+            f"--method one of: {', '.join(kind.name for kind in reads if unread in reads[kind])}."
         )
-    return SEARCHES[head][config.method](model, config, folders)
+    # Methods share flags, and the parser checked each against its first declaration only.
+    checked = (from_keywords([k], {n: given[n] for n in given.keys() & reads[k]}) for k in kinds)
+    return [kind.configured(each, flagged) for kind, each in zip(kinds, checked, strict=True)]
+
+
+def open_search(model: AcousticModel, methods: Sequence[Method], folders: SearchFolders) -> Search:
+    """Open the first of `methods` whose heads the model has, with its rescorers."""
+    heads = set(model.task.model.heads)
+    for method in methods:
+        if heads.issuperset(method.heads()):
+            search, rescorers = method.open(model, folders), method.rescorers(model)
+            return Rescored(search, rescorers) if rescorers else search
+    missing = min(set(methods[-1].heads()) - heads)
+    usable = ", ".join(kind.name for kind in METHODS if heads.issuperset(kind.heads()))
+    lacks = _HOW_TO_TRAIN.get(missing, f"no {missing} head")
+    raise UserError(f"{model.path} has {lacks}, or give --method one of: {usable}.")

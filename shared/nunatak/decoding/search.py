@@ -1,88 +1,100 @@
-"""The contract of a search. Decoding, tuning and transcribing know a model's heads only by it."""
+"""The contract of a search, through which decoding, tuning and transcribing use a model's heads."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.ctc.alignment import AlignedWord
-from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.config import Method
+from nunatak.decoding.hypothesis import Hypothesis, TimedToken
 from nunatak.decoding.lm.files import LmFiles
-from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.files import content_hash
 
+if TYPE_CHECKING:  # A recipe's decode.py imports this module before it answers --help.
+    from nunatak.decoding.model import AcousticModel, Outputs
+    from nunatak.decoding.timing.words import AlignedWord
+
 Scales = Mapping[str, float]
-Lists = list[list[Hypothesis]]  # Each utterance has at least one hypothesis, and the best is first.
-DEFAULT_SCALES: Scales = {
-    "lm_scale": 0.5,
-    "length_bonus": 0.0,
-    "attention_scale": 0.5,
-    "blank_penalty": 0.0,
-}
-
-
-class SearchFolders(NamedTuple):
-    """Where a search finds the language model if no flag names one, and where it keeps graphs."""
-
-    lm: Path | None
-    graphs: Path
+Lists = list[list[Hypothesis]]  # an n-best list for each utterance: never empty, the best first
 
 
 class Search(ABC):
-    """A search turns a model's outputs into hypotheses, and places their words in time."""
+    """Turns a model's outputs into hypotheses. A subclass sets `reads` and defines `search`."""
 
-    reads: tuple[str, ...]  # These are the model's outputs that it needs.
-    backend: str  # Results record this name.
-    pooled_utterances = 0  # If it is faster on more utterances than a batch has, it takes so many.
+    reads: tuple[str, ...]  # the model outputs that it needs: "log_probs", "hidden"
+    backend = "recipe"  # recorded in results.jsonl
+    pooled_utterances = 0  # If set, decode.py merges batches up to this size for one call.
     lm_files: LmFiles | None = None
+    # Optional: the timed words of each utterance's best hypothesis.
+    align: Callable[[Outputs, Sequence[Hypothesis]], list[list[AlignedWord]]] | None = None
+    # Optional: the frame at which to switch windows, given each one's outputs in their overlap.
+    find_seam: Callable[[Outputs, Outputs], int] | None = None
 
-    def __init__(self, model: AcousticModel, config: SearchConfig) -> None:
-        self.model, self.config = model, config
-        self.scales: dict[str, float] = {}
-        self.tuning_rounds: list[list[str]] = []  # Each list of scales is tuned together, in turn.
-
-    def use_scales(self, names: Sequence[str]) -> None:
-        """Take these scales from the config, or else their defaults, as one round of tuning."""
-        for name in names:
-            given = getattr(self.config, name)
-            self.scales[name] = DEFAULT_SCALES[name] if given is None else given
-        self.tuning_rounds.append(list(names))
+    def __init__(self, model: AcousticModel, method: Method) -> None:
+        self.model, self.method = model, method
+        # The scales in force. A search deletes one that has no effect, so that it is not tuned.
+        self.scales: dict[str, float] = {name: getattr(method, name) for name in method.scales()}
 
     @property
     def open_scales(self) -> list[str]:
         """The scales that the user left to be tuned."""
-        return [name for name in self.scales if getattr(self.config, name) is None]
+        return [name for name in self.scales if name not in self.method.given]
 
     def __call__(self, outputs: Outputs) -> Lists:
-        """Search at the current scales."""
-        return next(self.at_scales(outputs, [self.scales]))
+        """Search at the scales in force."""
+        return self.search(outputs, self.scales)
 
     @abstractmethod
+    def search(self, outputs: Outputs, scales: Scales) -> Lists:
+        """Decode a batch. An utterance's result must not depend on the others, nor on padding."""
+
     def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
-        """Search the same outputs at each of several scales, sharing what work it can.
+        """Decode a batch at each of tuning's grid points. Override it to share work among them.
 
-        In tuning, the points differ only in one round's scales, and lack those of later rounds.
+        The points differ only in one stage's scales, and lack those of later stages.
         """
-
-    @abstractmethod
-    def align(self, outputs: Outputs, best: Sequence[Hypothesis]) -> list[list[AlignedWord]]:
-        """Return the words of each utterance's hypothesis, with their frames and confidences."""
-
-    @abstractmethod
-    def find_seam(self, earlier: Outputs, later: Outputs) -> int:
-        """Return the frame at which to change over, given two windows' overlapping outputs."""
+        return (self.search(outputs, {**self.scales, **point}) for point in points)
 
     def identity(self) -> dict[str, Any]:
         """What decides the text, besides the model and the scales. Files count by their content."""
-        first, second = self.lm_files or (None, None)
-        files = {"lm": first, "rescoring_lm": second, "hotwords": self.config.hotwords}
-        values = self.config.given() - {*files, *DEFAULT_SCALES, "lm_dir", "k2_python"}
-        facts = {name: getattr(self.config, name) for name in sorted(values)}
-        facts |= {name: content_hash(path)[:16] for name, path in files.items() if path}
+        names = self.method.given - {*self.scales, "lm_dir", "k2_python"}
+        facts = {name: getattr(self.method, name) for name in names}
+        facts |= zip(("lm", "rescoring_lm"), self.lm_files or (), strict=False)
         if self.backend.startswith("k2"):
             facts["k2_python"] = "k2"
-        return facts
+        return {
+            name: content_hash(value)[:16] if isinstance(value, Path) and value.is_file() else value
+            for name, value in sorted(facts.items())
+            if value is not None
+        }
 
     def close(self) -> None:  # noqa: B027
         """End any process that the search started."""
+
+
+class Progress(NamedTuple):
+    """What one step adds to a stream. Frames count from the stream's start."""
+
+    # Final tokens. The first may repeat the stream's last token, with the same start and a later
+    # end, because a CTC token can last into the next chunk.
+    settled: Sequence[TimedToken]
+    tentative: Sequence[TimedToken]  # the best hypothesis after them
+    settled_frames: int  # No later token starts before this frame.
+
+
+class LiveSearch(Search):
+    """A streaming search, whose result does not depend on how frames are divided into steps."""
+
+    @abstractmethod
+    def start(self) -> Any:
+        """Return a new stream's state. Its size must stay bounded."""
+
+    @abstractmethod
+    def advance(self, states: Sequence[Any], outputs: Outputs) -> list[Progress]:
+        """Take each stream's next frames, which are one row of `outputs`, and update its state."""
+
+    def endings(self, state: Any) -> list[Sequence[TimedToken]]:
+        """The n-best continuations of the settled tokens, if the stream ends here."""
+        return [()]

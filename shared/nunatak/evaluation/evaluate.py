@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,10 @@ from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
 from nunatak.data.run import Folders, Run
 from nunatak.data.workdir import MIX_RECORD
-from nunatak.decoding.config import DecodeConfig, SearchConfig
-from nunatak.decoding.methods import open_search
+from nunatak.decoding.config import DecodeConfig, Method, SearchFolders
+from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import AcousticModel, load_model
-from nunatak.decoding.repeated_flags import check_repeated_flags
-from nunatak.decoding.search import Search, SearchFolders
+from nunatak.decoding.search import Search
 from nunatak.errors import UserError
 from nunatak.evaluation.results import (
     label_for_code,
@@ -49,9 +48,14 @@ from nunatak.text.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
+CheckModel = Callable[[AcousticModel, Mapping[str, Any]], None]
 
-def evaluate(run: Run) -> int:
-    """Every rank calls this. It returns the exit status."""
+
+def evaluate(run: Run, methods: Sequence[type[Method]], check_model: CheckModel) -> int:
+    """Run on every rank, and return the exit status.
+
+    `methods` are the recipe's own. `check_model` gets the model and the settings of its training.
+    """
     module, folders, group, config = run.data_module, run.folders, run.group, run[DecodeConfig]
     assert isinstance(module, AsrDataModule)
     parts, dev = _chosen_parts(run)
@@ -59,22 +63,22 @@ def evaluate(run: Run) -> int:
     mixed = {} if config.test_sets else group.broadcast(_mixed_dev_sets(folders.exp))
     if group.is_leader:
         refuse_foreign_results(folders.exp, [*parts, *mixed], module.metric)
-    model, trained = _load_model(run)
+    model, trained = _load_model(run, check_model)
     if group.is_leader:
         log_to_file(folders.exp / "log" / "log-decode.txt")
     with group.apart():
         places = SearchFolders(lm=folders.work.data / "lm", graphs=_graph_dir(folders, model))
-        search = open_search(model, run[SearchConfig], places, is_named="method" in run.flags)
-        if "tune_duration" in run.flags and search.config.method == "ctc-decoding":
-            raise UserError(
-                "--method ctc-decoding has no scale to tune. Leave out --tune-duration."
-            )
+        search = open_search(model, choose_methods(run.settings.values, run.flags, methods), places)
+        method = search.method.name
+        if "tune_duration" in run.flags and not search.scales:
+            raise UserError(f"--method {method} has no scale to tune. Leave out --tune-duration.")
         dev = dev if search.open_scales else []
         paths = {part: folders.cuts(module).path(part) for part in dev + parts} | mixed
         cuts, parts = {part: CutIndex([path]) for part, path in paths.items()}, [*parts, *mixed]
         identity = search.identity()
     with closing(search):
-        facts = {name: getattr(search.config, name) for name in ("method", *search.scales)}
+        facts: dict[str, Any] = {"method": method, **search.scales}
+        facts |= dict.fromkeys(search.open_scales)
         facts |= {"its weights or chunks": model.variant}
         facts |= {"test_sets": parts, "tune_duration": config.tune_duration}
         facts |= {"its search settings or files": identity}
@@ -91,7 +95,7 @@ def evaluate(run: Run) -> int:
         tuning = _tune(sets, {part: cuts[part] for part in dev}, module.metric, config)
         others = identity | _other_settings(run)
         named = model.variant | search.scales
-        label = result_label(folders.exp, search.config.method, model.path, named, others)
+        label = result_label(folders.exp, method, model.path, named, others)
         if group.is_leader:
             code = _code_facts(run, model, trained)
             plain_label, label = label, label_for_code(folders.exp, label, code)
@@ -151,7 +155,7 @@ def _mixed_dev_sets(exp_dir: Path) -> dict[str, Path]:
     return found
 
 
-def _load_model(run: Run) -> tuple[AcousticModel, Mapping[str, Any]]:
+def _load_model(run: Run, check_model: CheckModel) -> tuple[AcousticModel, Mapping[str, Any]]:
     """Return the model and the provenance of its training.
 
     The leader sends its checkpoint, since other nodes may not share its disk.
@@ -166,7 +170,7 @@ def _load_model(run: Run) -> tuple[AcousticModel, Mapping[str, Any]]:
     with group.apart():
         state = deserialize(data, path) if data else state
         model = load_model(state, path, group.device, run.settings, run.recipe, checks_code=False)
-        check_repeated_flags(run.flags, model, state.get("settings", {}))
+        check_model(model, state.get("settings", {}))
         return model, trained_with(state)
 
 
@@ -252,7 +256,7 @@ def _record(
             "words."
         )
     rows = ({"id": r.id, "hypotheses": [h.record() for h in r.hypotheses]} for r in decoded)
-    method, nbest = search.config.method, rows if search.config.nbest else None
+    method, nbest = search.method.name, rows if search.method.nbest else None
     result = record_result(
         exp_dir, part, method, label, search.model.path, metric, scored, details, nbest
     )

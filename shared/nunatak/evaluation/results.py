@@ -192,8 +192,9 @@ def speakers_of(recogs: Path) -> dict[str, str]:
 
 def result_notes(result: Result) -> str:
     """Describe the scales, their tuning sets, the chunks, fallbacks and changed code."""
-    names = ("lm_scale", "length_bonus", "attention_scale", "blank_penalty")
-    notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in names if name in result]
+    # The scales are the keys that `result_label` spelled out, whichever method declared them.
+    scales = [k for k, v in result.items() if type(v) is float and f"-{k}_{v}" in result["recogs"]]
+    notes = [f"{name.replace('_', '-')} {result[name]:g}" for name in scales]
     if "tuned_on" in result:
         notes.append(f"tuned on {' and '.join(result['tuned_on'])}")
     if "latency_ms" in result:

@@ -59,7 +59,7 @@ class SetDecoder:
 
     def decode(self, name: str, cuts: CutIndex, metric: Metric = "wer") -> list[Decoded]:
         """Decode every cut once. Every rank gets all the results, in the order of their ids."""
-        keep = self.search.config.nbest or 1
+        keep = self.search.method.nbest or 1
         decoded: list[Decoded] = []
         with self.group.apart():
             for encoded in self.encode(name, cuts, np.arange(len(cuts))):
@@ -70,8 +70,8 @@ class SetDecoder:
         return sorted((row for share in shares for row in share), key=lambda row: row[:2])
 
     def ranked(self, lists: Lists, references: list[str], metric: Metric) -> Lists:
-        """nbest-oracle puts first the hypothesis that will be scored with the fewest errors."""
-        if self.search.config.method != "nbest-oracle":
+        """For an oracle method, sort each list by its errors against the reference."""
+        if not self.search.method.is_oracle:
             return lists
 
         def errors(reference: str, hypothesis: Hypothesis) -> int:

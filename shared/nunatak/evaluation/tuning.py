@@ -1,4 +1,4 @@
-"""Chooses the scales that the user left open, on dev, from outputs that are computed once."""
+"""Tunes a search's unset scales on dev by grid search, over cached model outputs."""
 
 import functools
 import itertools
@@ -23,12 +23,6 @@ from nunatak.text.scoring import Metric, count_errors, scoring_units
 
 logger = logging.getLogger(__name__)
 
-GRIDS = {  # Each grid holds its flag's default.
-    "lm_scale": (0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 3.0),
-    "length_bonus": (-4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0),
-    "attention_scale": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0),
-    "blank_penalty": (0.0, 0.5, 1.0, 1.5, 2.0, 3.0),
-}
 CountErrors = Callable[[list[Scales]], list[float]]
 
 
@@ -36,16 +30,14 @@ def as_flags(scales: Scales) -> str:
     return " ".join(f"{flag(name)} {value:g}" for name, value in scales.items())
 
 
-def search_grid(start: Scales, names: Sequence[str], count: CountErrors) -> Scales:
-    """Try every value of the first of `names`, then walk downhill in all of them.
-
-    Of equally good points the nearest to `start` wins.
-    """
-    origin = tuple(GRIDS[name].index(start[name]) for name in names)
+def search_grid(start: Scales, grids: Mapping[str, Sequence[float]], count: CountErrors) -> Scales:
+    """Sweep the first of `grids`, then descend in all. Ties go to the point nearest `start`."""
+    names = list(grids)
+    origin = tuple(grids[name].index(start[name]) for name in names)
     errors: dict[tuple[int, ...], float] = {}
 
     def scales(point: tuple[int, ...]) -> Scales:
-        return {**start, **{name: GRIDS[name][i] for name, i in zip(names, point, strict=True)}}
+        return {**start, **{name: grids[name][i] for name, i in zip(names, point, strict=True)}}
 
     def best_after(points: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         if new := [point for point in points if point not in errors]:
@@ -54,10 +46,10 @@ def search_grid(start: Scales, names: Sequence[str], count: CountErrors) -> Scal
 
     if not names or not errors[best_after([origin])]:
         return start
-    best = best_after([(i, *origin[1:]) for i in range(len(GRIDS[names[0]]))])
+    best = best_after([(i, *origin[1:]) for i in range(len(grids[names[0]]))])
     while True:
         spans = (
-            range(max(i - 1, 0), min(i + 2, len(GRIDS[name])))
+            range(max(i - 1, 0), min(i + 2, len(grids[name])))
             for name, i in zip(names, best, strict=True)
         )
         best, before = best_after(list(itertools.product(*spans))), best
@@ -122,7 +114,9 @@ def tune(
         with progress_bar("tuning", None, " cuts", shown=sets.group.is_leader) as bar:
             count = functools.partial(_count_errors, sets, cache, metric, bar)
             scales: Scales = {}
-            for names in search.tuning_rounds:
-                start = {**scales, **{name: search.scales[name] for name in names}}
-                scales = search_grid(start, [n for n in names if n in search.open_scales], count)
+            declared = search.method.scales()
+            for _, names in itertools.groupby(search.scales, lambda name: declared[name].stage):
+                stage = {name: search.scales[name] for name in names}
+                grids = {name: declared[name].grid for name in stage if name in search.open_scales}
+                scales = search_grid({**scales, **stage}, grids, count)
             return scales

@@ -1,10 +1,13 @@
 """The flags of a recipe's decode.py."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 from nunatak.config import Settings
 from nunatak.data.batching.config import LoaderConfig, OnTheFlyConfig
-from nunatak.decoding.config import ChunkConfig, DecodeConfig, SearchConfig
+from nunatak.decoding.config import ChunkConfig, DecodeConfig, Method
+from nunatak.decoding.methods import choose_methods, search_groups
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script
 from nunatak.recipe.icefall.decode_flags import (
@@ -29,17 +32,15 @@ _ADVICE = (
 )
 
 
-def _check(settings: Settings, flags: Flags) -> Settings:
-    """One config serves every method, so only flags are refused for having no effect."""
-    search = settings[SearchConfig].for_method(flags)
-    chunks = ChunkConfig.from_flags(flags)
-    return settings.updated(asdict(search) | asdict(chunks))  # A config's chunks are training's.
+def _check(methods: Sequence[type[Method]], settings: Settings, flags: Flags) -> Settings:
+    choose_methods(settings.values, flags, methods)
+    return settings.updated(asdict(ChunkConfig.from_flags(flags)))  # A config's are training's.
 
 
 DECODE_GROUPS = (
     WeightsConfig,
     AverageConfig,
-    SearchConfig,
+    *search_groups(),
     ChunkConfig,
     DecodeConfig,
     LoaderConfig,
@@ -47,12 +48,16 @@ DECODE_GROUPS = (
     PrecisionConfig,
     LaunchConfig,
 )
-DECODE_SCRIPT = Script(
-    groups=DECODE_GROUPS,
-    common="method epoch avg checkpoint test_sets work_dir exp_dir max_duration lm hotwords",
-    check=_check,
-    advice=_ADVICE | DECODE_ADVICE,
-    spellings=(IcefallDecodeFlags,),
-    unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags),
-    translate=translate_decode_flags,
-)
+
+
+def decode_script(methods: Sequence[type[Method]] = ()) -> Script:
+    """decode.py's flags, with those of the recipe's own `methods`."""
+    return Script(
+        groups=[*dict.fromkeys([*DECODE_GROUPS, *search_groups(methods)])],
+        common="method epoch avg checkpoint test_sets work_dir exp_dir max_duration lm hotwords",
+        check=partial(_check, methods),
+        advice=_ADVICE | DECODE_ADVICE,
+        spellings=(IcefallDecodeFlags,),
+        unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags),
+        translate=translate_decode_flags,
+    )

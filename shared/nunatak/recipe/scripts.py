@@ -12,11 +12,12 @@ from nunatak.config import Settings
 from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.run import Folders, Run
 from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.decoding.config import Method
 from nunatak.errors import report_errors
 from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal
 from nunatak.recipe import asr_flags, tts_flags
-from nunatak.recipe.decode_flags import DECODE_GROUPS, DECODE_SCRIPT
+from nunatak.recipe.decode_flags import DECODE_GROUPS, decode_script
 from nunatak.recipe.find import recipe_folder
 from nunatak.recipe.flags import Flags
 from nunatak.runtime.checkpoints.config import WeightsConfig
@@ -115,20 +116,26 @@ def decode_main(
     argv: Sequence[str] | None = None,
     *,
     train_options: Sequence[type] = (),
+    methods: Sequence[type[Method]] = (),
 ) -> None:
     """Decode the module's corpus as the command line says, then exit.
 
     `train_options` are train.py's own options, which a config for both scripts may hold.
+    `methods` are the recipe's own decoding methods, which --method then offers.
     """
     with report_errors():
         log_to_terminal()
         others = [*train_options, *asr_flags.TRAIN_GROUPS]
-        settings, flags = DECODE_SCRIPT.parse(module, description, argv, other_groups=others)
+        script = decode_script(methods)
+        settings, flags = script.parse(module, description, argv, other_groups=others)
         with heavy_imports():
             from nunatak.evaluation.evaluate import evaluate
+            from nunatak.recipe.icefall.repeated_flags import check_repeated_flags
             from nunatak.runtime.ranks.launch import launch
 
-        on_rank = functools.partial(_on_rank, evaluate, module, settings, flags)
+        check = functools.partial(check_repeated_flags, flags)
+        work = functools.partial(evaluate, methods=methods, check_model=check)
+        on_rank = functools.partial(_on_rank, work, module, settings, flags)
         sys.exit(launch(on_rank, settings[LaunchConfig]))
 
 

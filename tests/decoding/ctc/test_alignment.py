@@ -3,7 +3,8 @@ import itertools
 import pytest
 import torch
 
-from nunatak.decoding.ctc.alignment import AlignedWord, align_words
+from nunatak.decoding.ctc.alignment import align_words
+from nunatak.decoding.timing.words import AlignedWord
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer
 

@@ -15,13 +15,13 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.ctc.greedy import GreedySearch
 from nunatak.decoding.graph.k2_backend import K2Subprocess
 from nunatak.decoding.graph.options import GraphOptions
-from nunatak.decoding.graph.search import GRAPH_METHODS, open_graph_search
+from nunatak.decoding.graph.search import open_graph_search
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
+from nunatak.decoding.methods import GRAPH_METHODS, NbestOracle
 from nunatak.errors import UserError
 from nunatak.evaluation.sets import SetDecoder
 from nunatak.text.tokenizer.characters import CharTokenizer
@@ -129,7 +129,7 @@ def test_the_second_lm_replaces_the_first(on_k2, folder, method):
 def test_the_oracle_picks_the_fewest_errors_under_the_recipes_text_rule(on_k2):
     lists = run(on_k2("nbest-oracle"), NOISY)
     references = [row[-1].lower() for row in texts(lists)]
-    oracle = SimpleNamespace(config=SearchConfig("nbest-oracle"))
+    oracle = SimpleNamespace(method=NbestOracle())
     picked = SetDecoder(oracle, None, None, normalize=str.lower).ranked(lists, references, "wer")
     assert [row[0].lower() for row in texts(picked)] == references and picked != lists
 

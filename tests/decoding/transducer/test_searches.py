@@ -10,11 +10,10 @@ import torch
 
 import nunatak
 from nunatak.audio.io import read_audio
-from nunatak.decoding.config import SearchConfig
+from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.lm.hotwords import Hotwords
-from nunatak.decoding.methods import open_search
+from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import AcousticModel, Outputs
-from nunatak.decoding.search import SearchFolders
 from nunatak.decoding.transducer import beam_search, beams
 from nunatak.runtime.precision import PrecisionConfig
 from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
@@ -39,7 +38,8 @@ def opened(setup, folder, method=BEAM, *, boosted=False, variant=None, **options
         (folder / "hotwords.txt").write_text("AB A" if tokenizer.has_words else "天天")
         options |= {"hotwords": folder / "hotwords.txt", "hotword_boost": 0.9}
     model = AcousticModel(task, Path(), torch.device("cpu"), PrecisionConfig(), variant)
-    return open_search(model, SearchConfig(method, **options), SearchFolders(None, folder)), lm
+    methods = choose_methods({"method": method, **options}, ["method"])
+    return open_search(model, methods, SearchFolders(None, folder)), lm
 
 
 def random_outputs(lengths):

@@ -1,28 +1,16 @@
-"""Times and confidences for the words of a hypothesis, by CTC forced alignment."""
+"""CTC forced alignment: the word times and confidences of a hypothesis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nunatak.decoding.hypothesis import TimedToken
+from nunatak.decoding.timing.words import AlignedWord, Span, spread, words_of_spans
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer
-from nunatak.text.words import continues_word, split_words
 
 _FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that any tokens that fit have a path.
-
-
-@dataclass(frozen=True)
-class AlignedWord:
-    """A word of a hypothesis, with the frames in which the model heard it."""
-
-    text: str
-    start: int  # The first frame of its first token.
-    end: int  # One past the last frame of its last token.
-    confidence: float  # The least of its tokens' peak probabilities, from 0 to 1.
 
 
 def align_words(
@@ -35,7 +23,7 @@ def align_words(
     Memory grows as batch * frames * tokens, so cut long recordings into windows.
     """
     if not any(map(len, tokens)) or not log_probs.size(1):
-        return [words_of_spans(row, _spread(len(row), 0), tokenizer) for row in tokens]
+        return [words_of_spans(row, spread(len(row), 0), tokenizer) for row in tokens]
     # Even states are blanks, and state 2i + 1 is token i.
     states = np.full((len(tokens), 2 * max(map(len, tokens)) + 1), BLANK_ID)
     for row, sequence in zip(states, tokens, strict=True):
@@ -51,7 +39,7 @@ def align_words(
         if fits[i]:
             spans = _spans(paths[i, :length], path_scores[i, :length], len(sequence))
         else:
-            spans = _spread(len(sequence), length)
+            spans = spread(len(sequence), length)
         results.append(words_of_spans(sequence, spans, tokenizer))
     return results
 
@@ -87,46 +75,10 @@ def _best_paths(
     return paths, np.isfinite(np.maximum(in_token, in_blank))
 
 
-_Span = tuple[int, int, float]  # A token's start, end and peak probability.
-
-
-def _spans(path: NDArray[np.int64], scores: NDArray[np.float32], count: int) -> list[_Span]:
+def _spans(path: NDArray[np.int64], scores: NDArray[np.float32], count: int) -> list[Span]:
     token_states = 2 * np.arange(count) + 1
     starts, ends = (
         path.searchsorted(states).tolist() for states in (token_states, token_states + 1)
     )
     probs = np.exp(np.nan_to_num(scores, nan=_FLOOR).clip(max=0)).tolist()
     return [(start, end, max(probs[start:end])) for start, end in zip(starts, ends, strict=True)]
-
-
-def _spread(count: int, frames: int) -> list[_Span]:
-    return [(i * frames // count, -(-(i + 1) * frames // count), 0.0) for i in range(count)]
-
-
-def words_of_timed(timed: Sequence[TimedToken], tokenizer: Tokenizer) -> list[AlignedWord]:
-    return words_of_spans([each.token for each in timed], [each[1:] for each in timed], tokenizer)
-
-
-def words_of_spans(
-    tokens: Sequence[int], spans: list[_Span], tokenizer: Tokenizer
-) -> list[AlignedWord]:
-    """Join tokens into words, given each token's first frame, its end and its probability."""
-    words: list[AlignedWord] = []
-    follows_space, begun = False, None
-    written = tokenizer.decode_each(tokens)
-    for token, piece, (first, end, confidence) in zip(tokens, written, spans, strict=True):
-        if piece[:1].isspace():
-            follows_space = True
-        elif begun:  # Earlier tokens hold the first bytes of this one's character.
-            first, confidence = begun[0], min(begun[1], confidence)
-        parts = split_words(piece)  # A piece such as 今天 holds two words.
-        begun = (first, confidence) if not parts and tokenizer.letters([token]) else None
-        for text, (low, high, _) in zip(parts, _spread(len(parts), end - first), strict=True):
-            word = AlignedWord(text, first + low, first + high, confidence)
-            if words and not follows_space and continues_word(words[-1].text, text):
-                head = words.pop()
-                least = min(head.confidence, confidence)
-                word = AlignedWord(head.text + text, head.start, word.end, least)
-            words.append(word)
-            follows_space = False
-    return words

@@ -1,4 +1,4 @@
-"""icefall's decoding methods, on whichever back end is at hand."""
+"""icefall's decoding methods, on k2 or on kaldi-decoder."""
 
 import logging
 from collections.abc import Callable
@@ -18,19 +18,11 @@ from nunatak.decoding.graph.k2_backend import INSTALL_K2, K2, find_k2, k2_arcs, 
 from nunatak.decoding.graph.kaldi_backend import KaldiBackend
 from nunatak.decoding.graph.options import GraphOptions, ScoredPath
 from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.methods import GRAPH_METHODS, K2Method, LmMethod, Nbest
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import WORD_START, Tokenizer
 from nunatak.text.words import is_script_break
 
-GRAPH_METHODS = (
-    "ctc-decoding",
-    "1best",
-    "nbest",
-    "nbest-rescoring",
-    "whole-lattice-rescoring",
-    "nbest-oracle",
-)
-_RESCORED = {"nbest-rescoring": "paths", "whole-lattice-rescoring": "lattice"}
 _LOG_ZERO = -1e4  # k2 subtracts scores, which makes NaN of infinities.
 
 _FindPaths = Callable[[Tensor, list[int], GraphOptions], list[list[ScoredPath]]]
@@ -159,13 +151,13 @@ def open_graph_search(
     """
     if method not in GRAPH_METHODS:
         raise UserError(f"--method {method} is unknown. Use one of {', '.join(GRAPH_METHODS)}.")
-    options = options or GraphOptions()
+    kind, options = GRAPH_METHODS[method], options or GraphOptions()
     k2 = find_k2(k2_python)
-    if method == "ctc-decoding":
+    if not issubclass(kind, LmMethod):
         if k2 is None:
             return GraphSearch(method, "greedy", options, tokenizer)
         return GraphSearch(method, k2.name, options, tokenizer, partial(_k2_topology, k2), _k2=k2)
-    if k2 is None and method != "1best":
+    if k2 is None and kind.needs_k2:
         raise UserError(f"--method {method} needs k2, which does not import here. {INSTALL_K2}")
     if arpa is None:
         raise UserError(f"--method {method} needs a language model. Pass --lm, or run stage 2.")
@@ -182,9 +174,9 @@ def open_graph_search(
         return GraphSearch(method, "kaldi-decoder", options, tokenizer, kaldi, vocabulary)
     arcs, words = k2_arcs(hlg, label_shift=-1)
     k2.call("set_graph", arcs=arcs, words=words)
-    if method in _RESCORED:
+    if kind.second_pass:
         _set_second_lm(k2, tokenizer, vocabulary, rescoring_arpa or arpa, cache_dir)
-    find_paths = partial(_k2_graph, k2, method)
+    find_paths = partial(_k2_graph, k2, kind)
     return GraphSearch(method, k2.name, options, tokenizer, find_paths, vocabulary, k2)
 
 
@@ -219,7 +211,7 @@ def _k2_topology(
 
 
 def _k2_graph(
-    k2: K2, method: str, log_probs: Tensor, lengths: list[int], options: GraphOptions
+    k2: K2, kind: type[K2Method], log_probs: Tensor, lengths: list[int], options: GraphOptions
 ) -> list[list[ScoredPath]]:
     pruning = ("search_beam", "output_beam", "min_active_states", "max_active_states")
     return k2.call(
@@ -229,7 +221,7 @@ def _k2_graph(
         device=k2_device(k2, log_probs.device),
         lm_scale=options.lm_scale,
         pruning={name: getattr(options, name) for name in pruning},
-        num_paths=options.num_paths if method.startswith("nbest") else 0,
+        num_paths=options.num_paths if issubclass(kind, Nbest) else 0,
         nbest_scale=options.nbest_scale,
-        rescore=_RESCORED.get(method),
+        rescore=kind.second_pass,
     )

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.ctc.alignment import AlignedWord, words_of_timed
-from nunatak.decoding.ctc.seams import find_seam
+from nunatak.decoding.config import Method
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
-from nunatak.decoding.live import LiveSearch
 from nunatak.decoding.model import AcousticModel, Outputs
+from nunatak.decoding.search import LiveSearch
+from nunatak.decoding.timing.seams import find_seam
+from nunatak.decoding.timing.words import AlignedWord, words_of_timed
 from nunatak.text.tokenizer import BLANK_ID
 
 
@@ -24,14 +24,14 @@ def timed_tokens(path: np.ndarray, scores: np.ndarray, first_frame: int) -> list
 
 
 class TransducerSearch(LiveSearch):
-    """A search that goes frame by frame, so it knows when it took each token."""
+    """A frame-synchronous search, so each token has its emission time."""
 
     reads = ("hidden",)
     # On a GPU a frame costs about as much for one utterance as for a thousand.
     pooled_utterances = 1024
 
-    def __init__(self, model: AcousticModel, config: SearchConfig) -> None:
-        super().__init__(model, config)
+    def __init__(self, model: AcousticModel, method: Method) -> None:
+        super().__init__(model, method)
         assert model.task.transducer is not None
         self.transducer = model.task.transducer
 

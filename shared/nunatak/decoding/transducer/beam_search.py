@@ -7,21 +7,20 @@ from itertools import takewhile
 import numpy as np
 import torch
 
-from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.fusion import find_language_models, load_hotwords, load_language_model
+from nunatak.decoding.config import SearchFolders
+from nunatak.decoding.fusion import load_fusion
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
-from nunatak.decoding.labels import MAX_BEAM_SIZE, check_nbest, search_device
-from nunatak.decoding.live import Progress
+from nunatak.decoding.labels import check_nbest, search_device
 from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, ONE, Array, library, place
 from nunatak.decoding.lm.scorers import make_scorers
+from nunatak.decoding.methods import ModifiedBeamSearch
 from nunatak.decoding.model import AcousticModel, Outputs
-from nunatak.decoding.search import Lists, Scales, SearchFolders
+from nunatak.decoding.search import Lists, Progress, Scales
 from nunatak.decoding.transducer.base import TransducerSearch, timed_tokens
 from nunatak.decoding.transducer.beams import AM, Beams
 from nunatak.models.layers import length_mask
 from nunatak.text.tokenizer import BLANK_ID
 
-DEFAULT_BEAM_SIZE = 4  # This is icefall's.
 # In chunks, the beam is settled this often. A token is then final after one to two such periods.
 SETTLING_SECONDS = 0.8
 # A hypothesis offers more tokens than the beam holds, since a language model may reorder them.
@@ -48,17 +47,14 @@ class TransducerBeam(TransducerSearch):
 
     backend = "transducer beam search"
 
-    def __init__(self, model: AcousticModel, config: SearchConfig, folders: SearchFolders) -> None:
-        super().__init__(model, config)
-        self.lm_files = find_language_models(config, folders.lm, uses_beam=True)
-        self.use_scales(["lm_scale", "length_bonus"] if self.lm_files else ["length_bonus"])
-        self.use_scales(["blank_penalty"])
-        self._nbest = config.nbest or 1
-        self._size = config.beam_size or max(DEFAULT_BEAM_SIZE, min(self._nbest, MAX_BEAM_SIZE))
+    def __init__(
+        self, model: AcousticModel, method: ModifiedBeamSearch, folders: SearchFolders
+    ) -> None:
+        super().__init__(model, method)
+        (self._size, self._nbest), self._length_norm = method.sizes(), method.length_norm
         check_nbest(self._nbest, self._size)
         self.pooled_utterances = _POOLED_HYPOTHESES // self._size
-        self._hotwords = load_hotwords(config, model.tokenizer)
-        self._lm = load_language_model(self.lm_files, model.tokenizer)
+        self._lm, self._hotwords = load_fusion(self, method, folders.lm)
         self._device = search_device(self.transducer.output.weight)
         self._first_context = self.transducer.first_context(1, torch.device("cpu"))[0].tolist()
         self._settling_frames = round(SETTLING_SECONDS / model.frame_seconds)
@@ -111,33 +107,29 @@ class TransducerBeam(TransducerSearch):
     def _ranked(self, scores: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, list[float]]]:
         """Yield one beam's places from the best, each with its three scores in nats."""
         keys = scores[:, 0]
-        if self.config.length_norm:  # icefall counts the predictor's first context as tokens.
+        if self._length_norm:  # icefall counts the predictor's first context as tokens.
             keys = keys / (lengths + len(self._first_context))
         for slot in np.argsort(-keys, kind="stable").tolist():
             if scores[slot, 1] > IMPOSSIBLE // 2:
                 yield slot, (scores[slot] / ONE).tolist()
 
-    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
+    def search(self, outputs: Outputs, scales: Scales) -> Lists:
         count = len(outputs.lengths)
         first_frames = [0] * count if self.model.hears_chunks else None
-        for point in points:
-            scales = {**self.scales, **point}
-            beams, penalty = self._beams(scales), scales["blank_penalty"]
-            start = beams.start(count, self._device)
-            fields, _, tokens, scores = self._search(beams, penalty, start, outputs, first_frames)
-            lists = []
-            for row, final in enumerate(beams.final_scores(fields)):
-                found: dict[str, Hypothesis] = {}
-                for slot, totals in self._ranked(
-                    final, (tokens[:, :, row] != BLANK_ID).sum(axis=0)
-                ):
-                    timed = timed_tokens(tokens[:, slot, row], scores[:, slot, row], first_frame=0)
-                    hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *totals)
-                    found.setdefault(hypothesis.text, hypothesis)
-                    if len(found) == self._nbest:
-                        break
-                lists.append(list(found.values()))
-            yield lists
+        beams, penalty = self._beams(scales), scales["blank_penalty"]
+        start = beams.start(count, self._device)
+        fields, _, tokens, scores = self._search(beams, penalty, start, outputs, first_frames)
+        lists = []
+        for row, final in enumerate(beams.final_scores(fields)):
+            found: dict[str, Hypothesis] = {}
+            for slot, totals in self._ranked(final, (tokens[:, :, row] != BLANK_ID).sum(axis=0)):
+                timed = timed_tokens(tokens[:, slot, row], scores[:, slot, row], first_frame=0)
+                hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *totals)
+                found.setdefault(hypothesis.text, hypothesis)
+                if len(found) == self._nbest:
+                    break
+            lists.append(list(found.values()))
+        return lists
 
     def start(self) -> _Beam:
         return _Beam(self._beams(self.scales).start(1, self._device), paths={0: []})

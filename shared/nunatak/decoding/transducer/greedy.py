@@ -1,22 +1,20 @@
-"""Greedy search with a transducer, over a whole batch and with at most one token a frame."""
+"""Batched RNN-T greedy search, with at most one token per frame."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nunatak.decoding.config import SearchConfig
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.live import Progress
-from nunatak.decoding.model import AcousticModel, Outputs
-from nunatak.decoding.search import Lists, Scales, SearchFolders
+from nunatak.decoding.model import Outputs
+from nunatak.decoding.search import Lists, Progress, Scales
 from nunatak.decoding.transducer.base import TransducerSearch, timed_tokens
 
 
 @dataclass
-class _Place:
-    """How far one stream has come."""
+class _StreamState:
+    """One stream's predictor context and frame count."""
 
     context: Tensor  # (1, context_size)
     frames: int = 0
@@ -27,23 +25,18 @@ class TransducerGreedy(TransducerSearch):
 
     backend = "transducer"
 
-    def __init__(self, model: AcousticModel, config: SearchConfig, _: SearchFolders) -> None:
-        super().__init__(model, config)
-        self.use_scales(["blank_penalty"])
+    def search(self, outputs: Outputs, scales: Scales) -> Lists:
+        paths, scores = self.greedy_paths(outputs, scales["blank_penalty"])
+        lists = []
+        for path, row in zip(paths.numpy(), scores.numpy(), strict=True):
+            timed, score = timed_tokens(path, row, first_frame=0), float(row.sum())
+            lists.append([Hypothesis.from_timed(timed, self.model.tokenizer, score, score)])
+        return lists
 
-    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
-        for scales in points:
-            paths, scores = self.greedy_paths(outputs, scales["blank_penalty"])
-            lists = []
-            for path, row in zip(paths.numpy(), scores.numpy(), strict=True):
-                timed, score = timed_tokens(path, row, first_frame=0), float(row.sum())
-                lists.append([Hypothesis.from_timed(timed, self.model.tokenizer, score, score)])
-            yield lists
+    def start(self) -> _StreamState:
+        return _StreamState(self.transducer.first_context(1, self.model.device))
 
-    def start(self) -> _Place:
-        return _Place(self.transducer.first_context(1, self.model.device))
-
-    def advance(self, states: Sequence[_Place], outputs: Outputs) -> list[Progress]:
+    def advance(self, states: Sequence[_StreamState], outputs: Outputs) -> list[Progress]:
         paths, scores, contexts = self.transducer.greedy_paths(
             outputs["hidden"],
             outputs.lengths,

@@ -6,8 +6,8 @@ from pathlib import Path
 from nunatak.audio.channels import Channel
 from nunatak.audio.windows import Sound, file_sound
 from nunatak.config import Settings
-from nunatak.decoding.config import SearchConfig
-from nunatak.decoding.ctc.searches import BestPath
+from nunatak.decoding.ctc.searches import BestPath, with_ctc_timing
+from nunatak.decoding.methods import CtcDecoding
 from nunatak.decoding.model import load_model
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError
@@ -38,7 +38,7 @@ class Aligner:
                 "this one with --use-ctc true."
             )
         self.search, self.speller = (
-            BestPath(self.model, SearchConfig()),
+            with_ctc_timing(BestPath(self.model, CtcDecoding())),
             Speller(self.model.tokenizer),
         )
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from nunatak.config import option
-from nunatak.decoding.config import ChunkConfig, SearchConfig
+from nunatak.decoding.config import ChunkConfig
+from nunatak.decoding.methods import search_groups
 from nunatak.errors import UserError
 from nunatak.runtime.checkpoints.config import AverageConfig
 from nunatak.runtime.precision import PrecisionConfig
@@ -63,5 +64,6 @@ class AlignConfig:
     )
 
 
-RECOGNIZER_GROUPS = (SearchConfig, RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)
-ALIGNER_GROUPS = (AlignConfig, RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)
+_MODEL_GROUPS = (RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)
+RECOGNIZER_GROUPS = (*search_groups(), *_MODEL_GROUPS)
+ALIGNER_GROUPS = (AlignConfig, *_MODEL_GROUPS)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from nunatak.decoding.ctc.alignment import AlignedWord, words_of_timed
 from nunatak.decoding.hypothesis import TimedToken
-from nunatak.decoding.live import Progress
+from nunatak.decoding.search import Progress
+from nunatak.decoding.timing.words import AlignedWord, words_of_timed
 from nunatak.inference.transcribe.transcript import Partial, Transcript, Utterance, Word
 from nunatak.text.tokenizer import Tokenizer
 

@@ -37,6 +37,7 @@ class Stitcher:
                 0, first - earlier_first, first - earlier_first + int(outputs.lengths)
             )
             head = outputs.slice(0, 0, int(tail.lengths))
+            assert self._search.find_seam is not None
             seam = self._search.find_seam(tail, head)
             first, outputs = first + seam, outputs.slice(0, seam)
             yield earlier_first, earlier.slice(0, 0, first - earlier_first)

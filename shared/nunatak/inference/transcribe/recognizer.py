@@ -18,13 +18,13 @@ from nunatak.audio.windows import Window, Windowing, array_sound, audio_files, f
 from nunatak.config import Settings, from_keywords
 from nunatak.data.batching.plan import sorted_batches
 from nunatak.data.workdir import WorkDir
-from nunatak.decoding.config import ChunkConfig, SearchConfig
-from nunatak.decoding.ctc.alignment import AlignedWord
-from nunatak.decoding.ctc.seams import join_at_seams
+from nunatak.decoding.config import ChunkConfig, SearchFolders
+from nunatak.decoding.ctc.searches import with_ctc_timing
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.methods import open_search
+from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import Outputs, load_model
-from nunatak.decoding.search import SearchFolders
+from nunatak.decoding.timing.seams import join_at_seams
+from nunatak.decoding.timing.words import AlignedWord
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
@@ -74,17 +74,17 @@ class Recognizer:
     def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
         flags = from_keywords(RECOGNIZER_GROUPS, options)
         settings = Settings(RECOGNIZER_GROUPS, flags)
-        search, self._config = settings[SearchConfig].for_method(flags), settings[RecognizerConfig]
+        methods, self._config = choose_methods(flags, flags), settings[RecognizerConfig]
         self._chunks = ChunkConfig.from_flags(flags)
-        if search.method == "nbest-oracle":
-            raise UserError("--method nbest-oracle needs references. Use nbest, or decode.py.")
+        if methods[0].is_oracle:
+            raise UserError(f"--method {methods[0].name} needs references. Use it in decode.py.")
         path = local_checkpoint(Path(checkpoint).expanduser())
         device = pick_device(Placement(), self._config.device)
         model = load_model(load_checkpoint(path), path, device, settings, self._config.recipe)
         work = WorkDir(path.resolve().parent.parent)  # The checkpoint may still lie in its exp/.
         folders = SearchFolders(lm=work.data / "lm", graphs=_graphs(work))
         self._model = model
-        self._search = open_search(model, search, folders, is_named="method" in flags)
+        self._search = with_ctc_timing(open_search(model, methods, folders))
         self._windowing = windowing_for(model, self._config)
         # In chunks, a long recording needs no windows: it runs as a stream, and gets that text.
         self._streams_long_audio = False
@@ -232,10 +232,10 @@ class Recognizer:
             outputs = Outputs.join([pieces[row][2] for row in rows])
             lists = search(outputs)
             best = [found[0] for found in lists]
-            aligned = search.align(outputs, best) if words else [[] for _ in lists]
+            aligned = search.align(outputs, best) if words and search.align else [[] for _ in lists]
             found |= zip(rows, zip(lists, aligned, strict=True), strict=True)
         for row, (recording, first, _) in enumerate(pieces):
-            recording.lists.append(found[row][0][: search.config.nbest or 1])
+            recording.lists.append(found[row][0][: search.method.nbest or 1])
             recording.words += (in_seconds(w, model.frame_seconds, first) for w in found[row][1])
 
     def _transcript(self, recording: _Recording) -> Transcript:
@@ -258,7 +258,7 @@ class Recognizer:
             text=text(0, best[0]),
             duration=duration,
             words=tuple(word.ending_by(duration) for word in recording.words),
-            nbest=tuple(text(*change) for change in changes[: self._search.config.nbest or 0]),
+            nbest=tuple(text(*change) for change in changes[: self._search.method.nbest or 0]),
             fallback=any(hypothesis.fallback for hypothesis in best),
         )
 

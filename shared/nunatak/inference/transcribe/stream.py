@@ -9,9 +9,8 @@ import torch
 from nunatak.audio.channels import Channel, ChannelComparison, take_channel
 from nunatak.audio.live import LiveFeatures, packet_samples
 from nunatak.decoding.config import ChunkConfig
-from nunatak.decoding.live import LiveSearch
 from nunatak.decoding.model import AcousticModel, Outputs
-from nunatak.decoding.search import Search
+from nunatak.decoding.search import LiveSearch, Search
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.live_text import LiveText
 from nunatak.inference.transcribe.transcript import Partial, Transcript
@@ -74,7 +73,7 @@ class Stream:
         if self._transcript is None:
             self._features.has_ended, search = True, self._engine.search
             self._engine.step([self])
-            endings, nbest = search.endings(self._search_state), search.config.nbest or 0
+            endings, nbest = search.endings(self._search_state), search.method.nbest or 0
             self._transcript = self._text.transcript(endings, self._features.seconds, nbest)
             self._caches = self._engine.initial_state  # This frees its own.
         return self._transcript
@@ -95,7 +94,7 @@ class LiveEngine:
             )
         if not isinstance(search, LiveSearch):
             raise UserError(
-                f"--method {search.config.method} cannot follow live audio. Use ctc-decoding, or "
+                f"--method {search.method.name} cannot follow live audio. Use ctc-decoding, or "
                 "a transducer's greedy_search or modified_beam_search."
             )
         self.model, self.search, self._network = model, search, network

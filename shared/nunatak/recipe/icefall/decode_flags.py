@@ -1,22 +1,22 @@
 """The flags of icefall's zipformer/ctc_decode.py and decode.py that are spelled otherwise here."""
 
 import logging
-import typing
 from dataclasses import dataclass
 from typing import Any
 
-from nunatak.config import flag, option
-from nunatak.decoding.config import READS, Method
+from nunatak.config import flag, option, options_of
+from nunatak.decoding.methods import METHODS
 from nunatak.recipe.icefall.train_flags import give
 
 logger = logging.getLogger(__name__)
 
+_READS = {kind.name: options_of([kind]) for kind in METHODS}
 _NO_LM = {"lm_scale": 0.0, "length_bonus": 0.0}
 _NO_PENALTY = {"blank_penalty": 0.0}
 _HLG_SCALE, _NBEST_SCALE = {"lm_scale": 0.6}, {"nbest_scale": 1.0}
 # Each of icefall's names stands for one of our methods, with some defaults of icefall's.
 _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
-    **{name: (name, {}) for name in typing.get_args(Method)},
+    **{name: (name, {}) for name in _READS},
     "greedy_search": ("greedy_search", _NO_PENALTY),
     "modified_beam_search": ("modified_beam_search", _NO_LM | _NO_PENALTY | {"length_norm": True}),
     "1best": ("1best", _HLG_SCALE),
@@ -107,8 +107,8 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
         faults.append(f"--method {method} does not use --hlg-scale. See --lm-scale.")
     flags.update(defaults | flags)
     # icefall's results loop over several methods with one set of flags.
-    if name and method in READS:
-        unread = [each for each in _LOOPED if each in flags and each not in READS[method]]
+    if name and method in _READS:
+        unread = [each for each in _LOOPED if each in flags and each not in _READS[method]]
         for each in unread:
             del flags[each]
         idle += unread

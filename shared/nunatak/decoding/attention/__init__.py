@@ -1,0 +1,1 @@
+"""Decoding and rescoring with an attention decoder."""

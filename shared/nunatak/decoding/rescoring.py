@@ -1,0 +1,69 @@
+"""N-best rescoring, on top of any search."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nunatak.decoding.hypothesis import Hypothesis
+from nunatak.decoding.search import Lists, Scales, Search
+
+if TYPE_CHECKING:
+    from nunatak.decoding.model import Outputs
+
+
+class Rescorer(ABC):
+    """A second-pass model. A method brings it in `Method.rescorers`."""
+
+    name: str  # The method's scale NAME_scale weights it, and n-best files record NAME_score.
+    reads: tuple[str, ...] = ()  # the model outputs that it needs
+
+    @abstractmethod
+    def __call__(self, outputs: Outputs, lists: Lists) -> list[list[float]]:
+        """The log-probability of each hypothesis of each utterance."""
+
+
+class Rescored(Search):
+    """A first-pass search whose lists are reranked by its score plus the rescorers' scaled ones."""
+
+    def __init__(self, first: Search, rescorers: Sequence[Rescorer]) -> None:
+        self.model, self.method, self.scales = first.model, first.method, first.scales
+        self.backend, self.lm_files = first.backend, first.lm_files
+        self.align, self.find_seam = first.align, first.find_seam
+        self.pooled_utterances = first.pooled_utterances
+        self.reads = (*first.reads, *(name for each in rescorers for name in each.reads))
+        self._first, self._rescorers = first, rescorers
+
+    def search(self, outputs: Outputs, scales: Scales) -> Lists:
+        return next(self.at_scales(outputs, [scales]))
+
+    def at_scales(self, outputs: Outputs, points: Sequence[Scales]) -> Iterator[Lists]:
+        """Rescoring is slow, so the first pass is tuned without it, and all points share it."""
+        rescorers = [each for each in self._rescorers if f"{each.name}_scale" in points[0]]
+        if not rescorers:
+            yield from self._first.at_scales(outputs, points)
+            return
+        lists = self._first.search(outputs, points[0])
+        for each in rescorers:
+            rows = zip(lists, each(outputs, lists), strict=True)
+            lists = [_with_scores(found, each.name, scores) for found, scores in rows]
+        for scales in points:
+            yield [_rerank(found, scales) for found in lists]
+
+    def close(self) -> None:
+        self._first.close()
+
+
+def _with_scores(hypotheses: list[Hypothesis], name: str, scores: list[float]) -> list[Hypothesis]:
+    pairs = zip(hypotheses, scores, strict=True)
+    return [replace(h, rescores={**h.rescores, name: score}) for h, score in pairs]
+
+
+def _rerank(hypotheses: list[Hypothesis], scales: Scales) -> list[Hypothesis]:
+    rescored = (
+        replace(h, score=h.score + sum(scales[f"{k}_scale"] * s for k, s in h.rescores.items()))
+        for h in hypotheses
+    )
+    return sorted(rescored, key=lambda hypothesis: -hypothesis.score)

@@ -1,0 +1,1 @@
+"""Word times, and the seams between the windows of a long recording."""
