@@ -10,6 +10,7 @@ import signal
 import time
 from contextlib import suppress
 
+import warm_start
 from helpers import RECIPE, STARTED, free_port, train_flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -30,12 +31,26 @@ def _rank(argv, environment, log, fault, recipe):
 
 
 class Ranks:
-    """`faults` and `extra` map a rank to its fault and to flags of its own."""
+    """`faults` and `extra` map a rank to its fault and to flags of its own.
+
+    With `warm_children`, the Python processes that a rank spawns come from `warm_start`.
+    """
 
     def __init__(
-        self, work, *flags, world=2, faults=None, extra=None, absent=(), port=None, recipe=RECIPE
+        self,
+        work,
+        *flags,
+        world=2,
+        faults=None,
+        extra=None,
+        absent=(),
+        port=None,
+        recipe=RECIPE,
+        warm_children=False,
     ):
         shared = {"WORLD_SIZE": str(world), "MASTER_PORT": str(port or free_port())}
+        if warm_children:
+            shared = warm_start.environment({**os.environ, **shared})
         self.logs, self.processes = {}, {}
         for rank in set(range(world)) - set(absent):
             argv = train_flags(work, *flags, *(extra or {}).get(rank, ()))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import warm_start
 from nunatak.files import read_records
 from nunatak.prepare.demo import append_line, demo_utterances
 from nunatak.runtime.checkpoints.file import load_checkpoint, numbered_checkpoints
@@ -28,11 +29,16 @@ def environment(**extra):
     return {**os.environ, "PATH": path, **{name: str(value) for name, value in extra.items()}}
 
 
-def start(*command, env=None, **options):
-    """A process whose output, both streams together, `finish` returns."""
+def start(*command, env=None, warm=False, **options):
+    """Start a process. `finish` returns its stdout and stderr, interleaved.
+
+    With `warm`, its Python processes are forked from a server that has imported torch, which saves
+    3 s each. A test of signals, process ids or start-up needs the real process.
+    """
+    env = environment(**(env or {}))
     process = subprocess.Popen(
         [str(word) for word in command],
-        env=environment(**(env or {})),
+        env=warm_start.environment(env) if warm else env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -52,13 +58,13 @@ def finish(process, status=0, timeout=300):
     return output
 
 
-def run(*command, **options):
-    return finish(start(*command, **options))
+def run(*command, warm=True, **options):
+    return finish(start(*command, warm=warm, **options))
 
 
-def refused(*command, **options):
+def refused(*command, warm=True, **options):
     """The output of a command that must fail with a message and no traceback."""
-    output = finish(start(*command, **options), status=None)
+    output = finish(start(*command, warm=warm, **options), status=None)
     assert "Traceback" not in output and "error: " in output, output
     return output
 
@@ -113,7 +119,7 @@ def decode_here(work, *flags):
 
 
 def write_librispeech(folder, **sizes):
-    """Synthetic speech in LibriSpeech's layout, with so many sentences in train, dev and test."""
+    """Synthetic speech in LibriSpeech's layout, with `sizes` utterances for each split."""
     for utterance in demo_utterances("en-us", WORDS, sizes=sizes):
         chapter = folder / PART_NAMES[utterance.part] / str(utterance.speaker) / "1"
         name = f"{utterance.speaker}-1-{utterance.number:04}"

@@ -65,7 +65,7 @@ def test_files_and_streams_are_transcribed(causal_checkpoint, real_data, capsys,
 
 
 def test_greedy_search_waits_for_the_gpu_far_less_than_once_a_frame(causal_checkpoint, real_data):
-    tool = importlib.import_module("benchmark_operators")
+    tool = importlib.import_module("benchmarks.operators")
     search = nunatak.Recognizer(causal_checkpoint, method="greedy_search")._search
     model, paths = search.model, sorted(real_data.glob("zipformer/wavs/*.flac"))[:4]
     outputs = model.encode(model.batch([read_audio(path, 16000) for path in paths]), search.reads)

@@ -19,7 +19,7 @@ from pathlib import Path
 def environment(**card):
     """The variables that give a new process the device. `card` has fields of `device.Card`."""
     here = Path(__file__).parent
-    path = [str(here / "startup"), str(here.parent), os.environ.get("PYTHONPATH")]
+    path = [os.environ.get("PYTHONPATH"), str(here / "startup"), str(here.parent)]
     return {"SIMULATED_GPU": json.dumps(card), "PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 

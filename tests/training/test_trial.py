@@ -67,7 +67,13 @@ def start(work, recipe, tmp_path):
         caches = [faults.variable("XDG_CACHE_HOME", tmp_path / f"cache-{node}") for node in nodes]
         gpus = [faults.together(faults.on_simulated_gpu(), cache) for cache in caches]
         return Ranks(
-            work, *FLAGS, *flags, world=len(nodes), recipe=recipe, faults=dict(enumerate(gpus))
+            work,
+            *FLAGS,
+            *flags,
+            world=len(nodes),
+            recipe=recipe,
+            faults=dict(enumerate(gpus)),
+            warm_children=True,
         )
 
     return start

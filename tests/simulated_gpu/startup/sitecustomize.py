@@ -6,6 +6,12 @@ import os
 import sys
 
 
+def install():
+    import simulated_gpu
+
+    simulated_gpu.install(**json.loads(os.environ["SIMULATED_GPU"]))
+
+
 class AfterTorch:
     def find_spec(self, name, path, target=None):
         if name != "torch":
@@ -15,13 +21,14 @@ class AfterTorch:
         import_torch = spec.loader.exec_module
 
         def import_and_install(module):
-            import simulated_gpu
-
             import_torch(module)
-            simulated_gpu.install(**json.loads(os.environ["SIMULATED_GPU"]))
+            install()
 
         spec.loader.exec_module = import_and_install
         return spec
 
 
-sys.meta_path.insert(0, AfterTorch())
+if "torch" in sys.modules:  # in a fork of the tests' warm_start server
+    install()
+else:
+    sys.meta_path.insert(0, AfterTorch())
