@@ -6,11 +6,13 @@ A field's flag, its key in a YAML config, its help and its checks all come from 
 import argparse
 import dataclasses
 import difflib
+import functools
 import math
 import sys
+import textwrap
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -23,10 +25,12 @@ Group = TypeVar("Group")
 # the same on all ranks. `host` may differ between machines. `call` belongs to one invocation, as
 # a folder does, and is not written to a config.
 Scope = Literal["result", "run", "host", "call"]
+Flags = Mapping[str, Any]  # The options that the command line gave, by name.
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "t", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "n", "f", "off", "0"), False
 )
+_type_hints = functools.cache(typing.get_type_hints)
 
 
 def option(
@@ -40,19 +44,16 @@ def option(
     alone: str | None = None,
     takes_auto: bool = False,
     verbatim: bool = False,
-    or_list: bool = False,
 ) -> Any:
     """Declare a field of an option group. `tdnn_dim: int = option(...)` gives `--tdnn-dim`.
 
     Setting the option unsets the option named by `replaces`, if a config had set that one.
     `alone` is what the flag means with no value. With `takes_auto`, the word `auto` leaves the
     field at its default, and `Settings.is_auto` reports it. With `verbatim`, the word `none` is
-    text and does not unset the option, and a list's items may hold spaces and commas. With
-    `or_list`, a later group declares the same name as a list, so values with commas are taken too,
-    and only that group gets them.
+    text and does not unset the option, and a list's items may hold spaces and commas.
     """
     metadata = {"help": help, "range": (at_least, at_most), "scope": scope, "replaces": replaces}
-    forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim, "or_list": or_list}
+    forms = {"alone": alone, "takes_auto": takes_auto, "verbatim": verbatim}
     return dataclasses.field(default=default, metadata=metadata | forms)
 
 
@@ -64,7 +65,6 @@ class Option:
     """One field of an option group. It turns the text of a flag or a key into a checked value."""
 
     def __init__(self, field: dataclasses.Field[Any], kind: Any, stays_unset: bool) -> None:
-        """With `stays_unset`, `Settings` holds None for it, not its default, until it is set."""
         # The field itself is not kept, because it cannot be pickled for a spawned rank.
         self.name, self.default, self.metadata = field.name, field.default, dict(field.metadata)
         if self.default is None and self.metadata["takes_auto"]:
@@ -77,6 +77,7 @@ class Option:
         if self.is_list:
             self.kind = typing.get_args(self.kind)[0]
         self.choices = typing.get_args(self.kind)  # Only a Literal has these.
+        self.is_list_elsewhere = False  # Another group declares the same name as a list.
 
     def convert(self, text: str | list[str] | None, source: str) -> Any:
         is_none = isinstance(text, str) and text.lower() == "none" and not self.metadata["verbatim"]
@@ -87,7 +88,7 @@ class Option:
         if self.is_list and self.metadata["verbatim"]:
             return (text,) if isinstance(text, str) else tuple(text)
         has_several = isinstance(text, list) or "," in text
-        if self.is_list or (self.metadata["or_list"] and has_several):
+        if self.is_list or (self.is_list_elsewhere and has_several):
             items = [text] if isinstance(text, str) else text
             words = " ".join(items).replace(",", " ").split()
             return tuple(self._convert_one(word, source) for word in words)
@@ -128,31 +129,40 @@ class Option:
             raise UserError(f"{source} is {text}. It must be {bound}.")
         return self.kind(value)
 
-    def add_to(self, parser: "argparse._ActionsContainer") -> argparse.Action:
-        default = _plain(self.default)
-        if isinstance(default, list):
-            default = ",".join(map(str, default)) or None
-        suffix = "" if default is None else f" (default: {str(default).lower()})"
+    def help(self, value: Any) -> str:
+        """The help text, ending with `value` or else the default."""
+        text, value = self.metadata["help"], self.default if value is None else value
+        if value is None or value == ():
+            return text
+        shown = ",".join(map(as_text, value if isinstance(value, tuple) else [value]))
+        return f"{text.partition(' (default: ')[0]} (default: {shown})"
+
+    def add_to(self, parser: "argparse._ActionsContainer", help: str) -> None:
         names = {bool: "BOOL", int: "N", float: "X", Path: "PATH", str: "TEXT"}
-        return parser.add_argument(
+        parser.add_argument(
             flag(self.name),
             action="extend" if self.is_list else "append",  # Repeats are kept, to be refused.
             nargs="+" if self.is_list else "?" if self.metadata["alone"] else None,
             const=self.metadata["alone"],
             default=argparse.SUPPRESS,
             metavar="|".join(self.choices) or names[self.kind],
-            help=(self.metadata["help"] + suffix).replace("%", "%%"),
+            help=help.replace("%", "%%"),
         )
 
 
 def options_of(groups: Iterable[type]) -> dict[str, Option]:
-    """The groups' options by name. Groups may share a name, and its first declaration counts."""
+    """The groups' options by name. Groups may share a name, and its first declaration counts.
+
+    In a group with the class variable `stays_unset`, an option is None until a layer sets it.
+    """
     options: dict[str, Option] = {}
     for group in groups:
-        kinds, stays_unset = typing.get_type_hints(group), getattr(group, "stays_unset", False)
+        kinds, stays_unset = _type_hints(group), getattr(group, "stays_unset", False)
         for field in dataclasses.fields(group):
             if "help" in field.metadata:
-                options.setdefault(field.name, Option(field, kinds[field.name], stays_unset))
+                entry = Option(field, kinds[field.name], stays_unset)
+                first = options.setdefault(field.name, entry)
+                first.is_list_elsewhere |= entry.is_list and not first.is_list
     return options
 
 
@@ -175,11 +185,18 @@ def suggestion(name: str, known: Iterable[str], prefix: str) -> str:
 
 
 def refuse_all(faults: Sequence[str]) -> None:
-    """Report all the faults of a command line at once, so that one edit can mend it."""
+    """Report all the faults of a command line at once, so that one edit can fix it."""
     if len(faults) > 1:
         raise UserError("\n  ".join([f"{len(faults)} flags cannot be used:", *faults]))
     if faults:
         raise UserError(faults[0])
+
+
+def refuse_idle_flags(flags: Flags, causes: Mapping[str, Any]) -> None:
+    """Refuse a flag for which `causes` has a reason why it would have no effect."""
+    for name, cause in causes.items():
+        if cause and name in flags:
+            raise UserError(f"{flag(name)} has no effect with {cause}. Leave one of them out.")
 
 
 def from_values(group: type[Group], values: Mapping[str, Any]) -> Group:
@@ -201,58 +218,44 @@ def from_keywords(groups: Sequence[type], keywords: Mapping[str, Any]) -> dict[s
 class Settings:
     """The frozen values of several option groups. `settings[Group]` gives one group's dataclass.
 
-    The values begin as the defaults, and each of `layers` wins over those before it.
+    The values begin as the defaults, and each of `layers` overrides those before it.
     """
 
     def __init__(self, groups: Sequence[type], *layers: Mapping[str, Any]) -> None:
-        self._groups, self._layers, self._options = groups, layers, options_of(groups)
-        self._values = {name: entry.initial for name, entry in self._options.items()}
+        self.groups, self.layers, self._options = groups, layers, options_of(groups)
+        values = {name: entry.initial for name, entry in self._options.items()}
         for layer in layers:
-            values = {name: value for name, value in layer.items() if name in self._options}
-            for name, value in values.items():
+            known = {name: value for name, value in layer.items() if name in self._options}
+            for name, value in known.items():
                 replaced = self._options[name].metadata["replaces"]
                 if replaced in self._options and value is not None:
-                    self._values[replaced] = None
-            self._values.update(values)
-
-    @property
-    def values(self) -> Mapping[str, Any]:
-        return self._values
-
-    def updated(self, values: Mapping[str, Any]) -> "Settings":
-        """A copy in which `values` win."""
-        return Settings(self._groups, *self._layers, values)
-
-    def as_of(self, name: str) -> "Settings":
-        """The settings as they stood when a layer last set the option `name`."""
-        last = max((n for n, layer in enumerate(self._layers, 1) if name in layer), default=0)
-        return Settings(self._groups, *self._layers[:last])
+                    values[replaced] = None
+            values.update(known)
+        self.values: Mapping[str, Any] = values
 
     def __getitem__(self, group: type[Group]) -> Group:
-        values = {name: value for name, value in self._values.items() if not self.is_auto(name)}
-        for field in dataclasses.fields(group):  # type: ignore[arg-type]
-            if field.name in self._options and self._options[field.name].metadata["or_list"]:
-                values[field.name] = self._in_own_form(field)
+        values = {name: value for name, value in self.values.items() if not self.is_auto(name)}
+        for name, own in options_of([group]).items():
+            if name in values and self._options[name].is_list_elsewhere:
+                values[name] = self._in_form_of(own)
         return from_values(group, values)
 
-    def _in_own_form(self, field: dataclasses.Field[Any]) -> Any:
-        """An `or_list` option's value as one group declares it, or else that group's default."""
-        if not any(field.name in layer for layer in self._layers):
-            return field.default
-        value = self._values[field.name]
-        values = value if isinstance(value, tuple) else (value,)
-        if isinstance(field.default, tuple):
-            return values
-        return values[0] if len(values) == 1 else field.default
+    def _in_form_of(self, own: Option) -> Any:
+        """A size that is a list for one encoder and a number for another, as `own` declares it."""
+        value = self.values[own.name]
+        items = value if isinstance(value, tuple) else (value,)
+        if not any(own.name in layer for layer in self.layers):
+            return own.default
+        return items if own.is_list else items[0] if len(items) == 1 else own.default
 
     def is_auto(self, name: str) -> bool:
-        return self._options[name].metadata["takes_auto"] and self._values[name] == "auto"
+        return self._options[name].metadata["takes_auto"] and self.values[name] == "auto"
 
     def plain(self, *scopes: Scope) -> dict[str, Any]:
         """The values of the given scopes, as plain data."""
         return {
             name: _plain(value)
-            for name, value in self._values.items()
+            for name, value in self.values.items()
             if self._options[name].metadata["scope"] in scopes
         }
 
@@ -263,11 +266,36 @@ class Settings:
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=False)
 
 
+# A rule reads the settings so far and the flags. It refuses them, or returns values that override
+# them, so it must leave out a name whose flag should win.
+Rule = Callable[[Settings, Flags], Mapping[str, Any] | None]
+
+
+def resolve(settings: Settings, flags: Flags, rules: Iterable[Rule]) -> Settings:
+    """Apply `rules` in order. Each one's values become a further layer."""
+    for rule in rules:
+        if values := rule(settings, flags):
+            settings = Settings(settings.groups, *settings.layers, values)
+    return settings
+
+
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    """Wraps at 100 columns, and never inside a flag's name or `(default: X)`."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=30, width=100)
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        glued = text.replace("(default: ", "(default:\xa0")
+        lines = textwrap.wrap(glued, width, break_on_hyphens=False, break_long_words=False)
+        return [line.replace("\xa0", " ") for line in lines]
+
+
 class Parser(argparse.ArgumentParser):
     """Parses the flags of option groups. The first line of a group's docstring is its heading.
 
-    --help opens with the options that `common` names, in that order, and leaves out the groups
-    in `unlisted`.
+    --help opens with the options that `common` names, in that order. It lists only those in
+    `listed`, if that is given, and shows `values` in place of the defaults.
     """
 
     def __init__(
@@ -277,20 +305,29 @@ class Parser(argparse.ArgumentParser):
         prog: str | None = None,
         *,
         common: Sequence[str] = (),
-        unlisted: Sequence[type] = (),
+        listed: Collection[str] | None = None,
+        values: Mapping[str, Any] = types.MappingProxyType({}),
     ) -> None:
-        super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False, add_help=False)
-        self._options = options_of([*groups, *unlisted])
-        sections = [("The flags that most people need", list(common))]
+        super().__init__(
+            prog,
+            "%(prog)s [FLAGS]",
+            description,
+            formatter_class=_HelpFormatter,
+            conflict_handler="resolve",  # A recipe's scripts replace --help.
+            allow_abbrev=False,
+            add_help=False,
+        )
+        self._options = options_of(groups)
+        sections = [("Common flags", list(common))]
         for group in groups:
             sections.append(((group.__doc__ or "").split("\n")[0], list(options_of([group]))))
         waiting = dict(self._options)
         for heading, names in sections:
             section = self.add_argument_group(heading.rstrip("."))
             for name in filter(waiting.__contains__, names):
-                waiting.pop(name).add_to(section)
-        for entry in waiting.values():
-            entry.add_to(self).help = argparse.SUPPRESS
+                entry, is_listed = waiting.pop(name), listed is None or name in listed
+                text = entry.help(values.get(name)) if is_listed else argparse.SUPPRESS
+                entry.add_to(section, text)
         self.last_section = self.add_argument_group("Information")
         self.last_section.add_argument("-h", "--help", action="help", help="Show this and exit.")
 

@@ -223,7 +223,7 @@ def test_refusals(causal_checkpoint, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             nunatak.Recognizer(causal_checkpoint, **options).stream()
-    with pytest.raises(UserError, match="takes one value for --chunk-size"):
+    with pytest.raises(UserError, match=r"--chunk-size is '16,32'\. Use a whole number"):
         nunatak.Recognizer(causal_checkpoint, chunk_size=(16, 32))
     recognizer = nunatak.Recognizer(causal_checkpoint, **CHUNKS)
     with pytest.raises(UserError, match="needs its rate in Hz"):

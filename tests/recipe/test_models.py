@@ -158,6 +158,8 @@ def test_a_faulty_user_model_is_explained(work, old, new, message):
         ("--model transducer", "Use one of ctc, inter_ctc"),
         ("--model missing.py:Net", "no such model file"),
         ("--model missing.package:Net", "PYTHONPATH"),
+        ("--num-heads 4", "Use --nhead, or give --encoder zipformer"),
+        ("--encoder zipformer --nhead 4", "Use --num-heads, or give --encoder conformer"),
         ("--rnn-dim 8", "--rnn-dim does not apply to --model ctc"),
         ("--model deepspeech2 --att-rate 0.3", "--att-rate does not apply"),
         ("--model deepspeech --tokenizer 60", "trains on characters"),

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 
-from nunatak.config import Parser, Settings, option
+from nunatak.config import Parser, Settings, option, resolve
 from nunatak.errors import UserError
 from nunatak.runtime.config_files import read_config
 from nunatak.runtime.ranks.config import LaunchConfig
@@ -119,7 +119,12 @@ def test_a_flag_of_several_values_adds_up():
     assert flags["sets"] == ("a", "b", "c", "d")
 
 
-def test_updating_settings_leaves_the_first_ones_alone():
+def test_each_rule_sees_what_the_rules_before_it_decided():
     first = Settings([Options], {"lr": 2})
-    assert first.updated({"name": "b"})[Options] == Options(lr=2, name="b")
+    rules = [
+        lambda settings, flags: {"lr": settings[Options].lr * flags["times"]},
+        lambda settings, flags: None,
+        lambda settings, flags: {"name": str(settings[Options].lr)},
+    ]
+    assert resolve(first, {"times": 3}, rules)[Options] == Options(lr=6, name="6")
     assert first[Options] == Options(lr=2)

@@ -96,19 +96,16 @@ class DecodeConfig:
 class ChunkConfig:
     """The chunks of a causal model."""
 
-    # `or_list` lets a config hold train.py's lists of the same names.
     chunk_size: int | None = option(
         None,
         "Chunk size in 20 ms frames; -1 is full context. Unset: the largest of training, or the "
         "smallest for live audio.",
         at_least=-1,
-        or_list=True,
     )
     left_context_frames: int | None = option(
         None,
         "Left context in 20 ms frames; -1 is unlimited. Unset: the largest finite one of training.",
         at_least=-1,
-        or_list=True,
     )
 
     @classmethod

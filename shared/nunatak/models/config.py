@@ -13,7 +13,6 @@ PLAIN_MODELS = ("deepspeech", "deepspeech2")
 MODELS = ("ctc", *INNER_CTC_MODELS, *PLAIN_MODELS)
 PREDICTOR_GROUP = 4  # A transducer's predictor mixes its channels in groups of so many.
 TRANSDUCER_SIZES = ("decoder_dim", "joiner_dim", "context_size")
-_PER_STACK = " A Zipformer takes a list with commas, and has defaults of its own."
 
 
 def check_heads(attention_dim: int, heads: int) -> None:
@@ -29,7 +28,7 @@ class EncoderConfig:
     """The choice of encoder."""
 
     encoder: str | None = option(
-        None, "The encoder is conformer (the default), zipformer, deepspeech or deepspeech2."
+        None, "conformer, zipformer, deepspeech or deepspeech2. (default: conformer)"
     )
 
 
@@ -45,9 +44,7 @@ class _AttentionConfig(_DropoutConfig):
     """The sizes that the Conformer and the attention decoder share."""
 
     nhead: int = option(4, "The number of attention heads.", at_least=1)
-    feedforward_dim: int = option(
-        1024, "The width of the feed-forward layers." + _PER_STACK, at_least=1, or_list=True
-    )
+    feedforward_dim: int = option(1024, "The width of the feed-forward layers.", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +52,8 @@ class ConformerConfig(_AttentionConfig):
     """The Conformer encoder."""
 
     attention_dim: int = option(256, "The width of the encoder's layers.", at_least=2)
-    num_encoder_layers: int = option(
-        12, "The number of encoder layers." + _PER_STACK, at_least=1, or_list=True
-    )
-    cnn_module_kernel: int = option(
-        31, "The odd number of frames in a convolution." + _PER_STACK, at_least=1, or_list=True
-    )
+    num_encoder_layers: int = option(12, "The number of encoder layers.", at_least=1)
+    cnn_module_kernel: int = option(31, "The odd number of frames in a convolution.", at_least=1)
     subsampling_factor: int = option(4, "Reduce the frame rate 2, 4 or 6 times.", at_least=2)
     subsampling_channels: int = option(128, "The channels of the subsampling.", at_least=1)
 
@@ -185,6 +178,9 @@ class HeadsConfig(_AttentionConfig):
         if self.model in INNER_CTC_MODELS:
             names += ["inter_layers", "inter_weight"]
         return names
+
+
+MODEL_GROUPS = (EncoderConfig, *ENCODER_CONFIGS.values(), HeadsConfig)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ import re
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.whisper_features import features_from_state
+from nunatak.config import Settings
 from nunatak.data.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
 from nunatak.data.batching.config import AugmentConfig
 from nunatak.data.batching.planned_data import Source
@@ -79,7 +80,9 @@ class AsrCorpus(_Corpus):
         self._stored_passes = _STORED_SPEEDS if self._has_speed_copies() else 1
         if lr_passes := run.settings[ScheduleConfig].lr_passes:
             passes = max(run.settings[AugmentConfig].passes_per_epoch, self._stored_passes)
-            run.settings = run.settings.updated({"lr_epochs": lr_passes / passes})
+            run.settings = Settings(
+                run.settings.groups, *run.settings.layers, {"lr_epochs": lr_passes / passes}
+            )
 
     def train_sources(self) -> list[Source]:
         """The training cuts that the data module keeps, weighted by --passes-per-epoch.

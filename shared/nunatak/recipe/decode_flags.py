@@ -1,15 +1,15 @@
 """The flags of a recipe's decode.py."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 
-from nunatak.config import Settings
+from nunatak.config import Flags, Settings, options_of
 from nunatak.data.batching.config import LoaderConfig, OnTheFlyConfig
 from nunatak.decoding.config import ChunkConfig, DecodeConfig, Method
 from nunatak.decoding.methods import choose_methods, search_groups
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script
+from nunatak.recipe.flags import TRAIN_ADVICE, Script
 from nunatak.recipe.icefall.decode_flags import (
     DECODE_ADVICE,
     IcefallDecodeFlags,
@@ -32,9 +32,18 @@ _ADVICE = (
 )
 
 
-def _check(methods: Sequence[type[Method]], settings: Settings, flags: Flags) -> Settings:
+def _check_method(methods: Sequence[type[Method]], settings: Settings, flags: Flags) -> None:
     choose_methods(settings.values, flags, methods)
-    return settings.updated(asdict(ChunkConfig.from_flags(flags)))  # A config's are training's.
+
+
+def _chunks_of_flags(settings: Settings, flags: Flags) -> Flags:
+    """A config's chunk sizes are those of training."""
+    return asdict(ChunkConfig.from_flags(flags))
+
+
+def _chosen(methods: Sequence[type[Method]], settings: Settings) -> dict[type, Iterable[str]]:
+    kinds = [type(method) for method in choose_methods(settings.values, (), methods)]
+    return {kind: options_of([kind]) for kind in kinds}
 
 
 DECODE_GROUPS = (
@@ -54,8 +63,10 @@ def decode_script(methods: Sequence[type[Method]] = ()) -> Script:
     """decode.py's flags, with those of the recipe's own `methods`."""
     return Script(
         groups=[*dict.fromkeys([*DECODE_GROUPS, *search_groups(methods)])],
-        common="method epoch avg checkpoint test_sets work_dir exp_dir max_duration lm hotwords",
-        check=partial(_check, methods),
+        common="method epoch avg use_averaged_model checkpoint test_sets config work_dir exp_dir "
+        "world_size max_duration precision chunk_size left_context_frames",
+        rules=(partial(_check_method, methods), _chunks_of_flags),
+        chosen=partial(_chosen, methods),
         advice=_ADVICE | DECODE_ADVICE,
         spellings=(IcefallDecodeFlags,),
         unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags),

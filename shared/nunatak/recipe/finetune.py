@@ -2,22 +2,20 @@
 
 import hashlib
 import logging
-from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from nunatak.config import Settings, as_text, flag, from_values
+from nunatak.config import Flags, Settings, as_text, flag, from_values, options_of
 from nunatak.data.run import Folders, Run
 from nunatak.errors import UserError
 from nunatak.models.asr.model import AsrModel
-from nunatak.models.config import TRANSDUCER_SIZES, HeadsConfig
+from nunatak.models.config import MODEL_GROUPS, TRANSDUCER_SIZES, HeadsConfig
 from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.transfer import freeze, shared_tokens, transfer_weights
-from nunatak.recipe.flags import Flags
 from nunatak.recipe.whisper_defaults import (
     MOST_FINE_TUNING_LR,
     few_tokens,
@@ -50,8 +48,8 @@ def load_starting_model(name: Path) -> tuple[dict[str, Any], Path]:
     return state, path
 
 
-def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collection[str]) -> Settings:
-    """The settings with the starting model's shape, whatever the config says."""
+def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
+    """The starting model's shape, whatever the config says."""
     config = settings[InitConfig]
     assert config.init_from
     if settings[Folders].exp.resolve() == config.init_from.resolve().parent:
@@ -85,7 +83,7 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
     if encoder["name"] == "zipformer":
         free |= TRAINING_ONLY
     free.add("ctc_dropout")
-    for name in sorted(flags.keys() & {*model_options, "inter_tokenizers"}):
+    for name in sorted(flags.keys() & {*options_of(MODEL_GROUPS), "inter_tokenizers"}):
         if name in free:
             shape[name] = flags[name]
         elif as_text(flags[name]) != as_text(
@@ -110,15 +108,15 @@ def adopt_model_flags(settings: Settings, flags: Flags, model_options: Collectio
         raise UserError("--init-vocabulary checkpoint takes no --tokenizer or --lang-dir.")
     if config.init_optimizer and "optimizer" not in flags:
         shape["optimizer"] = state["settings"].get("optimizer", "adamw")
-    settings = settings.updated(shape)
+    settings = Settings(settings.groups, *settings.layers, shape)
     if encoder["name"] == "whisper":
-        return with_whisper_defaults(
+        return shape | with_whisper_defaults(
             settings, flags, encoder["settings"]["dim"], lacks_heads(state)
         )
-    return _without_filterbanks(settings, flags) if takes_samples else settings
+    return shape | _without_filterbanks(settings, flags) if takes_samples else shape
 
 
-def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
+def _without_filterbanks(settings: Settings, flags: Flags) -> dict[str, Any]:
     """Turn off what a model that takes samples cannot use, and lower the rate for it."""
     unused = ("enable_spec_aug", "enable_musan", "cr_ctc", "cuda_graphs")
     for name in sorted(flags):
@@ -126,10 +124,10 @@ def _without_filterbanks(settings: Settings, flags: Flags) -> Settings:
             name in (*unused, "lr_factor", "join_seconds") or name.startswith("spec_aug")
         ):
             raise UserError(f"{flag(name)} does not apply to a Hugging Face model. Leave it out.")
-    settings = settings.updated(dict.fromkeys(unused, False) | {"join_seconds": None})
+    values: dict[str, Any] = dict.fromkeys(unused, False) | {"join_seconds": None}
     if "lr" not in flags and settings[OptimizerConfig].lr > MOST_FINE_TUNING_LR:
-        return settings.updated({"lr": HUGGING_FACE_LR})
-    return settings
+        values["lr"] = HUGGING_FACE_LR
+    return values
 
 
 def kept_tokenizer(run: Run, text: TrainingText) -> Tokenizer | None:

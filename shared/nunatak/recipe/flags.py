@@ -1,11 +1,21 @@
 """Reading the flags of a recipe's scripts, over the config that those scripts share."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nunatak.config import Parser, Settings, flag, from_values, options_of, refuse_all
+from nunatak.config import (
+    Flags,
+    Parser,
+    Rule,
+    Settings,
+    from_values,
+    options_of,
+    refuse_all,
+    refuse_idle_flags,
+    resolve,
+)
 from nunatak.data.batching.config import NO_CONCATENATION, BatchingConfig
 from nunatak.data.corpus import DataModule
 from nunatak.data.run import Folders
@@ -15,9 +25,7 @@ from nunatak.recipe.find import recipe_folder
 from nunatak.runtime.config_files import config_layers, find_config
 from nunatak.training.checkpointing.history import trained_config
 from nunatak.training.config import SpeedConfig
-from nunatak.training.optim.config import SCALED_ADAM_LR, OptimizerConfig, ScheduleConfig
-
-Flags = Mapping[str, Any]  # These are the options that the command line gave, by name.
+from nunatak.training.optim.config import check_optimizer_flags, fit_learning_rate
 
 TRAIN_ADVICE = {
     "duration_factor": NO_CONCATENATION,
@@ -30,16 +38,25 @@ TRAIN_ADVICE = {
 }
 
 
+_SWITCHES = {
+    "--help": "Show the common flags, with the values in force, and exit.",
+    "--help-all": "Show all flags, and exit.",
+    "--print-config": "Print the settings in force as a config, and exit.",
+}
+
+
 @dataclass(frozen=True)
 class Script:
     """The flags of one of a recipe's scripts, such as train.py."""
 
     groups: Sequence[type]
-    common: str  # --help opens with these options, which spaces separate.
-    check: Callable[[Settings, Flags], Settings]  # It refuses or completes the settings.
-    advice: Mapping[str, str] = field(default_factory=dict)  # These answer icefall's other flags.
+    common: str  # --help opens with these options, separated by spaces.
+    rules: Sequence[Rule] = ()
+    # --help goes on with the options of the chosen model or search, by group.
+    chosen: Callable[[Settings], Mapping[type, Iterable[str]]] = lambda settings: {}
+    advice: Mapping[str, str] = field(default_factory=dict)  # Answers to flags that we lack.
     # These groups are flags only, and no settings. `translate` turns them into the script's own
-    # flags, and appends to a list of faults what it cannot.
+    # flags, and appends a fault for each that it cannot. Even --help-all omits `unlisted`.
     spellings: Sequence[type] = ()
     unlisted: Sequence[type] = ()
     translate: Callable[[dict[str, Any], list[str]], None] = lambda flags, faults: None
@@ -54,39 +71,55 @@ class Script:
         other_groups: Sequence[type] = (),
         keeps_adamw: bool | None = None,
     ) -> tuple[Settings, Flags]:
-        """Lay the flags over the config, and the config over the defaults.
+        """Resolve the settings: the defaults, then the config, the flags and `rules`.
 
         `own_groups` are the recipe's own options. `other_groups` are those of its other script,
-        which the config may hold too. `keeps_adamw` overrules `_keeps_adamw`.
+        which the config may hold too.
         """
-        groups = [module.Options, *own_groups, Folders, *self.groups]
-        parser = Parser(
-            [*groups, *self.spellings],
-            description,
-            common=self.common.split(),
-            unlisted=self.unlisted,
-        )
-        parser.last_section.add_argument(
-            "--print-config", action="store_true", help="Print the settings in force, and exit."
-        )
+        own, recipe = [module.Options, *own_groups], recipe_folder(module)
+        groups = [*own, Folders, *self.groups]
+        parser = _with_switches(Parser([*groups, *self.spellings, *self.unlisted], None))
         flags, unknown = parser.read_known(argv)
-        faults, recipe = parser.describe_unknown(unknown, self.advice), recipe_folder(module)
-        # What a flag of the recipe's own means is for the recipe to judge.
-        own_names = options_of([module.Options, *own_groups])
-        own_flags = {name: flags.pop(name) for name in own_names if name in flags}
+        faults = parser.describe_unknown(unknown, self.advice)
+        # The recipe alone judges its own flags, even one that has the name of a library flag.
+        own_flags = {name: flags.pop(name) for name in options_of(own) if name in flags}
         self.translate(flags, faults)
         refuse_all(faults)
         flags["work_dir"] = flags.get("work_dir") or recipe
-        shared_flags, flags = flags, flags | own_flags
+        library_flags, flags = flags, flags | own_flags
         name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
         path, all_groups = find_config(name, recipe / "conf"), [*groups, *other_groups]
         keeps_adamw = _keeps_adamw(flags) if keeps_adamw is None else keeps_adamw
         layers = config_layers(path, all_groups, recipe / "conf", flags, keeps_adamw=keeps_adamw)
-        settings = self.check(Settings(groups, *layers, flags), shared_flags)
-        if flags["print_config"]:
+        settings = resolve(Settings(groups, *layers, flags), library_flags, self.rules)
+        if flags["help"] or flags["help_all"]:
+            print(self._help(settings, own, description, name, flags["help_all"]), end="")
+        elif flags["print_config"]:
             print(settings.to_yaml(), end="")
-            sys.exit(0)
-        return settings, flags
+        else:
+            return settings, flags
+        sys.exit(0)
+
+    def _help(
+        self, settings: Settings, own: list[type], about: str | None, config: str, lists_all: bool
+    ) -> str:
+        chosen, common = self.chosen(settings), self.common.split()
+        listed = {*common, *options_of(own), *(name for each in chosen.values() for name in each)}
+        parser = Parser(
+            [*own, *chosen, *settings.groups, *self.spellings],  # The first declaration counts.
+            about,
+            common=common,
+            listed=None if lists_all else listed,
+            values={**settings.values, "config": config},
+        )
+        return _with_switches(parser).format_help()
+
+
+def _with_switches(parser: Parser) -> Parser:
+    for name, text in _SWITCHES.items():
+        names = ["-h", name] if name == "--help" else [name]
+        parser.last_section.add_argument(*names, action="store_true", help=text)
+    return parser
 
 
 def _keeps_adamw(flags: Flags) -> bool:
@@ -103,42 +136,16 @@ def default_config(work: WorkDir, module: type[DataModule]) -> str:
     return remembered.get("config") or ("tiny" if is_demo else module.default_config)
 
 
-def refuse_idle_flags(flags: Flags, causes: Mapping[str, Any]) -> None:
-    """Refuse a flag that is given although `causes` has a reason why it would have no effect."""
-    for name, cause in causes.items():
-        if cause and name in flags:
-            raise UserError(f"{flag(name)} has no effect with {cause}. Leave one of them out.")
-
-
-def _with_fitting_rate(settings: Settings) -> Settings:
-    """ScaledAdam's rates are on a scale of their own, so none carries over to it or from it."""
-    is_scaled, was_scaled = (
-        each[OptimizerConfig].optimizer == "scaled-adam"
-        for each in (settings, settings.as_of("lr"))
-    )
-    if is_scaled == was_scaled:
-        return settings
-    return settings.updated({"lr": SCALED_ADAM_LR if is_scaled else OptimizerConfig.lr})
-
-
-def check_loop_flags(settings: Settings, flags: Flags) -> Settings:
-    """Refuse those flags of any train.py that the other settings leave without effect."""
-    speed, schedule = settings[SpeedConfig], settings[ScheduleConfig]
+def _check_speed_flags(settings: Settings, flags: Flags) -> None:
+    speed = settings[SpeedConfig]
     if speed.cuda_graphs and settings[BatchingConfig].sampler != "plan":
         raise UserError("--cuda-graphs true needs the few batch shapes of --sampler plan.")
-    no_plateau = schedule.schedule != "plateau" and f"--schedule {schedule.schedule}"
-    no_eden = schedule.schedule != "eden" and f"--schedule {schedule.schedule}"
-    is_scaled = settings[OptimizerConfig].optimizer == "scaled-adam"
     causes = {
-        **dict.fromkeys(("warmup_start", "lr_batches", "lr_passes"), no_eden),
-        "lr_epochs": no_eden or (flags.get("lr_passes") and "--lr-passes"),
-        "weight_decay": is_scaled and flags.get("weight_decay") and "--optimizer scaled-adam",
         "max_duration": flags.get("batch_size") and "--batch-size",
         "compile_cache": speed.compile is False and "--compile false",
-        "warmup_steps": schedule.schedule == "onecycle" and "--schedule onecycle",
-        "plateau_patience": no_plateau,
-        "plateau_factor": no_plateau,
-        "base_batch_size": schedule.lr_scaling == "none" and "--lr-scaling none",
     }
     refuse_idle_flags(flags, causes)
-    return _with_fitting_rate(settings)
+
+
+# Every train.py ends with these.
+LOOP_RULES: tuple[Rule, ...] = (_check_speed_flags, check_optimizer_flags, fit_learning_rate)

@@ -17,9 +17,9 @@ from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.registry import encoder_class
 from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.models.layers import FeatureNorm
-from nunatak.recipe.asr_flags import chosen_encoder
 from nunatak.recipe.finetune import take_over_weights
 from nunatak.runtime.user_code import is_import_path
+from nunatak.tasks.asr.flags import chosen_encoder
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
 

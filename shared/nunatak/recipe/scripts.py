@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from nunatak.config import Settings
+from nunatak.config import Flags, Settings
 from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.run import Folders, Run
 from nunatak.data.tts_corpus import TtsDataModule
@@ -19,7 +19,6 @@ from nunatak.logs import log_to_terminal
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import DECODE_GROUPS, decode_script
 from nunatak.recipe.find import recipe_folder
-from nunatak.recipe.flags import Flags
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.startup import heavy_imports

@@ -10,8 +10,9 @@ from nunatak.data.batching.batch import Batch, Example, collate
 from nunatak.data.batching.plan import Shape
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.registry import encoder_class
-from nunatak.recipe.asr_flags import TRAIN_GROUPS, chosen_encoder
+from nunatak.recipe.asr_flags import TRAIN_GROUPS
 from nunatak.runtime.config_files import SHARED_CONFIGS, find_config, read_config
+from nunatak.tasks.asr.flags import chosen_encoder
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer

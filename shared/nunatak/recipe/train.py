@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from nunatak.config import flag, options_of
+from nunatak.config import Settings, flag, options_of
 from nunatak.data.run import Run
 from nunatak.errors import UserError
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.finetune import load_starting_model
 from nunatak.recipe.scripts import make_run
 from nunatak.runtime.ranks.group import Group
+from nunatak.tasks.asr.flags import OPTIONAL_PARTS
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.training.config import InitConfig
 from nunatak.training.loop import Trainer
@@ -33,7 +34,7 @@ def _rebuild(
 
 def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Trainer:
     """Call `build`, and refuse a flag for any part that the recipe has replaced with its own."""
-    alone = run.settings.updated({"num_workers": 0})
+    alone = Settings(run.settings.groups, *run.settings.layers, {"num_workers": 0})
     same_run = functools.partial(make_run, type(run.data_module), alone, run.flags)
     run.rebuild = functools.partial(_rebuild, same_run, build, options)
     if init_from := run[InitConfig].init_from:
@@ -42,7 +43,9 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
     torch.manual_seed(run.seed)
     trainer = build(run)
     groups = [*asr_flags.RECIPE_GROUPS, *tts_flags.RECIPE_GROUPS, *options]
-    if unread := sorted((run.flags.keys() & options_of(groups)) - run.options_read - {"att_rate"}):
+    if unread := sorted(
+        (run.flags.keys() & options_of(groups)) - run.options_read - {*OPTIONAL_PARTS}
+    ):
         raise UserError(
             f"{flag(unread[0])} has no effect, because {run.recipe / 'train.py'} builds nothing "
             "that reads it. Leave it out."

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from nunatak.config import Settings, option
+from nunatak.config import Flags, Settings, option, options_of, refuse_idle_flags
 from nunatak.data.batching.config import BatchingConfig, FeedConfig, LoaderConfig
 from nunatak.inference.synthesis.config import HeldOutConfig, SynthesisConfig, TextConfig
 from nunatak.models.tts.config import TtsModelConfig
-from nunatak.recipe.flags import TRAIN_ADVICE, Flags, Script, check_loop_flags, refuse_idle_flags
+from nunatak.recipe.flags import LOOP_RULES, TRAIN_ADVICE, Script
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
@@ -36,7 +36,7 @@ class TtsTrainConfig(TrainConfig):
     )
 
 
-def check_synthesis_flags(settings: Settings, flags: Flags) -> Settings:
+def check_synthesis_flags(settings: Settings, flags: Flags) -> None:
     has_text = settings[TextConfig].is_given
     causes = {
         "seed": not settings[SynthesisConfig].use_prenet_dropout and "--use-prenet-dropout false",
@@ -45,7 +45,6 @@ def check_synthesis_flags(settings: Settings, flags: Flags) -> Settings:
         **dict.fromkeys(("test_sets", "manifest_dir"), has_text and "a text of your own"),
     }
     refuse_idle_flags(flags, causes)
-    return settings
 
 
 RECIPE_GROUPS = (TtsModelConfig, TtsLossConfig, OptimizerConfig, ScheduleConfig)
@@ -61,14 +60,15 @@ TRAIN_GROUPS = (
 )
 TRAIN_SCRIPT = Script(
     groups=TRAIN_GROUPS,
-    common="config work_dir exp_dir world_size num_epochs max_duration lr reduction_factor "
-    "num_workers seed",
-    check=check_loop_flags,
+    common="config work_dir exp_dir world_size num_epochs max_steps max_duration optimizer lr "
+    "schedule warmup_steps precision num_workers seed",
+    rules=LOOP_RULES,
+    chosen=lambda settings: {TtsModelConfig: options_of([TtsModelConfig])},
     advice=TRAIN_ADVICE,
 )
 SYNTHESIS_GROUPS = (TextConfig, HeldOutConfig, WeightsConfig, SynthesisConfig)
 SYNTHESIS_SCRIPT = Script(
     groups=SYNTHESIS_GROUPS,
     common="text text_file output checkpoint epoch avg work_dir exp_dir test_sets max_seconds",
-    check=check_synthesis_flags,
+    rules=(check_synthesis_flags,),
 )

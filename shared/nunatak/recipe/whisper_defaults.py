@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from nunatak.config import Settings
+from nunatak.config import Flags, Settings
 from nunatak.errors import UserError
 from nunatak.models.config import INNER_CTC_MODELS, HeadsConfig
-from nunatak.recipe.flags import Flags
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.make import TrainingText, named_tokenizer
 from nunatak.text.words import has_unspaced
@@ -44,7 +43,7 @@ def free_head_options(settings: Settings, config: InitConfig) -> set[str]:
 
 def with_whisper_defaults(
     settings: Settings, flags: Flags, width: int, has_new_heads: bool
-) -> Settings:
+) -> dict[str, Any]:
     """Replace the rates of a config that is meant for training from scratch. Flags still win."""
     if flags.get("enable_musan"):
         raise UserError(
@@ -61,7 +60,7 @@ def with_whisper_defaults(
             defaults["head_lr_scale"] = _WHISPER_HEAD_LR_SCALE
     warmup = settings[ScheduleConfig].warmup_steps
     defaults["warmup_steps"] = min(warmup, _MOST_WHISPER_WARMUP_STEPS)
-    return settings.updated({name: v for name, v in defaults.items() if name not in flags})
+    return {name: v for name, v in defaults.items() if name not in flags}
 
 
 def few_tokens(text: TrainingText) -> Tokenizer:

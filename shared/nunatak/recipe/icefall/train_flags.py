@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nunatak.config import flag, option, options_of
-from nunatak.models.config import ModelConfig
-from nunatak.models.encoders.zipformer.config import ZipformerConfig
+from nunatak.config import Flags, Settings, flag, option, options_of, refuse_idle_flags
+from nunatak.models.config import ConformerConfig
 from nunatak.tasks.config import LossConfig
+from nunatak.training.optim.config import ScheduleConfig
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +49,28 @@ class IcefallTrainingFlags:
     use_bf16: bool | None = option(None, "True is --precision bf16.")
 
 
+@dataclass(frozen=True)
+class NoamConfig:
+    """icefall's learning rate."""
+
+    lr_factor: float | None = option(
+        None, "Noam schedule with a peak --lr of this / sqrt(width * warm-up steps).", at_least=0
+    )
+
+
+def noam_values(settings: Settings, flags: Flags) -> Flags | None:
+    factor, schedule = settings[NoamConfig].lr_factor, settings[ScheduleConfig]
+    if factor is None:
+        return None
+    causes = {
+        "lr": "lr_factor" in flags and "--lr-factor",
+        "schedule": schedule.schedule != "noam" and "--lr-factor",
+    }
+    refuse_idle_flags(flags, causes)
+    peak = factor / math.sqrt(settings[ConformerConfig].attention_dim * schedule.warmup_steps)
+    return {"schedule": "noam", "lr": peak, "lr_factor": None}
+
+
 def give(flags: dict[str, Any], name: str, value: Any, source: str, faults: list[str]) -> None:
     """Set our flag `name` for icefall's flag `source`, unless the user gave it another value."""
     if flags.setdefault(name, value) != value:
@@ -61,12 +83,8 @@ def translate_train_flags(flags: dict[str, Any], faults: list[str]) -> None:
     _translate_heads(IcefallModelFlags(**theirs), flags, faults)
     theirs = {name: flags.pop(name, None) for name in options_of([IcefallTrainingFlags])}
     _translate_training(IcefallTrainingFlags(**theirs), flags, faults)
-    only_zipformer = options_of([ZipformerConfig]).keys() - options_of([ModelConfig]).keys()
-    if only_zipformer & flags.keys() and not flags.keys() & {"init_from", "encoder"}:
-        if flags.get("causal") is False and only_zipformer & flags.keys() == {"causal"}:
-            del flags["causal"]  # No other encoder is causal either.
-        else:
-            flags["encoder"] = "zipformer"
+    if flags.get("causal") and "init_from" not in flags:
+        flags.setdefault("encoder", "zipformer")  # It is the only causal encoder.
 
 
 def _translate_heads(theirs: IcefallModelFlags, flags: dict[str, Any], faults: list[str]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nunatak.config import option
+from nunatak.config import Flags, Settings, option, refuse_idle_flags
 
 SCALED_ADAM_LR = 0.045  # Its rate is a share of each tensor's size, and so far above the others'.
 
@@ -74,3 +74,33 @@ class ScheduleConfig:
         "The default is one batch.",
         at_least=0.01,
     )
+
+
+def check_optimizer_flags(settings: Settings, flags: Flags) -> None:
+    """Refuse the flags of another schedule or optimiser."""
+    config = settings[ScheduleConfig]
+    no_plateau = config.schedule != "plateau" and f"--schedule {config.schedule}"
+    no_eden = config.schedule != "eden" and f"--schedule {config.schedule}"
+    is_scaled = settings[OptimizerConfig].optimizer == "scaled-adam"
+    causes = {
+        **dict.fromkeys(("warmup_start", "lr_batches", "lr_passes"), no_eden),
+        "lr_epochs": no_eden or (flags.get("lr_passes") and "--lr-passes"),
+        "weight_decay": is_scaled and flags.get("weight_decay") and "--optimizer scaled-adam",
+        "warmup_steps": config.schedule == "onecycle" and "--schedule onecycle",
+        **dict.fromkeys(("plateau_patience", "plateau_factor"), no_plateau),
+        "base_batch_size": config.lr_scaling == "none" and "--lr-scaling none",
+    }
+    refuse_idle_flags(flags, causes)
+
+
+def fit_learning_rate(settings: Settings, flags: Flags) -> Flags | None:
+    """ScaledAdam's learning rate has a scale of its own, so none carries over to it or from it."""
+    is_scaled = was_scaled = False  # The second is as of the layer that set the learning rate.
+    for layer in settings.layers:
+        if "optimizer" in layer:
+            is_scaled = layer["optimizer"] == "scaled-adam"
+        if "lr" in layer:
+            was_scaled = is_scaled
+    if is_scaled == was_scaled:
+        return None
+    return {"lr": SCALED_ADAM_LR if is_scaled else OptimizerConfig.lr}
