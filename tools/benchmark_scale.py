@@ -102,8 +102,8 @@ def worker_megabytes(work: Path, batches: int) -> list[float]:
 def padding_share(frames: np.ndarray, settings: PlanSettings) -> float:
     planner = Planner(frames, np.ones_like(frames), settings)
     batches = [batch for epoch in (1, 2, 3) for batch in planner.plan(epoch).deal(0, 0, 1, 1)]
-    real = sum(int(frames_at_speed(frames[batch.cuts], batch.speeds).sum()) for batch in batches)
-    return 1 - real / sum(batch.shape.rows * batch.shape.frames for batch in batches)
+    real = sum(int(frames_at_speed(frames[batch.items], batch.speeds).sum()) for batch in batches)
+    return 1 - real / sum(batch.shape.rows * batch.shape.length for batch in batches)
 
 
 def measure_padding(work: WorkDir) -> None:
@@ -115,7 +115,7 @@ def measure_padding(work: WorkDir) -> None:
         for buckets in (16, 32):
             lengths, plain = np.tile(frames, copies), PlanSettings(0, buckets, SpeedPerturb.speeds)
             shares = {
-                s: padding_share(lengths, replace(plain, max_frames=s * FRAMES_PER_SECOND))
+                s: padding_share(lengths, replace(plain, max_size=s * FRAMES_PER_SECOND))
                 for s in (200, 500, 1000)
             }
             cells = "".join(f"{seconds:>7} s: {share:5.1%}" for seconds, share in shares.items())

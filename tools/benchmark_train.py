@@ -114,7 +114,7 @@ class Ours:
         self.model: torch.nn.Module = task
         self._device, precision = run.group.device, run[PrecisionConfig]
         self.number_format = precision.for_training(self._device).format_on(self._device)
-        paths = choose_paths(run, task, data)
+        paths = choose_paths(trainer.setup, task, data)
         if OVERLAP in paths.taken:
             data.overlap_copies()
         stepper = Stepper(

@@ -36,12 +36,12 @@ def table_row(plan: Plan, frames: np.ndarray, world_size: int) -> str:
     shares = [plan.deal(0, rank, world_size, 1) for rank in range(world_size)]
     steps = sorted({len(share) for share in shares})
     batches = [batch for share in shares for batch in share]
-    real = np.array([frames_at_speed(frames[b.cuts], b.speeds).sum() for b in batches])
+    real = np.array([frames_at_speed(frames[b.items], b.speeds).sum() for b in batches])
     by_step = real.reshape(world_size, -1)
     excess = np.median(by_step.max(axis=0) / by_step.mean(axis=0)) - 1
-    fillers = 1 - sum(len(b.cuts) for b in batches) / sum(b.shape.rows for b in batches)
-    empty = np.mean([len(b.cuts) == 0 for b in batches])
-    padding = 1 - real.sum() / sum(b.shape.rows * b.shape.frames for b in batches)
+    fillers = 1 - sum(len(b.items) for b in batches) / sum(b.shape.rows for b in batches)
+    empty = np.mean([len(b.items) == 0 for b in batches])
+    padding = 1 - real.sum() / sum(b.shape.rows * b.shape.length for b in batches)
     return (
         f"| {world_size} | {steps} | {excess:.1%} | {fillers:.2%} | {empty:.2%} | {padding:.1%} |"
     )

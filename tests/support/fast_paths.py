@@ -39,7 +39,7 @@ def make_batch(shape, seed, cuts=None, tokens=None, inner_levels=0):
     rng, shape = np.random.default_rng(seed), Shape(*shape)
     examples = []
     for row in range(max(1, shape.rows - 1) if cuts is None else cuts):
-        size = (rng.integers(shape.frames - 10, shape.frames + 1), 80)
+        size = (rng.integers(shape.length - 10, shape.length + 1), 80)
         features = rng.normal(size=size).astype(np.float32)
         ids = rng.integers(3, 10, tokens or rng.integers(1, 4)).tolist()
         examples.append(Example(features, str(row), "A", 1.0, ids, inter_tokens=[ids]))

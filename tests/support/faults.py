@@ -174,6 +174,6 @@ def save_first_gradient(path):
 def log_audio_reads(path):
     def log(_, _dataset, request):
         with path.open("a") as file:
-            file.write(f"{request.epoch} {len(request.cuts)}\n")
+            file.write(f"{request.epoch} {len(request.items)}\n")
 
     _before(SpeechDataset, "__getitem__", log)

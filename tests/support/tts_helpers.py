@@ -8,7 +8,7 @@ from nunatak.audio.mel import MelConfig
 from nunatak.data.batching.batch import Example
 from nunatak.models.tts.config import TtsModelConfig
 from nunatak.runtime.checkpoints.file import save_checkpoint
-from nunatak.tasks.config import TtsLossConfig
+from nunatak.tasks.tts.config import TtsLossConfig
 from nunatak.tasks.tts.task import TextFacts, TtsTask
 from nunatak.text.tokenizer.tts import SpokenTokenizer
 

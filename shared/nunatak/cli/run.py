@@ -31,7 +31,7 @@ from nunatak.cli.run_memory import TrainingFlags
 from nunatak.config import Parser, flag, options_of
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
-from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, is_tts, load_datamodule, recipe_name
+from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, load_datamodule, recipe_name
 from nunatak.runtime.config_files import SHARED_CONFIGS, find_config
 
 # Stage 4 must know these flags of train.py too, as it must those of the recipe's data module.
@@ -82,7 +82,7 @@ class Pipeline:
         self._has_new_flags = bool(later_flags or config.world_size)
 
     def _refuse_idle_flags(self, training_flags: Flags) -> None:
-        if is_tts(self._recipe) and EXPORT_STAGE in self._stages:
+        if (load_datamodule(self._recipe).task == "tts") and EXPORT_STAGE in self._stages:
             raise UserError(f"only recognisers can be exported. Use --stop-stage {DECODE_STAGE}.")
         for package in ("onnx", "onnxruntime") if EXPORT_STAGE in self._stages else ():
             if importlib.util.find_spec(package) is None:  # This must not wait for the training.
@@ -174,7 +174,7 @@ class Pipeline:
             self._work.remember({"config": self._config_name})
 
     def _decode_command(self) -> run_stages.Command:
-        is_speech, training = is_tts(self._recipe), self._training
+        is_speech, training = (load_datamodule(self._recipe).task == "tts"), self._training
         names = [*(_SHARED_WITH_SYNTHESIS if is_speech else _SHARED_WITH_DECODE)]
         if training.record.flags:
             names += options_of([load_datamodule(self._recipe).Options])
@@ -192,7 +192,7 @@ class Pipeline:
                 raise UserError(f"{path}: there is no such file. Check {flag(name)}.")
 
     def _evaluate(self) -> None:
-        is_speech, data = is_tts(self._recipe), self._work.data
+        is_speech, data = (load_datamodule(self._recipe).task == "tts"), self._work.data
         name = "synthesize" if is_speech else "decode"
         print(f"== Stage {DECODE_STAGE}: {name}", file=sys.stderr, flush=True)
         inputs = [*data.glob("*/*.gz"), *data.glob("lm/*"), *self._recipe.glob("*.py")]

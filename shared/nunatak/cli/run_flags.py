@@ -13,7 +13,7 @@ from nunatak.data.corpus import NoOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
-from nunatak.recipe.find import is_tts, load_datamodule, script_environment
+from nunatak.recipe.find import load_datamodule, script_environment
 
 TRAIN_STAGE, DECODE_STAGE, EXPORT_STAGE = 3, 4, 5
 # Each flag's words as they were typed, by its name: {"max_steps": ["--max-steps", "2"]}.
@@ -121,7 +121,7 @@ def script_options(recipe: Path) -> tuple[dict[str, Option], dict[str, Option]]:
     )
 
     own = load_datamodule(recipe).Options
-    if is_tts(recipe):
+    if load_datamodule(recipe).task == "tts":
         return options_of([own, *tts_flags.TRAIN_GROUPS]), options_of(tts_flags.SYNTHESIS_GROUPS)
     decoding = [*decode_flags.DECODE_GROUPS, *decode_flags.decode_script().spellings]
     return options_of([own, *asr_flags.TRAIN_GROUPS]), options_of(decoding)

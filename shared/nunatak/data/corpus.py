@@ -64,6 +64,7 @@ class NoOptions:
 class DataModule:
     """What a recipe says of its corpus, whatever the task."""
 
+    task: ClassVar[Any]  # "asr", "tts" or a `nunatak.TaskSpec`
     corpus: ClassVar[str]  # begins the names of its manifests
     folder: ClassVar[str] = "corpus"  # the corpus's folder inside download/ and demo/
     language: ClassVar[str | None] = None
@@ -124,6 +125,7 @@ class DataModule:
 class AsrDataModule(DataModule):
     """A recipe's `asr_datamodule.py` holds one subclass. Only `corpus` and `scan` are required."""
 
+    task = "asr"
     metric: Metric = "wer"
     sample_rate: int = 16000  # of the features; audio is resampled to it
 

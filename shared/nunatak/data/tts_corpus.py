@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class TtsDataModule(DataModule):
     """A recipe's `tts_datamodule.py` holds one subclass. Only `corpus` and `scan` are required."""
 
+    task = "tts"
     text_rule: ClassVar[str] = "basic"  # a key of TEXT_RULES
     espeak_voice: ClassVar[str] = "en-us"  # for phonemes
     max_seconds = 60.0

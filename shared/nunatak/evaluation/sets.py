@@ -98,7 +98,7 @@ class SetDecoder:
             return
         max_frames = round(self.loader.max_duration * FRAMES_PER_SECOND)
         requests = [
-            request._replace(cuts=rows[request.cuts])
+            request._replace(items=rows[request.items])
             for request in sorted_batches(cuts.frames[rows], max_frames, self.batch_size)
         ]
         batches = BatchLoader(dataset, self.loader.num_workers, group.device).load(requests)

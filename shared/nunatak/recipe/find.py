@@ -2,13 +2,13 @@
 
 import inspect
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import nunatak
-from nunatak.data.corpus import AsrDataModule, DataModule
-from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.runtime.user_code import import_file
@@ -51,21 +51,22 @@ def recipe_of(work: WorkDir) -> Path | None:
     return find_recipe(name) if name else None
 
 
-def is_tts(recipe: Path) -> bool:
-    return (recipe / "tts_datamodule.py").is_file()
-
-
 def load_datamodule(recipe: Path) -> type[Any]:
-    """Import and return the recipe's subclass of AsrDataModule, or of TtsDataModule."""
-    base: type[DataModule] = TtsDataModule if is_tts(recipe) else AsrDataModule
-    path = recipe / ("tts_datamodule.py" if is_tts(recipe) else "asr_datamodule.py")
-    if not path.is_file():
-        raise UserError(f"{path} is missing. See docs/adding-a-corpus.md.")
-    module = import_file(path.resolve())
+    """Import the recipe's `*_datamodule.py`, and return its subclass of DataModule."""
+    paths = sorted(recipe.glob("[!.]*_datamodule.py"))
+    if len(paths) > 1:
+        script = (recipe / "train.py").read_bytes()
+        paths = [path for path in paths if re.search(rb"\b%b\b" % path.stem.encode(), script)]
+    if len(paths) != 1:
+        raise UserError(
+            f"{recipe} needs one data module that train.py imports, such as asr_datamodule.py. "
+            "See docs/changing-a-recipe.md."
+        )
+    module = import_file(paths[0].resolve())
     for _, found in inspect.getmembers(module, inspect.isclass):
-        if issubclass(found, base) and found.__module__ == module.__name__:
+        if issubclass(found, DataModule) and found.__module__ == module.__name__:
             return found
-    raise UserError(f"{path} defines no subclass of {base.__name__}. See docs/adding-a-corpus.md.")
+    raise UserError(f"{paths[0]} defines no data module class. See docs/changing-a-recipe.md.")
 
 
 def load_build(recipe: Path) -> Any:

@@ -17,8 +17,9 @@ from nunatak.errors import report_errors
 from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal
 from nunatak.recipe import asr_flags, tts_flags
-from nunatak.recipe.decode_flags import DECODE_GROUPS, decode_script
+from nunatak.recipe.decode_flags import decode_script
 from nunatak.recipe.find import recipe_folder
+from nunatak.recipe.task_spec import task_of
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.startup import heavy_imports
@@ -36,9 +37,8 @@ def parse_train_flags(
     options: Sequence[type] = (),
     keeps_adamw: bool | None = None,
 ) -> tuple[Settings, Flags]:
-    is_tts = issubclass(module, TtsDataModule)
-    script = tts_flags.TRAIN_SCRIPT if is_tts else asr_flags.TRAIN_SCRIPT
-    others = tts_flags.SYNTHESIS_GROUPS if is_tts else DECODE_GROUPS
+    task = task_of(module)
+    script, others = task.train, task.evaluation.groups if task.evaluation else ()
     settings, flags = script.parse(
         module, description, argv, own_groups=options, other_groups=others, keeps_adamw=keeps_adamw
     )

@@ -10,7 +10,7 @@ from nunatak.recipe.flags import LOOP_RULES, TRAIN_ADVICE, Script
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
-from nunatak.tasks.config import TtsLossConfig
+from nunatak.tasks.tts.config import TtsLossConfig
 from nunatak.training.config import SpeedConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 

@@ -88,13 +88,3 @@ class LossConfig:
                 "--lm-only-scale and --am-only-scale (icefall's --lm-scale and --am-scale) must "
                 "add up to less than 1. Lower one."
             )
-
-
-@dataclass(frozen=True)
-class TtsLossConfig:
-    """The losses of text-to-speech."""
-
-    gate_weight: float = option(1.0, "The weight of the stop gate's loss.", at_least=0.001)
-    gate_pos_weight: float = option(8.0, "In that loss, the last step's weight.", at_least=0.001)
-    guide_weight: float = option(1.0, "The weight of the guided attention loss.", at_least=0)
-    guide_sigma: float = option(0.2, "The width of the diagonal that it spares.", at_least=0.01)

@@ -12,7 +12,7 @@ from nunatak.runtime.checkpoints.provenance import (
     users_code,
     warn_of_other_code,
 )
-from nunatak.runtime.user_code import import_class, trusted_name
+from nunatak.runtime.user_code import class_path, import_class, trusted_name
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
 from nunatak.tasks.tts.task import TtsTask
@@ -38,7 +38,7 @@ def load_task(
     """The trained task in the checkpoint `state`, which was read from `path`, ready to evaluate.
 
     It must be a `wanted`. Classes that are not the library's are taken from the `recipe` folder.
-    `averaged` chooses between the running average and the plain weights. None lets dev choose.
+    `averaged` chooses between averaged and plain weights. None takes the better on dev.
     `checks_code` warns if a model with a user's classes was trained with other code.
     """
     try:
@@ -48,7 +48,8 @@ def load_task(
                 f"{path} is only an encoder, which writes no text until it is fine-tuned. Give it "
                 "to train.py as --init-from, and use that run's checkpoint."
             )
-        kind = TASKS.get(name) or import_class(trusted_name(name, path, recipe), Task)
+        known = TASKS | {class_path(wanted): wanted}
+        kind = known.get(name) or import_class(trusted_name(name, path, recipe), Task)
         if not issubclass(kind, wanted):
             refusal = _REFUSALS.get(wanted, f"is no {wanted.__name__}")
             raise UserError(f"{path} holds a {name} model, which {refusal}.")

@@ -1,4 +1,4 @@
-"""Find out at start-up, not hours later, whether the largest batches fit, and which would."""
+"""Out-of-memory checks at start-up, and the search for the largest batch size that fits."""
 
 import gc
 import math
@@ -7,6 +7,7 @@ from itertools import islice
 
 import torch
 
+from nunatak.config import flag
 from nunatak.data.batching.plan import FILLER_BATCH, Shape
 from nunatak.data.batching.train_data import TrainData
 from nunatak.errors import UserError
@@ -14,7 +15,6 @@ from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed.cuda_graphs import pool_bytes
 from nunatak.training.stepper import Stepper
 
-MOST_SECONDS = 4000  # at twice this the subsampling outgrows the 32-bit indices of fast kernels
 FEWEST_STEPS = 10  # in an epoch
 USED_SHARE = 0.9  # the rest is for fragmentation and device features
 
@@ -32,7 +32,7 @@ def _backward(stepper: Stepper, data: TrainData, shape: Shape) -> None:
 
 
 def _rehearse(stepper: Stepper, data: TrainData, shape: Shape) -> None:
-    """Take the memory that a whole run on such batches would, before any graph is captured."""
+    """Allocate as much as a whole run on this shape would, without capturing any graph."""
     if stepper.device.type != "cuda":
         return _backward(stepper, data, shape)
     for_graphs = pool_bytes(lambda: _backward(stepper, data, shape))
@@ -49,13 +49,12 @@ def _rehearse(stepper: Stepper, data: TrainData, shape: Shape) -> None:
 
 def _work_without_graphs(stepper: Stepper, data: TrainData) -> None:
     """What cannot use the graphs' pool: a filler batch, the optimiser, and validation."""
-    last_batch = data.dummy_batch(_largest_shapes(data)[-1]).to(stepper.device)  # The loop has one.
+    last_batch = data.dummy_batch(data.largest_shapes()[-1]).to(stepper.device)  # as in the loop
     _backward(stepper, data, FILLER_BATCH.shape)
     stepper.skip_step()
-    sets = [data.valid_batches, *data.other_valid_sets().values()] if data.can_validate else []
     with stepper.evaluating():
-        for batches in sets:
-            for batch in islice(batches(), 1):  # The longest cuts come first.
+        for name in data.valid_names:
+            for batch in islice(data.valid_batches(name), 1):  # the largest
                 stepper.evaluate(batch)
     del last_batch
 
@@ -74,76 +73,64 @@ def _fits(stepper: Stepper, work: Callable[..., None], *arguments: object) -> bo
     return False
 
 
-def _largest_shapes(data: TrainData) -> list[Shape]:
-    """The shapes that need the most memory: of the longest cuts, of most frames, and of most nodes.
-
-    A transducer's lattice has a node for each frame and token of the longest transcript.
-    """
-
-    def nodes(shape: Shape) -> int:
-        return shape.rows * shape.frames * data.dummy_batch(Shape(1, shape.frames)).tokens.size(1)
-
-    fullest = max(data.shapes, key=lambda shape: shape.rows * shape.frames)
-    return list(dict.fromkeys([data.shapes[-1], fullest, max(data.shapes, key=nodes)]))
-
-
-def _limit_fits(stepper: Stepper, data: TrainData, largest: list[Shape], seconds: int) -> bool:
-    """Whether batches of so many seconds fit, both with the longest cuts and with the most."""
-    frames = round(seconds * data.frames_per_second)
-    shapes = (*largest, data.shapes[0])
-    lengths = dict.fromkeys(min(shape.frames, frames) for shape in shapes)
+def _limit_fits(stepper: Stepper, data: TrainData, largest: list[Shape], limit: int) -> bool:
+    """Whether batches of `limit` units fit, both with the longest items and with the most."""
+    size = round(limit * data.units.length_per_unit)
+    lengths = dict.fromkeys(min(shape.length, size) for shape in (*largest, data.shapes[0]))
     with stepper.varying_shapes():
-        return all(_fits(stepper, _rehearse, data, Shape(frames // n, n)) for n in lengths)
+        return all(_fits(stepper, _rehearse, data, Shape(size // n, n)) for n in lengths)
 
 
-def find_max_frames(stepper: Stepper, data: TrainData, group: Group) -> int:
-    """The limit for --max-duration auto that suits every rank. It is a whole number of seconds."""
+def find_max_size(stepper: Stepper, data: TrainData, group: Group) -> int:
+    """The batch limit for `auto` that fits on every rank. It is a whole number of units."""
+    units = data.units
     if group.device.type != "cuda":
         raise UserError(
-            "--max-duration auto needs a GPU. A process that asks for too much main memory is "
-            "killed, so the limit cannot be tried. Give a number of seconds."
+            f"{flag(units.limit_option)} auto needs a GPU. A process that asks for too much main "
+            "memory is killed, so the limit cannot be probed. Give a number."
         )
-    longest = math.ceil(data.shapes[-1].frames / data.frames_per_second)
-    share = int(data.num_frames / data.frames_per_second / (FEWEST_STEPS * group.world_size))
-    most = min(MOST_SECONDS, max(share, longest))
-    low, high = 0, math.ceil(most / USED_SHARE) + 1  # one fits, and the other does not
+    longest = math.ceil(data.shapes[-1].length / units.length_per_unit)
+    share = int(data.total_length / units.length_per_unit / (FEWEST_STEPS * group.world_size))
+    most = min(units.max_auto_limit, max(share, longest))
+    low, high = 0, math.ceil(most / USED_SHARE) + 1  # `low` fits, and `high` does not
     with group.apart():
-        largest = _largest_shapes(data)
+        largest = data.largest_shapes()
         while high - low > max(1, low // 20):
-            seconds = (low + high) // 2 if low else max(1, high // 4)
-            is_enough = _limit_fits(stepper, data, largest, seconds)
-            low, high = (seconds, high) if is_enough else (low, seconds)
-    # The margin must not cost the longest cuts their place, if they fit.
-    seconds = max(int(low * USED_SHARE), min(low, longest), 1)
-    return round(min(group.gather(seconds)) * data.frames_per_second)
+            limit = (low + high) // 2 if low else max(1, high // 4)
+            low, high = (
+                (limit, high) if _limit_fits(stepper, data, largest, limit) else (low, limit)
+            )
+    # The safety margin must not exclude the longest items, if they fit.
+    limit = max(int(low * USED_SHARE), min(low, longest), 1)
+    return round(min(group.gather(limit)) * units.length_per_unit)
 
 
 def check_memory(stepper: Stepper, data: TrainData) -> None:
-    """Fail now if the largest batches do not fit, and say which --max-duration would."""
-    shapes = _largest_shapes(data)
+    """Fail now if the largest batches do not fit, and name a batch limit that would."""
+    shapes, units = data.largest_shapes(), data.units
     failed = next((shape for shape in shapes if not _fits(stepper, _backward, data, shape)), None)
     if failed is None:
         return
-    advice = "Not even one second fits: use a smaller model, or free the device."
-    seconds = failed.rows * failed.frames / data.frames_per_second
-    while seconds := math.floor(seconds * 3 / 4):
-        if _limit_fits(stepper, data, shapes, seconds):
-            advice = (
-                f"--max-duration {seconds} fits; raise --accum-grad to keep the size of a step."
-            )
+    advice = "No batch size fits: use a smaller model, or free the device."
+    limit = failed.size / units.length_per_unit
+    while limit := math.floor(limit * 3 / 4):
+        if _limit_fits(stepper, data, shapes, limit):
+            option = flag(units.limit_option)
+            advice = f"{option} {limit} fits; raise --accum-grad to keep the total batch size."
             break
     raise UserError(
-        f"out of memory on a batch of {failed.rows} cuts of "
-        f"{failed.frames / data.frames_per_second:g} s. {advice}"
+        f"out of memory on a batch of {failed.rows} {units.items} of "
+        f"{failed.length / units.length_per_unit:g} {units.unit}. {advice}"
     )
 
 
 def check_memory_beside_graphs(stepper: Stepper, data: TrainData) -> None:
     """On a GPU, fail now if validation will not fit. Graphs that leave it no room are dropped."""
+    items, option = data.units.items, flag(data.units.limit_option)
     while stepper.device.type == "cuda" and not _fits(stepper, _work_without_graphs, data):
         if not stepper.wants_graphs:
             raise UserError(
-                "out of memory on the longest cuts of the validation set. Lower --max-duration, "
-                "or leave cuts that are much longer than the training set's out of dev."
+                f"out of memory on the longest {items} of the validation set. Lower {option}, "
+                f"or remove {items} from dev that are much longer than the training set's."
             )
-        stepper.drop_graphs("their memory leaves validation no room. Lower --max-duration")
+        stepper.drop_graphs(f"their memory leaves validation no room. Lower {option}")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from nunatak.data.batching.batch import Batch
+from nunatak.data.batching.train_data import BaseBatch
 from nunatak.errors import describe
 from nunatak.models import kernels
 from nunatak.runtime.precision import PrecisionConfig
@@ -90,7 +90,7 @@ class Stepper:
                         torch.distributed.broadcast(shared, src=0)
                         tensor.copy_(shared)
 
-    def speed_up(self, batches: Iterable[Batch], batches_per_step: int = 1) -> None:
+    def speed_up(self, batches: Iterable[BaseBatch], batches_per_step: int = 1) -> None:
         """Switch the fast paths on. `batches` has the widest batch of each shape."""
         started, taken, group = time.monotonic(), self._paths.taken, self._group
         with group.apart():
@@ -108,7 +108,7 @@ class Stepper:
         if taken:
             logger.info("Warming up took %.0f s.", time.monotonic() - started)
 
-    def _compile(self, batches: Sequence[Batch]) -> None:
+    def _compile(self, batches: Sequence[BaseBatch]) -> None:
         parts = CompiledParts(self.task, self._paths, self.device)
         try:
             for batch in batches:
@@ -118,7 +118,7 @@ class Stepper:
         except Exception as error:  # The backward pass is compiled apart, and may fail apart.
             parts.give_up(describe(error))
 
-    def _capture(self, batches: Sequence[Batch]) -> None:
+    def _capture(self, batches: Sequence[BaseBatch]) -> None:
         optimizer = self.updater.optimizer
         # Ours launch up to 1,800 kernels a step. torch's fused optimisers launch under ten.
         ours = [optimizer] if isinstance(optimizer, BatchedOptimizer) else []
@@ -164,11 +164,11 @@ class Stepper:
         finally:
             self.task.train()
 
-    def evaluate(self, batch: Batch) -> Evaluation:
+    def evaluate(self, batch: BaseBatch) -> Evaluation:
         with self.precision.autocast(self.device):
             return self.task.evaluate(batch.to(self.device))
 
-    def seconds_for(self, batch: Batch) -> float:
+    def seconds_for(self, batch: BaseBatch) -> float:
         """Time this rank's forward and backward pass. The caller must zero the gradients."""
         counts = self.task.counts(batch)
         return seconds_of(
@@ -181,7 +181,7 @@ class Stepper:
         else:
             self._gradients.values.zero_()
 
-    def _losses(self, module: torch.nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _losses(self, module: torch.nn.Module, batch: BaseBatch) -> tuple[Tensor, Tensor]:
         """Return the batch's summed losses, and the one number whose gradient is wanted."""
         with self.precision.autocast(self.device):
             losses, ramps = module(batch), self.task.ramps()
@@ -192,7 +192,7 @@ class Stepper:
         total = total * ((self.loss_scale.value if self.loss_scale else 1) + 0 * total.detach())
         return torch.stack([losses[name].detach() for name in names]), total
 
-    def _add_gradients(self, batch: Batch) -> Tensor:
+    def _add_gradients(self, batch: BaseBatch) -> Tensor:
         """This is what a graph holds. It adds up gradients in a few kernels, not one for each."""
         losses, total = self._losses(self.task, batch)
         found = torch.autograd.grad(total, self._parameters, allow_unused=True)
@@ -208,7 +208,7 @@ class Stepper:
         return losses
 
     def backward(
-        self, batch: Batch, counts: Mapping[str, float], *, syncs: bool, alone: bool = False
+        self, batch: BaseBatch, counts: Mapping[str, float], *, syncs: bool, alone: bool = False
     ) -> Tensor:
         """Add one batch's gradient, and return its summed losses.
 
@@ -231,7 +231,7 @@ class Stepper:
 
     def step(
         self,
-        batches: Sequence[Batch],
+        batches: Sequence[BaseBatch],
         seeds: Sequence[tuple[int, ...]],
         counts: Mapping[str, float],
         rate_factor: float,
@@ -267,7 +267,7 @@ class Stepper:
         self.updater.update(rate_factor, skip)
         self.zero_gradients()
 
-    def warm_up(self, batch: Batch) -> None:
+    def warm_up(self, batch: BaseBatch) -> None:
         """Allocate the optimiser's state and settle DDP's buckets, changing no weight.
 
         DDP rearranges its buckets after its first step, which changes how sums over ranks round.

@@ -1,12 +1,11 @@
-"""Validation, split over the ranks so that each utterance counts once."""
+"""Validation, split over the ranks so that each item counts once."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from nunatak.data.batching.batch import Batch
+from nunatak.data.batching.train_data import TrainData
 from nunatak.reporting.media import Picture, Sample, Sound
 from nunatak.runtime.ranks.group import Group
 from nunatak.training.average import RunningAverage
@@ -22,9 +21,9 @@ SAMPLES_SHOWN = 3
 class Validation(NamedTuple):
     """The outcome of a validation. All but the samples are the same on every rank."""
 
-    figures: dict[str, float | None]  # They are named `valid_*`, and None where not finite.
+    figures: dict[str, float | None]  # named `valid_*`; None where not finite
     samples: dict[str, Sample]
-    score: tuple[float, float]  # This is the error rate and the loss of the better weights.
+    score: tuple[float, float]  # metric and loss of the better of the plain and averaged weights
     prefers_average: bool = False
 
 
@@ -33,28 +32,24 @@ class OutOfMemory(Exception):
 
 
 def validate(
-    stepper: Stepper,
-    batches: Callable[[], Iterator[Batch]],
-    others: Mapping[str, Callable[[], Iterator[Batch]]],
-    average: RunningAverage | None,
-    group: Group,
+    stepper: Stepper, data: TrainData, average: RunningAverage | None, group: Group
 ) -> Validation | None:
-    """Score the plain weights, also on the `others` sets, and then their running average.
+    """Score the weights on every validation set, and then their running average on dev.
 
     If any rank is asked to stop meanwhile, all return None, so that the run can save at once.
     """
-    plain = _score(stepper, batches(), group, "valid")
+    plain = _score(stepper, data, "", group, "valid")
     if plain is None:
         return None
-    for name, other_batches in others.items():
-        other = _score(stepper, other_batches(), group, "valid")
+    for name in data.valid_names[1:]:
+        other = _score(stepper, data, name, group, "valid")
         if other is None:
             return None
         plain.figures.update({f"{key}/{name}": value for key, value in other.figures.items()})
     if average is None or average.count < 2:
         return plain
     with average.applied():
-        averaged = _score(stepper, batches(), group, "valid_averaged")
+        averaged = _score(stepper, data, "", group, "valid_averaged")
     if averaged is None:
         return None
     return Validation(
@@ -66,15 +61,15 @@ def validate(
 
 
 def _score(
-    stepper: Stepper, batches: Iterator[Batch], group: Group, prefix: str
+    stepper: Stepper, data: TrainData, set_name: str, group: Group, prefix: str
 ) -> Validation | None:
     is_first = prefix == "valid"
-    task = stepper.task
+    task, batches = stepper.task, data.valid_batches(set_name)
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     samples: dict[str, str] = {}
     previews: dict[str, Picture | Sound] = {}
-    utterances, fits = 0, True
+    items, fits = 0, True
     with stepper.evaluating():
         while not group.stop_requested:
             try:
@@ -85,7 +80,7 @@ def _score(
                     for message in batch.unreadable if is_first else ():
                         logger.warning("%s Skipped in validation.", message)
                     result = stepper.evaluate(batch)
-                    if is_first and group.is_leader and batch.ids and not utterances:
+                    if is_first and group.is_leader and batch.ids and not items:
                         previews = task.preview(batch.to(group.device))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -94,7 +89,7 @@ def _score(
                 break
             sums.update(result.sums)
             counts.update(result.counts)
-            utterances += len(batch.ids)
+            items += len(batch.ids)
             samples = dict(sorted((samples | result.samples).items())[:SAMPLES_SHOWN])
 
     stops, failures = group.sum([group.stop_requested, not fits])
@@ -102,14 +97,15 @@ def _score(
         return None
     if failures:
         raise OutOfMemory
-    shares = group.gather((sums, counts, utterances))
+    shares = group.gather((sums, counts, items))
     names = dict.fromkeys(name for rank_sums, _, _ in shares for name in rank_sums)
     figures = {
         name: sum(s[name] for s, _, _ in shares) / max(1, sum(c[name] for _, c, _ in shares))
         for name in names
     }
-    utterances = sum(count for _, _, count in shares)
-    loss = weighted_loss(figures, task.loss_weights) if utterances else math.nan
+    figures |= task.derived_metrics(figures) if figures else {}
+    items = sum(count for _, _, count in shares)
+    loss = weighted_loss(figures, task.loss_weights) if items else math.nan
     named = {"loss": loss}
     for name, value in figures.items():
         if name not in task.loss_weights:
@@ -117,7 +113,7 @@ def _score(
         elif len(task.loss_weights) > 1:
             named[f"{name}_loss"] = value
     if is_first:
-        named["utterances"] = utterances
+        named[data.units.valid_count or data.units.items] = items
     score = (named.get(task.metric, 0.0), loss) if math.isfinite(loss) else (math.inf, math.inf)
     return Validation(
         figures={f"{prefix}_{k}": v if math.isfinite(v) else None for k, v in named.items()},

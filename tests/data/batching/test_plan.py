@@ -26,13 +26,13 @@ def test_each_usable_cut_is_planned_once_and_fits(seed, kind):
     planner, frames, min_frames = random_planner(seed, kind)
     limits, plan = planner.settings, planner.plan(epoch=1)
     batches = [plan[position] for position in range(len(plan))]
-    usable = np.flatnonzero((frames >= min_frames) & (frames <= limits.max_frames))
-    assert sorted(np.concatenate([batch.cuts for batch in batches])) == list(usable)
+    usable = np.flatnonzero((frames >= min_frames) & (frames <= limits.max_size))
+    assert sorted(np.concatenate([batch.items for batch in batches])) == list(usable)
     for batch in batches:
-        lengths = frames_at_speed(frames[batch.cuts], batch.speeds)
-        assert (lengths <= batch.shape.frames).all() and (lengths >= min_frames[batch.cuts]).all()
-        assert 0 < len(batch.cuts) <= batch.shape.rows <= (limits.max_rows or len(frames))
-        assert batch.shape.rows * batch.shape.frames <= limits.max_frames
+        lengths = frames_at_speed(frames[batch.items], batch.speeds)
+        assert (lengths <= batch.shape.length).all() and (lengths >= min_frames[batch.items]).all()
+        assert 0 < len(batch.items) <= batch.shape.rows <= (limits.max_rows or len(frames))
+        assert batch.shape.rows * batch.shape.length <= limits.max_size
     if kind is Planner:
         assert {batch.shape for batch in batches} <= set(planner.shapes)
         assert len(planner.shapes) <= limits.num_buckets
@@ -44,8 +44,8 @@ def test_ranks_take_equal_steps_and_share_the_rest_of_the_epoch(seed):
     start, world, per_rank = (int(rng.integers(*r)) for r in ((0, len(plan)), (1, 9), (1, 4)))
     shares = [plan.deal(start, rank, world, per_rank) for rank in range(world)]
     assert len({len(share) for share in shares}) == 1 and len(shares[0]) % per_rank == 0
-    dealt = [cut for share in shares for batch in share for cut in batch.cuts]
-    assert sorted(dealt) == sorted(c for p in range(start, len(plan)) for c in plan[p].cuts)
+    dealt = [cut for share in shares for batch in share for cut in batch.items]
+    assert sorted(dealt) == sorted(c for p in range(start, len(plan)) for c in plan[p].items)
 
 
 @pytest.mark.parametrize("kind", [Planner, DynamicBucketingPlanner])
@@ -54,7 +54,7 @@ def test_order_depends_on_seed_and_epoch_alone(kind):
 
     def order(seed, epoch):
         plan = kind(frames, frames * 0, PlanSettings(3000, seed=seed)).plan(epoch)
-        return [tuple(plan[position].cuts) for position in range(len(plan))]
+        return [tuple(plan[position].items) for position in range(len(plan))]
 
     assert order(1, 1) == order(1, 1)
     assert set(order(1, 1)) != set(order(1, 2)) and order(1, 2) != order(2, 1)
@@ -66,11 +66,11 @@ def test_bucket_edges_are_the_best_there_are():
     def padded(edges):
         return sum(min(edge for edge in edges if edge >= length) for length in frames)
 
-    chosen = [shape.frames for shape in Planner(frames, frames * 0, PlanSettings(999, 3)).shapes]
+    chosen = [shape.length for shape in Planner(frames, frames * 0, PlanSettings(999, 3)).shapes]
     assert padded(chosen) == min(padded([a, b, frames.max()]) for a in range(40) for b in range(a))
 
 
 def test_scoring_batches_drop_nothing_however_long():
     frames = np.array([5, 9000, 1, 40, 40, 300])
-    batches = sorted_batches(frames, max_frames=100)
-    assert [list(batch.cuts) for batch in batches] == [[1], [5], [3, 4], [0, 2]]
+    batches = sorted_batches(frames, max_size=100)
+    assert [list(batch.items) for batch in batches] == [[1], [5], [3, 4], [0, 2]]

@@ -1,56 +1,54 @@
 """A padded batch of utterances."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nunatak.data.batching.plan import Shape
+from nunatak.data.batching.train_data import BaseBatch
 
 TOKEN_PADDING = 8  # widths are multiples of this, which keeps their number small
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Padded utterances and their tokens, as a task gets them.
+class Batch(BaseBatch):
+    """Padded utterances and their tokens: the batch of both ASR and TTS.
 
-    The first `len(ids)` rows are real. The rest are fillers, which have one frame, no token and a
-    weight of 0. The lengths stay on the host, where reading them does not make a GPU wait, except
-    inside a CUDA graph, where every tensor lies on the device.
+    The first `len(ids)` rows are real. The rest are fillers, with one frame, no token and a weight
+    of 0. The lengths stay on the host, except inside a CUDA graph.
     """
 
-    ids: list[str]
     texts: list[str]
-    seconds: float  # This counts real audio only.
+    seconds: float  # of real audio
     features: Tensor  # (rows, frames, bins)
     feature_lengths: Tensor  # (rows,)
     tokens: Tensor  # (rows, width), with at least one padding token in each row
     token_lengths: Tensor  # (rows,)
     weights: Tensor  # (rows,), 1 or 0
-    inter_tokens: Tensor  # (levels, rows, width), from inner layers' own tokenizers, if any
+    inter_tokens: Tensor  # (levels, rows, width), from intermediate layers' own tokenizers, if any
     inter_token_lengths: Tensor  # (levels, rows)
-    second_view: Tensor | None = None  # These are the features under other masks, for CR-CTC.
-    unreadable: list[str] = field(default_factory=list)  # Each missing cut has a message here.
+    second_view: Tensor | None = None  # the features under other masks, for CR-CTC
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+    @property
+    def size(self) -> float:
+        return self.seconds
 
-    def to(self, device: torch.device) -> "Batch":
-        """A copy with all but the lengths on `device`."""
-        moved: dict[str, Any] = {
-            name: tensor.to(device, non_blocking=True)
-            for name, tensor in self.tensors().items()
-            if not name.endswith("lengths")
-        }
-        return replace(self, **moved)
+    @property
+    def shape_key(self) -> Hashable:
+        return self.features.shape  # A graph pads narrower tokens to its own width.
 
-    def pin_memory(self) -> "Batch":
-        """torch's DataLoader calls this."""
-        pinned: dict[str, Any] = {name: t.pin_memory() for name, t in self.tensors().items()}
-        return replace(self, **pinned)
+    def decoy(self) -> Self:
+        return replace(
+            self,
+            features=self.features * 0,
+            weights=self.weights * 0,
+            feature_lengths=torch.full_like(self.feature_lengths, self.features.size(1)),
+            token_lengths=self.token_lengths // 2,
+        )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_featur
 from nunatak.audio.io import resample
 from nunatak.data.batching.augment import Transform, pitch_sources
 from nunatak.data.batching.batch import Batch, Example, collate
+from nunatak.data.batching.loader import Items
 from nunatak.data.batching.plan import BatchRequest, Shape, frames_at_speed
 from nunatak.data.batching.raw_batch import RawBatch
 from nunatak.data.batching.reader import CutReader
@@ -40,7 +41,7 @@ def _stack(values: Sequence[Any], length: int = 0) -> Tensor:
 
 
 @dataclass
-class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
+class SpeechDataset(Items):
     """Loads the batch that a request describes.
 
     The batch depends on its request alone, so the number of workers changes nothing.
@@ -56,6 +57,7 @@ class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
     memory_bytes: float = 0  # The cuts stay in memory once read, if all of them fit in this.
 
     def __post_init__(self) -> None:
+        self.lengths, self.fingerprint = self.index.frames, self.index.fingerprint
         if not self.on_the_fly and self.index.stores_other_than(self.features):
             self.on_the_fly = True
             self._check_audio()
@@ -82,7 +84,7 @@ class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
 
     def __getitem__(self, request: BatchRequest) -> Batch | RawBatch:
         examples, speeds, lengths, drawn, unreadable = [], [], [], [], []
-        for row, speed in zip(request.cuts.tolist(), request.speeds.tolist(), strict=True):
+        for row, speed in zip(request.items.tolist(), request.speeds.tolist(), strict=True):
             frames = int(frames_at_speed(self.index.frames[row], speed))
             try:
                 example = self._read(row, speed, frames, as_samples=self.on_device)
@@ -107,6 +109,9 @@ class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
         ]
         raw = replace(raw, batch=replace(raw.batch, unreadable=unreadable), drawn=choices)
         return raw if self.on_device else raw.finish(self.transforms)
+
+    def finish(self, batch: Batch | RawBatch, device: torch.device) -> Batch:
+        return batch.to(device).finish(self.transforms) if isinstance(batch, RawBatch) else batch
 
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
         """A batch of examples as they are, which still has every tensor that the others have."""
@@ -145,7 +150,7 @@ class SpeechDataset(torch.utils.data.Dataset[Batch | RawBatch]):
         percents, samples = [round(100 * speed) for speed in speeds], 0
         if sources[0].ndim == 1:  # A size that follows from the shape lets the FFT reuse its plans.
             shift = self.features.sample_rate // FRAMES_PER_SECOND
-            samples = math.ceil((shape.frames + 2) * max(speeds)) * shift
+            samples = math.ceil((shape.length + 2) * max(speeds)) * shift
         inputs = {
             "source": _stack(sources, samples),
             "source_lengths": _stack([len(source) for source in sources]),

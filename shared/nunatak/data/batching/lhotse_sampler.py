@@ -1,7 +1,7 @@
 """Epochs batched by lhotse's DynamicBucketingSampler instead of the plan's fixed shapes.
 
-Every rank runs one and the same single-rank sampler over a lazy CutSet, and its batches are dealt
-as a plan's are. That avoids what lhotse does on several ranks (lost cuts, `_dup` copies), and its
+Every rank runs the same single-rank sampler over a lazy CutSet, and its batches are dealt like a
+plan's. That avoids lhotse's behaviour on several ranks (lost cuts, `_dup` copies), and its
 saved state, which runs ahead of training. The price is a pass over all cuts at the start of each
 epoch and of each resume, and shapes that vary.
 """
@@ -34,16 +34,16 @@ class DynamicBucketingPlanner(Planner):
     """A planner that lets lhotse group and order the cuts."""
 
     def batches(
-        self, cuts: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+        self, items: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
     ) -> list[tuple[Shape, np.ndarray]]:
         settings = self.settings
-        edges = [(shape.frames + 0.5) / FRAMES_PER_SECOND for shape in self.shapes]
+        edges = [(shape.length + 0.5) / FRAMES_PER_SECOND for shape in self.shapes]
         batches = []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it warns of each cut that fills a batch alone
             sampler = DynamicBucketingSampler(
-                CutSet(_LazyCuts(cuts, lengths)),
-                max_duration=None if settings.max_rows else settings.max_frames / FRAMES_PER_SECOND,
+                CutSet(_LazyCuts(items, lengths)),
+                max_duration=None if settings.max_rows else settings.max_size / FRAMES_PER_SECOND,
                 max_cuts=settings.max_rows,
                 duration_bins=edges,
                 shuffle=settings.shuffle,
@@ -55,7 +55,7 @@ class DynamicBucketingPlanner(Planner):
             for batch in sampler:
                 rows = np.array([int(cut.id) for cut in batch])
                 # Its last cut can take a batch over the limit, which the memory check relies on.
-                most = settings.max_frames // int(lengths[rows].max())
+                most = settings.max_size // int(lengths[rows].max())
                 for piece in np.array_split(rows, -(-len(rows) // most)):
                     batches.append((Shape(len(piece), int(lengths[piece].max())), piece))
         return batches

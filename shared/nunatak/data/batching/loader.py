@@ -1,4 +1,4 @@
-"""Loads requested batches in order, ahead of time, in workers that last the whole run."""
+"""Prefetches the requested batches, in order, in persistent workers."""
 
 import functools
 import os
@@ -7,23 +7,39 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, get_worker_info
 
-from nunatak.data.batching.batch import Batch
-from nunatak.data.batching.dataset import SpeechDataset
 from nunatak.data.batching.plan import BatchRequest
-from nunatak.data.batching.raw_batch import RawBatch
+from nunatak.data.batching.train_data import BaseBatch
 from nunatak.errors import UserError
 from nunatak.runtime.ranks.process import STOP_SIGNALS, die_with_parent, stop_signals_held
 from nunatak.runtime.ranks.shared_memory import needs_shared_memory
 
-AnyBatch = TypeVar("AnyBatch", Batch, RawBatch)
 _NO_WORKERS = "--num-workers 0"
 _QUEUE_BYTES = 1 << 16  # The semaphores of a worker's queue and events need less than this.
+
+
+class Items(torch.utils.data.Dataset[Any]):
+    """A dataset that loads a whole batch at a time. Subclass it for a new kind of data."""
+
+    lengths: np.ndarray  # of each item, in frames or tokens
+    fingerprint: str  # a hash of the content; a run resumes only on the same one
+
+    def __getitem__(self, request: BatchRequest) -> Any:
+        """Load `request.items`, padded to `request.shape` with fillers. There may be no items.
+
+        For an exact resume, the batch must depend on the request alone.
+        """
+        raise NotImplementedError
+
+    def finish(self, batch: Any, device: torch.device) -> Any:
+        """Complete a loaded batch in the training process, which can use the GPU."""
+        return batch
 
 
 def _start_worker(parent_id: int, _worker: int) -> None:
@@ -42,12 +58,15 @@ def _obey_only_parent(parent_id: int) -> None:
     os._exit(0)
 
 
-def _tensors(batch: AnyBatch) -> list[torch.Tensor]:
-    fields = [vars(batch), vars(batch.batch)] if isinstance(batch, RawBatch) else vars(batch)
-    return [value for value in tree_leaves(fields) if isinstance(value, torch.Tensor)]
+def _tensors(batch: Any) -> Iterator[torch.Tensor]:
+    for value in tree_leaves(vars(batch)):
+        if isinstance(value, BaseBatch):  # An unfinished batch may wrap one.
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
 
 
-def _share(batch: AnyBatch) -> AnyBatch | UserError:
+def _share(batch: Any) -> Any:
     """Move a worker's batch to shared memory, or return the error if there is no room.
 
     The queue would move it too, but in a thread whose failure leaves the reader waiting for ever.
@@ -70,7 +89,7 @@ class _Requests:
         return iter(self.current)
 
 
-def copy_aside(batch: AnyBatch, stream: torch.cuda.Stream) -> AnyBatch:
+def copy_aside(batch: Any, stream: torch.cuda.Stream) -> Any:
     """Copy a batch to the GPU on `stream`, and make later work on that GPU wait for the copy.
 
     The host is ahead of the GPU, which still works on the last backward pass during the copy.
@@ -86,10 +105,10 @@ def copy_aside(batch: AnyBatch, stream: torch.cuda.Stream) -> AnyBatch:
 
 
 class BatchLoader:
-    """Loads requested batches in worker processes, and hands them out in order."""
+    """Loads requested batches in worker processes, and yields them in order."""
 
-    def __init__(self, dataset: SpeechDataset, num_workers: int, device: torch.device) -> None:
-        self._device, self._transforms = device, dataset.transforms
+    def __init__(self, dataset: Items, num_workers: int, device: torch.device) -> None:
+        self._device, self._dataset = device, dataset
         self._copy_stream: torch.cuda.Stream | None = None
         self._requests = _Requests()
         has_workers = num_workers > 0
@@ -108,7 +127,7 @@ class BatchLoader:
                 generator=torch.Generator(),  # leaves the global one to the model
             )
 
-    def load(self, requests: Sequence[BatchRequest]) -> Iterator[Batch]:
+    def load(self, requests: Sequence[BatchRequest]) -> Iterator[Any]:
         self._requests.current = requests
         with needs_shared_memory(_NO_WORKERS), stop_signals_held(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -120,11 +139,9 @@ class BatchLoader:
     def overlap_copies(self) -> None:
         self._copy_stream = torch.cuda.Stream(self._device)
 
-    def _deliver(self, batch: AnyBatch | UserError) -> Batch:
+    def _deliver(self, batch: Any) -> Any:
         if isinstance(batch, UserError):
             raise batch
         if self._copy_stream is not None:
             batch = copy_aside(batch, self._copy_stream)
-        if isinstance(batch, RawBatch):
-            return batch.to(self._device).finish(self._transforms)
-        return batch
+        return self._dataset.finish(batch, self._device)

@@ -1,4 +1,4 @@
-"""Which cuts go into which batch: a pure function of their lengths, the seed and the epoch.
+"""Which items go into which batch: a pure function of their lengths, the seed and the epoch.
 
 The plan does not depend on the number of ranks or workers. Ranks take its batches in turn, so a
 position in an epoch is one number, and a run can resume with any world size.
@@ -6,7 +6,7 @@ position in an epoch is one number, and a run can resume with any world size.
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 class _Lazy(Sequence[Item]):
-    """Makes each item when it is asked for. A million of them would take seconds."""
+    """Builds each element on access, since building a million would take seconds."""
 
     def __init__(self, keys: Sequence[int] | np.ndarray, make: Callable[[int], Item]) -> None:
         self._keys, self._make = keys, make
@@ -32,19 +32,23 @@ class _Lazy(Sequence[Item]):
 
 
 class Shape(NamedTuple):
-    """The size of a padded batch: its rows, and the frames in each."""
+    """The size of a padded batch: its rows, and the frames or tokens in each."""
 
     rows: int
-    frames: int
+    length: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.length
 
 
 class BatchRequest(NamedTuple):
-    """One batch to load. Rows beyond its cuts are fillers of weight zero."""
+    """One batch to load. Rows beyond its items are fillers of weight zero."""
 
     shape: Shape
-    cuts: np.ndarray  # rows of the index
-    speeds: np.ndarray  # a speed factor for each cut
-    epoch: int = 0  # This seeds the augmentation.
+    items: np.ndarray  # indices into the dataset
+    speeds: np.ndarray  # speed perturbation factor of each item
+    epoch: int = 0  # seeds the augmentation
 
 
 FILLER_BATCH = BatchRequest(Shape(1, 8), np.zeros(0, int), np.zeros(0))
@@ -52,15 +56,24 @@ FILLER_BATCH = BatchRequest(Shape(1, 8), np.zeros(0, int), np.zeros(0))
 
 @dataclass(frozen=True)
 class PlanSettings:
-    """Everything that a plan depends on, beside the cuts' lengths and the epoch."""
+    """Everything that a plan depends on, beside the items' lengths and the epoch."""
 
-    max_frames: int  # This limits a batch, padding included.
+    max_size: int  # limit on a batch's rows * length, so padding included
     num_buckets: int = 16
     speeds: tuple[float, ...] = (1.0,)
     seed: int = 0
     shuffle: bool = True
     max_rows: int | None = None
     sampler: str = "plan"
+
+    def state(self) -> dict[str, Any]:
+        """The stored form, in which the limit is called `max_frames`."""
+        values = asdict(self)
+        return {"max_frames": values.pop("max_size"), **values}
+
+    @classmethod
+    def from_state(cls, max_frames: int, **others: Any) -> "PlanSettings":
+        return cls(max_frames, **others)
 
 
 def frames_at_speed(frames: np.ndarray, speeds: np.ndarray | float) -> np.ndarray:
@@ -79,8 +92,8 @@ class Plan:
         return len(self._batches)
 
     def __getitem__(self, position: int) -> BatchRequest:
-        shape, cuts = self._batches[position]
-        return BatchRequest(shape, cuts, self._speeds[cuts], self._epoch)
+        shape, items = self._batches[position]
+        return BatchRequest(shape, items, self._speeds[items], self._epoch)
 
     def deal(self, start: int, rank: int, world_size: int, per_rank: int) -> Sequence[BatchRequest]:
         """One rank's batches from `start` on, with fillers so that all ranks take equal steps."""
@@ -93,44 +106,46 @@ class Plan:
 class Planner:
     """Chooses the batch shapes for a corpus, and makes the plan of any epoch.
 
-    `min_frames[i]` is the fewest feature frames that can hold the transcript of cut i.
+    Item i is unusable if it is shorter than `min_lengths[i]`, as audio can be for its transcript.
     """
 
-    def __init__(self, frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> None:
+    def __init__(
+        self, lengths: np.ndarray, min_lengths: np.ndarray, settings: PlanSettings
+    ) -> None:
         self.settings = settings
-        self._frames, self._min_frames = frames, min_frames
-        self.too_short = frames < min_frames
-        self.too_long = (frames > settings.max_frames) & ~self.too_short
+        self._lengths, self._min_lengths = lengths, min_lengths
+        self.too_short = lengths < min_lengths
+        self.too_long = (lengths > settings.max_size) & ~self.too_short
         self.usable = ~(self.too_short | self.too_long)
-        lengths = [self._apply(np.full(len(frames), s))[1][self.usable] for s in settings.speeds]
-        edges = _bucket_edges(np.concatenate(lengths), settings.num_buckets)
-        most_rows = min(int(self.usable.sum()), settings.max_rows or len(frames))
-        self.shapes = [Shape(min(settings.max_frames // e, most_rows), e) for e in edges]
+        perturbed = [self._apply(np.full(len(lengths), s))[1][self.usable] for s in settings.speeds]
+        edges = _bucket_edges(np.concatenate(perturbed), settings.num_buckets)
+        most_rows = min(int(self.usable.sum()), settings.max_rows or len(lengths))
+        self.shapes = [Shape(min(settings.max_size // e, most_rows), e) for e in edges]
 
     def _apply(self, speeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Speeds and lengths. A cut that a factor would make unusable keeps its own speed."""
-        lengths = frames_at_speed(self._frames, speeds)
-        fits = (lengths >= self._min_frames) & (lengths <= self.settings.max_frames)
-        return np.where(fits, speeds, 1.0), np.where(fits, lengths, self._frames)
+        """Speeds and lengths. An item that a factor would make unusable keeps its own speed."""
+        lengths = frames_at_speed(self._lengths, speeds)
+        fits = (lengths >= self._min_lengths) & (lengths <= self.settings.max_size)
+        return np.where(fits, speeds, 1.0), np.where(fits, lengths, self._lengths)
 
     def plan(self, epoch: int, done: np.ndarray | None = None) -> Plan:
-        """Batches that hold each usable cut once, less those that `done` marks."""
+        """Batches that hold each usable item once, less those that `done` marks."""
         rng = np.random.default_rng([self.settings.seed, epoch])
-        speeds, lengths = self._apply(rng.choice(self.settings.speeds, len(self._frames)))
-        cuts = np.flatnonzero(self.usable if done is None else self.usable & ~done)
-        return Plan(self.batches(cuts, lengths, rng), speeds, epoch)
+        speeds, lengths = self._apply(rng.choice(self.settings.speeds, len(self._lengths)))
+        items = np.flatnonzero(self.usable if done is None else self.usable & ~done)
+        return Plan(self.batches(items, lengths, rng), speeds, epoch)
 
     def batches(
-        self, cuts: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+        self, items: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
     ) -> Sequence[tuple[Shape, np.ndarray]]:
-        """Group and order `cuts`. `lengths` has this epoch's frames for every row of the index."""
+        """Group and order `items`. `lengths` has every item's length in this epoch."""
         if self.settings.shuffle:
-            cuts = rng.permutation(cuts)
-        buckets = np.searchsorted([shape.frames for shape in self.shapes], lengths[cuts])
-        groups, firsts = [], [0]  # each shape's cuts, and the number of its first batch
-        carried = cuts[:0]
+            items = rng.permutation(items)
+        buckets = np.searchsorted([shape.length for shape in self.shapes], lengths[items])
+        groups, firsts = [], [0]  # each shape's items, and the number of its first batch
+        carried = items[:0]
         for bucket, shape in enumerate(self.shapes):
-            members = np.concatenate([carried, cuts[buckets == bucket]])
+            members = np.concatenate([carried, items[buckets == bucket]])
             spare = len(members) % shape.rows
             # The remainder moves up a bucket, where it is padded less than fillers would pad it.
             is_last = bucket + 1 == len(self.shapes)
@@ -139,7 +154,7 @@ class Planner:
                 longest = np.argsort(lengths[members], kind="stable")[-spare:]
                 carried, members = members[longest], np.delete(members, longest)
             else:
-                carried = cuts[:0]
+                carried = items[:0]
             groups.append(members)
             firsts.append(firsts[-1] - (-len(members) // shape.rows))
 
@@ -153,15 +168,15 @@ class Planner:
 
 
 def _bucket_edges(lengths: np.ndarray, count: int) -> list[int]:
-    """Up to `count` padded lengths that waste the fewest frames, by dynamic programming."""
+    """Up to `count` padded lengths that minimise padding, by dynamic programming."""
     if len(lengths) == 0:
         return []
-    edges, cuts = np.unique(lengths, return_counts=True)
-    below = np.cumsum(cuts)
+    edges, counts = np.unique(lengths, return_counts=True)
+    below = np.cumsum(counts)
     if len(edges) > _MAX_CANDIDATE_EDGES:
         keep = np.linspace(0, len(edges) - 1, _MAX_CANDIDATE_EDGES).round().astype(int)
         edges, below = edges[keep], below[keep]
-    # extra[i, j]: frames of the cuts above edge i, up to edge j, when padded to edge j
+    # extra[i, j]: total size of the items above edge i, up to edge j, when padded to edge j
     extra = (below[None, :] - below[:, None]) * edges[None, :].astype(float)
     extra[np.tril_indices(len(edges))] = np.inf
     cost = below * edges.astype(float)
@@ -177,14 +192,14 @@ def _bucket_edges(lengths: np.ndarray, count: int) -> list[int]:
 
 
 def sorted_batches(
-    frames: np.ndarray, max_frames: int, max_rows: int | None = None
+    lengths: np.ndarray, max_size: int, max_rows: int | None = None
 ) -> list[BatchRequest]:
-    """Every cut once, longest first, for scoring. One over the limit gets a batch of its own."""
-    order = np.argsort(-frames, kind="stable")
+    """Every item once, longest first, for scoring. One over the limit gets a batch of its own."""
+    order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):
-        longest = int(frames[order[start]])
-        cuts = order[start : start + (max_rows or max(1, max_frames // longest))]
-        batches.append(BatchRequest(Shape(len(cuts), longest), cuts, np.ones(len(cuts))))
-        start += len(cuts)
+        longest = max(1, int(lengths[order[start]]))
+        items = order[start : start + (max_rows or max(1, max_size // longest))]
+        batches.append(BatchRequest(Shape(len(items), longest), items, np.ones(len(items))))
+        start += len(items)
     return batches

@@ -1,11 +1,9 @@
-"""Training data from prepared cuts, batched by the plan and dealt to the ranks."""
+"""Training data from prepared cuts: their sources, augmentation and what is left out."""
 
-import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,18 +22,16 @@ from nunatak.data.batching.config import (
 )
 from nunatak.data.batching.dataset import SpeechDataset
 from nunatak.data.batching.lhotse_sampler import DynamicBucketingPlanner
-from nunatak.data.batching.loader import BatchLoader
 from nunatak.data.batching.plan import (
-    Plan,
     Planner,
     PlanSettings,
     Shape,
     frames_at_speed,
-    sorted_batches,
 )
+from nunatak.data.batching.planned_items import PlannedItems
 from nunatak.data.batching.sources import MAX_WEIGHT, HeldOutFilter, Source, check_left_out
-from nunatak.data.batching.train_data import StepBatches
-from nunatak.data.index import CutIndex, TokenCounts
+from nunatak.data.batching.train_data import Units
+from nunatak.data.index import CutIndex
 from nunatak.data.run import Run
 from nunatak.data.workdir import MIX_RECORD
 from nunatak.errors import UserError
@@ -46,22 +42,27 @@ from nunatak.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _NO_FRAME_LIMIT = 2**31 - 1
+_UNITS = Units(
+    items="cuts",
+    unit="s",
+    limit_option="max_duration",
+    max_auto_limit=4000,  # At twice this, subsampling outgrows the 32-bit indices of fast kernels.
+    throughput="audio_s",
+    valid_count="utterances",
+)
 
 
 class BatchNeeds(Protocol):
-    """What a task tells its data about the batches that it needs. Every `Task` has these."""
+    """What `PlannedData` reads from its task.
 
-    tokenizers: list[Tokenizer]
+    The task may also define `min_frames(counts)`: the fewest frames that can hold each cut's
+    tokens, given their `TokenCounts`. The default is one frame per token.
+    """
+
+    tokenizers: list[Tokenizer]  # The first makes `batch.tokens`, the others `batch.inter_tokens`.
 
     @property
     def features(self) -> FeatureConfig: ...
-
-    def min_frames(self, counts: TokenCounts) -> np.ndarray: ...
-
-
-def _planner(frames: np.ndarray, min_frames: np.ndarray, settings: PlanSettings) -> Planner:
-    kind = DynamicBucketingPlanner if settings.sampler == "dynamic-bucketing" else Planner
-    return kind(frames, min_frames, settings)
 
 
 def _replace_listing(path: Path, lines: Sequence[str]) -> None:
@@ -72,11 +73,10 @@ def _replace_listing(path: Path, lines: Sequence[str]) -> None:
             remove_own(path)
 
 
-class PlannedData:
-    """The `TrainData` of every shipped recipe: weighted sources, augmented by `transforms`.
+class PlannedData(PlannedItems):
+    """Training data for ASR and TTS: weighted sources of cuts, augmented by `transforms`."""
 
-    Its position counts the batches that were handed out, and never those that were loaded ahead.
-    """
+    _train: SpeechDataset
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class PlannedData:
         cuts = CutIndex.join([cuts for cuts, _ in self._copies])
         loader, feed, batching = run[LoaderConfig], run[FeedConfig], run[BatchingConfig]
         perturbations = [each for each in transforms if isinstance(each, SpeedPerturb)]
-        self._train = SpeechDataset(
+        train = SpeechDataset(
             index=cuts,
             features=task.features,
             tokenizers=task.tokenizers,
@@ -113,71 +113,54 @@ class PlannedData:
             on_device=run[DeviceFeaturesConfig].device_features,
             memory_bytes=feed.memory_gb * 1e9,
         )
-        self._group, self.frames_per_second = run.group, task.features.frames_per_second
+        self.frames_per_second = task.features.frames_per_second
         self._counts = [cuts.token_counts(tokenizer) for tokenizer in task.tokenizers]
-        self._min_frames, *self._inner_min_frames = map(task.min_frames, self._counts)
-        max_frames = round(loader.max_duration * self.frames_per_second)
-        self._adopt(
-            PlanSettings(
-                max_frames=_NO_FRAME_LIMIT if batching.batch_size else max_frames,
-                num_buckets=batching.num_buckets if batching.bucketing_sampler else 1,
-                speeds=tuple(perturbations[0].speeds) if perturbations else (1.0,),
-                seed=run.seed,
-                shuffle=batching.shuffle,
-                max_rows=batching.batch_size,
-                sampler=batching.sampler,
-            )
-        )
-        # A rank with other tokens may leave out other cuts, and must be named for the cause.
-        run.group.check_agreement({"the tokenizer": digest([t.state() for t in task.tokenizers])})
+        min_frames = getattr(task, "min_frames", lambda counts: counts.tokens)
+        self._min_frames, *self._inner_min_frames = map(min_frames, self._counts)
         self._most_left_out = batching.max_left_out_share
-        if not run.settings.is_auto("max_duration"):  # Otherwise the limit is not known yet.
-            self._check_left_out(self._most_left_out)
-        device = run.group.device
-        self._train_loader = BatchLoader(self._train, loader.num_workers, device)
-        valid_sets = [("", valid_cuts), *((s.name, s.valid_cuts) for s in sources if s.name)]
-        valid_sets = [(name, cuts) for name, cuts in valid_sets if cuts]
-        self.can_validate, self._valid_sets = bool(valid_cuts), []
-        for name, index in valid_sets:
-            assert index is not None
-            valid = replace(
-                self._train,
-                index=index,
-                transforms=(),
-                on_the_fly=run[OnTheFlyConfig].computes_features,
-                memory_bytes=0,
-            )
-            valid_loader = BatchLoader(valid, min(loader.num_workers, 2), device)
-            self._valid_sets.append((name, index, valid_loader))
-        if self._valid_sets and not valid_cuts:
+        # Other tokens may drop other cuts, so compare the tokenizers before the plan can fail.
+        run.group.check_agreement({"the tokenizer": digest([t.state() for t in task.tokenizers])})
+
+        def plain(index: CutIndex) -> SpeechDataset:
+            on_the_fly = run[OnTheFlyConfig].computes_features
+            return replace(train, index=index, transforms=(), on_the_fly=on_the_fly, memory_bytes=0)
+
+        other_valid = {s.name: plain(s.valid_cuts) for s in sources if s.name and s.valid_cuts}
+        if other_valid and not valid_cuts:
             logger.warning("The run's own corpus has no dev part, so no dev set is validated.")
-        fingerprints = [index.fingerprint for _, index, _ in self._valid_sets]
-        run.group.check_agreement({"the validation data": fingerprints})
-        self._epoch, self._position = 1, 0
-        # If the settings changed within this epoch, this has each earlier one and its batches done.
-        self._earlier: list[tuple[PlanSettings, int]] = []
+        max_frames = round(loader.max_duration * self.frames_per_second)
+        settings = PlanSettings(
+            max_size=_NO_FRAME_LIMIT if batching.batch_size else max_frames,
+            num_buckets=batching.num_buckets if batching.bucketing_sampler else 1,
+            speeds=tuple(perturbations[0].speeds) if perturbations else (1.0,),
+            seed=run.seed,
+            shuffle=batching.shuffle,
+            max_rows=batching.batch_size,
+            sampler=batching.sampler,
+        )
+        super().__init__(
+            train,
+            plain(valid_cuts) if valid_cuts else None,
+            settings,
+            replace(_UNITS, length_per_unit=self.frames_per_second),
+            run,
+            num_workers=loader.num_workers,
+            other_valid=other_valid,
+        )
 
-    def _adopt(self, settings: PlanSettings) -> None:
-        cuts = self._train.index
-        self._planner = _planner(cuts.frames, self._min_frames, settings)
-        used = self._planner.usable & ~self._resting(settings.seed, epoch=1)
-        self.num_cuts, self.num_frames = int(used.sum()), int(cuts.frames[used].sum())
-        self.shapes: Sequence[Shape] = self._planner.shapes
-        self.max_frames = settings.max_frames
-        self.batch_size = settings.max_rows or settings.max_frames / self.frames_per_second
-        if not self.num_cuts:
-            self._check_left_out(0)
-            raise UserError(f"{cuts}: the sources' weights leave no cut for an epoch. Raise them.")
+    def _make_planner(self, settings: PlanSettings) -> Planner:
+        kind = DynamicBucketingPlanner if settings.sampler == "dynamic-bucketing" else Planner
+        return kind(self._train.lengths, self._min_frames, settings)
 
-    def _check_left_out(self, most: float) -> None:
-        first = 0
+    def _check_left_out(self) -> None:
+        first, most = 0, self._most_left_out if self.num_items else 0
         for source in self._sources:
             rows = slice(first, first + len(source.cuts))
             check_left_out(source, rows, self._planner, self.frames_per_second, most)
             first += len(source.cuts) * math.ceil(source.weight)
 
-    def _resting(self, seed: int, epoch: int) -> np.ndarray:
-        """Marks the rows that sit this epoch out, because their source's weight is a fraction.
+    def _skipped(self, seed: int, epoch: int) -> np.ndarray:
+        """A mask of the rows that this epoch skips, because their source's weight is fractional.
 
         Cuts are drawn until they hold that fraction of the source's audio, as nearly as they can.
         """
@@ -190,14 +173,6 @@ class PlannedData:
                 marks[-1][order[abs(held - share * held[-1]).argmin() :]] = True
         return np.concatenate(marks)
 
-    def set_max_frames(self, frames: int) -> None:
-        position = self.state_dict()
-        self._adopt(replace(self._planner.settings, max_frames=frames))
-        self.load_state_dict(position)
-
-    def overlap_copies(self) -> None:
-        self._train_loader.overlap_copies()
-
     def identity(self) -> dict[str, Any]:
         cuts = self._train.index
         shares = [round(share, 9) for _, share in self._copies]
@@ -208,19 +183,17 @@ class PlannedData:
         """Frames (frames, bins) from all over the training set, for the statistics of features."""
         return self._train.sample_frames()
 
-    def _left_out_summary(self) -> str:
-        planner = self._planner
-        limit = planner.settings.max_frames / self.frames_per_second
-        return (
-            f"{planner.too_short.sum()} too short for the transcript, "
-            f"{planner.too_long.sum()} too long for --max-duration {round(limit, 2):g}"
-        )
+    @property
+    def hours(self) -> float:
+        return self.total_length / self.frames_per_second / 3600
+
+    def summary(self) -> str:
+        return f"{self.num_items} cuts, {self.hours:.2f} h"
 
     def report(self, exp_dir: Path) -> None:
         planner, index = self._planner, self._train.index
-        hours = self.num_frames / self.frames_per_second / 3600
         logger.info(
-            "%d cuts, %.2f hours, %d batch shapes.", self.num_cuts, hours, len(planner.shapes)
+            f"{self.num_items} cuts, {self.hours:.2f} hours, {len(self.shapes)} batch shapes."
         )
         self._report_shares(exp_dir / MIX_RECORD)
         for level, needed in enumerate(self._inner_min_frames, 1):
@@ -246,8 +219,12 @@ class PlannedData:
         if lines:
             names = " ".join(line.split("\t")[0] for line in lines[:3])
             more = " ..." if len(lines) > 3 else ""
-            summary = f"{self._left_out_summary()} ({names}{more})"
-            logger.warning(f"Left out of training: {summary}. They are listed in {listing}")
+            limit = round(self.max_size / self.frames_per_second, 2)
+            logger.warning(
+                f"Left out of training: {planner.too_short.sum()} too short for the transcript, "
+                f"{planner.too_long.sum()} too long for --max-duration {limit:g} ({names}{more}). "
+                f"They are listed in {listing}"
+            )
             if planner.too_long.any():
                 logger.info("nunatak align cuts long recordings by their text.")
 
@@ -255,11 +232,11 @@ class PlannedData:
         """Log each source's true share of the first epoch, and record the dev sets for decoding."""
         planner, records = self._planner, []
         used = self._train.index.frames * (
-            planner.usable & ~self._resting(planner.settings.seed, 1)
+            planner.usable & ~self._skipped(planner.settings.seed, 1)
         )
         ends = np.cumsum([len(s.cuts) * math.ceil(s.weight) for s in self._sources])
         for source, own in zip(self._sources, np.split(used, ends[:-1]), strict=True):
-            share = float(own.sum() / self.num_frames)
+            share = float(own.sum() / self.total_length)
             if len(self._sources) > 1:
                 logger.info(
                     f"{source.name or source.cuts} has {share:.1%} of an epoch's audio, in "
@@ -270,83 +247,19 @@ class PlannedData:
                 records.append({"name": source.name, "share": share, "dev": [*map(str, dev)]})
         _replace_listing(path, list(map(json_line, records)))
 
-    def state_dict(self) -> dict[str, Any]:
-        stretches = [*self._earlier, (self._planner.settings, self._position)]
-        return {"epoch": self._epoch, "trained": [[asdict(s), count] for s, count in stretches]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch, self._position = state["epoch"], 0
-        self._earlier = [(PlanSettings(**s), count) for s, count in state["trained"] if count]
-        if self._earlier and self._earlier[-1][0] == self._planner.settings:
-            self._position = self._earlier.pop()[1]
-
-    def _plan(self) -> tuple[Plan, float]:
-        """The plan for what earlier settings left of the epoch, and the share that they did."""
-        frames = self._train.index.frames
-        done = np.zeros(len(frames), bool)
-        for settings, count in self._earlier:
-            resting = self._resting(settings.seed, self._epoch)
-            plan = _planner(frames, self._min_frames, settings).plan(self._epoch, done | resting)
-            for position in range(count):
-                done[plan[position].cuts] = True
-        resting = self._resting(self._planner.settings.seed, self._epoch)
-        share = done[self._planner.usable].sum() / self.num_cuts
-        return self._planner.plan(self._epoch, done | resting), min(1.0, float(share))
-
-    def steps(self, batches_per_rank: int) -> Iterator[StepBatches]:
-        self._check_left_out(self._most_left_out)
-        group = self._group
-        per_step = group.world_size * batches_per_rank
-        while True:
-            plan, share_before = self._plan()
-            if not len(plan):  # new settings leave nothing usable in the rest of this epoch
-                self._next_epoch()
-                continue
-            requests = plan.deal(self._position, group.rank, group.world_size, batches_per_rank)
-            loaded = self._train_loader.load(requests)
-            epoch_steps = -(-len(plan) // per_step)
-            for steps_left in reversed(range(len(requests) // batches_per_rank)):
-                batches = list(islice(loaded, batches_per_rank))
-                epoch, start = self._epoch, self._position
-                positions = range(start + group.rank, start + per_step, group.world_size)
-                seeds: list[tuple[int, ...]] = [(epoch, position) for position in positions]
-                share = share_before + (1 - share_before) * start / len(plan)
-                self._position += per_step
-                if not steps_left:
-                    self._next_epoch()
-                yield StepBatches(
-                    batches=batches,
-                    seeds=seeds,
-                    epoch=epoch,
-                    epoch_share=share,
-                    steps_left=steps_left,
-                    epoch_steps=epoch_steps,
-                )
-
-    def _next_epoch(self) -> None:
-        self._epoch, self._position, self._earlier = self._epoch + 1, 0, []
-
-    def valid_batches(self) -> Iterator[Batch]:
-        assert self.can_validate
-        return self._batches_of(*self._valid_sets[0][1:])
-
-    def other_valid_sets(self) -> dict[str, Callable[[], Iterator[Batch]]]:
-        return {
-            name: functools.partial(self._batches_of, cuts, loader)
-            for name, cuts, loader in self._valid_sets
-            if name
-        }
-
-    def _batches_of(self, cuts: CutIndex, loader: BatchLoader) -> Iterator[Batch]:
-        limits = self._planner.settings
-        requests = sorted_batches(cuts.frames, limits.max_frames, limits.max_rows)
-        return loader.load(requests[self._group.rank :: self._group.world_size])
-
     def dummy_batch(self, shape: Shape) -> Batch:
         fastest = frames_at_speed(self._train.index.frames, max(self._planner.settings.speeds))
-        fitting = self._planner.usable & (fastest <= shape.frames)
+        fitting = self._planner.usable & (fastest <= shape.length)
         tokens = [[2] * int(counts.tokens[fitting].max(initial=0)) for counts in self._counts]
-        silence = np.zeros((shape.frames, self._train.features.width), np.float32)
+        silence = np.zeros((shape.length, self._train.features.width), np.float32)
         example = Example(features=silence, tokens=tokens[0], inter_tokens=tokens[1:])
         batch = self._train.collate([example] * shape.rows, shape)
         return replace(batch, ids=[], texts=[], weights=batch.weights * 0)
+
+    def largest_shapes(self) -> list[Shape]:
+        """Also the shape with the largest RNN-T lattice: frames times the longest transcript."""
+
+        def nodes(shape: Shape) -> int:
+            return shape.size * self.dummy_batch(Shape(1, shape.length)).tokens.size(1)
+
+        return list(dict.fromkeys([*super().largest_shapes(), max(self.shapes, key=nodes)]))

@@ -83,7 +83,7 @@ def check_left_out(
         return
     causes = []
     if is_long.any():
-        limit, longest = np.array([planner.settings.max_frames, frames.max()]) / frames_per_second
+        limit, longest = np.array([planner.settings.max_size, frames.max()]) / frames_per_second
         causes.append(
             f"{is_long.sum()} are too long for --max-duration {round(limit, 2):g}, such as "
             f"{source.cuts[int(is_long.argmax())]['id']}: raise it to {np.ceil(longest):g}, or cut "

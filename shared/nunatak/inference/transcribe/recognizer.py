@@ -210,7 +210,7 @@ class Recognizer:
     def _batches(self, lengths: Sequence[int], per_second: float) -> Iterator[list[int]]:
         limit = round(self._config.max_duration * per_second)
         for request in sorted_batches(np.array(lengths), limit, self._config.batch_size):
-            yield request.cuts.tolist()
+            yield request.items.tolist()
 
     def _recognize(self, chunk: list[tuple[_Recording, Window]], words: bool) -> None:
         model, search = self._model, self._search

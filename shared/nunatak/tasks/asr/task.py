@@ -172,7 +172,7 @@ class AsrTask(Task):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if isinstance(self.model, AsrModel):
-            self.model.encoder.follow_training(self.step, self.step_seconds)
+            self.model.encoder.follow_training(self.step, self.step_size)
         if self._join_cuts and self.training:
             batch = self._join_cuts(batch)
         if self.loss_config.cr_ctc and self.training:

@@ -16,7 +16,7 @@ from nunatak.models.tts.config import TtsModelConfig
 from nunatak.models.tts.transformer import TransformerTts
 from nunatak.reporting.media import Picture, Sound
 from nunatak.tasks.base import Task
-from nunatak.tasks.config import TtsLossConfig
+from nunatak.tasks.tts.config import TtsLossConfig
 from nunatak.text.tokenizer.tts import SpokenTokenizer
 from nunatak.text.tts_rules import TEXT_RULES
 

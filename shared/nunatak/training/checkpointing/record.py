@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nunatak.data.batching.train_data import TrainData
-from nunatak.data.run import Run
+from nunatak.data.run import Folders
 from nunatak.files import digest, json_line, try_writing, write_text
 from nunatak.files.ownership import is_foreign
 from nunatak.reporting.media import MEDIA_LOG
@@ -20,16 +20,17 @@ from nunatak.training.checkpointing.history import (
     extended,
     parts_of,
 )
-from nunatak.training.config import InitConfig, TrainConfig
+from nunatak.training.config import InitConfig
+from nunatak.training.setup import TrainSetup
 
 logger = logging.getLogger(__name__)
 
 
-def files_to_write(run: Run) -> list[Path]:
+def files_to_write(setup: TrainSetup) -> list[Path]:
     """The files besides checkpoints that no file of a user's may be in the way of."""
-    exp, given = run.folders.exp, run.folders.config
+    exp, given = setup.exp, setup.settings[Folders].config
     paths = [exp / "inputs.json", exp / HISTORY_NAME, exp / "metrics.jsonl", exp / MEDIA_LOG]
-    if run.settings[TrainConfig].log_cut_ids:
+    if setup.train.log_cut_ids:
         paths += exp.glob("cuts-rank-*.jsonl")
     # A user may keep the run's config in its folder, or edit ours to resume with it.
     config = exp / "config.yaml"
@@ -41,14 +42,19 @@ class RunRecord:
     """The leader's record of a run that starts, or that resumes from the checkpoint `state`."""
 
     def __init__(
-        self, run: Run, task: Task, identity: Mapping[str, Any], state: Mapping[str, Any] | None
+        self,
+        setup: TrainSetup,
+        task: Task,
+        identity: Mapping[str, Any],
+        state: Mapping[str, Any] | None,
     ) -> None:
-        self._run, self._folder = run, run.folders.exp
+        self._settings, self._folder = setup.settings, setup.exp
         now = {
             "step": state["step"] if state else 0,
-            **provenance(run.recipe, map(type, task.modules())),
+            **provenance(setup.recipe, map(type, task.modules())),
             "parts": parts_of(identity) | {"task class": type(task).__name__},
-            "settings": run.settings.plain("result", "run") | {"world_size": run.group.world_size},
+            "settings": setup.settings.plain("result", "run")
+            | {"world_size": setup.group.world_size},
         }
         self.history = extended(state, now)
         if state and self.history != state.get("history") and self.history[-1]["changes"]:
@@ -60,7 +66,7 @@ class RunRecord:
             if is_foreign(config):
                 logger.info(f"{config} is yours, and stays. {HISTORY_NAME} has the settings.")
             else:
-                write_text(config, config_header(self.history) + self._run.settings.to_yaml())
+                write_text(config, config_header(self.history) + self._settings.to_yaml())
             write_text(self._folder / "inputs.json", json_line(self._inputs(data)))
         self._write_history(self.history)
 
@@ -74,11 +80,10 @@ class RunRecord:
 
     def _inputs(self, data: TrainData) -> dict[str, str | None]:
         """What tells runs apart beyond their configs, for `nunatak compare`."""
-        start = self._run[InitConfig].init_from
+        start = self._settings[InitConfig].init_from
         if start and not start.exists():  # This is a model's name, which its flag made absolute.
             start = Path(os.path.relpath(start))
-        hours = data.num_frames / data.frames_per_second / 3600
         return {
             "init-from": str(start) if start else None,
-            "training data": f"{data.num_cuts} cuts, {hours:.2f} h, {digest(data.identity())[:6]}",
+            "training data": f"{data.summary()}, {digest(data.identity())[:6]}",
         }

@@ -25,7 +25,7 @@ class Stateful(Protocol):
 
 
 class StepHook(Stateful, Protocol):
-    """An object that follows the training, such as a teacher whose weights trail the model's."""
+    """A callback with state, such as an EMA teacher."""
 
     def after_step(self, task: Task, skipped: Tensor) -> None:
         """Every rank calls this. `skipped` lies on the device, and is true after a bad step."""
@@ -36,17 +36,16 @@ class Position:
     """The loop's own counters. Each is a key of the checkpoint."""
 
     step: int = 0
-    epoch: int = 1  # The last step belonged to this epoch.
+    epoch: int = 1  # of the last step
     epochs_done: int = 0
     best_valid_loss: float = math.inf
-    best_valid_error: tuple[float, ...] = (math.inf,)  # A tie in the rate goes to the lower loss.
-    prefers_average: bool = False  # At this step the running average was better on dev.
-    restarts_average: bool = False  # The running average begins anew with the next step.
-    unreadable: int = 0  # So many cuts could not be read in this epoch.
-    max_frames: int = 0  # This was the limit of a batch.
-    unvalidated: dict[str, Any] | None = None  # The log record of a validation that is pending.
-    newest_file: tuple[int, str] = (0, "")  # The step and name of the newest numbered checkpoint.
-    sound_file: str = ""  # The newest numbered checkpoint that proved sound. It is never pruned.
+    best_valid_error: tuple[float, ...] = (math.inf,)  # the metric, then the loss to break ties
+    prefers_average: bool = False  # whether the averaged weights were better on dev at this step
+    restarts_average: bool = False  # whether the running average restarts with the next step
+    unreadable: int = 0  # items that failed to load in this epoch
+    unvalidated: dict[str, Any] | None = None  # log record of a validation pending after a stop
+    newest_file: tuple[int, str] = (0, "")  # step and name of the newest numbered checkpoint
+    sound_file: str = ""  # newest numbered checkpoint known to precede any divergence; never pruned
 
 
 class TrainingState:
@@ -83,5 +82,5 @@ class TrainingState:
         for name, part in self._parts.items():
             if name in state:
                 part.load_state_dict(state[name])
-            else:  # It is a new hook, or --reset-optimizer has taken the state out.
+            else:  # a new hook, or --reset-optimizer
                 logger.info(f"The state of {name} starts afresh.")

@@ -1,4 +1,4 @@
-"""Follows the steps, and at log steps reads their figures back and reports them."""
+"""Collects each step's metrics on the device, and reads them back and logs them at intervals."""
 
 import logging
 import sys
@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nunatak.data.run import Run
+from nunatak.data.batching.train_data import Units
 from nunatak.logs import FILE_ONLY, progress_bar
 from nunatak.reporting.media import Sample
 from nunatak.training.checkpointing.divergence import MOST_BAD_SHARE, Diverged, Health
-from nunatak.training.config import TrainConfig
 from nunatak.training.loss_scale import OVERFLOW, LossScale
 from nunatak.training.progress.sinks import (
     MediaLog,
@@ -25,11 +24,12 @@ from nunatak.training.progress.sinks import (
     WeightsAndBiases,
     texts_of,
 )
+from nunatak.training.setup import TrainSetup
 
 logger = logging.getLogger(__name__)
 
-BAD_STREAKS_ALLOWED = 3  # scattered bad steps may add up to so many times --max-bad-steps
-SLOW_RANK_WAIT = 0.25  # a rank is named if it waits this much more of the time than most do
+BAD_STREAKS_ALLOWED = 3  # limit on scattered bad steps, as a multiple of --max-bad-steps
+SLOW_RANK_WAIT = 0.25  # warn of a rank whose data wait exceeds the others' median by this much
 
 
 class StepRecord(NamedTuple):
@@ -40,7 +40,7 @@ class StepRecord(NamedTuple):
     lr: float
     ids: list[str]  # of this rank
     counts: list[float]  # of all ranks, for each loss
-    audio_seconds: float  # of all ranks
+    size: float  # of all ranks' batches, in the data's unit
     data_wait: float  # seconds
     figures: Tensor  # on the device: this rank's summed losses, then the gradient norm
 
@@ -53,31 +53,35 @@ class Monitor:
 
     def __init__(
         self,
-        run: Run,
+        setup: TrainSetup,
         loss_weights: Mapping[str, float],
+        units: Units,
         step: int,
         health: Health,
         loss_scale: LossScale | None,
     ) -> None:
-        exp_dir, group = run.folders.exp, run.group
-        self._config, self._loss_weights, self._group = run[TrainConfig], loss_weights, group
+        exp_dir, group = setup.exp, setup.group
+        self._config, self._loss_weights, self._group = setup.train, loss_weights, group
+        self._items, self._throughput = units.items, units.throughput or units.unit
         self._health = health  # as of the last read-back
         self._loss_scale = loss_scale
         self._pending: list[StepRecord] = []
         self._metrics = StepLog(exp_dir / "metrics.jsonl")
-        self._cuts = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
+        self._ids = StepLog(exp_dir / f"cuts-rank-{group.rank}.jsonl")
         self._boards: list[MediaLog | TensorBoard | WeightsAndBiases] = []
         if group.is_leader:
-            # The cuts of every rank, since the crashed run may have had more of them.
+            # Every rank's ids, since the crashed run may have had more ranks.
             for log in (self._metrics, *map(StepLog, exp_dir.glob("cuts-rank-*.jsonl"))):
                 log.rewind(step)
             self._boards.append(MediaLog(exp_dir, step))
             if self._config.tensorboard:
                 self._boards.append(TensorBoard(exp_dir / "tensorboard", step))
             if self._config.wandb:
-                self._boards.append(WeightsAndBiases(exp_dir, run.settings.plain("result", "run")))
+                self._boards.append(
+                    WeightsAndBiases(exp_dir, setup.settings.plain("result", "run"))
+                )
         group.barrier()
-        self._cuts.rewind(step)  # on a disk of its own, the leader has not seen it
+        self._ids.rewind(step)  # Rank 0 cannot see it on another node's disk.
         self._has_bar = group.is_leader and sys.stderr.isatty()
         self._bar = progress_bar("training", None, "step", shown=self._has_bar)
         self._bar.n = self._bar.last_print_n = self._bar.initial = self._first_step = step
@@ -87,7 +91,7 @@ class Monitor:
     def add(self, record: StepRecord, total_steps: int) -> None:
         self._pending.append(record)
         if self._config.log_cut_ids:
-            self._cuts.write({"step": record.step, "epoch": record.epoch, "ids": record.ids})
+            self._ids.write({"step": record.step, "epoch": record.epoch, "ids": record.ids})
         self._bar.total = self._total_steps = total_steps
         self._bar.set_description(f"epoch {record.epoch}", refresh=False)
         self._bar.update()
@@ -120,7 +124,7 @@ class Monitor:
             "epoch": steps[-1].epoch,
             "loss": weighted_loss(losses, self._loss_weights) if has_good else None,
             "lr": steps[-1].lr,
-            "audio_s_per_s": sum(step.audio_seconds for step in steps) / elapsed,
+            f"{self._throughput}_per_s": sum(step.size for step in steps) / elapsed,
             "data_wait": max(waits),
             "grad_norm": float(figures[~is_bad, -1].mean()) if has_good else None,
             "skipped_steps": len(bad_ids),
@@ -152,23 +156,23 @@ class Monitor:
             elif any(step.counts):  # A step of fillers alone says nothing about the weights.
                 health.add(step.step, loss)
             if step.step in bad_ids[0] and self._group.is_leader:
-                cuts = (f"rank {r}: {' '.join(ids[step.step])}" for r, ids in enumerate(bad_ids))
+                by_rank = (f"rank {r}: {' '.join(ids[step.step])}" for r, ids in enumerate(bad_ids))
                 logger.warning(
                     f"Step {step.step} had a non-finite loss or gradient, and was skipped on all "
-                    f"ranks. Its cuts: {'; '.join(cuts)}"
+                    f"ranks. Its {self._items}: {'; '.join(by_rank)}"
                 )
             if health.bad_streak >= self._config.max_bad_steps:
                 self.fail_on_bad_steps(step.step)
             if health.bad_score >= BAD_STREAKS_ALLOWED * self._config.max_bad_steps:
                 raise Diverged(
                     f"up to step {step.step}, over {MOST_BAD_SHARE:.0%} of the recent steps had a "
-                    "non-finite loss or gradient; the log names their cuts."
+                    f"non-finite loss or gradient; the log names their {self._items}."
                 )
 
     def fail_on_bad_steps(self, step: int) -> None:
         raise Diverged(
             f"the last {self._health.bad_streak} steps, up to step {step}, had a non-finite loss "
-            "or gradient; the log names their cuts."
+            f"or gradient; the log names their {self._items}."
         )
 
     def report(self, record: dict[str, Any], samples: Mapping[str, Sample]) -> None:
@@ -179,7 +183,7 @@ class Monitor:
             board.write(record, samples)
         step = record["step"]
         loss = "none" if record["loss"] is None else f"{record['loss']:.3f}"
-        speed = f"{record['audio_s_per_s']:.0f} audio s/s"
+        speed = f"{record[f'{self._throughput}_per_s']:.0f} {self._throughput.replace('_', ' ')}/s"
         self._bar.set_postfix_str(f"loss {loss}, {speed}", refresh=False)
         pace = (time.monotonic() - self._started) / max(1, step - self._first_step)
         left = tqdm.format_interval(pace * max(0, self._total_steps - step))
@@ -200,7 +204,7 @@ class Monitor:
             logger.info("  %s: %s", name, text, extra=FILE_ONLY)
 
     def restart_clock(self) -> None:
-        """Validation and saving are no part of the training speed."""
+        """Exclude validation and saving from the throughput."""
         self._window_start = time.monotonic()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Writes figures and samples to files, TensorBoard and W&B. A full disk loses only these."""
+"""Writes metrics and samples to files, TensorBoard and W&B. A full disk loses only these."""
 
 import logging
 import os
@@ -87,7 +87,7 @@ class MediaLog(_Tolerant):
 
 
 def _tagged(record: Mapping[str, Any]) -> dict[str, float]:
-    """Name each figure as the dashboards group them, such as train/loss and valid/loss."""
+    """Name each metric as the dashboards group them, such as train/loss and valid/loss."""
     return {
         name.replace("valid_", "valid/") if name.startswith("valid_") else f"train/{name}": value
         for name, value in record.items()
@@ -164,7 +164,7 @@ class WeightsAndBiases:
         entry: dict[str, Any] = {"step": record["step"], **_tagged(record)}
         if texts := texts_of(samples):
             rows = [[name, text] for name, text in texts.items()]
-            entry["valid/samples"] = self._table(["cut", "text"], rows)
+            entry["valid/samples"] = self._table(["id", "text"], rows)
         for name, sample in samples.items():
             if isinstance(sample, Picture):
                 entry[f"valid/{name}"] = self._image(sample.pixels, caption=sample.caption)

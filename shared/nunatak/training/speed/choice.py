@@ -11,16 +11,15 @@ from typing import Any
 
 import torch
 
-from nunatak.data.batching.config import BatchingConfig
 from nunatak.data.batching.train_data import TrainData
-from nunatak.data.run import Run
 from nunatak.models import kernels
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.group import Group
 from nunatak.runtime.toolchain import missing_build_tools
 from nunatak.runtime.user_code import imported_files
 from nunatak.tasks.base import Task
-from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.config import SpeedConfig
+from nunatak.training.setup import TrainSetup
 from nunatak.training.speed.compiled import code_folder, compilable_parts, count_variants
 from nunatak.training.speed.paths import (
     COMPILE,
@@ -37,7 +36,7 @@ from nunatak.training.speed.verdicts import Verdicts, describe_setup
 
 logger = logging.getLogger(__name__)
 
-MAX_BATCH_SECONDS = 200  # cap on the trial's batch size, which must also fit in fp32
+MAX_TRIAL_SIZE = 20_000  # cap on rows * length of the trial's batch, which must also fit in fp32
 # Break-even run time per layer type: compiling one takes about 40 s, and saves about a quarter of
 # each step.
 RUN_SECONDS_PER_VARIANT = 150
@@ -58,9 +57,9 @@ def all_paths(task: Task) -> list[str]:
     return [*loss_kernels(task), GRAPHS, OVERLAP, *of_model, COMPILE]
 
 
-def obstacle(path: str, task: Task, device: torch.device, sampler: str = "plan") -> str:
+def obstacle(path: str, task: Task, device: torch.device, fixed_shapes: bool = True) -> str:
     """Why a path does not apply to this task and device, or ""."""
-    if path == GRAPHS and sampler != "plan":
+    if path == GRAPHS and not fixed_shapes:
         return "a graph needs the few batch shapes of --sampler plan"
     if path in (GRAPHS, OVERLAP) and device.type != "cuda":
         return "the device is no GPU"
@@ -75,10 +74,6 @@ def toolchain_fault(path: str, task: Task, device: torch.device) -> str:
     """The build tools that are missing for this path's Triton code, or ""."""
     needs_triton = bool(loss_kernels(task)) if path == GRAPHS else path != OVERLAP
     return missing_build_tools() if needs_triton and device.type == "cuda" else ""
-
-
-def _trial_frames(data: TrainData) -> int:
-    return min(data.max_frames, round(MAX_BATCH_SECONDS * data.frames_per_second))
 
 
 def is_slower(path: str, verdict: Verdict, task: Task) -> bool:
@@ -98,33 +93,29 @@ def _make_trial(
         raise RuntimeError("this trainer was not built through train_main")
     trainer = rebuild(group)
     data: TrainData = trainer.data
-    data.set_max_frames(_trial_frames(data))
+    data.set_max_size(min(data.max_size, MAX_TRIAL_SIZE))
     batch = next(data.steps(1)).batches[0]
-    on_host: dict[str, Any] = {name: values.cpu() for name, values in batch.tensors().items()}
+    on_host = batch.replace_tensors({name: t.cpu() for name, t in batch.tensors().items()})
     return Trial(
-        trainer.task,
-        replace(batch, **on_host),
-        group,
-        precision=precision,
-        compile_cache=speed.compile_cache,
+        trainer.task, on_host, group, precision=precision, compile_cache=speed.compile_cache
     )
 
 
-def _audio_seconds_per_rank(run: Run, data: TrainData) -> float:
-    """Roughly how much audio one rank trains on in the whole run."""
-    config = run[TrainConfig]
-    by_epochs = (config.num_epochs or math.inf) * data.num_frames / run.group.world_size
-    batch_frames = max(shape.rows * shape.frames for shape in data.shapes)
-    by_steps = (config.max_steps or math.inf) * config.accum_grad * batch_frames
-    return min(by_epochs, by_steps) / data.frames_per_second
+def _size_per_rank(setup: TrainSetup, data: TrainData) -> float:
+    """Roughly how much data one rank trains on in the whole run, in the data's unit."""
+    config = setup.train
+    by_epochs = (config.num_epochs or math.inf) * data.total_length / setup.group.world_size
+    batch_size = max(shape.size for shape in data.shapes)
+    by_steps = (config.max_steps or math.inf) * config.accum_grad * batch_size
+    return min(by_epochs, by_steps) / data.units.length_per_unit
 
 
-def _wanted_paths(run: Run, task: Task) -> FastPaths:
+def _wanted_paths(setup: TrainSetup, task: Task, fixed_shapes: bool) -> FastPaths:
     """The paths that the flags ask for, as far as they can be tried here."""
-    speed, device, sampler = run[SpeedConfig], run.group.device, run[BatchingConfig].sampler
+    speed, device = setup.speed, setup.group.device
     if speed.kernels and not kernels.offered(task):
         logger.warning("Training without --kernels: this model can use none of them.")
-    requires_graphs = speed.cuda_graphs and not obstacle(GRAPHS, task, device, sampler)
+    requires_graphs = speed.cuda_graphs and not obstacle(GRAPHS, task, device, fixed_shapes)
     wanted, required, unbuilt = [], {}, {}
     for path in all_paths(task):
         option = option_of(path)
@@ -133,7 +124,7 @@ def _wanted_paths(run: Run, task: Task) -> FastPaths:
         asked = getattr(speed, option)
         if asked is False or (asked is None and device.type != "cuda"):
             continue
-        if reason := obstacle(path, task, device, sampler):
+        if reason := obstacle(path, task, device, fixed_shapes):
             level = logging.WARNING if asked else logging.INFO
             logger.log(level, "Training without %s: %s.", title(path), reason)
             continue
@@ -151,7 +142,7 @@ def _wanted_paths(run: Run, task: Task) -> FastPaths:
 
 
 def _passing_paths(
-    wanted: FastPaths, verdicts: Verdicts, run: Run, task: Task, data: TrainData
+    wanted: FastPaths, verdicts: Verdicts, setup: TrainSetup, task: Task, data: TrainData
 ) -> tuple[str, ...]:
     """Those wanted paths that pass the trial, and are either required or worth their cost."""
     plain = last = verdicts.judge(())
@@ -162,7 +153,7 @@ def _passing_paths(
     kept: tuple[str, ...] = ()
     for path in wanted.taken:
         is_optional = path not in wanted.required
-        run_seconds = _audio_seconds_per_rank(run, data) / last.speed
+        run_seconds = _size_per_rank(setup, data) / last.speed
         repays = run_seconds >= RUN_SECONDS_PER_VARIANT * count_variants(task)
         if path == COMPILE and is_optional and not repays:
             logger.info("Leaving --compile off, as this run is too short to repay it.")
@@ -185,33 +176,36 @@ def _passing_paths(
     return kept
 
 
-def _try_paths(wanted: FastPaths, run: Run, task: Task, data: TrainData) -> tuple[str, ...]:
-    group, precision = run.group, run[PrecisionConfig]
+def _try_paths(
+    wanted: FastPaths, setup: TrainSetup, task: Task, data: TrainData
+) -> tuple[str, ...]:
+    group, precision = setup.group, setup.precision
     logger.info("Checking the fast paths against the plain step.")
-    make_trial = functools.partial(_make_trial, run.rebuild, precision, run[SpeedConfig])
-    log = run.folders.exp / "log" / f"log-trial-rank-{group.rank}.txt"
-    setup = f"{describe_setup(group.device)}, {precision.precision}, {_trial_frames(data)} frames"
-    with closing(TrialProcess(make_trial, group, log, imported_files(run.recipe))) as trial:
-        verdicts = Verdicts(trial, task, setup, code_folder(wanted.compile_cache))
+    make_trial = functools.partial(_make_trial, setup.rebuild, precision, setup.speed)
+    log = setup.exp / "log" / f"log-trial-rank-{group.rank}.txt"
+    size = min(data.max_size, MAX_TRIAL_SIZE)
+    key = f"{describe_setup(group.device)}, {precision.precision}, batch size {size}"
+    with closing(TrialProcess(make_trial, group, log, imported_files(setup.recipe))) as trial:
+        verdicts = Verdicts(trial, task, key, code_folder(wanted.compile_cache))
         try:
-            return _passing_paths(wanted, verdicts, run, task, data)
+            return _passing_paths(wanted, verdicts, setup, task, data)
         except StopRequested:  # The run takes one plain step, and saves.
             return ()
 
 
-def choose_paths(run: Run, task: Task, data: TrainData) -> FastPaths:
+def choose_paths(setup: TrainSetup, task: Task, data: TrainData) -> FastPaths:
     """Return the paths that this rank takes. All ranks call this, and their answers may differ.
 
     One rank of a node runs the trial for all that have its kind of GPU. That also fills the
     node's cache of compiled code, from which the others then load.
     """
-    group, wanted = run.group, _wanted_paths(run, task)
+    group, wanted = setup.group, _wanted_paths(setup, task, data.has_fixed_shapes)
     node = socket.gethostname(), code_folder(wanted.compile_cache)
     setups = group.gather((node, describe_setup(group.device), wanted))
     judge, taken = setups.index(setups[group.rank]), wanted.taken
     with group.apart():
         if taken and group.rank == judge:
-            taken = _try_paths(wanted, run, task, data)
+            taken = _try_paths(wanted, setup, task, data)
     taken = group.gather(taken)[judge]
     if wanted.taken and group.rank != judge:
         chosen = ", ".join(map(title, taken)) or "no fast path"

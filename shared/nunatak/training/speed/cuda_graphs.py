@@ -7,13 +7,11 @@ holds a collective.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nunatak.data.batching.batch import Batch
+from nunatak.data.batching.train_data import BaseBatch
 
 Work = Callable[[], None]
 # A pool never gives memory back, and one shape's blocks do not fit the next shape's tensors. Left
@@ -59,53 +57,52 @@ def capture(works: Sequence[Work]) -> list[Work]:
     return [graph.replay for graph in graphs]
 
 
-def _own_copy(batch: Batch, device: torch.device) -> Batch:
+def _own_copy(batch: BaseBatch, device: torch.device) -> BaseBatch:
     """A copy with every tensor on the device, even the lengths, from which a graph can read."""
-    copies: dict[str, Any] = {name: t.to(device, copy=True) for name, t in batch.tensors().items()}
-    return replace(batch, **copies)
+    return batch.replace_tensors({k: t.to(device, copy=True) for k, t in batch.tensors().items()})
 
 
 class BatchGraphs:
     """Replays `work`, which adds a batch's gradients to the parameters' and returns its losses.
 
-    `examples` has a batch of each shape, with the widest tokens that the shape can meet. The
+    `examples` has a batch of each shape, each tensor as wide as it can be. The
     parameters' gradients must exist, and stay where they are. The `others` are captured into the
     same pool, and `other_replays` repeat them.
     """
 
     def __init__(
         self,
-        work: Callable[[Batch], Tensor],
-        examples: Sequence[Batch],
+        work: Callable[[BaseBatch], Tensor],
+        examples: Sequence[BaseBatch],
         losses: Tensor,
         others: Sequence[Work] = (),
     ) -> None:
         self._losses = losses
         inputs = [_own_copy(example, losses.device) for example in examples]
 
-        def fill_losses(batch: Batch) -> None:
+        def fill_losses(batch: BaseBatch) -> None:
             losses.copy_(work(batch))
 
         replays = capture([*(functools.partial(fill_losses, batch) for batch in inputs), *others])
         self.other_replays = replays[len(inputs) :]
         self._graphs = {
-            batch.features.shape: (batch.tensors(), replay)
+            batch.shape_key: (batch.tensors(), replay)
             for batch, replay in zip(inputs, replays, strict=False)
         }
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def replay(self, batch: Batch) -> Tensor | None:
+    def replay(self, batch: BaseBatch) -> Tensor | None:
         """Do the work and return the losses, or return None if no graph can hold this batch."""
-        if batch.features.shape not in self._graphs:
+        if batch.shape_key not in self._graphs:
             return None
-        buffers, graph = self._graphs[batch.features.shape]
+        buffers, graph = self._graphs[batch.shape_key]
         pairs = [(buffers[name], values) for name, values in batch.tensors().items()]
         if any(values.size(-1) > buffer.size(-1) for buffer, values in pairs):
             return None
         for buffer, values in pairs:
-            if buffer.shape != values.shape:  # Narrower tokens are padded with zeros.
+            if buffer.shape != values.shape:  # A narrower last axis is padded with zeros.
                 buffer = buffer.zero_()[..., : values.size(-1)]
             buffer.copy_(values, non_blocking=True)
         graph()

@@ -3,14 +3,14 @@
 import copy
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nunatak.data.batching.batch import Batch
 from nunatak.data.batching.loader import copy_aside
+from nunatak.data.batching.train_data import BaseBatch
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.base import Task
@@ -39,7 +39,7 @@ class Verdict:
     fault: str = ""  # empty if the path runs and agrees with the plain step
     # An error or a crash may be the machine's fault, so it is not cached.
     is_transient: bool = False
-    speed: float = 0.0  # throughput in seconds of audio per second, without the optimiser
+    speed: float = 0.0  # throughput in `BaseBatch.size` per second, without the optimiser
     gain: float = 1.0  # speed-up over the same step without this path
 
 
@@ -83,7 +83,7 @@ class Trial:
     def __init__(
         self,
         task: Task,
-        batch: Batch,
+        batch: BaseBatch,
         group: Group,
         *,
         precision: PrecisionConfig,
@@ -138,16 +138,8 @@ class Trial:
             ),
         )
         # A graph is captured on other values, so that it disagrees if it does not read its inputs.
-        batch = self._batch
-        example = replace(
-            batch,
-            features=batch.features * 0,
-            weights=batch.weights * 0,
-            feature_lengths=torch.full_like(batch.feature_lengths, batch.features.size(1)),
-            token_lengths=batch.token_lengths // 2,
-        )
-        stepper.speed_up([example])
-        # Reset the running statistics, since the plain step never sees the capture batch.
+        stepper.speed_up([self._batch.decoy()])
+        # Reset the running statistics, since the plain step never sees the decoy.
         for buffer, original in zip(task.buffers(), self._task.buffers(), strict=True):
             buffer.copy_(original)
         return stepper
@@ -186,4 +178,4 @@ class Trial:
                 self._backward(stepper, stream)
                 stepper.zero_gradients()
 
-        return count * self._batch.seconds / seconds_of(work, device)
+        return count * self._batch.size / seconds_of(work, device)

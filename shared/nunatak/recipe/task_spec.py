@@ -1,0 +1,89 @@
+"""What the scripts know of a task before torch is imported: its flags and its evaluation."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nunatak.config import options_of
+from nunatak.data.corpus import DataModule
+from nunatak.recipe import asr_flags, tts_flags
+from nunatak.recipe.decode_flags import decode_script
+from nunatak.recipe.flags import LOOP_RULES, Script
+from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.ranks.config import LaunchConfig
+from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
+from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
+
+logger = logging.getLogger(__name__)
+
+_SMALL_CORPUS_HOURS = 50
+_HIGH_ERROR_RATE = 30  # per cent
+
+
+def _write_report(trainer: Any) -> None:
+    from nunatak.reporting.page import write_page  # matplotlib is slow to import
+
+    page = write_page(trainer.setup.exp, f"Training: {trainer.setup.exp.name}")
+    logger.info("The curves are in %s", page)
+
+
+def _suggest_fine_tuning(trainer: Any) -> None:
+    metric, error = trainer.task.metric, trainer.best_valid_error
+    if trainer.setup.settings[InitConfig].init_from or metric not in ("wer", "cer"):
+        return
+    hours = trainer.data.total_length / trainer.data.units.length_per_unit / 3600
+    if hours < _SMALL_CORPUS_HOURS and _HIGH_ERROR_RATE < error < math.inf:
+        logger.info(
+            f"The best {metric.upper()} on dev is {error:.0f} %, and {hours:.2g} hours of speech "
+            "are too few to train from scratch. Try fine-tuning a multilingual encoder: give "
+            "train.py --init-from openai/whisper-tiny and a new --exp-dir. See docs/fine-tuning.md."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    """A kind of task, which a data module names as its `task`. See docs/reference/new-task.md."""
+
+    name: str
+    groups: Sequence[type] = ()  # of flags that `build` reads; a flag that it ignores is refused
+    train_script: Script | None = None  # train.py's flags (default: `groups` and the loop's)
+    evaluation: Script | None = None  # the flags of `evaluation_script`
+    evaluation_script: str = ""  # the recipe's file that run.sh calls after training
+    after_training: Callable[[Any], None] = _write_report  # rank 0 calls it with the Trainer
+
+    @property
+    def train(self) -> Script:
+        loop = (OptimizerConfig, ScheduleConfig, PrecisionConfig, SpeedConfig, LaunchConfig)
+        return self.train_script or Script(
+            groups=(*self.groups, TrainConfig, *loop),
+            common="config work_dir exp_dir world_size num_epochs max_steps optimizer lr seed",
+            rules=LOOP_RULES,
+            chosen=lambda settings: {group: options_of([group]) for group in self.groups},
+        )
+
+
+_SHIPPED = {
+    "asr": TaskSpec(
+        name="asr",
+        groups=asr_flags.RECIPE_GROUPS,
+        train_script=asr_flags.TRAIN_SCRIPT,
+        evaluation=decode_script(),
+        evaluation_script="decode.py",
+        after_training=_suggest_fine_tuning,
+    ),
+    "tts": TaskSpec(
+        name="tts",
+        groups=tts_flags.RECIPE_GROUPS,
+        train_script=tts_flags.TRAIN_SCRIPT,
+        evaluation=tts_flags.SYNTHESIS_SCRIPT,
+        evaluation_script="synthesize.py",
+        after_training=lambda trainer: None,  # Each validation has written the report.
+    ),
+}
+
+
+def task_of(module: type[DataModule]) -> TaskSpec:
+    """The data module's task: its own `TaskSpec`, or the shipped one that it names."""
+    return _SHIPPED[module.task] if isinstance(module.task, str) else module.task

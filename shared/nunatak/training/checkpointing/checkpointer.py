@@ -1,0 +1,125 @@
+"""Resuming and saving one run, on all ranks. Rank 0 alone touches the checkpoint files."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nunatak.config import from_values
+from nunatak.data.batching.train_data import TrainData
+from nunatak.errors import UserError
+from nunatak.files import read_records, try_writing
+from nunatak.logs import log_to_file
+from nunatak.runtime.checkpoints.file import deserialize
+from nunatak.tasks.base import Task
+from nunatak.training.checkpointing.divergence import Diverged, Health, health_of
+from nunatak.training.checkpointing.record import RunRecord, files_to_write
+from nunatak.training.checkpointing.resume import Experiment, RunFacts
+from nunatak.training.checkpointing.saving import numbered_name, save_under, tensors_in
+from nunatak.training.checkpointing.state import Position, TrainingState
+from nunatak.training.setup import TrainSetup
+
+logger = logging.getLogger(__name__)
+
+_LIMIT_KEY = "max_frames"  # the stored name of `TrainData.max_size`
+
+
+class Checkpointer:
+    """Holds the run's position and health, which `open` restores and `save` writes."""
+
+    def __init__(self, setup: TrainSetup, data: TrainData, identity: Mapping[str, Any]) -> None:
+        self._setup, self._data, self._group = setup, data, setup.group
+        self._facts = RunFacts(identity=dict(identity), settings=setup.settings.plain("result"))
+        self._experiment = Experiment(setup.exp, setup.train)
+        self.position, self.health = Position(), Health()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._setup.train.is_finished(self.position.step, self.position.epochs_done)
+
+    def open(self, stack: ExitStack) -> tuple[dict[str, Any], Path] | None:
+        """Lock exp/ until `stack` closes, and return the checkpoint to resume from, if any.
+
+        Rank 0 broadcasts its checkpoint, so the other nodes need no shared disk.
+        """
+        group, folder, saved = self._group, self._setup.exp, None
+        group.check_agreement(self._setup.settings.plain("result", "run") | self._facts.identity)
+        if group.is_leader:
+            self._experiment.refuse_foreign(files_to_write(self._setup))
+            stack.enter_context(self._experiment.lock())
+            saved = self._experiment.find_start(self._facts)
+        data = group.broadcast_bytes(saved.data if saved else b"")
+        with try_writing(folder / "log"):
+            log_to_file(folder / "log" / f"log-train-rank-{group.rank}.txt")
+        if not data:
+            return None
+        path = saved.path if saved else Path("rank 0's checkpoint")
+        state = saved.state if saved else deserialize(data, path)
+        self.position = from_values(Position, state)
+        self.health = health_of(state, read_records(folder / "metrics.jsonl"))
+        if name := numbered_name(state["saved_as"]):
+            self.position.newest_file = (state["step"], name)
+        if state["settings"] != self._facts.settings and not self.health.is_diverging:
+            self.health.rebase()
+        logger.info("Resuming from %s, at step %d.", path, self.position.step)
+        return state, path
+
+    def auto_limit(self, state: dict[str, Any] | None) -> int | None:
+        """The batch limit in the checkpoint `state`, if `auto` found it."""
+        if state and state["settings"][self._data.units.limit_option] == "auto":
+            return state[_LIMIT_KEY]
+        return None
+
+    def record_start(self, task: Task, state: dict[str, Any] | None) -> None:
+        """Write the data's report, and the run's config and history."""
+        if self._group.is_leader:
+            self._data.report(self._setup.exp)
+            self._record = RunRecord(self._setup, task, self._facts.identity, state)
+            self._record.write(self._data)
+
+    @contextmanager
+    def rolling_back_if_diverged(self, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except Diverged as error:
+            if not self._group.is_leader:
+                self._group.fail_together(str(error))
+            outlook = self._experiment.go_back(self.health.sound_step)
+            self._record.note_divergence(self.position.step)
+            raise Diverged(f"{error} {advice} {outlook}.") from None
+
+    def save(self, training: TrainingState, names: list[str], *, must_succeed: bool) -> None:
+        """Save one checkpoint under each of `names`. All ranks call this."""
+        if not names:
+            return
+        if self._group.is_leader:
+            position, folder = self.position, self._setup.exp
+            released = position.sound_file
+            self._update_sound_file(names)
+            state = training.gather() | asdict(self._facts) | asdict(position)
+            state |= {"health": asdict(self.health), "history": self._record.history}
+            state[_LIMIT_KEY] = self._data.max_size
+            tensors = [tensor for tensor in tensors_in(state) if tensor.is_floating_point()]
+            if not torch.nn.utils.get_total_norm(tensors, math.inf).isfinite():
+                raise Diverged(f"the weights are non-finite at step {position.step}.")
+            if save_under(folder, names, state, self._setup.train, released):
+                if name := numbered_name(names):
+                    position.newest_file = (position.step, name)
+            elif must_succeed:
+                raise UserError(
+                    f"{folder}: step {position.step} could not be saved. Free some space and "
+                    "run the same command: it will resume from the last good checkpoint."
+                )
+        self._group.barrier()
+
+    def _update_sound_file(self, names: list[str]) -> None:
+        position, sound_step = self.position, self.health.sound_step
+        if self.is_finished and sound_step == position.step - 1:  # A healthy end needs no fallback.
+            position.sound_file = numbered_name(names) or position.newest_file[1]
+        elif position.newest_file[0] <= sound_step:
+            position.sound_file = position.newest_file[1]
