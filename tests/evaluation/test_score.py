@@ -111,9 +111,9 @@ def test_missing_ids_are_named_and_count_as_deleted(tmp_path):
         # None of these is Kaldi text.
         ("a1\tspk\tX\na2\tspk\tY\n", "hyp:1: this has over two columns"),
         ("a1|X|X\na2|Y|Y\n", "hyp:1: this has over two columns"),
-        ("a1,X Y\na2,Y\n", "hyp:1: the form is not known"),
+        ("a1,X Y\na2,Y\n", "hyp:1: the format is not known"),
         ("the cat sat\non the mat\n", "--read-as lines"),
-        ("1\n00:00:01,000 --> 00:00:02,000\nX\n", "hyp:2: the form is not known"),
+        ("1\n00:00:01,000 --> 00:00:02,000\nX\n", "hyp:2: the format is not known"),
         ("a1 0.00 1.50 X\na2 1.50 2.00 Y\n", "the lines hold times"),
         ("a1 1 0.0 0.5 X\na1 2 0.0 0.5 Y\n", "a1 has the channels 1, 2 here, and mixed"),
     ],
@@ -199,7 +199,7 @@ SEGMENTED = {
     "table": "file;start;end;speaker;text\n"
     + "".join("talk.wav;{},0;{},0;{};{}\n".format(*row) for row in SEGMENTS),
 }
-HEARD = {
+HYPOTHESES = {
     "ctm": ("".join(f"talk 1 {start} 0.3 {word} 0.9\n" for start, word in WORDS), 3),
     "nemo": (nemo("pred_text", ["A B", "C X", "E"]), 3),
     "transcribe": (
@@ -214,10 +214,10 @@ HEARD = {
 }
 
 
-@pytest.mark.parametrize("hyp", HEARD)
+@pytest.mark.parametrize("hyp", HYPOTHESES)
 @pytest.mark.parametrize("ref", SEGMENTED)
 def test_segments_pair_with_any_form(scored, ref, hyp):
-    text, utterances = HEARD[hyp]
+    text, utterances = HYPOTHESES[hyp]
     result = scored(SEGMENTED[ref], text)
     assert (*counts(result), result["substitutions"], result["utterances"]) == (1, 5, 1, utterances)
     assert result["speakers"] == (2 if utterances == 3 else 1)
@@ -225,7 +225,7 @@ def test_segments_pair_with_any_form(scored, ref, hyp):
 
 
 def test_two_systems_are_scored_on_the_same_utterances(scored):
-    result = scored(SEGMENTED["stm"], HEARD["ctm"][0], "talk A B C D E\n")
+    result = scored(SEGMENTED["stm"], HYPOTHESES["ctm"][0], "talk A B C D E\n")
     assert result["paired"]["difference"] == -20 and result["paired"]["better"] == 1
 
 

@@ -74,7 +74,7 @@ def test_no_way_of_saving_turns_a_models_label_into_an_ordinary_one(tmp_path):
     assert [u.part for u in read(tmp_path / "heard.jsonl") if not u.fault] == [MODEL_LABELLED]
     rows = "".join(f'{{"path": "a.wav", "text": "X", "id": {n}}}\n' for n in range(40))
     (tmp_path / "heard.jsonl").write_text(rows + recased)
-    assert "a model's transcript is among other rows" in read(tmp_path / "heard.jsonl")[-1].fault
+    assert "a pseudo-label is among other rows" in read(tmp_path / "heard.jsonl")[-1].fault
 
 
 def test_hours_on_one_line_and_nothing_sure(tmp_path):

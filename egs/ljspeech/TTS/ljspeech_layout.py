@@ -14,7 +14,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.logs import progress_bar
 from nunatak.prepare.demo import NOISE_LEVEL, append_line, new_sentence
-from nunatak.prepare.importers.cells import split_cells
+from nunatak.prepare.importers.table import split_cells
 from nunatak.reporting.media import Sound
 
 DEMO_RATE = 22050

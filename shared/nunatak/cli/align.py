@@ -1,4 +1,4 @@
-"""Aligns long recordings with their texts: word times, subtitles, and utterances to train on."""
+"""Forced alignment of long recordings: word times, subtitles and segments for training."""
 
 import logging
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.config import Parser, Settings, flag, option
-from nunatak.errors import UserError
+from nunatak.errors import UserError, first_few
 from nunatak.inference.align.tables import LEFT_OUT_NAME, SEGMENTS_NAME, OutputFolder, Result
 from nunatak.inference.transcribe.config import ALIGNER_GROUPS
 from nunatak.logs import log_to_terminal
@@ -15,7 +15,7 @@ from nunatak.runtime.startup import heavy_imports
 
 logger = logging.getLogger(__name__)
 
-_SAVING_SECONDS = 60  # The tables are rewritten at most this often, which an interruption may cost.
+_SAVING_SECONDS = 60  # interval between rewrites of the tables; an interrupt loses at most this
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class AlignFiles:
     """Aligning."""
 
     checkpoint: Path | None = option(
-        None, "Any model with a CTC output, such as facebook/wav2vec2-base-960h."
+        None, "Any model with a CTC head, such as facebook/wav2vec2-base-960h."
     )
     audio: Path | None = option(None, "A recording, or a folder of them.")
     text: Path | None = option(
-        None, "Its text, subtitles or TextGrid, or a folder of them (default: beside the audio)."
+        None, "Transcript, subtitles, TextGrid or a folder of them, if not beside the audio."
     )
-    output_dir: Path | None = option(None, "Write segments.csv, times and subtitles here.")
+    output_dir: Path | None = option(None, "Folder for segments.csv, CTM files and subtitles.")
     overwrite: bool = option(
         False, "Also replace files in --output-dir that this command did not write."
     )
@@ -65,7 +65,7 @@ def _align(checkpoint: Path, audio: Path, output_dir: Path, settings: Settings) 
     output_dir.mkdir(parents=True, exist_ok=True)
     results = [Result.failed(p, None, f"{p} has no text.") for p in found if p not in pairs]
     if results:
-        shown = ", ".join(str(result.audio) for result in results[:5])
+        shown = first_few([result.audio for result in results])
         logger.warning("Recordings without a text are left out, %d in all: %s", len(results), shown)
 
     aligner, failures, saved_at = Aligner(checkpoint, settings), 0, time.monotonic()

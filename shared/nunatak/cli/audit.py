@@ -1,4 +1,4 @@
-"""Ranks a work folder's utterances by how badly their labels fit a model, to find wrong ones."""
+"""Rank a work folder's utterances by their per-token loss, to find label errors."""
 
 import itertools
 import math
@@ -29,16 +29,14 @@ _SHOWN_ON_TERMINAL, _SHOWN_IN_REPORT = 5, 20
 class AuditConfig:
     """The audit."""
 
-    work_dir: Path = option(Path(), "The folder that holds data/ and exp/.")
-    exp_dir: Path | None = option(None, "The run's own folder, in place of exp/ in --work-dir.")
-    parts: tuple[str, ...] = option((), "Rank these parts. The default is the training parts.")
+    work_dir: Path = option(Path(), "Work folder, with data/ and exp/.")
+    exp_dir: Path | None = option(None, "Experiment folder, in place of exp/ in --work-dir.")
+    parts: tuple[str, ...] = option((), "Parts to rank, in place of the training parts.")
     share: float = option(
-        0.02, "List this share of the training utterances as suspects.", at_least=0, at_most=1
+        0.02, "Fraction of the training utterances to list as suspects.", at_least=0, at_most=1
     )
-    recipe: str | None = option(
-        None, "The recipe. The default is the one that prepared the folder."
-    )
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "The device to compute on.")
+    recipe: str | None = option(None, "Recipe, in place of the one that prepared the folder.")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Compute device.")
 
 
 def _write_list(folder: Path, text: str) -> Path:
@@ -110,7 +108,7 @@ def main(argv: Sequence[str]) -> int:
         write_text(draft / AUDIT_NAME, "".join(map(json_line, shown)))
     for row in ranked[:_SHOWN_ON_TERMINAL]:
         print(
-            f"{row.misfit:6.2f}  {row.id}\n        label: {row.label}\n        heard: {row.heard}"
+            f"{row.misfit:6.2f}  {row.id}\n        label: {row.label}\n        hyp:   {row.heard}"
         )
     print(f"All {len(ranked)} utterances are ranked in {exp_dir / 'audit.tsv'}")
     print(f"Listen to the worst in {write_report(exp_dir, f'{module.corpus}: {exp_dir.name}')}")

@@ -1,4 +1,4 @@
-"""Sets runs side by side: the settings that differ, curves, results, and paired tests of those."""
+"""Compare runs: the settings that differ, training curves, results and significance tests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from nunatak.logs import log_to_terminal
 class CompareConfig:
     """Comparing."""
 
-    output: Path = option(Path("compare.html"), "Write the page, which also has the curves, here.")
+    output: Path = option(Path("compare.html"), "HTML report, with the curves.")
 
 
 def main(argv: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from nunatak.config import Parser, Settings, option
 from nunatak.runtime.ranks.config import LaunchConfig
 
-if TYPE_CHECKING:  # It brings torch, for which --help must not wait.
+if TYPE_CHECKING:  # imports torch, which would slow --help
     from nunatak.runtime.ranks.group import Group
 
 
@@ -18,8 +18,7 @@ class DoctorConfig:
 
     speed: bool = option(
         False,
-        "Also try each fast path of training against the plain step, and time it. This takes a "
-        "few minutes.",
+        "Also check and time each fast path of training. Takes a few minutes.",
         alone="true",
     )
 

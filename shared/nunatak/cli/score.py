@@ -1,4 +1,4 @@
-"""Scores hypotheses from any recogniser. Given two, it tests whether they really differ.
+"""Score hypotheses from any recogniser. Two systems also get a paired significance test.
 
 Each file is Kaldi text, NIST trn, STM or CTM, a JSONL manifest, a table, icefall's recogs, or a
 transcript of ours.
@@ -28,19 +28,19 @@ class ScoreConfig:
     """Scoring."""
 
     metric: Metric | None = option(
-        None, "Score words or characters. The references' script decides by default."
+        None, "WER or CER. Chosen by the references' script if not given."
     )
     format: Literal["text", "jsonl"] = option("text", "jsonl gives lines as in results.jsonl.")
-    text_case: Case = option("upper", "Put all text into this letter case.")
-    punctuation: Punctuation = option("remove", "Do this with the punctuation in all text.")
+    text_case: Case = option("upper", "Case normalisation of both sides.")
+    punctuation: Punctuation = option("remove", "Punctuation normalisation of both sides.")
     read_as: PlainForm | None = option(
-        None, "Read every file as Kaldi text, or as a sentence on each line with no ids."
+        None, "Force the format: Kaldi text, or one sentence per line without ids."
     )
     ref_column: str | None = option(None, "Column or JSON key that holds the references.")
     hyp_column: str | None = option(None, "Column or JSON key that holds the hypotheses.")
-    utt2spk: Path | None = option(None, "File of `ID SPEAKER` lines, for resampling speakers.")
+    utt2spk: Path | None = option(None, "Kaldi utt2spk, for the per-speaker bootstrap.")
     alignment: Literal["edit-distance", "sclite"] | None = option(
-        None, "Alignment costs. The default is sclite for references in trn, STM or CTM."
+        None, "Alignment costs. If not given, sclite for trn, STM or CTM references."
     )
 
 

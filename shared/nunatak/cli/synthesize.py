@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     settings = Settings(groups, flags)
     if (checkpoint := settings[VoiceConfig].checkpoint) is None:
         raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-loss.pt.")
-    # These bring torch, for which --help must not wait.
+    # These import torch, which would slow --help.
     with heavy_imports():
         from nunatak.inference.synthesis.user_text import lines_to_speak, speak_lines
         from nunatak.inference.synthesis.voice import Voice

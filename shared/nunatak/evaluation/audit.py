@@ -1,4 +1,4 @@
-"""Ranks utterances by how badly their labels fit a model."""
+"""Ranks utterances by their per-token loss under a model, to find label errors."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,32 +27,34 @@ from nunatak.tasks.config import LossConfig
 from nunatak.text.asr_rules import change_case
 from nunatak.text.tokenizer import Tokenizer
 
-_MOST_UNKNOWN_SHARE = 0.2
+_MAX_OOV_RATE = 0.2
 _TEXTS_SAMPLED = 500
 
 
 class Audited(NamedTuple):
-    """One utterance, with its label and with the text that the model's greedy search gives."""
+    """A row of audit.tsv, whose column names are these fields."""
 
     id: str
     part: str
-    misfit: float  # This is the label's loss in nats a token, or infinite if it cannot fit at all.
+    misfit: float  # loss in nats per token; infinite if the label is too long for the audio
     label: str
-    heard: str
+    heard: str  # the greedy hypothesis
 
 
-def _spelling(cuts: CutIndex, tokenizer: Tokenizer, checkpoint: Path) -> Callable[[str], list[int]]:
+def _label_encoder(
+    cuts: CutIndex, tokenizer: Tokenizer, checkpoint: Path
+) -> Callable[[str], list[int]]:
     """Return a function from a label to its tokens, in whichever letter case the model knows."""
     sample = list(islice(cuts.texts(), _TEXTS_SAMPLED))
 
-    def unknown_share(case: Any) -> float:
+    def oov_rate(case: Any) -> float:
         tokens = [t for text in sample for t in tokenizer.encode(change_case(text, case))]
         return tokens.count(tokenizer.unk_id) / max(1, len(tokens))
 
-    case: Any = min(("keep", "upper", "lower"), key=unknown_share)
-    if unknown_share(case) > _MOST_UNKNOWN_SHARE:
+    case: Any = min(("keep", "upper", "lower"), key=oov_rate)
+    if oov_rate(case) > _MAX_OOV_RATE:
         raise UserError(
-            f"{checkpoint} cannot write {unknown_share(case):.0%} of the tokens in {cuts}. Audit "
+            f"{checkpoint} cannot encode {oov_rate(case):.0%} of the tokens in {cuts}. Audit "
             "with a model of this language, such as one that was trained on these labels."
         )
     return lambda text: tokenizer.encode(change_case(text, case))
@@ -79,7 +81,7 @@ def audit_part(
 ) -> Iterator[Audited]:
     """`loss` has the settings with which the model was trained."""
     model = search.model
-    spell = _spelling(cuts, model.tokenizer, model.path)
+    encode = _label_encoder(cuts, model.tokenizer, model.path)
     requests = sorted_batches(cuts.frames, round(loader.max_duration * FRAMES_PER_SECOND))
     dataset = SpeechDataset(cuts, model.task.features)
     with progress_bar(part, len(cuts), " cuts") as bar:
@@ -87,7 +89,7 @@ def audit_part(
             if batch.unreadable:
                 raise UserError(batch.unreadable[0])
             outputs = model.encode(batch, ("log_probs", "hidden"))
-            labels = [spell(text) for text in batch.texts]
+            labels = [encode(text) for text in batch.texts]
             losses = _losses(model, outputs, labels, loss).nan_to_num(math.inf, math.inf)
             misfits = losses.cpu().numpy() / np.maximum(1, [*map(len, labels)])
             rows = zip(batch.ids, misfits.tolist(), batch.texts, search(outputs), strict=True)

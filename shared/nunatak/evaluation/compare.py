@@ -1,4 +1,4 @@
-"""Sets runs side by side: the settings that differ, their curves, and their results."""
+"""Compares runs: the settings that differ, training curves and results."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -28,7 +28,7 @@ from nunatak.training.checkpointing.history import (
     trained_config,
 )
 
-MAX_RUNS = 10  # A chart has so many colours.
+MAX_RUNS = 10  # the number of colours in a chart
 Table = list[list[str]]  # The first row is the header.
 
 # Each chart shows the first of its keys in metrics.jsonl that a run has.
@@ -156,7 +156,7 @@ def _changes_table(runs: Sequence[RunRecord]) -> Table:
 
 
 def _result_tables(runs: Sequence[RunRecord]) -> Iterator[tuple[str, Table]]:
-    """There is a table for each version of a set, with each run's newest result by each method.
+    """One table per version of a test set, with each run's newest result for each method.
 
     A result from changed code does not hide one from the code that trained the model.
 

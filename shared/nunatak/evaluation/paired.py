@@ -1,4 +1,4 @@
-"""Tests whether two systems really differ on the same utterances."""
+"""A paired significance test of two systems on the same utterances."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,16 +15,16 @@ from nunatak.text.scoring import (
 
 SIGNIFICANCE_LEVEL = 0.05
 MIN_BLOCKS = 6  # Five speakers who all favour one system give p = 2 / 2**5, which is above that.
-_SHUFFLES = 100_000
+_PERMUTATIONS = 100_000
 
 
 class PairedTest(NamedTuple):
     """The second system against the first. A difference below zero favours the second."""
 
-    difference: float  # This and its interval are in points of error rate.
+    difference: float  # absolute, in percentage points, like `ci95`
     ci95: tuple[float, float]
-    p_value: float | None  # None withholds the verdict: there are too few speakers or utterances.
-    better: int  # The second has fewer errors in so many utterances.
+    p_value: float | None  # None if there are too few speakers or utterances
+    better: int  # number of utterances in which the second has fewer errors
     worse: int
     speakers: int | None  # None if they are unknown, so that utterances count as independent.
 
@@ -69,9 +69,9 @@ def paired_test(first: Sequence[Scored], second: Sequence[Scored]) -> PairedTest
 
 
 def _p_value(changes: np.ndarray) -> float:
-    """How often the changes sum to as much as they do, when each takes a random sign."""
-    rng, totals = np.random.default_rng(0), np.zeros(_SHUFFLES, int)
+    """The fraction of random sign flips whose sum is at least as large as the observed one."""
+    rng, totals = np.random.default_rng(0), np.zeros(_PERMUTATIONS, int)
     for size, count in zip(*np.unique(abs(changes), return_counts=True), strict=True):
-        totals += size * (2 * rng.binomial(count, 0.5, _SHUFFLES) - count)
+        totals += size * (2 * rng.binomial(count, 0.5, _PERMUTATIONS) - count)
     as_large = np.count_nonzero(abs(totals) >= abs(changes.sum()))
-    return round(float((as_large + 1) / (_SHUFFLES + 1)), 5)
+    return round(float((as_large + 1) / (_PERMUTATIONS + 1)), 5)

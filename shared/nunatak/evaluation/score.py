@@ -1,4 +1,4 @@
-"""Scores files of hypotheses against a file of references, under the text rule."""
+"""Scores hypothesis files against a reference file, after text normalisation."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ from nunatak.text.scoring import Metric, Scored, align, scoring_units, with_spea
 
 logger = logging.getLogger(__name__)
 
-# Aligning two texts takes time for the product of their lengths, so those have a limit.
+# Words or characters per utterance. Alignment is quadratic in the length.
 MAX_UNITS = 100_000
-MAX_READINGS = 4096  # A hypothesis is aligned once for each reading of its alternatives.
+MAX_READINGS = 4096  # A hypothesis is aligned once per expansion of its alternatives.
 _IDS_SHOWN = 10
 
 
@@ -28,8 +28,8 @@ class System(NamedTuple):
     """One system's score on every reference."""
 
     scored: list[Scored]
-    missing: list[str]  # These references have no hypothesis, and count as not recognised.
-    extra: list[str]  # These hypotheses have no reference, and are not scored.
+    missing: list[str]  # ids of references without a hypothesis, scored as deletions
+    extra: list[str]  # ids of hypotheses without a reference, not scored
 
 
 def read_sides(
@@ -101,7 +101,7 @@ class Scorer(NamedTuple):
     def _score(self, references: Path, hypotheses: Path, pairing: Pairing) -> System:
         scored, speakers = [], {}
         for ref, hyp in pairing.pairs:
-            scored.append(align(ref.id, self._units(ref), self._heard(hyp), self.costs))
+            scored.append(align(ref.id, self._units(ref), self._hypothesis_units(hyp), self.costs))
             named = ref.speaker or (hyp.speaker if hyp and hyp.id == ref.id else None)
             speakers[ref.id] = self.speakers.get(ref.id) or named or ""
         if not any(utterance.reference for utterance in scored):
@@ -121,7 +121,7 @@ class Scorer(NamedTuple):
             )
         return System(with_speakers(scored, speakers), missing, pairing.extra)
 
-    def _heard(self, entry: Entry | None) -> list[Item]:
+    def _hypothesis_units(self, entry: Entry | None) -> list[Item]:
         units = self._units(entry) if entry else []
         if entry and count_readings(units) > MAX_READINGS:
             raise UserError(
@@ -140,7 +140,7 @@ class Scorer(NamedTuple):
         return units
 
     def _split(self, items: Sequence[Item]) -> Iterator[Item]:
-        """Apply the text rule, and split each text into words or characters."""
+        """Normalise each text, and split it into words or characters."""
         for is_text, run in groupby(items, lambda item: isinstance(item, str)):
             for item in [" ".join(_texts(list(run)))] if is_text else run:
                 if isinstance(item, Alternatives):

@@ -1,1 +1,1 @@
-"""Reads references and hypotheses, in the forms in which corpora and recognisers write them."""
+"""Readers for references and hypotheses, in the formats of common corpora and toolkits."""

@@ -1,4 +1,4 @@
-"""What every form of transcript is read into."""
+"""The record into which every transcript format is read."""
 
 import re
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from nunatak.text.alignment import Item
 Side = Literal["ref", "hyp"]
 Line = tuple[int, str]
 
-# Decoders write these for the ends of a sentence and for silence. They are not words.
+# Sentence-boundary and silence symbols that decoders write, and that are not scored.
 _MARKS = re.compile(r"<(?:/?s|sil|eps|[sbe]os|sos/eos|\|[^<>|\s]*\|)>|!SIL\b", re.IGNORECASE)
-_CONTROL = re.compile(r"\x1b\[[\d;]*m|\0")  # a terminal's colours, and the NUL that JSON can spell
+_CONTROL = re.compile(r"\x1b\[[\d;]*m|\0")  # ANSI colour codes, and an escaped NUL from JSON
 
 
 class TimedWord(NamedTuple):
@@ -27,14 +27,14 @@ class Entry:
 
     place: str  # file:line
     id: str  # Segments that have no id of their own share their recording's.
-    items: Sequence[Item]  # A string here is any stretch of text, before the text rule.
+    items: Sequence[Item]  # A string may hold several words, not yet normalised.
     recording: str
     channel: str | None = None  # NIST's label, so the first is 1 or A.
     start: float | None = None  # in seconds
     end: float | None = None
     speaker: str | None = None
     words: Sequence[TimedWord] | None = None
-    is_ignored: bool = False  # True if an STM says that this stretch is not scored.
+    is_ignored: bool = False  # STM's IGNORE_TIME_SEGMENT_IN_SCORING
     supervisions: Sequence["Entry"] = ()  # of a lhotse cut
 
 
@@ -44,8 +44,8 @@ class Transcripts(NamedTuple):
     path: Path
     entries: Sequence[Entry]
     is_nist: bool = False
-    column: str | None = None  # The text is under this key, or in this column.
-    rows: int | None = None  # If there are no ids, a row's number is its id, and there are so many.
+    column: str | None = None  # the JSON key or table column of the text
+    rows: int | None = None  # number of rows, if the file has no ids and row numbers stand in
 
 
 def without_marks(text: str) -> str:

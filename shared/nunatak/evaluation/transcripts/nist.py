@@ -24,12 +24,12 @@ CTM = re.compile(
 )
 _IGNORED = re.compile("IGNORE_?TIME_?SEGMENT_?IN_?SCORING", re.IGNORECASE)
 _CTM_ALTERNATIVES = {"<ALT_BEGIN>": "{", "<ALT>": "/", "<ALT_END>": "}"}
-_NOT_WORDS = ("non-lex", "misc", "noscore")  # These are types of CTM entries.
+_NOT_WORDS = ("non-lex", "misc", "noscore")  # CTM token types
 # A word may be followed by the number of its pronunciation, as in THE(2), or by tags, as in THE;a.
 _SUFFIX = re.compile(r"(?<=[^\s(){}/])(?:\(\d+\)|;+\w[\w;]*)(?!\S)")
 # Braces that hold no slash are an annotation, such as {cough}.
 _SYNTAX = re.compile(r"(\{[^{}/]*\}|[{}/]|(?<![^\s{/])\([^()\s]+\)(?![^\s}/]))")
-_MOST_NESTING = 8
+_MAX_NESTING = 8
 
 
 def parse_text(text: str, place: str) -> list[Item]:
@@ -37,7 +37,7 @@ def parse_text(text: str, place: str) -> list[Item]:
     open_braces: list[list[list[Item]]] = [[[]]]  # Each has its branches so far.
     for number, piece in enumerate(_SYNTAX.split(_SUFFIX.sub("", without_marks(text)))):
         branch, is_inside = open_braces[-1][-1], len(open_braces) > 1
-        if piece == "{" and len(open_braces) <= _MOST_NESTING:
+        if piece == "{" and len(open_braces) <= _MAX_NESTING:
             open_braces.append([[]])
         elif piece == "/" and is_inside:
             open_braces[-1].append([])
@@ -55,7 +55,7 @@ def parse_text(text: str, place: str) -> list[Item]:
         if len(open_braces) == 1:
             return open_braces[0][0]
     raise UserError(
-        f"{place}: the braces do not pair up, or are over {_MOST_NESTING} deep. Write alternatives "
+        f"{place}: the braces do not pair up, or are over {_MAX_NESTING} deep. Write alternatives "
         "as { a / b / @ }."
     )
 
@@ -91,7 +91,7 @@ def read_stm(path: Path, lines: Sequence[Line]) -> list[Entry]:
     entries = []
     for place, match in _matches(path, lines, STM, "`FILE CHANNEL SPEAKER START END TEXT`"):
         if float(match["end"]) < float(match["start"]):
-            raise UserError(f"{place}: the segment ends before it starts. Mend its times.")
+            raise UserError(f"{place}: the segment ends before it starts. Correct its times.")
         is_ignored = bool(_IGNORED.search(match["text"]))
         entries.append(
             Entry(
@@ -110,7 +110,7 @@ def read_stm(path: Path, lines: Sequence[Line]) -> list[Entry]:
 
 
 def read_ctm(path: Path, lines: Sequence[Line]) -> list[Entry]:
-    """There is an entry for each channel of each recording."""
+    """One entry per recording and channel."""
     tracks = defaultdict(list)
     for place, match in _matches(path, lines, CTM, "`FILE CHANNEL START DURATION WORD`"):
         if (match["type"] or "").lower() not in _NOT_WORDS:

@@ -22,7 +22,7 @@ class Pairing(NamedTuple):
     """The references, each under an id of its own and with its hypothesis if it has one."""
 
     pairs: list[Paired]
-    extra: list[str]  # These hypotheses have no reference.
+    extra: list[str]  # ids of hypotheses without a reference
 
 
 def pair(references: Transcripts, hypotheses: Transcripts, *, whole: bool = False) -> Pairing:
@@ -79,7 +79,7 @@ def _as_own(own: Collection[str], theirs: Collection[str]) -> dict[str, str]:
 def _by_key(
     own: Collection[str], theirs: Collection[str], key: Callable[[str], str]
 ) -> dict[str, str]:
-    """Only a key that one name has on each side tells names apart."""
+    """Match only on keys that are unique on both sides."""
     counts = Counter(map(key, own)) | Counter(map(key, theirs))
     names = {key(name): name for name in own if counts[key(name)] == 1}
     return {name: names[key(name)] for name in theirs if key(name) in names}
@@ -167,15 +167,15 @@ def _pair_track(
     if found is None:
         for ref in (ref for ref in refs if ref.is_ignored):
             raise UserError(
-                f"{ref.place}: this stretch is not scored, and the hypotheses do not say which of "
+                f"{ref.place}: this segment is not scored, and the hypotheses do not say which of "
                 "their words fall in it. Give them as CTM."
             )
         yield _joined(name, refs), _joined(name, hyps)
         return
     scored = [(ref, hyp) for ref, hyp in zip(refs, found, strict=True) if not ref.is_ignored]
     if whole and scored:
-        heard = [hyp for _, hyp in scored if hyp]
-        yield _joined(name, [ref for ref, _ in scored]), _joined(name, heard) if heard else None
+        present = [hyp for _, hyp in scored if hyp]
+        yield _joined(name, [ref for ref, _ in scored]), _joined(name, present) if present else None
         return
     yield from scored
 
@@ -190,7 +190,7 @@ def _named_by_time(pairs: Sequence[Paired]) -> Iterator[Paired]:
 
 
 def _joined(name: str, entries: Sequence[Entry]) -> Entry:
-    """A recording of several speakers is resampled as if it were one."""
+    """Concatenate segments. With several speakers, the bootstrap resamples the recording."""
     speakers = {entry.speaker for entry in entries}
     return replace(
         entries[0],

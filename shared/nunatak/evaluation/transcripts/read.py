@@ -1,4 +1,4 @@
-"""Recognises the form of a file of transcripts by its content, and reads it or refuses."""
+"""Detects the format of a transcript file from its content, and reads it or refuses."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ from nunatak.errors import UserError
 from nunatak.evaluation.transcripts import nist, records
 from nunatak.evaluation.transcripts.entry import Entry, Line, Side, Transcripts, plain_entry
 from nunatak.files import read_lines
-from nunatak.prepare.importers.jsonl import MAX_TRANSCRIPT_CHARACTERS
+from nunatak.prepare.importers.formats.jsonl import MAX_TRANSCRIPT_CHARACTERS
 
 PlainForm = Literal["kaldi", "lines"]
 
@@ -36,7 +36,7 @@ class UnknownForm(UserError):
 
 
 class Reader(NamedTuple):
-    """Reads one side. That chooses between the two texts of a file that holds both."""
+    """Reads references or hypotheses. `side` selects the text in a file that holds both."""
 
     side: Side
     column: str | None = None
@@ -90,7 +90,7 @@ class Reader(NamedTuple):
         if _RECOGS.fullmatch(lines[0][1]):
             return Transcripts(path, list(_recogs_entries(path, lines, self.side)))
         if header := records.find_header(lines, self.column):
-            rows = records.table_records(path, lines[header[0] :], header[1])
+            rows = records.table_records(path, lines, header)
             return records.read_records(path, rows, self.side, self.column)
         if _is_timed(path, lines, nist.CTM, ".ctm"):
             return Transcripts(path, nist.read_ctm(path, lines), is_nist=True)
@@ -118,7 +118,7 @@ class Reader(NamedTuple):
                 if 2 * sum(other.id in self.known_ids for other in entries) > len(entries):
                     return
                 raise UnknownForm(
-                    f"{path}:{number}: the form is not known, since {entry.id[:40]!r} does not "
+                    f"{path}:{number}: the format is not known, since {entry.id[:40]!r} does not "
                     f"look like an id. {_FORMS}"
                 )
         if lines and all(_TIMES.match(line) for _, line in lines):
@@ -128,7 +128,7 @@ class Reader(NamedTuple):
 
 
 def _lines(path: Path) -> Iterator[Line]:
-    """Blank lines too. A tab at the end stays, since it parts an id from its empty text."""
+    """Blank lines too. A tab at the end stays, since it separates an id from its empty text."""
     for number, line in read_lines(path, spaces="", longest=MAX_TRANSCRIPT_CHARACTERS):
         if number > MAX_LINES:
             raise UserError(f"{path} has over {MAX_LINES:,} lines. Score it in parts.")
@@ -179,5 +179,5 @@ def _recogs_entries(path: Path, lines: Sequence[Line], side: Side) -> Iterator[E
         except (ValueError, SyntaxError, TypeError):
             raise UserError(
                 f"{path}:{number}: this is no line of a recogs file, such as `ID: hyp=['A', 'B']`. "
-                "Mend or remove it."
+                "Correct or remove it."
             ) from None

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -20,11 +21,17 @@ from nunatak.evaluation.transcripts.entry import (
     plain_entry,
     without_marks,
 )
-from nunatak.prepare.importers.jsonl import MAX_TRANSCRIPT_CHARACTERS, NOT_JSON, json_objects
+from nunatak.prepare.importers.formats.jsonl import (
+    MAX_TRANSCRIPT_CHARACTERS,
+    NOT_JSON,
+    json_objects,
+)
+from nunatak.prepare.importers.table import Header, read_rows, split_header
 
 Record = Mapping[str, Any]
 
 _HEADER_LINES = 30  # Any lines above the header are a title.
+_MAX_LINES_PER_ROW = 2000  # A quoted cell may hold the transcript of a long recording.
 # A pattern for the names of each field, less case, spaces and underscores. An earlier one wins.
 _FIELDS = {
     "id": "id (utt|utterance|cut|seg|segment|sample|clip)id key utt utterance",
@@ -39,7 +46,7 @@ _FIELDS = {
     "hyp": "(hyp|hypo|hypothesis|hypotheses|pred|predicted|predictions?|recogni[sz]ed|asr)"
     "(text|str|sentence|transcript|transcription|output)?",
     "text": "text sentence transcript transcription txt wrd",
-    # These hold no text that could be mistaken for the hypothesis, or only more of `text`.
+    # Known fields that cannot be mistaken for the hypothesis.
     "other": "(source|target)?lang(uage)? locale gender sex age accents? split set dataset type "
     "notes? comments? remarks? "
     "model words segments tokens alignment nbest error features supervisions custom",
@@ -69,49 +76,25 @@ def is_header(names: Sequence[str], column: str | None) -> bool:
     return bool(texts and (_named(names, "id") or _named(names, "recording") or len(texts) > 1))
 
 
-def find_header(lines: Sequence[Line], column: str | None) -> tuple[int, str] | None:
-    """The place of a table's header among the lines, and its delimiter."""
-    for (place, (_, line)), delimiter in product(enumerate(lines[:_HEADER_LINES]), "\t,;|"):
-        names = next(csv.reader([line[:2000]], delimiter=delimiter, skipinitialspace=True))
-        if is_header([name.strip() for name in names], column):
-            return place, delimiter
+def find_header(lines: Sequence[Line], column: str | None) -> Header | None:
+    for (number, line), delimiter in product(lines[:_HEADER_LINES], "\t,;|"):
+        with suppress(csv.Error):
+            if is_header(names := split_header(line, delimiter), column):
+                return Header(number, delimiter, names)
     return None
 
 
 def table_records(
-    path: Path, lines: Sequence[Line], delimiter: str
+    path: Path, lines: Sequence[Line], header: Header
 ) -> Iterator[tuple[int, Record]]:
-    """`lines` begins with the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TRANSCRIPT_CHARACTERS))
-    # Between tabs and bars, a quote is mostly just a part of the text.
-    is_bare = delimiter in "\t|" and lines[0][1][0] != '"'
-    rows = csv.reader(
-        (f"{line}\n" for _, line in lines),
-        delimiter=delimiter,
-        skipinitialspace=True,
-        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
-    try:
-        names = [name.strip() for name in next(rows)]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f"{path}:{lines[0][0]}: two columns are named {twice[0]}. Rename one.")
-        while not names[-1]:  # Spreadsheets save empty columns too.
-            names.pop()
-        for cells in rows:
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(names) :]):
-                raise csv.Error("it has more cells than the header")
-            if any(cells) and len(cells) < len(names) - 1:  # An empty text may lack its delimiter.
-                raise csv.Error("it has fewer cells than the header")
-            if any(cells) and cells[: len(names)] != names:
-                record = dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
-                yield lines[rows.line_num - 1][0], record
-    except csv.Error as error:
-        raise UserError(
-            f"{path}:{lines[rows.line_num - 1][0]}: this row cannot be read ({error}). Put text "
-            f'that holds {delimiter!r} in quotes, and write a " inside them as "".'
-        ) from None
+    names = header.names
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{path}:{header.line}: two columns are named {twice[0]}. Rename one.")
+    for row in read_rows(lines, header, _MAX_LINES_PER_ROW):
+        if row.fault or len(row.cells) < len({*names}) - 1:  # An empty text may lack its delimiter.
+            cause = row.fault or "it has fewer cells than the header"
+            raise UserError(f"{path}:{row.line}: this row cannot be read: {cause}.")
+        yield row.line, {name: row.cells.get(name, "").strip() for name in names}
 
 
 def json_records(path: Path) -> Iterator[tuple[int, Record]]:
@@ -145,7 +128,7 @@ def _flat(record: Record) -> Record:
 
 
 def _supervisions(cut: Record) -> list[Record]:
-    """A lhotse cut's supervisions. An only one also has the fields that a user gave the cut."""
+    """A lhotse cut's supervisions. A single one inherits the cut's custom fields."""
     found = cut.get("supervisions")
     parts = [_flat(p) for p in found if isinstance(p, dict)] if isinstance(found, list) else []
     if len(parts) == 1:

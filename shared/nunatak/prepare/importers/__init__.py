@@ -1,1 +1,1 @@
-"""A user's own corpus, in any of the usual forms, recognised by its content."""
+"""Importers for a user's own corpus, with the format detected from the content."""

@@ -1,4 +1,4 @@
-"""The flags that say how a user's corpus is read and split."""
+"""Options for importing and splitting a user's corpus."""
 
 from dataclasses import dataclass
 
@@ -12,35 +12,25 @@ _SEPARATOR_NAMES = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "
 class CorpusOptions:
     """Your corpus."""
 
-    audio_column: str | None = option(
-        None, "Take the audio paths from this column, given by its name or its number."
-    )
-    text_column: str | None = option(
-        None, "Take the transcripts from this column, given by its name or its number."
-    )
-    speaker_column: str | None = option(
-        None, "Take the speakers from this column, given by its name or its number."
-    )
+    audio_column: str | None = option(None, "Column of audio paths, by name or number.")
+    text_column: str | None = option(None, "Column of transcripts, by name or number.")
+    speaker_column: str | None = option(None, "Column of speaker ids, by name or number.")
     separator: str | None = option(
-        None,
-        "Split a table's rows at this character, or at tab or space. By default its rows tell.",
+        None, "Table delimiter: a character, tab or space. Detected if not given."
     )
     skip_tables: str | None = option(
-        None, "Do not read these files of the corpus folder. Give names such as 'old.csv,*.json'."
+        None, "Files to ignore in the corpus folder, such as 'old.csv,*.json'."
     )
     allow_commands: bool = option(False, "Run the shell commands in wav.scp or lhotse manifests.")
     dev_share: float = option(
-        0.1, "Hold out this share as dev, if the corpus has no dev part.", at_least=0, at_most=1
+        0.1, "Fraction held out as dev, if the corpus has no dev set.", at_least=0, at_most=1
     )
     test_share: float = option(
-        0.1, "Hold out this share as test, if the corpus has no splits.", at_least=0, at_most=1
+        0.1, "Fraction held out as test, if the corpus has no splits.", at_least=0, at_most=1
     )
-    split_seed: int = option(0, "This seed decides which utterances are held out.", at_least=0)
+    split_seed: int = option(0, "Random seed of the dev and test split.", at_least=0)
     min_confidence: float = option(
-        0.8,
-        "Keep a model-labelled utterance if its words have at least this mean confidence.",
-        at_least=0,
-        at_most=1,
+        0.8, "Minimum mean word confidence of a pseudo-label.", at_least=0, at_most=1
     )
 
     def __post_init__(self) -> None:
@@ -48,11 +38,11 @@ class CorpusOptions:
             raise UserError("--dev-share and --test-share add up to more than 1. Lower one.")
         if len(self.separators(",")) != 1 or self.separators(",").isalnum():
             raise UserError(
-                f"--separator is {self.separator!r}. Give one sign, such as '|', or one of "
+                f"--separator is {self.separator!r}. Give one character, such as '|', or one of "
                 f"{', '.join(_SEPARATOR_NAMES)}."
             )
 
     def separators(self, default: str) -> str:
-        """Return the characters at which a table's rows may be split."""
+        """The candidate delimiters."""
         given = (self.separator or "").replace("\\t", "\t")
         return _SEPARATOR_NAMES.get(given.lower(), given) or default

@@ -1,4 +1,4 @@
-"""Tells the form of a table or manifest from its content, and reads it."""
+"""Detects the format of a table or manifest from its content, and reads it."""
 
 import re
 from contextlib import suppress
@@ -8,15 +8,11 @@ from pathlib import Path
 from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
-from nunatak.prepare.importers.columns import roles_named
+from nunatak.prepare.importers.audio_paths import CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.corpus_files import CorpusFiles
-from nunatak.prepare.importers.jsonl import json_objects, read_json_lines
-from nunatak.prepare.importers.kaldi import read_kaldi
-from nunatak.prepare.importers.lhotse_manifests import manifest_kind, read_lhotse
-from nunatak.prepare.importers.paths import faulty
-from nunatak.prepare.importers.splits import role_of
-from nunatak.prepare.importers.table import (
+from nunatak.prepare.importers.formats import faulty
+from nunatak.prepare.importers.formats.columns import roles_named
+from nunatak.prepare.importers.formats.csv_table import (
     HEADER_LINES,
     SAMPLE_LINES,
     find_header,
@@ -24,13 +20,17 @@ from nunatak.prepare.importers.table import (
     read_table,
     table_layout,
 )
+from nunatak.prepare.importers.formats.jsonl import json_objects, read_json_lines
+from nunatak.prepare.importers.formats.kaldi import read_kaldi
+from nunatak.prepare.importers.formats.lhotse import manifest_kind, read_lhotse
+from nunatak.prepare.importers.splits import role_of
 
-MAX_UTTERANCES = 2_000_000  # This is the limit for one file. Each takes about 2 kB of memory.
+MAX_UTTERANCES = 2_000_000  # per file; each takes about 2 kB of memory
 _KALDI_FILES = ("wav.scp", "text", "segments", "utt2spk", "feats.scp")
 
 
-def form_of(path: Path, options: CorpusOptions, files: CorpusFiles) -> tuple[str, bool]:
-    """Return the form in which a file would be read, and whether it seems to list utterances."""
+def detect_format(path: Path, options: CorpusOptions, files: CorpusFiles) -> tuple[str, bool]:
+    """Return a file's format, and whether it seems to list utterances."""
     if path.name in _KALDI_FILES:
         return "kaldi", True
     lines = list(islice(read_lines(path, normalize=False), SAMPLE_LINES))
@@ -52,7 +52,7 @@ def form_of(path: Path, options: CorpusOptions, files: CorpusFiles) -> tuple[str
 
 def read_listing(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
     """Read one table or manifest. Ids and parts are "" where it states none."""
-    form = form_of(path, options, files)[0]
+    form = detect_format(path, options, files)[0]
     if next(islice(read_lines(path, normalize=False), MAX_UTTERANCES, None), None):
         raise UserError(
             f"{path} has more than {MAX_UTTERANCES:,} lines. Split it into files such as "

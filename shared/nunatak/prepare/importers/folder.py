@@ -1,4 +1,4 @@
-"""Decides which files of a corpus folder are read, and refuses a folder that would lose a table."""
+"""Chooses which files of a corpus folder to read, and refuses to drop a table silently."""
 
 import logging
 import os
@@ -11,19 +11,18 @@ from pathlib import Path
 
 from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance, walk_files
-from nunatak.errors import UserError
+from nunatak.errors import UserError, first_few
 from nunatak.files import read_lines
-from nunatak.prepare.importers.columns import roles_named
+from nunatak.prepare.importers.audio_paths import AudioFinder, CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.corpus_files import CorpusFiles
-from nunatak.prepare.importers.detect import form_of, read_listing
-from nunatak.prepare.importers.lhotse_manifests import recordings_beside
-from nunatak.prepare.importers.model_labels import holds_transcripts, read_model_labels
-from nunatak.prepare.importers.paths import AudioFinder
-from nunatak.prepare.importers.shar import SHAR_FILE, find_shards, read_shard
-from nunatak.prepare.importers.sidecars import read_sidecars
+from nunatak.prepare.importers.detect import detect_format, read_listing
+from nunatak.prepare.importers.formats.columns import roles_named
+from nunatak.prepare.importers.formats.csv_table import HEADER_LINES, find_header
+from nunatak.prepare.importers.formats.lhotse import recordings_beside
+from nunatak.prepare.importers.formats.pseudo_labels import holds_transcripts, read_pseudo_labels
+from nunatak.prepare.importers.formats.shar import SHAR_FILE, find_shards, read_shard
+from nunatak.prepare.importers.formats.sidecars import read_sidecars
 from nunatak.prepare.importers.splits import role_of, role_of_folder
-from nunatak.prepare.importers.table import HEADER_LINES, find_header
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +34,10 @@ _COMMON_VOICE_EXTRAS = re.compile(
     r"(validated|invalidated|other|reported|clip_durations|(un)?validated_sentences)\.tsv"
     r"|cv-(invalid|other-(train|dev|test))\.csv"
 )
-_SPLIT_DEPTH = 3  # The tables of the splits lie at most so many folders deep, if any table does.
-_MOST_TEXT_FILES = 20  # More .txt files than this in one folder are transcripts, and not tables.
+_SPLIT_DEPTH = 3  # maximum folder depth of the splits' tables, if there are any that shallow
+_MAX_TEXT_TABLES = 20  # More .txt files than this in one folder are transcripts, and not tables.
 _NAMES_SHOWN = 8
-_MOST_PARTS = 20  # More tables than this of one split are no parts of their own.
+_MAX_PARTS = 20  # With more tables per split than this, they merge into one part.
 
 
 def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
@@ -50,9 +49,9 @@ def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
         return _read_shar_folders(corpus, shards, files, options)
     listings = files if corpus.is_file() else [path for path in files if _TABLE.search(path.name)]
     transcripts = list(filter(holds_transcripts, listings))
-    found = read_model_labels(transcripts, options) if transcripts else []
+    found = read_pseudo_labels(transcripts, options) if transcripts else []
     if not transcripts and options.min_confidence != CorpusOptions.min_confidence:
-        logger.warning("--min-confidence has no effect, since %s has no model's labels.", corpus)
+        logger.warning("--min-confidence has no effect, since %s has no pseudo-labels.", corpus)
     if corpus.is_file():
         below = CorpusFiles(corpus.parent)
         return found or _parts_by_folder(read_listing(corpus, options, below), below)
@@ -61,17 +60,19 @@ def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
     tables = _tables(files, options, below)
     # A list with no header beside transcripts may well hold something else, such as speakers.
     labelled = [] if {*tables.values()} - {"", "headerless"} else read_sidecars(corpus, files)
-    if found:  # Audio that a model has transcribed needs no text of its own.
+    if found:  # Pseudo-labelled audio needs no sidecar transcript.
         labelled = [utterance for utterance in labelled if utterance.text is not None]
     is_read = labelled or (found and not any(tables.values()))
     parts = {} if is_read else _choose_tables(corpus, tables)
     found += labelled
     listed = {path: read_listing(path, options, below) for path in parts}
-    _refuse_rivals(corpus, {path: listed[path] for path, part in parts.items() if not part})
+    _refuse_overlapping_tables(
+        corpus, {path: listed[path] for path, part in parts.items() if not part}
+    )
     rows = [u._replace(part=u.part or part) for path, part in parts.items() for u in listed[path]]
     found += _parts_by_folder(rows, below)
     _check_unread(corpus, [path for path in tables if path not in parts], found, options, below)
-    if not transcripts:  # A model's labels leave out many recordings on purpose.
+    if not transcripts:  # Pseudo-labelling drops many recordings on purpose.
         _warn_of_unlisted_audio(corpus, [path for path in files if path not in tables], found)
     return found
 
@@ -87,7 +88,7 @@ def _parts_by_folder(utterances: list[Utterance], files: CorpusFiles) -> list[Ut
     return [u._replace(part=role) for role, u in zip(roles, utterances, strict=True)]
 
 
-def _refuse_rivals(corpus: Path, tables: Mapping[Path, Sequence[Utterance]]) -> None:
+def _refuse_overlapping_tables(corpus: Path, tables: Mapping[Path, Sequence[Utterance]]) -> None:
     """Tables without a split in their names make one corpus only if each has audio of its own."""
     owners: dict[Path, Path] = {}
     for path, utterances in tables.items() if len(tables) > 1 else ():
@@ -126,8 +127,7 @@ def _read_shar_folders(
 
 
 def _names(corpus: Path, paths: Sequence[Path]) -> str:
-    names = ", ".join(str(path.relative_to(corpus)) for path in paths[:_NAMES_SHOWN])
-    return f"{names} and {len(paths) - _NAMES_SHOWN} more" if paths[_NAMES_SHOWN:] else names
+    return first_few([path.relative_to(corpus) for path in paths], _NAMES_SHOWN)
 
 
 def _corpus_files(corpus: Path, options: CorpusOptions) -> list[Path]:
@@ -156,7 +156,7 @@ def _head(path: Path) -> list[str]:
 
 
 def _tables(files: Sequence[Path], options: CorpusOptions, below: CorpusFiles) -> dict[Path, str]:
-    """Return the form of each file that lists utterances, and "" for each that only may."""
+    """Return the format of each file that lists utterances, and "" for each doubtful one."""
     kaldi = [path for path in files if path.name == "wav.scp"]
     tables = dict.fromkeys(kaldi or [path for path in files if path.name == "feats.scp"], "kaldi")
     texts = [path for path in files if path.suffix.lower() == ".txt"]
@@ -168,13 +168,13 @@ def _tables(files: Sequence[Path], options: CorpusOptions, below: CorpusFiles) -
         }
         texts = [path for path in texts if path.with_suffix("") not in named]
     counts = Counter(path.parent for path in texts)
-    texts = [path for path in texts if counts[path.parent] <= _MOST_TEXT_FILES]
+    texts = [path for path in texts if counts[path.parent] <= _MAX_TEXT_TABLES]
     for path in [*(path for path in files if _TABLE.search(path.name)), *texts]:
         tables[path] = ""
         with suppress(UserError):  # The error is raised again if the file is read.
-            form, is_listing = form_of(path, options, below)
+            form, is_listing = detect_format(path, options, below)
             tables[path] = form if is_listing else ""
-    # lhotse's recordings are read with their supervisions, and its cuts say the same again.
+    # lhotse's recordings are read with their supervisions, and its cuts duplicate both.
     supervisions = [path for path, form in tables.items() if form == "supervisions"]
     recordings = set(map(recordings_beside, supervisions)) - set(supervisions)
     roles = {role_of(path.name) for path in supervisions}
@@ -240,7 +240,7 @@ def _part_names(corpus: Path, tables: Sequence[Path]) -> dict[Path, str]:
     counts, names = Counter(roles.values()), {}
     words = {path: re.findall(r"[^\W_]+", str(relative[path]).lower()) for path in roles}
     for path, role in roles.items():
-        if counts[role] > _MOST_PARTS:  # There is a table for each chapter, as in LibriSpeech.
+        if counts[role] > _MAX_PARTS:  # There is a table for each chapter, as in LibriSpeech.
             name = next(piece for piece in relative[path].parts if role_of(piece) == role).lower()
             names[path] = name if name.startswith(f"{role}-") and "." not in name else role
             continue
@@ -251,14 +251,14 @@ def _part_names(corpus: Path, tables: Sequence[Path]) -> dict[Path, str]:
 
 
 def _content(utterance: Utterance) -> tuple[object, ...]:
-    """Return what two rows have in common if they say the same, in whatever form."""
+    """A key that is equal for duplicate rows, whatever their format."""
     audio = utterance.command or os.path.normpath(utterance.audio)
     text = " ".join((utterance.text or "").casefold().split())
     return audio, utterance.start, text, utterance.fault
 
 
 def _names_recordings(path: Path, options: CorpusOptions) -> bool:
-    """Tell whether a file has a column of audio, or a cell near its top that is a recording."""
+    """Whether a file has an audio column, or a cell near its top that names a recording."""
     lines = _head(path)
     header = find_header(list(enumerate(lines)), options)
     has_column = header and "audio" in roles_named(header.names, CorpusOptions())
@@ -283,7 +283,7 @@ def _check_unread(
         # Text that cannot be read is more likely a README than a table.
         lists_utterances = path.suffix.lower() != ".txt"
         try:
-            lists_utterances = form_of(path, CorpusOptions(), below)[1] or _names_recordings(
+            lists_utterances = detect_format(path, CorpusOptions(), below)[1] or _names_recordings(
                 path, options
             )
             if not lists_utterances:

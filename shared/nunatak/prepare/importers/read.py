@@ -34,7 +34,7 @@ def read_user_corpus(
         if len(utterance.text) > MAX_TEXT_CHARACTERS:
             limit = f"over the limit of {MAX_TEXT_CHARACTERS:,} characters"
             return f"the transcript is {limit}; cut it up with nunatak align"
-        # A reference of no words is valid in a score, where all that is heard counts as inserted.
+        # An empty reference is valid for scoring: every hypothesis word is an insertion.
         is_scored = utterance.part.startswith(("dev", "test")) or is_all_held_out
         return "" if is_scored or normalize(utterance.text) else "the transcript is empty"
 
@@ -43,7 +43,7 @@ def read_user_corpus(
 
 
 def _as_id(name: str) -> str:
-    """Remove white space from a name, since it parts the columns in files of results."""
+    """Replace white space, which separates the columns of result files."""
     name = name.encode(errors="replace").decode()  # A file name may be any bytes.
     return "_".join(unicodedata.normalize("NFC", name).split())
 

@@ -1,4 +1,4 @@
-"""Reads the splits that a corpus names, and says which are left for stage 1 to draw."""
+"""Recognises a corpus's own train, dev and test splits, and leaves missing ones to stage 1."""
 
 import re
 from collections.abc import Sequence

@@ -1,101 +1,80 @@
-"""CSV and TSV tables, as spreadsheets save them and as people type them."""
+"""CSV and TSV syntax, shared by the corpus importers and `nunatak score`."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from nunatak.data.corpus import Utterance
-from nunatak.errors import UserError
-from nunatak.files import read_lines
-from nunatak.prepare.importers.cells import FILE_NAME, SEPARATORS, Header, Line, split_cells
-from nunatak.prepare.importers.columns import (
-    Row,
-    choose_columns,
-    column_of,
-    roles_named,
-    to_utterances,
-)
-from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.corpus_files import CorpusFiles
-from nunatak.prepare.importers.headerless import infer_header, speaker_in_id
-from nunatak.prepare.importers.paths import AudioFinder
+from nunatak.files import MAX_LINE_CHARACTERS
 
-HEADER_LINES = 30  # The header must be among the first so many lines.
-SAMPLE_LINES = 200  # A table with no header is judged from so many lines.
-_MOST_LINES_IN_A_ROW = 50
-_LONGEST_NAME, _LONGEST_PATH = 60, 1000  # These are in characters.
+SEPARATORS = "\t|;,"  # in order of preference
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+# A cell with a file extension marks a data row, as opposed to a header or a continuation line.
+FILE_NAME = re.compile(r"""[^\s.]\.(?:[a-z][a-z\d]{1,3}|[A-Z][A-Z\d]{1,3})(?=["']? *[\t,;|]|"?$)""")
+
+Line = tuple[int, str]
 
 
-def find_header(lines: Sequence[Line], options: CorpusOptions) -> Header | None:
-    """Find the first line that names the audio and the text, or else the one that comes closest."""
-    best, best_score = None, (False, False, False, 1)
-    for number, text in lines[:HEADER_LINES]:
-        for delimiter in options.separators(SEPARATORS):
-            try:
-                names = [name.strip() for name in split_cells(text, delimiter)]
-            except csv.Error:
-                continue
-            is_row = bool(FILE_NAME.search(text))
-            header = Header(line=number, delimiter=delimiter, names=names, is_row=is_row)
-            if names_its_columns(header, options):
-                return header
-            # The closest line may name the audio by an id. Otherwise the error lists its columns.
-            has_roles = bool(roles_named(names, CorpusOptions()))
-            score = (len(names) > 1, not is_row, has_roles, sum(map(bool, names)))
-            if score[0] and score > best_score and (best is None or score[:3] > best_score[:3]):
-                best, best_score = header, score
-    return best
+class Header(NamedTuple):
+    """A table's header line, with its delimiter and column names."""
+
+    line: int
+    delimiter: str
+    names: list[str]
+    is_row: bool = False  # True if the table has no header, and this is its first row.
+    columns: Mapping[str, str] | None = None  # role -> column name
+    ends_in_text: bool = False  # True if the last cell takes the rest of the line.
+
+    @property
+    def is_inferred(self) -> bool:
+        """True if the columns are only numbered, and `line` is the first row."""
+        return self.is_row and self.names[0] == "1"
 
 
-def names_its_columns(header: Header, options: CorpusOptions) -> bool:
-    """Any line has the columns that flags give by number, so it needs a usual name too."""
-    if not {"audio", "text"} <= roles_named(header.names, options):
-        return False
-    is_numbered = all((c or "").isdecimal() for c in (options.audio_column, options.text_column))
-    is_header = not header.is_row and bool(roles_named(header.names, CorpusOptions()))
-    return not is_numbered or (is_header and all(len(n) < _LONGEST_NAME for n in header.names))
+class Row(NamedTuple):
+    """One row of a table: its line number, and its cells by column name or else its fault."""
+
+    line: int
+    cells: Mapping[str, str]
+    fault: str = ""
 
 
-def table_layout(
-    path: Path, lines: Sequence[Line], options: CorpusOptions, files: CorpusFiles
-) -> Header:
-    """Return the table's header, or what stands in for it, with the column of each role."""
-    lines = lines[:SAMPLE_LINES]
+def split_cells(text: str, delimiter: str, width: int = 0) -> list[str]:
+    """Split one row. Raise csv.Error if a quote is left open or stands inside a quoted cell.
 
-    def names_audio(cells: Sequence[str]) -> int:
-        cells = [cell for cell in cells if cell and len(cell) < _LONGEST_PATH]
-        return sum(map(AudioFinder(path, cells, files).names_recording, cells))
-
-    header = find_header(lines, options)
-    if not (header and names_its_columns(header, options)):
-        if lines and (inferred := infer_header(path, lines, options, names_audio)):
-            return inferred
-        if header is None or header.is_row or not roles_named(header.names, CorpusOptions()):
-            raise UserError(
-                f"{path}:{header.line if header else 1}: this is no table with a header, such as "
-                f"`path,text`, and no column names recordings below {files.root}. Unpack the audio "
-                "there, add a header, or give --audio-column 1 --text-column 2 and --separator."
-            )
-    while not header.names[-1]:  # Spreadsheets save empty columns too.
-        header.names.pop()
-    place = f"{path}:{header.line}"
-    roles = roles_named(header.names, options)
-    if roles & {"audio", "id", "text"} == {"id", "text"} and not options.audio_column:
-        name = column_of("id", header.names)  # VoxPopuli's recordings are named by their ids.
-        rows = _rows([line for line in lines if line[0] > header.line], header)
-        if names_audio([row.cells.get(name, "").strip() for row in rows]):
-            options = replace(options, audio_column=name)
-    return header._replace(columns=choose_columns(header.names, place, options))
+    A space delimiter also separates words, so it gives at most `width` cells.
+    """
+    if delimiter == " ":
+        return text.split(maxsplit=width - 1)
+    if delimiter in ",;":
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+        text = re.sub(rf'(?<!["{delimiter} ])" +(?={delimiter})', '"', text)
+        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True, strict=True))
+    # Common Voice and LJSpeech escape nothing, so there a quote counts only around a whole cell.
+    return [
+        quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell
+        for cell in text.split(delimiter)
+    ]
 
 
-def _row_at(lines: Sequence[Line], first: int, header: Header) -> tuple[list[str] | None, int]:
+def split_header(text: str, delimiter: str) -> list[str]:
+    """The column names, less the empty columns that spreadsheets save after the last one."""
+    names = [name.strip() for name in split_cells(text, delimiter)]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _row_at(
+    lines: Sequence[Line], first: int, header: Header, max_lines: int
+) -> tuple[list[str] | None, int]:
     """Return the cells of the row that begins at `first`, and the index of its last line.
 
     A quoted cell may span lines. The cells are None if the row's quotes do not pair up.
     """
     text, alone = lines[first][1], None
-    for last in range(first, min(len(lines), first + _MOST_LINES_IN_A_ROW)):
+    for last in range(first, min(len(lines), first + max_lines)):
         if last > first:
             # A row of its own must not vanish into a quote that was left open.
             text = f"{text}\n{lines[last][1]}"
@@ -113,40 +92,20 @@ def _row_at(lines: Sequence[Line], first: int, header: Header) -> tuple[list[str
     return alone, first
 
 
-def _rows(lines: Sequence[Line], header: Header) -> Iterator[Row]:
-    position = 0
+def read_rows(lines: Sequence[Line], header: Header, max_lines: int = 50) -> Iterator[Row]:
+    """The rows below the header, less blank ones and its repeats. A row may span `max_lines`."""
+    width = len(header.names)
+    position = bisect_left(lines, (header.line + (not header.is_inferred), ""))
     while position < len(lines):
         number = lines[position][0]
-        cells, position = _row_at(lines, position, header)
+        cells, position = _row_at(lines, position, header, max_lines)
         position += 1
-        if header.ends_in_text and (cells is None or len(cells) > len(header.names)):
-            cells = lines[position - 1][1].split(header.delimiter, len(header.names) - 1)
+        if header.ends_in_text and (cells is None or len(cells) > width):
+            cells = lines[position - 1][1].split(header.delimiter, width - 1)
         if cells is None:
-            yield Row(
-                line=number,
-                cells={},
-                fault='the quotes do not pair up; write a " inside a quoted cell as ""',
-            )
-        elif any(cell.strip() for cell in cells[len(header.names) :]):
-            cause = f"{len(cells)} cells under {len(header.names)} column names"
-            yield Row(
-                line=number,
-                cells={},
-                fault=f"{cause}; put text that holds {header.delimiter!r} in quotes",
-            )
-        elif any(filled := [cell.strip() for cell in cells]) and filled != header.names:
-            yield Row(line=number, cells=dict(zip(header.names, cells, strict=False)))
-
-
-def read_table(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
-    lines = list(read_lines(path, normalize=False))
-    header = table_layout(path, lines, options, files)
-    assert header.columns
-    first_row = header.line if header.is_row and header.names[0] == "1" else header.line + 1
-    rows = list(_rows([line for line in lines if line[0] >= first_row], header))
-    found = to_utterances(
-        path, rows, header.columns, files, comma_is_decimal=header.delimiter == ";"
-    )
-    if first_row == header.line and "speaker" not in header.columns:
-        found = [u._replace(speaker=speaker_in_id(u.audio.stem)) for u in found]
-    return found
+            yield Row(number, {}, 'the quotes do not pair up; write a " inside a quoted cell as ""')
+        elif any(cell.strip() for cell in cells[width:]):
+            cause = f"{len(cells)} cells under {width} column names"
+            yield Row(number, {}, f"{cause}; put text that holds {header.delimiter!r} in quotes")
+        elif any(filled := [cell.strip() for cell in cells]) and filled[:width] != header.names:
+            yield Row(number, dict(zip(header.names, cells, strict=False)))

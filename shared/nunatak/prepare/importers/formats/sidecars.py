@@ -10,7 +10,7 @@ from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
-from nunatak.prepare.importers.paths import faulty
+from nunatak.prepare.importers.formats import faulty
 from nunatak.prepare.importers.splits import role_of_folder
 
 _TEXT_SUFFIXES = (".txt", ".lab")

@@ -1,4 +1,4 @@
-"""Tells the separator and the columns of a table with no header, from what its rows hold."""
+"""Infers the delimiter and the column roles of a table that has no header."""
 
 import csv
 import re
@@ -8,12 +8,12 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from nunatak.errors import UserError
-from nunatak.prepare.importers.cells import FILE_NAME, SEPARATORS, Header, Line, split_cells
-from nunatak.prepare.importers.columns import roles_named
 from nunatak.prepare.importers.config import CorpusOptions
+from nunatak.prepare.importers.formats.columns import roles_named
+from nunatak.prepare.importers.table import FILE_NAME, SEPARATORS, Header, Line, split_cells
 
 Column = Sequence[str]
-NamesAudio = Callable[[Column], int]  # This counts the cells that name a recording.
+NamesAudio = Callable[[Column], int]  # counts the cells that name a recording
 
 _NUMBER = re.compile(r"[\d.,:]+")
 _TIMES_THEN_TEXT = re.compile(r"(\S+ +){0,2}\d+[.:]\d\S* +\d+[.:]\d")  # as in STM and CTM
@@ -63,12 +63,12 @@ def infer_header(
     for separator in options.separators(f"{SEPARATORS} :"):
         rows, width = _split(lines, separator)
         evenness = sum(len(cells) == width for cells in rows.values())
-        for place in [given["audio"]] if "audio" in given else range(width):
-            column = [cells[place] for cells in rows.values() if place < len(cells)]
+        for index in [given["audio"]] if "audio" in given else range(width):
+            column = [cells[index] for cells in rows.values() if index < len(cells)]
             has_suffix = any(map(FILE_NAME.search, column))
             fit = names_audio(column), has_suffix, evenness if "audio" in given else 0
             if column and max(given.values(), default=0) < max(map(len, rows.values())):
-                candidates.append((fit, separator, place))
+                candidates.append((fit, separator, index))
     fit, separator, audio = max(candidates, key=lambda c: c[0], default=((0, False, 0), "", 0))
     if not (fit[0] or (candidates and {"audio", "text"} <= given.keys())):
         return None
@@ -86,7 +86,7 @@ def infer_header(
         width = max(width, *map(len, body.values())) if given["text"] < width - 1 else width
         return _header(first, separator, width, {"audio": audio} | given)
     table = [cells + [""] * width for cells in body.values()]
-    columns = {place: [cells[place] for cells in table] for place in range(width) if place != audio}
+    columns = {index: [cells[index] for cells in table] for index in range(width) if index != audio}
     if separator in ",:":
         columns[width - 1] = [", ".join(cells[width - 1 :]) for cells in body.values()]
     columns = {p: c for p, c in columns.items() if any(c) and p not in {audio, *given.values()}}
@@ -96,15 +96,15 @@ def infer_header(
 
 
 def _header(line: int, separator: str, width: int, roles: dict[str, int]) -> Header:
-    names = [str(place + 1) for place in range(max(width, max(roles.values()) + 1))]
-    columns = {role: names[place] for role, place in roles.items()}
+    names = [str(index + 1) for index in range(max(width, max(roles.values()) + 1))]
+    columns = {role: names[index] for role, index in roles.items()}
     return Header(line=line, delimiter=separator, names=names, is_row=True, columns=columns)
 
 
 def _text_and_speaker(
     place: str, audio: int, columns: Mapping[int, Column], file_name: str
 ) -> dict[str, int]:
-    """Choose among the columns beside the audio's, by their place from 0, or refuse to guess."""
+    """Assign roles to the non-audio columns, indexed from 0, or refuse to guess."""
     if file_name == "utt_spk_text.tsv" and columns.keys() == {1, 2}:
         return {"speaker": 1, "text": 2}
     numbers = [
@@ -119,7 +119,7 @@ def _text_and_speaker(
         )
     texts = [p for p, cells in columns.items() if p not in numbers and "://" not in cells[0]]
     roles = {}
-    if len(texts) == 2 and _say_the_same(*map(columns.__getitem__, texts)):
+    if len(texts) == 2 and _are_similar(*map(columns.__getitem__, texts)):
         # In LJSpeech's layout the second text is the first with its numbers spelled out.
         roles["raw_text"] = texts.pop(0)
     elif len(texts) > 1:
@@ -143,7 +143,7 @@ def _text_and_speaker(
     return roles
 
 
-def _say_the_same(first: Column, second: Column) -> bool:
+def _are_similar(first: Column, second: Column) -> bool:
     pairs = [(a.casefold(), b.casefold()) for a, b in zip(first, second, strict=True) if a and b]
     ratios = [SequenceMatcher(None, a[:150], b[:150]).ratio() for a, b in pairs]
     return sum(ratios) > 0.55 * len(ratios)

@@ -5,38 +5,34 @@ import re
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from nunatak.audio.io import AudioError, audio_info
 from nunatak.data.corpus import Utterance
+from nunatak.data.text import TranscriptLine
 from nunatak.errors import UserError
 from nunatak.files import read_lines
+from nunatak.prepare.importers.audio_paths import AudioFinder
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.paths import NEEDS_CONSENT, AudioFinder, faulty, parse_seconds
+from nunatak.prepare.importers.formats import NEEDS_CONSENT, faulty
+from nunatak.prepare.importers.formats.times import parse_seconds
 
 logger = logging.getLogger(__name__)
 
 _ROUNDING_SECONDS = 0.5  # The lengths in reco2dur are often rounded.
 
 
-class _Value(NamedTuple):
-    """What follows the id on a line of a Kaldi file, and that line's file:line."""
-
-    text: str
-    source: str
-
-
-def _read_map(path: Path, faults: list[Utterance]) -> dict[str, _Value]:
-    values: dict[str, _Value] = {}
+def _read_map(path: Path, faults: list[Utterance]) -> dict[str, TranscriptLine]:
+    values: dict[str, TranscriptLine] = {}
     for number, line in read_lines(path, normalize=False) if path.is_file() else ():
         name, *rest = line.split(maxsplit=1)
-        name, value = unicodedata.normalize("NFC", name), _Value("".join(rest), f"{path}:{number}")
+        name = unicodedata.normalize("NFC", name)  # The value may be a path, so it stays as it is.
+        value = TranscriptLine(name, "".join(rest), f"{path}:{number}")
         if values.setdefault(name, value) is not value:
             faults.append(faulty(value.source, f"the id is also at {values[name].source}", name))
     return values
 
 
-def _span(segment: _Value) -> tuple[str, float, float | None]:
+def _span(segment: TranscriptLine) -> tuple[str, float, float | None]:
     fields = segment.text.split()
     if len(fields) != 3:
         raise ValueError("expected an utterance id, a recording id, a start and an end")
@@ -93,7 +89,7 @@ def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
     return found
 
 
-def _warn_of_wrong_durations(durations: dict[str, _Value], audio: dict[str, Path]) -> None:
+def _warn_of_wrong_durations(durations: dict[str, TranscriptLine], audio: dict[str, Path]) -> None:
     for name in [name for name in durations if name in audio]:
         with suppress(AudioError, ValueError):  # Unreadable audio is listed later.
             info, stated = audio_info(audio[name]), parse_seconds(durations[name].text)

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
+from nunatak.prepare.importers.audio_paths import AudioFinder, CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.corpus_files import CorpusFiles
-from nunatak.prepare.importers.paths import AudioFinder, faulty
-from nunatak.prepare.importers.times import TIME_ROLES, SpanReader, time_names
+from nunatak.prepare.importers.formats import faulty
+from nunatak.prepare.importers.formats.times import TIME_ROLES, SpanReader, time_names
+from nunatak.prepare.importers.table import Row
 
 # Each role has groups of names. A later group counts only if no name of an earlier one is there.
 _USUAL_NAMES = {
@@ -31,16 +31,8 @@ _USUAL_NAMES = {
 }
 
 
-class Row(NamedTuple):
-    """One row of a table: its line number, and its cells by column name or else its fault."""
-
-    line: int
-    cells: Mapping[str, str]
-    fault: str = ""
-
-
 def _plain(name: str) -> str:
-    """Simplify a column's name, so that `Start (s)`, `start_sec` and `START` are the same."""
+    """Normalise a column name, so that `Start (s)`, `start_sec` and `START` are equal."""
     return re.sub(r"[\W_]", "", re.sub(r"[\W_](s|secs?|seconds)\W*$", "", name.lower()))
 
 

@@ -1,4 +1,4 @@
-"""Manifests with a JSON object a line, such as NeMo's and WeNet's."""
+"""JSONL manifests, such as NeMo's and WeNet's."""
 
 import json
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ from typing import Any
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import MAX_LINE_CHARACTERS, read_lines
-from nunatak.prepare.importers.columns import Row, choose_columns, to_utterances
+from nunatak.prepare.importers.audio_paths import CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
-from nunatak.prepare.importers.corpus_files import CorpusFiles
+from nunatak.prepare.importers.formats.columns import Row, choose_columns, to_utterances
 
 NOT_JSON = "not a JSON object; write one on each line"
-# `nunatak transcribe` writes a recording on one line, which takes about 0.7 million an hour.
+# `nunatak transcribe` writes one line per recording, of about 0.7 million characters per hour.
 MAX_TRANSCRIPT_CHARACTERS = 50_000_000
 # Numbers stay as they are written, so that a transcript such as 1.50 does too.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
@@ -55,7 +55,7 @@ def _spread_objects(
 
 
 def is_transcript(record: dict[str, Any]) -> bool:
-    """Tell whether `nunatak transcribe` wrote this object, whose text is then a model's."""
+    """Whether `nunatak transcribe` wrote this object, so that its text is a pseudo-label."""
     return record.keys() >= {"path", "words", "fallback"}
 
 
@@ -70,12 +70,12 @@ def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> l
         if record is None:
             return Row(line=line, cells={}, fault=NOT_JSON)
         if is_transcript(record):
-            cause = "a model's transcript is among other rows; move it to a .jsonl file of its own"
+            cause = "a pseudo-label is among other rows; move it to a .jsonl file of its own"
             return Row(line=line, cells={}, fault=cause)
-        if columns["text"] not in record:  # This is not the same as a transcript of no words.
+        if columns["text"] not in record:  # unlike an empty transcript
             return Row(line=line, cells={}, fault=f"the object has no {columns['text']}")
         cells = {name: record[name] for name in columns.values() if record.get(name) is not None}
-        if isinstance(audio := cells.get(columns["audio"]), dict):  # Hugging Face writes this.
+        if isinstance(audio := cells.get(columns["audio"]), dict):  # Hugging Face's Audio
             cells[columns["audio"]] = audio.get("path")
         for name, value in cells.items():
             if not isinstance(value, str) or "\0" in value or not _is_text(value):
@@ -87,5 +87,5 @@ def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> l
 
 
 def _is_text(value: str) -> bool:
-    """JSON can spell half a character, which no file can hold."""
+    """JSON can escape a lone surrogate, which UTF-8 cannot encode."""
     return value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value)

@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nunatak.data.corpus import MODEL_LABELLED, Utterance
+from nunatak.data.corpus import Utterance
 from nunatak.data.shar import STORAGE, index_members
-from nunatak.prepare.importers.jsonl import NOT_JSON, json_objects
-from nunatak.prepare.importers.lhotse_manifests import MALFORMED, Record, is_model_labelled
-from nunatak.prepare.importers.paths import faulty
+from nunatak.prepare.importers.formats.lhotse import (
+    Record,
+    errors_as_faults,
+    from_supervision,
+    records,
+)
 
 _CUTS = re.compile(r"cuts(\.\d+)?\.jsonl(\.gz)?")
 _FIELDS = ("recording", "features")
@@ -35,19 +38,12 @@ def read_shard(path: Path) -> list[Utterance]:
     places = {field: index_members(tar) for field, tar in tars.items() if tar.is_file()}
     tar = tars[next(iter(places), _FIELDS[0])]
     found: list[Utterance] = []
-    for line, cut in json_objects(path):
-        source = f"{path}:{line}"
-        try:
-            if cut is None:
-                raise ValueError(NOT_JSON)
+    for source, cut in records(path, found):
+        with errors_as_faults(source, found):
             own = {field: ids[cut["id"]] for field, ids in places.items() if cut["id"] in ids}
             if not own:
                 raise ValueError(f"the cut is not in {tar}")
             found += list(_utterances(cut, _stored(cut, own), tar, source))
-        except ValueError as error:
-            found.append(faulty(source, str(error)))
-        except MALFORMED as error:
-            found.append(faulty(source, f"not a whole lhotse record ({error})"))
     return found
 
 
@@ -81,19 +77,12 @@ def _utterances(cut: Record, stored: Record, tar: Path, source: str) -> Iterator
         raise ValueError("the cut has no supervision")
     channels = cut["channel"] if isinstance(cut.get("channel"), list) else []
     for supervision in cut["supervisions"]:
-        start, channel = float(supervision["start"]), supervision.get("channel")
-        if start < -1e-3:
-            raise ValueError("the supervision begins before its cut")
-        text = supervision.get("text")
-        yield Utterance(
-            part=MODEL_LABELLED if is_model_labelled(supervision) else "",
-            id=(supervision if len(cut["supervisions"]) > 1 else cut)["id"].strip(),
-            audio=tar,
-            text=None if text is None else text.strip(),
-            speaker=(supervision.get("speaker") or "").strip(),
-            source=source,
-            start=max(0.0, start),
-            end=start + float(supervision["duration"]),
+        name = (supervision if len(cut["supervisions"]) > 1 else cut)["id"]
+        utterance = from_supervision(supervision, name, tar, source)
+        channel = supervision.get("channel")
+        yield utterance._replace(
+            start=max(0.0, utterance.start),
+            end=utterance.start + float(supervision["duration"]),
             recording=cut["id"].strip(),
             channel=channels.index(channel) if channel in channels else None,
             in_shar=stored,

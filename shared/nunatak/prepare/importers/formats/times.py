@@ -1,6 +1,7 @@
-"""Reads where the segments of a table start and end, in seconds, milliseconds or samples."""
+"""Reads a table's segment times, in seconds, milliseconds or samples."""
 
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,6 @@ from pathlib import Path
 
 from nunatak.audio.io import AudioError, AudioInfo, audio_info
 from nunatak.data.corpus import StatedLength
-from nunatak.prepare.importers.paths import parse_seconds
 
 Cells = Mapping[str, str]  # A row's cells, by the role of their column.
 
@@ -19,8 +19,21 @@ _SAMPLES = ("sample", "samples")
 _ROUNDING_SECONDS = 0.5  # A stated duration may be rounded to whole seconds.
 
 
+def parse_seconds(text: str, *, comma_is_decimal: bool = True) -> float:
+    """Read `1.5`, `1,5` or `0:01:02.5` as seconds, or raise a ValueError that says why not."""
+    if not comma_is_decimal and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"the time {text} can be read in two ways; write it with a decimal point")
+    try:
+        fields = [float(field) for field in text.replace(",", ".").split(":")]
+    except ValueError:
+        fields = [math.nan]
+    if len(fields) > 3 or not all(0 <= field < 1e12 for field in fields):
+        raise ValueError(f"{text!r} is no time; write seconds, such as 1.5")
+    return sum(field * 60**place for place, field in enumerate(reversed(fields)))
+
+
 def time_names(names: str) -> str:
-    """Join each of some column names, which spaces separate, to each name of a unit."""
+    """Combine each of the space-separated column names with each unit suffix."""
     return " ".join(name + unit for name in names.split() for unit in _MILLISECONDS + _SAMPLES)
 
 
@@ -74,7 +87,7 @@ class SpanReader:
         return None
 
     def _is_segment(self, row: Cells) -> bool:
-        """Tell whether a row whose start is an empty cell is meant for only a part of its audio."""
+        """Whether a row with an empty start cell is still meant as a segment of its audio."""
         return "start" in row and (bool(row.get("duration")) or row["audio"] in self._last_starts)
 
     def _number(self, row: Cells, role: str) -> float | None:
@@ -90,7 +103,7 @@ class SpanReader:
         return number / 1000 if self._columns[role].endswith(_MILLISECONDS) else number
 
     def _unit(self, length: float, row: Cells, audio: Path) -> int:
-        """Return how many of the units of a segment's start and end make a second.
+        """Return the units per second of a segment's start and end.
 
         SpeechBrain's tables count them in samples, and only the duration in seconds shows it.
         """
