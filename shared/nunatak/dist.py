@@ -1,4 +1,4 @@
-"""Finds out how this process was started, and joins its process group.
+"""Detects the launcher, and initialises the process group.
 
 `setup_dist`, `cleanup_dist`, `get_rank`, `get_local_rank` and `get_world_size` take the
 arguments that icefall's do.
@@ -29,12 +29,12 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_PORT = 12354
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # Batch and interactive shells have step ids from here on.
-_SIOCGIFADDR = 0x8915  # This asks Linux for the address of a network interface.
+_SIOCGIFADDR = 0x8915  # Linux ioctl for the address of a network interface
 
 
 @dataclass(frozen=True)
 class Placement:
-    """This process's place in a run."""
+    """This process's ranks and rendezvous address."""
 
     launcher: str = "one process"
     rank: int = 0
@@ -152,7 +152,7 @@ def check_gpu_count(ranks_on_node: int, wanted: str) -> None:
 def check_slurm_binding(
     placement: Placement, device: torch.device, store: distributed.Store
 ) -> None:
-    """Refuse a GPU that another task has taken. A task cannot tell that from the GPU's number."""
+    """Refuse a GPU that another task has taken. Only its UUID shows that, not its index."""
     card = torch.cuda.get_device_properties(device).uuid
     owner = int(store.compare_set(f"gpu/{card}", "", str(placement.rank)))
     if owner != placement.rank:
@@ -229,7 +229,7 @@ def setup_dist(
 ) -> None:
     """Join the process group. MASTER_ADDR and MASTER_PORT in the environment win.
 
-    With `use_ddp_launch`, or with no `rank`, the place comes from torchrun or srun.
+    With `use_ddp_launch`, or with no `rank`, the rank comes from torchrun or srun.
     """
     if master_addr is not None:
         os.environ.setdefault("MASTER_ADDR", str(master_addr))
@@ -296,7 +296,7 @@ def cleanup_dist() -> None:
 
 
 def get_rank() -> int:
-    """Return this process's number among all ranks. It also works before `setup_dist`."""
+    """Return the global rank. It also works before `setup_dist`."""
     if distributed.is_initialized():
         return distributed.get_rank()
     return environment_number(
@@ -305,7 +305,7 @@ def get_rank() -> int:
 
 
 def get_local_rank() -> int:
-    """Return this process's number among the ranks of its node."""
+    """Return the rank within this node."""
     if _joined_local_rank is not None:
         return _joined_local_rank
     return environment_number(

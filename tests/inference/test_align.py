@@ -17,13 +17,13 @@ from nunatak.audio.pauses import LONG_PAUSE, MARGIN, cut_at_pauses
 from nunatak.cli.align import main
 from nunatak.data.cuts import read_manifest
 from nunatak.errors import UserError
-from nunatak.inference.align import formats, matching, viterbi
+from nunatak.inference.align import matching, outputs, viterbi
 from nunatak.inference.align.alignment import Alignment
-from nunatak.inference.align.heard import Heard
-from nunatak.inference.align.pairs import find_pairs
+from nunatak.inference.align.emissions import Emissions
+from nunatak.inference.align.inputs.pairs import find_pairs
+from nunatak.inference.align.inputs.text import read_written
 from nunatak.inference.align.spelling import Speller
 from nunatak.inference.align.tables import OutputFolder, Result, id_prefix
-from nunatak.inference.align.text import read_written
 from nunatak.inference.transcribe.config import AlignConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer
@@ -56,7 +56,7 @@ def speak(texts, rng, error_rate=0.0):
     for frame, token in enumerate(path):
         if token > 3 and rng.random() < error_rate:
             logits[frame, rng.randrange(4, 30)] = logits[frame, token] + 3
-    return Heard.from_log_probs(logits.log_softmax(dim=1).split(700), SPELLER.is_silent), starts
+    return Emissions.from_log_probs(logits.log_softmax(dim=1).split(700), SPELLER.is_silent), starts
 
 
 def written(tmp_path, text, name="text.txt"):
@@ -64,9 +64,9 @@ def written(tmp_path, text, name="text.txt"):
     return read_written(tmp_path / name)
 
 
-def aligned(heard, words, **options):
-    found = matching.Matching(heard, words, SPELLER, FRAME)
-    powers, seconds = np.ones(len(heard)), len(heard) * FRAME
+def aligned(emissions, words, **options):
+    found = matching.Matching(emissions, words, SPELLER, FRAME)
+    powers, seconds = np.ones(len(emissions)), len(emissions) * FRAME
     return Alignment(found, powers, seconds, AlignConfig(**options))
 
 
@@ -74,8 +74,8 @@ def aligned(heard, words, **options):
 def test_what_does_not_match_is_left_out_and_shifts_nothing(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     if seed % 3 == 1:  # The gaps are then too large for one search.
-        monkeypatch.setattr(matching, "_MOST_FRAMES", 1500)
-        monkeypatch.setattr(matching, "_MOST_TOKENS", 600)
+        monkeypatch.setattr(matching, "_MAX_FRAMES", 1500)
+        monkeypatch.setattr(matching, "_MAX_TOKENS", 600)
     if seed % 6 == 4:
         monkeypatch.setattr(matching, "find_anchors", lambda words, tokens: [])
     spoken, text = [], []
@@ -85,9 +85,9 @@ def test_what_does_not_match_is_left_out_and_shifts_nothing(tmp_path, monkeypatc
         text += sentences(rng, rng.choice([0, 1, longest]))
         both = sentences(rng, rng.randint(1, 12) + 8 * (seed % 6 == 4))
         spoken, text = spoken + both, text + both
-    heard, starts = speak(spoken, rng, error_rate=0.15 * (seed % 2))
+    emissions, starts = speak(spoken, rng, error_rate=0.15 * (seed % 2))
     words = written(tmp_path, "".join(f"{line.capitalize()}.\n" for line in text))
-    alignment = aligned(heard, words, max_seconds=4)
+    alignment = aligned(emissions, words, max_seconds=4)
     times = dict(zip(spoken, starts, strict=True))
     wanted = [t for line in text for t in times.get(line, [-1] * len(line.split()))]
     assert alignment.matching.starts.tolist() == wanted
@@ -103,18 +103,20 @@ def test_what_does_not_match_is_left_out_and_shifts_nothing(tmp_path, monkeypatc
 def test_a_few_words_that_agree_by_chance_are_not_kept(tmp_path):
     rng = random.Random(0)
     first, last, other, foreign = sentences(rng, 4)
-    heard, _ = speak([first, f"{other} OF THE TOWN", last, "YES", first], rng)
+    emissions, _ = speak([first, f"{other} OF THE TOWN", last, "YES", first], rng)
     words = written(tmp_path, "\n".join([first, f"{foreign} of the town", last, "Yes", first]))
-    lines = {words[word].line for run in aligned(heard, words).matching.runs() for word in run}
+    lines = {words[word].line for run in aligned(emissions, words).matching.runs() for word in run}
     assert lines == {1, 3, 4, 5}
 
 
 def test_a_text_that_repeats_itself_is_followed_in_order(tmp_path):
     rng = random.Random(0)
     verse = sentences(rng, 6)
-    heard, starts = speak(sentences(rng, 9) + verse * 40, rng)
+    emissions, starts = speak(sentences(rng, 9) + verse * 40, rng)
     words = written(tmp_path, "\n".join(verse * 40))
-    assert aligned(heard, words).matching.starts.tolist() == [t for row in starts[9:] for t in row]
+    assert aligned(emissions, words).matching.starts.tolist() == [
+        t for row in starts[9:] for t in row
+    ]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -123,29 +125,29 @@ def test_without_gaps_the_path_is_the_best_of_all_ctc_paths(monkeypatch, seed):
     rng = random.Random(seed)
     words = [[rng.randrange(1, 3) for _ in range(rng.randint(1, 2))] for _ in range(2)]
     log_probs = torch.randn(7, 3, generator=torch.manual_seed(seed)).log_softmax(dim=1)
-    heard = Heard.from_log_probs([log_probs], np.array([True, False, False]))
+    emissions = Emissions.from_log_probs([log_probs], np.array([True, False, False]))
     costs = (log_probs.amax(dim=1, keepdim=True) - log_probs).numpy()
     best = min(
         costs[range(7), path].sum()
         for path in itertools.product(range(3), repeat=7)
         if [t for t, _ in itertools.groupby(path) if t] == words[0] + words[1]
     )
-    path = viterbi.best_path(heard, range(7), words, np.zeros(3, bool))
+    path = viterbi.best_path(emissions, range(7), words, np.zeros(3, bool))
     assert path.costs.sum() == pytest.approx(best, abs=0.01) and not path.in_gap.any()
 
 
 def test_numbers_signs_and_accents_keep_the_users_spelling(tmp_path):
     lines = ["IT COST TWELVE DOLLARS AT THE CAFE IN NINETEEN TEN", "WELL KNOWN TO ALL AND SUNDRY"]
-    heard, starts = speak([*lines, "今 天 天 气 很 好"], random.Random(0))
+    emissions, starts = speak([*lines, "今 天 天 气 很 好"], random.Random(0))
     text = "=It cost $12 at the café in 1910. “Well-known” to <all> & sundry!\n\n今天，天气很好。"
-    alignment = aligned(heard, written(tmp_path, text))
-    rows = list(formats.segment_rows({None: alignment}, "a b"))
+    alignment = aligned(emissions, written(tmp_path, text))
+    rows = list(outputs.segment_rows({None: alignment}, "a b"))
     assert [(row["text"], row["unchecked"]) for row in rows] == [
         ("=It cost $12 at the café in 1910.", 3),
         ("“Well-known” to <all> & sundry!", 1),
         ("今天，天气很好。", 0),
     ]
-    files = {name[-3:]: t for name, t in formats.recording_files({None: alignment}, "a b").items()}
+    files = {name[-3:]: t for name, t in outputs.recording_files({None: alignment}, "a b").items()}
     ctm = [line.split() for line in files["ctm"].splitlines()]
     assert [line[4] for line in ctm][2:10] == "$12 at the café in 1910 Well known".split()  # noqa: SIM905
     assert float(ctm[2][2]) == pytest.approx(starts[0][2] * FRAME) and ctm[0][0] == "a_b"
@@ -156,9 +158,9 @@ def test_numbers_signs_and_accents_keep_the_users_spelling(tmp_path):
 
 def results(tmp_path, spoken, text):
     """The texts of the segments, and the cause and the passage of all that is left out."""
-    heard, _ = speak(spoken, random.Random(0))
-    alignment = aligned(heard, written(tmp_path, text))
-    texts = [row["text"] for row in formats.segment_rows({None: alignment}, "a")]
+    emissions, _ = speak(spoken, random.Random(0))
+    alignment = aligned(emissions, written(tmp_path, text))
+    texts = [row["text"] for row in outputs.segment_rows({None: alignment}, "a")]
     return texts, [(each.cause, each.passage) for each in alignment.left_out()]
 
 
@@ -239,13 +241,13 @@ def test_a_dialogue_is_found_on_the_channels_that_speak_it(tmp_path):
     words = written(tmp_path, "\n".join(turns))
     sides = said(*turns[0:6:2]), said(*turns[1::2])
     channels = {c: aligned(speak(sides[c], random.Random(0))[0], words) for c in (0, 1)}
-    rows = list(formats.segment_rows(channels, "call"))
+    rows = list(outputs.segment_rows(channels, "call"))
     assert [(row["channel"], row["text"]) for row in rows] == [
         (n % 2, turns[n]) for n in (0, 2, 4, 1, 3, 5)
     ]
     assert len({row["id"] for row in rows}) == 6
-    assert [row["passage"] for row in formats.left_out_rows(channels)] == [turns[6]]
-    ctm = formats.recording_files(channels, "call")["call.ctm"]
+    assert [row["passage"] for row in outputs.left_out_rows(channels)] == [turns[6]]
+    ctm = outputs.recording_files(channels, "call")["call.ctm"]
     assert {line.split()[1] for line in ctm.splitlines()} == {"1", "2"}
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from nunatak.errors import UserError
-from nunatak.inference.align.text import as_written, read_written
+from nunatak.inference.align.inputs.text import as_written, read_written
 
 
 def written(tmp_path, text):

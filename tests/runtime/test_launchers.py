@@ -73,7 +73,7 @@ def test_spawn_survives_ctrl_c_and_a_busy_port(work, reference):
     with socket.create_server(("", 0)) as taken:
         output = run(*command, "--master-port", taken.getsockname()[1])
     assert "Warning" not in output  # none of torch's
-    assert "is in use, so the ranks meet at" in output and "world size 2 (spawn)" in output
+    assert "is in use, so the rendezvous is on" in output and "world size 2 (spawn)" in output
     assert same_weights(work / "exp", reference)
 
 

@@ -25,9 +25,9 @@ from nunatak.errors import report_errors
 from nunatak.files import digest
 from nunatak.inference.align.aligner import Aligner
 from nunatak.inference.align.alignment import Alignment
-from nunatak.inference.align.heard import Heard, Listener
+from nunatak.inference.align.emissions import Emissions, WindowedEncoder
+from nunatak.inference.align.inputs.text import read_written
 from nunatak.inference.align.matching import Matching
-from nunatak.inference.align.text import read_written
 from nunatak.inference.transcribe.config import ALIGNER_GROUPS, AlignConfig
 
 RATE = 16000
@@ -101,10 +101,10 @@ def align(
     path.write_text("".join(f"{sentence.text}\n" for sentence in text) * copies)
     words, seconds = read_written(path), aligner.model.frame_seconds
     stretches = itertools.chain(*[stored["log_probs"].split(400)] * copies)
-    heard = Heard.from_log_probs(stretches, aligner.speller.is_silent)
+    emissions = Emissions.from_log_probs(stretches, aligner.speller.is_silent)
     powers = np.tile(np.resize(stored["powers"].numpy(), len(stored["log_probs"])), copies)
-    matching = Matching(heard, words, aligner.speller, seconds)
-    return Alignment(matching, powers, len(heard) * seconds, AlignConfig())
+    matching = Matching(emissions, words, aligner.speller, seconds)
+    return Alignment(matching, powers, len(emissions) * seconds, AlignConfig())
 
 
 def share_near(times: np.ndarray, pauses: np.ndarray) -> float:
@@ -158,9 +158,9 @@ def main(options: Options) -> None:
     if not cache.is_file():
         started = time.process_time()
         with file_sound(str(audio)) as sound:
-            listener = Listener(sound, "mix", aligner.search, aligner.windows)
-            stored = {"log_probs": torch.cat(list(listener.log_probs()))}
-        stored["powers"] = torch.from_numpy(listener.powers())
+            encoder = WindowedEncoder(sound, "mix", aligner.search, aligner.windows)
+            stored = {"log_probs": torch.cat(list(encoder.log_probs()))}
+        stored["powers"] = torch.from_numpy(encoder.powers())
         torch.save(stored | {"seconds": time.process_time() - started}, cache)
     stored = torch.load(cache, weights_only=True)
     for seed in range(options.seeds):

@@ -12,13 +12,13 @@ from lhotse.features.kaldi.layers import Wav2LogFilterBank
 from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.audio.io import RESAMPLING_REACH
+from nunatak.audio.io import RESAMPLING_REACH, low_pass
 from nunatak.audio.whisper_features import WhisperFeatures, whisper_log_mel
 
 
 @contextmanager
 def exact_products() -> Iterator[None]:
-    """Turn TF32 off for a while. It keeps ten bits, whose noise would fill the quiet bins."""
+    """Disable TF32, whose 10-bit mantissa would fill the quiet bins with rounding noise."""
     matmul = torch.backends.cuda.matmul
     was_allowed, matmul.allow_tf32 = matmul.allow_tf32, False
     try:
@@ -29,12 +29,10 @@ def exact_products() -> Iterator[None]:
 
 @functools.cache
 def _resampler(speed: int, device: torch.device) -> tuple[Tensor, int, int]:
-    """The matrix from a window of samples to a block of new ones, the window's lead and its hop."""
-    from scipy.signal import firwin
-
+    """The polyphase filter as a (window, block) matrix, with its left padding and its hop."""
     up, down = 100 // math.gcd(speed, 100), speed // math.gcd(speed, 100)
     half = RESAMPLING_REACH * max(up, down)
-    taps = up * firwin(2 * half + 1, 1 / max(up, down), window=("kaiser", 5.0))
+    taps = up * low_pass(max(up, down))
     lead = half // up
     inputs = np.arange(-lead, down + lead + 1)[:, None]
     places = np.arange(up) * down - inputs * up + half

@@ -1,8 +1,8 @@
-"""Tells whether the channels of a recording hold the same speech, or different speech as in a call.
+"""Detects whether a recording's channels carry the same speech, or different speech as in a call.
 
-Waveforms alone cannot tell: two microphones in a hall hardly correlate, and crosstalk correlates
-the sides of a call. Levels can. In each band, one source keeps a steady ratio between two channels,
-and with two sources the ratio swings towards whichever channel is loud.
+Waveform correlation is not enough: two microphones in a hall hardly correlate, and crosstalk
+correlates the sides of a call. Band levels work better. One source keeps a steady level ratio
+between two channels, while with two sources the ratio swings towards whichever channel is active.
 """
 
 from typing import TYPE_CHECKING, Literal
@@ -18,21 +18,21 @@ if TYPE_CHECKING:
 
 Channel = int | Literal["mix"]  # Channels count from 0, as in lhotse. "mix" is their average.
 
-_FRAME_SECONDS = 0.128  # This is long beside the delay between two microphones.
-_OVERLAP = 4  # So many frames hold each sample.
-_BAND_EDGES = range(150, 3400, 100)  # In Hz; a telephone line carries these.
+_FRAME_SECONDS = 0.128  # long compared with the delay between two microphones
+_OVERLAP = 4  # frame length / hop
+_BAND_EDGES = range(150, 3400, 100)  # Hz; the telephone band
 _LEVELS = 140  # Levels are whole decibels, and full scale is 120.
-_PEAK_FRAMES = 3  # A peak is the level that so many frames reach, which leaves out a click.
-_FLOOR_SHARE = 0.1  # So many of the frames lie at or below the noise floor.
+_PEAK_FRAMES = 3  # The peak level must be reached by this number of frames, to ignore clicks.
+_FLOOR_QUANTILE = 0.1  # quantile of the frame levels that is taken as the noise floor
 # A frame is loud if it lies this near the peak, and this far above the floor.
 _BELOW_PEAK_DB, _ABOVE_FLOOR_DB = 12, 10
-_INAUDIBLE_DB = 55  # A channel so far below the loudest holds only dither or crosstalk.
-_FEWEST_LOUD_BANDS = 3  # Steady noise is loud in fewer, by chance.
+_INAUDIBLE_DB = 55  # A channel this far below the loudest holds only dither or crosstalk.
+_MIN_LOUD_BANDS = 3  # Steady noise is loud in fewer, by chance.
 _SWING_DB = 12  # Channels differ if their ratio swings by more, on average over the bands.
-# Half of that is enough, or in a short clip none, if their GCC-PHAT has no peak of this height.
-_LEAST_CORRELATION = 0.2
+# With a lower GCC-PHAT peak, half that swing is enough, and a short clip needs none.
+_MIN_CORRELATION = 0.2
 _SHORT_SECONDS = 1.5  # A shorter clip may have no pause that shows its noise floor.
-_FOLLOW_SECONDS = 0.5  # Live audio is judged this often.
+_FOLLOW_SECONDS = 0.5  # interval between decisions on live audio
 
 
 def take_channel(samples: np.ndarray, channel: Channel, source: str) -> np.ndarray:
@@ -46,14 +46,14 @@ def take_channel(samples: np.ndarray, channel: Channel, source: str) -> np.ndarr
 
 
 def is_surround(layout: "AudioLayout", container: str) -> bool:
-    """Tell whether the channels are one programme, as in a film, with its music in some of them."""
+    """Whether the channels are one surround mix, as in a film."""
     # FLAC calls any six channels 5.1.
     has_lfe = container != "flac" and any(channel.name == "LFE" for channel in layout.channels)
     return has_lfe and layout.nb_channels >= 6
 
 
 class ChannelComparison:
-    """Takes a recording in blocks of any size. Its memory does not grow."""
+    """Accumulates level statistics over blocks of any size, in constant memory."""
 
     def __init__(self, sample_rate: int, channels: int) -> None:
         self.followed: list[int] = []  # See `follow`.
@@ -96,7 +96,7 @@ class ChannelComparison:
     def speaking(self) -> list[int]:
         """The channels that hold more than silence or steady noise, from the loudest."""
         is_loud, peaks = self._loud_levels()
-        varies = is_loud.any(axis=2).sum(axis=1) >= _FEWEST_LOUD_BANDS
+        varies = is_loud.any(axis=2).sum(axis=1) >= _MIN_LOUD_BANDS
         peaks = peaks.max(axis=1) * (varies | (self._seconds < _SHORT_SECONDS))
         least = max(0, peaks.max() - _INAUDIBLE_DB)
         return [each for each in np.argsort(-peaks, kind="stable").tolist() if peaks[each] > least]
@@ -113,7 +113,7 @@ class ChannelComparison:
             swings = (leads[a, :, b] + leads[b, :, a])[(counts[a] > 0) & (counts[b] > 0)]
             phases = np.exp(1j * np.angle(self._cross_spectra[a, b, self._edges[0] :]))
             correlation = np.abs(np.fft.ifft(phases, 4 * len(phases))).max() * 4
-            if correlation >= _LEAST_CORRELATION:
+            if correlation >= _MIN_CORRELATION:
                 return swings.sum() > _SWING_DB * len(swings)
             return self._seconds < _SHORT_SECONDS or swings.sum() >= _SWING_DB / 2 * len(swings)
 
@@ -127,7 +127,7 @@ class ChannelComparison:
         """Mark the loud ones of (channels, bands, levels), and return the peaks too."""
         up_to = self._counts.cumsum(axis=2)
         total = up_to[..., -1:]
-        floors = (up_to < _FLOOR_SHARE * total).sum(axis=2)
+        floors = (up_to < _FLOOR_QUANTILE * total).sum(axis=2)
         peaks = (up_to <= total - _PEAK_FRAMES).sum(axis=2)
         least = np.maximum(peaks - _BELOW_PEAK_DB, floors + _ABOVE_FLOOR_DB)
         return (np.arange(_LEVELS) >= least[..., None]) & (peaks >= least)[..., None], peaks

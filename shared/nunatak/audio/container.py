@@ -1,7 +1,7 @@
-"""Opens a media file with FFmpeg, and compares its headers with its size.
+"""Opens a media file with FFmpeg, and checks its headers against its size.
 
-FFmpeg stops without an error where a file is cut short, and where a WAV or AIFF header says that
-the samples end. So those two cases have to be found here.
+FFmpeg reports no error for a truncated file, nor for a WAV or AIFF header that understates the
+length, so both are detected here.
 """
 
 import os
@@ -20,9 +20,9 @@ CUT_SHORT = "the audio file is cut short"
 _WRONG_LENGTH = "the header gives too short a length"
 _JOINED = "several MP4 files are joined end to end, and only the first could be read"
 DAMAGED = (CUT_SHORT, _WRONG_LENGTH, _JOINED)  # These causes show that a file is a recording.
-_SLOPPY_HEADER = 1.01  # A file that is a hundredth short of its header has not lost its tail.
+_SLOPPY_HEADER = 1.01  # A file within 1 % of its stated size is not truncated.
 _UNKNOWN_WAV_SIZE = 0x7F000000  # Programs that write to a pipe leave a size above this.
-_LARGEST_OGG_PAGE = 65_307  # This is in bytes.
+_LARGEST_OGG_PAGE = 65_307  # bytes
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -40,9 +40,9 @@ class AudioError(UserError):
 class _SampleChunk(NamedTuple):
     """What the header of a WAV or AIFF file says of its samples."""
 
-    format: str  # This is FFmpeg's name for the format.
-    end: int  # The samples are said to end at this offset in the file.
-    is_too_short: bool  # A recorder that dies leaves an early size, with more samples behind it.
+    format: str  # FFmpeg's name for it
+    end: int  # file offset at which the header says the samples end
+    is_too_short: bool  # A crashed recorder leaves a stale size, with more samples after it.
 
 
 def open_container(file: FileIO) -> tuple["InputContainer", "AudioStream"]:
@@ -76,9 +76,9 @@ def open_container(file: FileIO) -> tuple["InputContainer", "AudioStream"]:
         raise AudioError(path, "unreadable, or not audio")
     default = av.stream.Disposition.default
     stream = max(streams, key=lambda one: (default in one.disposition, one.channels))
-    promised = chunk.end if chunk else _promised_bytes(file, container, stream)
+    stated = chunk.end if chunk else _stated_size(file, container, stream)
     is_cut_ogg = container.format.name == "ogg" and _ends_within_ogg_page(file)
-    if promised > _SLOPPY_HEADER * size or is_cut_ogg:
+    if stated > _SLOPPY_HEADER * size or is_cut_ogg:
         raise AudioError(path, CUT_SHORT)
     return container, stream
 
@@ -132,7 +132,7 @@ def _sample_chunk(file: FileIO, start: int, file_size: int) -> _SampleChunk | No
 
 
 def _samples_follow(file: FileIO, end: int, file_size: int, chunk_header: struct.Struct) -> bool:
-    """Tell whether the bytes after `end` are samples, and not a tag or another chunk."""
+    """Whether the bytes after `end` are samples, and not a tag or another chunk."""
     rest = file_size - end
     following = os.pread(file.fileno(), 9, min(end, file_size))
     following = following.removeprefix(b"\0")  # A chunk may be padded to an even size.
@@ -143,7 +143,7 @@ def _samples_follow(file: FileIO, end: int, file_size: int, chunk_header: struct
     return not is_chunk or name in (b"RIFF", b"FORM")  # These begin a second file, joined on.
 
 
-def _promised_bytes(file: FileIO, container: "InputContainer", stream: "AudioStream") -> float:
+def _stated_size(file: FileIO, container: "InputContainer", stream: "AudioStream") -> float:
     """Return the least file size that the headers imply, or 0 if they imply none."""
     kind = container.format.name.split(",")[0]
     if kind == "mov" and len(stream.index_entries):
@@ -165,7 +165,7 @@ def _promised_bytes(file: FileIO, container: "InputContainer", stream: "AudioStr
 
 
 def _ends_within_ogg_page(file: FileIO) -> bool:
-    """Tell whether the file's last page is incomplete."""
+    """Whether the file's last page is incomplete."""
     start = max(0, os.fstat(file.fileno()).st_size - _LARGEST_OGG_PAGE)
     _, found, page = os.pread(file.fileno(), _LARGEST_OGG_PAGE, start).rpartition(b"OggS\0")
     # The signature is followed by 21 bytes, the number of segments, their sizes, and their data.

@@ -1,4 +1,4 @@
-"""Decodes any stretch of a recording with PyAV, to the sample.
+"""Sample-accurate decoding of any span of a recording, with PyAV.
 
 A position is a count of samples from the start of the container. Where the audio begins late or
 has a gap, silence fills it. No length is taken from a header.
@@ -23,37 +23,37 @@ from nunatak.audio.channels import is_surround
 from nunatak.audio.container import CUT_SHORT, AudioError, id3_tag_size, open_container
 from nunatak.files import file_state
 
-_BLOCK = 1 << 16  # So many samples are converted at once.
-_JITTER_SECONDS = 0.1  # Timestamps that are off by less are taken as rounded, and not as a gap.
+_BLOCK = 1 << 16  # samples converted at once
+_JITTER_SECONDS = 0.1  # A smaller timestamp error is rounding, not a gap.
 _LONGEST_GAP_SECONDS = 3600  # A longer jump in the timestamps means that the clock was reset.
 _LONGEST_BROADCAST_GAP_SECONDS = 10  # Formats such as MPEG-TS often reset their clock.
 _WARM_UP_SECONDS = 0.5  # A lossy decoder needs some audio before its output is right.
 _SEEK_SECONDS = 3  # Over a shorter distance it is cheaper to go on decoding than to seek.
-_MOST_BAD_PACKETS = 8  # More in a row are damage. The seam of two joined files makes one or two.
+_MAX_BAD_PACKETS = 8  # More in a row are damage. The seam of two joined files makes one or two.
 # FFmpeg makes up the timestamps of bare streams by counting packets, and only MP3's are exact.
 _WITHOUT_EXACT_CLOCK = ("aac", "ac3", "eac3", "dts")
 _WITHOUT_CLOCK = ("mp3", *_WITHOUT_EXACT_CLOCK)
 
 
-class _Mark(NamedTuple):
+class _SeekPoint(NamedTuple):
     """A decoded frame whose exact position is known, so that a seek can return to it."""
 
     position: int
     timestamp: int
-    origin: int  # This is the timestamp of position 0, in samples, by the clock at that frame.
+    origin: int  # timestamp of position 0, in samples, by the clock at that frame
 
 
 @dataclass
-class _Landmarks:
-    """What this process has learned of one file's timestamps."""
+class _SeekIndex:
+    """One file's seek points, cached for the life of the process."""
 
-    is_steady: bool | None = None  # This is true if they run on without a break.
-    marks: list[_Mark] = field(default_factory=list)
+    is_steady: bool | None = None  # whether the timestamps are continuous
+    marks: list[_SeekPoint] = field(default_factory=list)
 
 
 @functools.lru_cache(512)
-def _landmarks(path: Path, state: object) -> _Landmarks:
-    return _Landmarks()
+def _seek_index(path: Path, state: object) -> _SeekIndex:
+    return _SeekIndex()
 
 
 def _id3_tag_end(packet: bytes) -> int:
@@ -71,7 +71,7 @@ class AudioDecoder:
     """
 
     _end: int  # Decoding has reached this position.
-    _blocks: Iterator[np.ndarray]  # This yields the samples from `_end` on.
+    _blocks: Iterator[np.ndarray]  # the samples from `_end` on
     _held: np.ndarray  # The samples just before `_end` are kept, as the next read may overlap them.
 
     def __init__(self, path: Path, seconds: float | None = None) -> None:
@@ -80,7 +80,7 @@ class AudioDecoder:
             raise AudioError(path, "the audio file is missing")
         if state[0] == 0:
             raise AudioError(path, "the audio file is empty")
-        self.path, self._seconds, self._known = path, seconds, _landmarks(path, state)
+        self.path, self._seconds, self._known = path, seconds, _seek_index(path, state)
         with self._errors("unreadable, or not audio"):
             self._file = FileIO(path)
             try:
@@ -131,7 +131,7 @@ class AudioDecoder:
             raise AudioError(self.path, f"{cause} ({error.strerror})") from None
 
     def _rewind(self) -> None:
-        """Open the container afresh, learn the format from its first frame, and stand at 0."""
+        """Reopen the container at position 0, and take the format from its first frame."""
         container, stream = self._container, self._stream = open_container(self._file)
         self.tracks = len(container.streams.audio)
         self._kind = container.format.name.split(",")[0]
@@ -144,7 +144,7 @@ class AudioDecoder:
         self._layout = first.layout
         self.is_surround = is_surround(first.layout, self._kind)
         assert stream.time_base
-        # One step of a timestamp is so many samples.
+        # Samples per timestamp unit.
         self._tick = float(stream.time_base * self.sample_rate)
         self._has_exact_clock = self._tick <= 1 and self._kind not in _WITHOUT_EXACT_CLOCK
         is_broadcast = Flags.ts_discont in Flags(container.format.flags)
@@ -164,13 +164,13 @@ class AudioDecoder:
     def _start(
         self, position: int, origin: int, frames: Iterator[av.AudioFrame], silence: int = 0
     ) -> None:
-        """Go on from `position`, with so many samples of `silence` and then with `frames`."""
+        """Continue from `position`, with `silence` zero samples and then `frames`."""
         self._end = position
         self._held = np.zeros((self.channels, 0), np.float32)
         self._blocks = chain(self._silence(silence), self._join(position + silence, origin, frames))
 
     def _frames(self) -> Iterator[av.AudioFrame]:
-        """Decode the packets from where the container stands, and pass over tags among them."""
+        """Decode packets from the current position, skipping ID3 tags among them."""
         bad, tag_bytes_left = 0, 0
         for packet in self._container.demux(self._stream):
             if self._kind == "mp3" and packet.size:
@@ -187,7 +187,7 @@ class AudioDecoder:
                 bad += 1
                 # A bad packet of PCM can only be the part of a sample at the file's end.
                 is_pcm = self._stream.codec.name.startswith("pcm")
-                if bad > _MOST_BAD_PACKETS or (self.is_lossless and not is_pcm):
+                if bad > _MAX_BAD_PACKETS or (self.is_lossless and not is_pcm):
                     raise AudioError(self.path, f"{CUT_SHORT} or damaged") from None
 
     def _join(
@@ -220,7 +220,7 @@ class AudioDecoder:
                     origin += gap
                 last_mark = marks[-1].position if marks else 0
                 if position > last_mark + _SEEK_SECONDS * rate and not resampler:
-                    marks.append(_Mark(position=position, timestamp=frame.pts, origin=origin))
+                    marks.append(_SeekPoint(position=position, timestamp=frame.pts, origin=origin))
                 frame.pts = None  # The queue would otherwise insist on exact timestamps.
             for piece in resampler.resample(frame) if resampler else [frame]:
                 queue.write(piece)
@@ -285,7 +285,7 @@ class AudioDecoder:
         return iter(())
 
     def _is_steady(self) -> bool:
-        """Tell whether timestamps give positions, which they do not in files that were joined."""
+        """Whether timestamps map to positions, which they do not in concatenated files."""
         if not self._may_restart and self._kind not in _WITHOUT_CLOCK:
             return True
         stated = (self._container.duration or 0) / av.time_base

@@ -8,7 +8,7 @@ import numpy as np
 from nunatak.audio.io import resample
 from nunatak.errors import UserError
 
-# These are the values of constants in eSpeak NG's speak_lib.h.
+# Constants of eSpeak NG's speak_lib.h.
 _SYNCHRONOUS = 2
 _DO_NOT_EXIT = 0x8000
 _UTF8 = 1

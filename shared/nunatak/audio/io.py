@@ -28,9 +28,9 @@ _NAMED_LIKE_AUDIO = re.compile(
     r"\.(wav|flac|mp[34]|og[ga]|opus|m4a|aac|amr|wma|aiff?|au|caf|sph|w64|mov|mkv|webm)",
     re.IGNORECASE,
 )
-RESAMPLING_REACH = 10  # The filter spans so many samples of the lower rate to each side.
+RESAMPLING_REACH = 10  # half-width of the filter, in samples at the lower rate
 _KEPT_OPEN = 16
-# Long recordings stay open between their segments. They are in the order of their last reads.
+# LRU cache that keeps long recordings open between their segments.
 _open_recordings: dict[tuple[Path, object], "AudioDecoder"] = {}
 # A forked process would share their file offsets with its parent.
 os.register_at_fork(after_in_child=_open_recordings.clear)
@@ -58,10 +58,10 @@ def warn_of_other_tracks(audio: "AudioDecoder") -> None:
 
 
 def holds_audio(path: Path) -> bool:
-    """Tell whether a file in a folder is a recording, and not a transcript, a picture or the like.
+    """Whether a file in a folder is a recording, and not a transcript or a picture.
 
-    Any file with decodable audio is one, whatever its name. So is a file that is damaged or is
-    named like a recording, so that it is reported when it is read and is not passed over.
+    Any file with decodable audio counts, whatever its name. So does one that is damaged or has an
+    audio extension, so that reading it reports the fault instead of skipping it.
     """
     if _NAMED_LIKE_AUDIO.fullmatch(path.suffix):
         return True
@@ -133,7 +133,7 @@ def read_audio(
 
 
 def channels_cancel(samples: np.ndarray) -> bool:
-    """Tell whether averaging (channels, samples) loses sound, as with a miswired microphone.
+    """Whether a downmix of (channels, samples) cancels, as with a phase-inverted microphone.
 
     The average of unrelated channels keeps 1/channels of their power. Under half of that is a loss.
     """
@@ -157,12 +157,12 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
 
     shared = math.gcd(rate, new_rate)
     up, down = new_rate // shared, rate // shared
-    taps = _low_pass(max(up, down)).astype(samples.dtype)
+    taps = low_pass(max(up, down)).astype(samples.dtype)
     return resample_poly(samples, up, down, window=taps).astype(np.float32)
 
 
 @functools.lru_cache(16)
-def _low_pass(factor: int) -> np.ndarray:
+def low_pass(factor: int) -> np.ndarray:
     """Design scipy's default filter once, as that takes longer than filtering a short clip."""
     from scipy.signal import firwin
 

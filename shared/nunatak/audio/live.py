@@ -1,4 +1,4 @@
-"""Filterbanks of audio that arrives in packets, equal to those of the whole recording."""
+"""Streaming feature extraction, with the same output as offline extraction."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from nunatak.audio.io import RESAMPLING_REACH, resample
 from nunatak.audio.windows import SAMPLE_RATES, as_array, sample_scale
 from nunatak.errors import UserError
 
-_MOST_CHANNELS = 8
+_MAX_CHANNELS = 8
 _LOUDEST = 1e9  # The power of a louder sample could overflow float32.
 
 
@@ -21,12 +21,12 @@ def packet_samples(packet: Any) -> np.ndarray:
     """
     samples = as_array(packet)
     scale = sample_scale(samples.dtype)
-    has_channels = samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS
+    has_channels = samples.ndim == 2 and 0 < samples.shape[1] <= _MAX_CHANNELS
     if scale is None or not (samples.ndim == 1 or has_channels):
         raise UserError(
             f"a packet of {samples.dtype} with shape {samples.shape} is not audio. Give floats in "
             "[-1, 1], int16 or int32, as (samples,) or as (samples, channels) with at most "
-            f"{_MOST_CHANNELS} channels. For bytes of PCM, use numpy.frombuffer(data, 'int16')."
+            f"{_MAX_CHANNELS} channels. For bytes of PCM, use numpy.frombuffer(data, 'int16')."
         )
     with np.errstate(over="ignore"):
         samples = samples.astype(np.float32) * scale
@@ -39,10 +39,10 @@ def packet_samples(packet: Any) -> np.ndarray:
 
 
 class LiveFeatures:
-    """Holds the samples that are still needed, and computes any frames that they cover.
+    """Buffers samples, and computes the frames that they cover on request.
 
-    Each request is computed afresh from the samples around it, with the very functions that take a
-    whole recording. So no filter has a state, and the packets' sizes cannot matter.
+    Each request reruns the offline extractor on the surrounding samples, so no filter has state and
+    packet sizes cannot affect the result.
     """
 
     def __init__(self, sample_rate: int, config: FeatureConfig) -> None:
@@ -54,7 +54,7 @@ class LiveFeatures:
         self._shift = config.sample_rate // FRAMES_PER_SECOND
         shared = math.gcd(self._rate, config.sample_rate)
         self._up, self._down = config.sample_rate // shared, self._rate // shared
-        # A resampled value depends on so many given samples to each side.
+        # Half-width of the resampling filter, in input samples.
         self._reach = 0
         if self._up != self._down:
             self._reach = RESAMPLING_REACH * max(self._up, self._down) // self._up + 1
@@ -73,7 +73,7 @@ class LiveFeatures:
 
     @property
     def frames(self) -> int:
-        """How many frames from the stream's start no later sample can change."""
+        """The number of frames that are final: no later sample can change them."""
         if self.has_ended:
             resampled = -(-self._received * self._up // self._down)
             return self._config.num_frames(resampled) if resampled else 0
@@ -81,7 +81,7 @@ class LiveFeatures:
         return max(0, resampled // self._shift - 1)  # A window reaches into the next frame.
 
     def _block_start(self, frame: int) -> int:
-        """The last place before all that this frame needs, at which both rates have a sample."""
+        """The latest input sample before this frame's context at which both rates align."""
         needed = max(0, frame - 1) * self._shift * self._down // self._up - self._reach
         return max(0, needed // self._down * self._down)
 
@@ -100,6 +100,6 @@ class LiveFeatures:
         return features[margin : margin + end - first]
 
     def forget_before(self, frame: int) -> None:
-        """Let go of the samples that only earlier frames need. It follows a call of `compute`."""
+        """Drop the samples that only earlier frames need. Call it after `compute`."""
         start = self._block_start(frame)
         self._packets[0], self._dropped = self._packets[0][start - self._dropped :], start

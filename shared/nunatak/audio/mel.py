@@ -11,11 +11,11 @@ from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
 
-WINDOW_SECONDS = 1024 / 22050  # This is the usual window at LJSpeech's rate.
-HIGHEST_FREQUENCY = 8000  # This is in Hz.
-# The least magnitude of a bin lies near 16-bit audio's own noise, which the loss need not learn.
+WINDOW_SECONDS = 1024 / 22050  # the usual window at LJSpeech's rate
+HIGHEST_FREQUENCY = 8000  # Hz
+# Magnitude floor, near the quantisation noise of 16-bit audio, which the model need not learn.
 FLOOR = 1e-3
-_MOMENTUM = 0.99  # This makes it the fast Griffin-Lim of Perraudin et al., 2013.
+_MOMENTUM = 0.99  # fast Griffin-Lim (Perraudin et al., 2013)
 _UNMIXING_ROUNDS = 20
 
 
@@ -26,7 +26,7 @@ class MelConfig(FeatureConfig):
     kind: ClassVar[str] = "log-mel-magnitude"
 
     sample_rate: int = 22050
-    window: int = 1024  # This and the hop are in samples.
+    window: int = 1024  # in samples, like `hop`
     hop: int = 256
 
     @classmethod
@@ -69,7 +69,7 @@ def _stft(samples: Tensor, config: MelConfig) -> Tensor:
 def _magnitudes(mel: Tensor, config: MelConfig) -> Tensor:
     """Find non-negative magnitudes (frequencies, frames) that the filters map to `mel`."""
     filters = _filters(config)[0].to(mel.device)
-    # No sample exceeds 1, so more than this can only come from a model that has gone astray.
+    # Samples lie in [-1, 1], so a larger value can only come from a diverged model.
     target = mel.T.float().nan_to_num(math.log(FLOOR)).clamp(math.log(FLOOR), 8).exp()
     spread = (filters / filters.sum(dim=0).clamp(min=1e-8)).T
     magnitudes = spread @ target

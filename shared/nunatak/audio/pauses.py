@@ -1,13 +1,13 @@
-"""Cuts a stretch of timed words into utterances of a length that a model can train on."""
+"""Segments a sequence of timed words at pauses, into utterances short enough to train on."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-LONG_PAUSE = 1.0  # So many seconds without a word always end an utterance.
-SHORT_PAUSE = 0.2  # So many end one after a sentence. A gap that is shorter may lie within speech.
-MARGIN = 0.4  # An utterance keeps at most so many seconds before its first word and after its last.
-_SHORT_UTTERANCE = 2.0  # A cut that leaves fewer seconds than this needs a pause twice as long.
+LONG_PAUSE = 1.0  # Seconds, as all of these. Such a pause always ends an utterance.
+SHORT_PAUSE = 0.2  # This ends one after a sentence. A shorter gap may lie within speech.
+MARGIN = 0.4  # maximum silence kept before the first word and after the last
+_SHORT_UTTERANCE = 2.0  # A cut that leaves a shorter piece needs a pause twice as long.
 
 
 def cut_at_pauses(

@@ -22,7 +22,7 @@ from nunatak.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# By default FFmpeg listens for seconds before it settles on a format.
+# By default FFmpeg probes seconds of input before it settles on a format.
 _WITHOUT_DELAY = {"probesize": "2048", "analyzeduration": "1", "max_probe_packets": "1"}
 _HOW = "Pipe in a WAV, FLAC, Ogg or MP3 stream, or give --sample-rate for bare 16-bit mono samples."
 _SIGNATURE = re.compile(
@@ -34,17 +34,17 @@ _SIGNATURE_BYTES = 12
 # MP3, AAC, AC-3 and MPEG-TS begin only with a sync word, which a sample may equal by chance.
 _SYNC_WORD = re.compile(rb"\xff[\xe0-\xfd]|\x0b\x77|\x47\x40")
 _SYNCED_FORMATS, _PROBED_BYTES = ("mp3", "aac", "ac3", "eac3", "mpegts"), 8192
-_LARGEST_PIPE = 1 << 20  # This is in bytes.
+_LARGEST_PIPE = 1 << 20  # bytes
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REPEAT_SECONDS = 1.0  # A wrapper such as `timeout` delivers one signal twice within this time.
-_MOST_BAD_PACKETS = 500  # After so many in a row, the stream is no longer audio.
+_MAX_BAD_PACKETS = 500  # in a row, after which decoding gives up
 _LOST_SECONDS = (0.02, 60)  # A jump in the timestamps within this range is audio that was lost.
 
 
 class Packet(NamedTuple):
     """Audio that has arrived. All packets have the rate and the channels of the first."""
 
-    samples: np.ndarray  # This is (channels, samples), in float32.
+    samples: np.ndarray  # (channels, samples), float32
     sample_rate: int
     is_surround: bool
 
@@ -58,7 +58,7 @@ class StandardInput:
     def __init__(self, wakeup: int) -> None:
         self._wakeup, self._fd = wakeup, sys.stdin.fileno()
         self.is_file = stat.S_ISREG(os.fstat(self._fd).st_mode)
-        self.stopped_by: int | None = None  # This is the signal, once it has ended the input.
+        self.stopped_by: int | None = None  # the signal that ended the input
         self._held = b""
 
     def _fetch(self) -> bytes:
@@ -162,7 +162,7 @@ def piped_packets(source: StandardInput, raw_rate: int | None) -> Iterator[Packe
 
 
 class _Decoder:
-    """Goes on past damage, which silence replaces so that later words keep their times."""
+    """Decodes past damage, filling it with silence so that later word times stay right."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -193,7 +193,7 @@ class _Decoder:
                 frames, bad = packet.decode(), 0
             except av.FFmpegError:
                 frames, bad = [], bad + 1
-                if bad > _MOST_BAD_PACKETS:
+                if bad > _MAX_BAD_PACKETS:
                     raise
                 # Neither the part of a last sample nor the tag of a joined file holds any sound.
                 is_tag = bytes(packet).startswith((b"ID3", b"TAG"))

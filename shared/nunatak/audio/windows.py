@@ -20,22 +20,21 @@ from nunatak.audio.io import (
     resample,
     warn_of_other_tracks,
 )
-from nunatak.errors import UserError
+from nunatak.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_RATES = range(1000, 768_001)
 _MAX_CHANNELS = 64
-_NAMES_SHOWN = 5
 _COMPARED_SECONDS = 10  # Channels are compared in blocks of this length.
 
 
 class Window(NamedTuple):
-    """A stretch of a recording that the model takes at once."""
+    """A chunk of a recording that goes through the model in one pass."""
 
-    samples: np.ndarray  # They are mono.
+    samples: np.ndarray  # mono
     sample_rate: int
-    start: float  # The window begins so many seconds into the recording.
+    start: float  # offset into the recording, in seconds
     is_last: bool
 
 
@@ -44,7 +43,7 @@ class Windowing(NamedTuple):
 
     sample_rate: int | None  # None keeps each recording's own.
     seconds: float
-    step: float  # So many seconds lie between one window's start and the next one's.
+    step: float  # hop between windows, in seconds
     whole_seconds: float = 0  # A recording no longer than this is one window.
 
 
@@ -54,7 +53,7 @@ class Sound(NamedTuple):
     name: str
     read: Callable[[int, int], np.ndarray]  # (first, count) gives (channels, count), or fewer.
     sample_rate: int
-    is_one_source: bool  # This is true of mono, and of a surround mix.
+    is_one_source: bool  # true of mono, and of a surround mix
     fault: Callable[[str], UserError]
 
     def _finite(self, first: int, count: int) -> np.ndarray:
@@ -117,8 +116,7 @@ def audio_files(folder: str) -> list[str]:
         # Files of a rare kind come first, so that a broken recording is not lost among transcripts.
         kinds = Counter(Path(path).suffix for path in others)
         others.sort(key=lambda path: (kinds[Path(path).suffix], path))
-        shown = ", ".join(others[:_NAMES_SHOWN])
-        logger.info("Files without audio are passed over, %d in all: %s", len(others), shown)
+        logger.info("Skipping files without audio, %d in all: %s", len(others), first_few(others))
     return sorted(found)
 
 

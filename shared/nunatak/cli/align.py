@@ -50,9 +50,9 @@ def main(argv: Sequence[str]) -> int:
 
 def _align(checkpoint: Path, audio: Path, output_dir: Path, settings: Settings) -> int:
     with heavy_imports():
-        from nunatak.inference.align import formats
+        from nunatak.inference.align import outputs
         from nunatak.inference.align.aligner import Aligner
-        from nunatak.inference.align.pairs import find_pairs
+        from nunatak.inference.align.inputs.pairs import find_pairs
 
     found = find_pairs(audio, settings[AlignFiles].text, output_dir)
     pairs = {recording: text for recording, text in found.items() if text}
@@ -79,10 +79,10 @@ def _align(checkpoint: Path, audio: Path, output_dir: Path, settings: Settings) 
             results.append(Result.failed(recording, text, str(error)))
             failures += 1
             continue
-        name, left_out = folder.names[recording], list(formats.left_out_rows(channels))
+        name, left_out = folder.names[recording], list(outputs.left_out_rows(channels))
         own_files, segments = (
-            formats.recording_files(channels, name),
-            formats.segment_rows(channels, name),
+            outputs.recording_files(channels, name),
+            outputs.segment_rows(channels, name),
         )
         results.append(Result(recording, text, own_files, list(segments), left_out))
         summary = "; ".join(

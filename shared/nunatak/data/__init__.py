@@ -1,1 +1,1 @@
-"""Corpora on disk: what a recipe says of one, its manifests, their index, and the work folder."""
+"""Corpora on disk: the recipe's contract, manifests, their index, batching and the work folder."""

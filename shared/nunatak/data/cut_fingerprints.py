@@ -1,4 +1,4 @@
-"""The acoustic fingerprints of cuts: those that stage 1 stored, or else made once and cached."""
+"""Acoustic fingerprints of cuts: stored by stage 1, or else computed once and cached."""
 
 import functools
 import io

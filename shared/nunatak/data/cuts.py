@@ -75,7 +75,7 @@ def cut_frames(cut: Cut) -> int:
 
 
 def features_fit(stored: Cut | None, wanted: FeatureConfig) -> bool:
-    """Tell whether the features that lhotse's record `stored` describes are the wanted ones."""
+    """Whether lhotse's `Features` record `stored` matches the wanted configuration."""
     return (
         stored is not None
         and stored["type"] in (KALDI_FBANKS if wanted.kind in KALDI_FBANKS else [wanted.kind])

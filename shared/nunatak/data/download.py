@@ -89,7 +89,7 @@ def _fetch_rest(url: str, partial: Path) -> None:
         response = urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
     except urllib.error.HTTPError as error:
         if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # all of it is here already
+            return  # the download is already complete
         raise
     if response.status != http.HTTPStatus.PARTIAL_CONTENT:
         have = 0  # the server cannot resume

@@ -19,18 +19,18 @@ _BAND_WIDTH = 1.5  # in steps between bands, to each side
 _SMOOTHING = 4  # frames; this bridges an offset that is no whole number of frames
 _LAG = 4  # frames
 _FLOOR = 1e-4  # of a frame's strongest band; codecs do not preserve what lies 40 dB below it
-_LEAST_RISE = 0.02  # in the natural log of power; storage rounds features by less
-_LEAST_BITS = 4  # A frame with fewer set bits is silence or a steady tone.
-_BITS_OF_SPEECH = 32  # Two frames of speech have about so many set bits together.
+_MIN_RISE = 0.02  # in the natural log of power; storage rounds features by less
+_MIN_BITS = 4  # A frame with fewer set bits is silence or a steady tone.
+_BITS_OF_SPEECH = 32  # typical number of set bits in two frames of speech
 
-# The largest distance of a match, by the frames compared. Unrelated speech has 0.5, and half a
-# frame of offset 0.11. Two takes of one digit by one speaker came no closer than 0.26.
+# The maximum bit error rate of a match, by the number of frames compared. Unrelated speech has 0.5,
+# and half a frame of offset 0.11. Two takes of a digit by one speaker had at least 0.26.
 _FRAMES, _DISTANCES = (5, 20, 100), (0.08, 0.18, 0.24)
-_LEAST_PARTIAL_OVERLAP = 30  # frames, where neither cut holds most of the other
+_MIN_PARTIAL_OVERLAP = 30  # frames, where neither cut holds most of the other
 # A synthetic voice says a word the same way each time, so one word that differs rules a match out.
 _WORD, _OTHER_WORD_DISTANCE = 25, 0.42
-_PASSAGE = 500  # So many matching frames count wherever they lie in the two cuts.
-_MOST_PLACES = 16  # A frame is compared with so many equal ones.
+_PASSAGE = 500  # A match of this length in frames counts anywhere in the two cuts.
+_MAX_CANDIDATES = 16  # hash hits examined per frame
 # Frames at these steps from a hit are compared first, near ones and then far ones.
 _SPOT_CHECKS = ((range(-12, 13, 4), 0.33), (range(-128, 129, 8), 0.28))
 
@@ -57,10 +57,10 @@ def fingerprint(features: np.ndarray, config: FeatureConfig) -> np.ndarray:
     power = functools.reduce(np.add, (power[:, n : n + frames] for n in range(_SMOOTHING)))
     levels = np.log(power + _FLOOR * power.max(axis=0))
     slopes = levels[1:] - levels[:-1]
-    rises = slopes[:, _LAG:] - slopes[:, :-_LAG] > _LEAST_RISE
+    rises = slopes[:, _LAG:] - slopes[:, :-_LAG] > _MIN_RISE
     bits = np.packbits(np.ascontiguousarray(rises.T)).view("<u4")
-    bits[_set_bits(bits) < _LEAST_BITS] = 0
-    if _set_bits(bits).sum() < _FRAMES[1] * _LEAST_BITS:
+    bits[_set_bits(bits) < _MIN_BITS] = 0
+    if _set_bits(bits).sum() < _FRAMES[1] * _MIN_BITS:
         # The cut is too short or too steady to be recognised, except as an exact copy.
         seed = zlib.crc32(features.round(1).tobytes())
         return np.random.default_rng(seed).integers(1 << 32, size=_FRAMES[1], dtype=np.uint32)
@@ -68,7 +68,7 @@ def fingerprint(features: np.ndarray, config: FeatureConfig) -> np.ndarray:
 
 
 def _is_match(first: np.ndarray, second: np.ndarray, shift: int) -> bool:
-    """Compare two fingerprints, where frame t of `first` stands against t + shift of `second`."""
+    """Compare two fingerprints, aligning frame t of `first` with frame t + shift of `second`."""
     shorter = min(len(first), len(second))
     first, second = first[max(0, -shift) :], second[max(0, shift) :]
     first, second = first[: len(second)], second[: len(first)]
@@ -77,14 +77,14 @@ def _is_match(first: np.ndarray, second: np.ndarray, shift: int) -> bool:
     totals = np.cumsum([errors, evidence], axis=1, dtype=np.int64)
 
     def distances(frames: int) -> np.ndarray:
-        """The distance within each window of so many frames that is mostly speech."""
+        """The bit error rate in each window of length `frames` that is mostly speech."""
         errors, evidence = totals[:, frames:] - totals[:, :-frames]
         is_speech = evidence > frames * _BITS_OF_SPEECH / 2
         return errors[is_speech] / evidence[is_speech]
 
     frames = totals[1, -1] / _BITS_OF_SPEECH
     is_whole = (
-        (frames >= _LEAST_PARTIAL_OVERLAP or len(first) >= 0.75 * shorter)
+        (frames >= _MIN_PARTIAL_OVERLAP or len(first) >= 0.75 * shorter)
         and totals[0, -1] < np.interp(frames, _FRAMES, _DISTANCES) * totals[1, -1]
         and (distances(_WORD) < _OTHER_WORD_DISTANCE).all()
     )
@@ -128,7 +128,7 @@ class FingerprintIndex:
         asked, known = _Joined(fingerprints), self._known
         keys, places = asked.sorted_keys(self._mask)
         firsts = np.searchsorted(self._keys, keys)
-        counts = np.minimum(np.searchsorted(self._keys, keys, "right") - firsts, _MOST_PLACES)
+        counts = np.minimum(np.searchsorted(self._keys, keys, "right") - firsts, _MAX_CANDIDATES)
         here = np.repeat(places, counts)
         there = self._places[
             np.repeat(firsts + counts - counts.cumsum(), counts) + np.arange(len(here))

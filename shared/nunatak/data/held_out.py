@@ -1,4 +1,4 @@
-"""Finds the training cuts that share audio with dev or test. Stage 1 and training both use it.
+"""Finds leaks: training cuts that share audio with dev or test. Used by stage 1 and by training.
 
 Two cuts share audio if they overlap in one file, or if their acoustic fingerprints match.
 """
@@ -23,10 +23,10 @@ from nunatak.files import content_hash, digest, json_line, locked, read_records,
 from nunatak.logs import progress_bar
 
 LEAST_OVERLAP = 0.05  # In seconds. Neighbouring segments overlap by less if times are rounded.
-_BLOCK = 1000  # So many cuts are compared at once.
-_SPEED_COPY = re.compile(r"_sp\d\.\d+$")  # icefall ends the id of a perturbed cut like this.
+_BLOCK = 1000  # cuts compared at once
+_SPEED_COPY = re.compile(r"_sp\d\.\d+$")  # icefall's suffix for a speed-perturbed cut
 
-Leaks = dict[int, str]  # For a training cut's row, the id of a held-out cut with its audio.
+Leaks = dict[int, str]  # training row -> id of a held-out cut with the same audio
 
 
 def held_out_parts(module: DataModule, prepared: Sequence[str]) -> list[str]:
@@ -93,7 +93,7 @@ class HeldOutAudio:
         return None
 
     def leaks(self, cuts: Iterable[Cut], folder: Path) -> Leaks:
-        """Find those of `cuts` that hold any of this audio, and their copies at other speeds."""
+        """Find those of `cuts` that hold any of this audio, and their speed-perturbed copies."""
         leaks: Leaks = {}
         by_id, copies = {}, []
 
@@ -116,14 +116,14 @@ class HeldOutAudio:
         return leaks | {row: by_id[name] for row, name in copies if name in by_id}
 
 
-def _verdict_path(manifest: Path, held_out: Sequence[Path]) -> Path:
+def _cache_path(manifest: Path, held_out: Sequence[Path]) -> Path:
     key = digest(VERSION, content_hash(manifest), sorted(map(content_hash, held_out)))
     return index_folder(manifest.parent) / f"held-out-{key}.json"
 
 
 def remember_leaks(manifest: Path, held_out: Sequence[Path], leaks: Mapping[int, str]) -> None:
     """Record the result for a training manifest, so that training need not search again."""
-    path, record = _verdict_path(manifest, held_out), {"leaks": [*map(list, leaks.items())]}
+    path, record = _cache_path(manifest, held_out), {"leaks": [*map(list, leaks.items())]}
     if read_records(path) != [record]:
         write_text(path, json_line(record))
 
@@ -143,7 +143,7 @@ def without_held_out(cuts: CutIndex, held_out: Sequence[Path]) -> tuple[CutIndex
         others = tuple(path for path in held_out if not path.samefile(manifest))
         if not others:
             return {}
-        path = _verdict_path(manifest, others)
+        path = _cache_path(manifest, others)
         with locked(path.with_name(".held-out.lock"), wait_seconds=math.inf, busy=""):
             if records := read_records(path):  # Stage 1, an earlier run or another rank wrote it.
                 return dict(records[0]["leaks"])

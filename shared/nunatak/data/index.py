@@ -37,10 +37,10 @@ _LAYOUT = 1  # part of each cache's name, so that another layout builds its own
 
 
 class TokenCounts(NamedTuple):
-    """How many tokens each cut's transcript has, as arrays with one entry for each cut."""
+    """Token counts of the transcripts, as arrays with one entry per cut."""
 
     tokens: np.ndarray  # per cut
-    repeats: np.ndarray  # tokens equal to the one before, which CTC must part with a blank
+    repeats: np.ndarray  # repeated tokens, which CTC must separate with a blank
     unknown: np.ndarray
 
     @property
@@ -119,7 +119,7 @@ class _ManifestIndex:
 
 
 class _WordCounter(dict[str, int]):
-    """Counts tokens word by word, and encodes each word only once. Maps words to their places."""
+    """Counts tokens per word, encoding each word once. Maps a word to its column of `_table`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -178,7 +178,7 @@ class CutIndex:
         self.manifests = list(manifests)
         self._parts = [_ManifestIndex(path) for path in manifests]
         self._starts = [0, *accumulate(len(part.frames) for part in self._parts)]
-        self._rows = np.arange(self._starts[-1])  # The place of each row in the manifests.
+        self._rows = np.arange(self._starts[-1])  # each row's position in the manifests
         self.frames = np.concatenate([part.frames for part in self._parts])
         self.fingerprint = digest([part.fingerprint for part in self._parts])
         self.audio_fingerprints = audio_fingerprints(manifests)

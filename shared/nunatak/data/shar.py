@@ -8,7 +8,8 @@ import hashlib
 import io
 import re
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,11 @@ import numpy as np
 from nunatak.errors import UserError, describe
 from nunatak.files import file_state
 
-STORAGE = "shar"  # A manifest gives this as the type of such a source, or of such features.
+STORAGE = "shar"  # the source type, or storage type, in our manifests
 
 
 def index_members(tar: Path) -> dict[str, str]:
-    """Return the place of each cut's data in a tar file, by the cut's id. It reads only headers."""
+    """Map each cut id to the location of its data in a tar file, reading only headers."""
     try:
         with tarfile.open(tar, "r:") as archive:
             members = [(member, *member.name.rpartition(".")) for member in archive]
@@ -39,75 +40,71 @@ def index_members(tar: Path) -> dict[str, str]:
 
 def tar_states(cuts: Iterable[Mapping[str, Any]]) -> list[object]:
     """Return the size and the date of each tar file that holds a part of these cuts."""
-    places = (
+    locations = (
         each.get("source") or each.get("storage_path", "")
         for cut in cuts
         for each in [*cut.get("recording", {}).get("sources", ()), cut.get("features", {})]
         if STORAGE in (each.get("type"), each.get("storage_type"))
     )
-    return [file_state(Path(tar)) for tar in sorted({_parse(place)[0] for place in places})]
+    return [
+        file_state(Path(tar)) for tar in sorted({_parse(location)[0] for location in locations})
+    ]
 
 
-def _parse(place: str) -> list[str]:
-    return re.split(r"#(\d+)#", place, maxsplit=1)
+def _parse(location: str) -> list[str]:
+    return re.split(r"#(\d+)#", location, maxsplit=1)
 
 
-def _read(place: str) -> io.BytesIO:
-    tar, offset, name = _parse(place)
-    with open(tar, "rb") as file:
-        file.seek(int(offset))
-        with tarfile.open(fileobj=file, mode="r:") as archive:
-            member = archive.next()
-            data = archive.extractfile(member) if member and member.name == name else None
-            if data is None:
-                raise ValueError("the tar file has changed")
-            return io.BytesIO(data.read())
+@contextmanager
+def _member(location: str) -> Iterator[io.BytesIO]:
+    """The member's bytes. An error in reading them, or in the block, names the member."""
+    tar, offset, name = _parse(location)
+    try:
+        with open(tar, "rb") as file:
+            file.seek(int(offset))
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                member = archive.next()
+                data = archive.extractfile(member) if member and member.name == name else None
+                if data is None:
+                    raise ValueError("the tar file has changed")
+                yield io.BytesIO(data.read())
+    except (OSError, ValueError, RuntimeError, EOFError, tarfile.TarError) as error:
+        raise UserError(
+            f"{tar}: cannot read {name} ({describe(error)}). Restore the file, or run stage 1 "
+            "again."
+        ) from None
 
 
 def first_place(stored: Mapping[str, Any]) -> str:
-    """Return the place of a cut's audio, or else of its features."""
+    """Return the location of a cut's audio, or else of its features."""
     sources = stored["recording"]["sources"]
     return sources[0]["source"] if sources else stored["features"]["storage_path"]
 
 
-def member_hash(place: str) -> str:
-    try:
-        return hashlib.sha256(_read(place).getbuffer()).hexdigest()[:16]
-    except (OSError, ValueError, tarfile.TarError) as error:
-        raise _unreadable(place, error) from None
+def member_hash(location: str) -> str:
+    with _member(location) as data:
+        return hashlib.sha256(data.getbuffer()).hexdigest()[:16]
 
 
-def _unreadable(place: str, error: Exception) -> UserError:
-    tar, _, name = _parse(place)
-    return UserError(
-        f"{tar}: cannot read {name} ({describe(error)}). Restore the file, or run stage 1 again."
-    )
-
-
-def read_audio_member(place: str, start: float, duration: float) -> tuple[np.ndarray, int]:
+def read_audio_member(location: str, start: float, duration: float) -> tuple[np.ndarray, int]:
     """Return (channels, samples) in float32, and their rate. The times are in seconds."""
     import soundfile
 
-    try:
-        samples, rate = soundfile.read(_read(place), dtype="float32", always_2d=True)
+    with _member(location) as data:
+        samples, rate = soundfile.read(data, dtype="float32", always_2d=True)
         samples = samples[round(start * rate) :][: round(duration * rate)]
         if not (len(samples) and np.isfinite(samples).all()):
             raise ValueError("it is cut short, or holds NaN")
-    except (OSError, ValueError, RuntimeError, tarfile.TarError) as error:
-        raise _unreadable(place, error) from None
     return samples.T, rate
 
 
-def read_features_member(place: str, first: int, frames: int) -> np.ndarray:
+def read_features_member(location: str, first: int, frames: int) -> np.ndarray:
     """Return (frames, bins) from the frame `first` on. Rounding may leave them one frame short."""
     import lilcom
 
-    try:
-        data = _read(place)
-        whole = lilcom.decompress(data.read()) if place.endswith(".llc") else np.load(data)
+    with _member(location) as data:
+        whole = lilcom.decompress(data.read()) if location.endswith(".llc") else np.load(data)
         matrix = whole[first : first + frames].astype(np.float32)
         if len(matrix) < max(1, frames - 1) or not np.isfinite(matrix).all():
             raise ValueError("it is cut short, or holds NaN")
-    except (OSError, ValueError, RuntimeError, EOFError, tarfile.TarError) as error:
-        raise _unreadable(place, error) from None
     return matrix

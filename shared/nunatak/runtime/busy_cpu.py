@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 _PERIOD_SECONDS = 0.5
-_BUSY_CORES = 0.25  # Other processes count as competing if they use so many cores.
+_BUSY_CORES = 0.25  # load from other processes, in cores, that counts as contention
 
 
 def _others_seconds(cores: set[int]) -> float:

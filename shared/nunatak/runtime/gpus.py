@@ -1,6 +1,6 @@
 """Finds out whether the installed torch can use a GPU, and which build of it could if not.
 
-`torch.cuda.device_count()` does not tell. It also counts cards whose driver is too old for this
+`torch.cuda.device_count()` is not enough: it counts cards whose driver is too old for this
 build, and cards for which the build has no kernels.
 """
 
@@ -14,8 +14,8 @@ import torch
 
 from nunatak.errors import describe
 
-TORCH_VERSION = "2.13.0"  # This is the version in requirements.txt, and `BUILDS` lists its builds.
-_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76  # These ask the driver for a compute capability.
+TORCH_VERSION = "2.13.0"  # as in requirements.txt; `BUILDS` lists its builds
+_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76  # CUdevice_attribute values for the compute capability
 
 
 class Build(NamedTuple):
@@ -36,11 +36,11 @@ class Card(NamedTuple):
     """A GPU as its driver describes it."""
 
     capability: int
-    driver_cuda: int  # This is the newest major version of CUDA that the driver runs.
+    driver_cuda: int  # the newest major CUDA version that the driver supports
 
 
 def gpu_problem(index: int) -> str | None:
-    """Say why torch cannot use this GPU, and what to do. Return None if it can, or has none."""
+    """Why torch cannot use this GPU, with the fix. None if it can, or if there is no GPU."""
     if torch.version.hip:  # AMD's cards have other drivers and other builds.
         return None
     cause = _cause(index)
@@ -57,7 +57,7 @@ def _cause(index: int) -> str | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch would report the same problem at length.
         try:
-            torch.cuda.is_available()  # This uses up a warning that a backward pass would give.
+            torch.cuda.is_available()  # consumes a warning that the backward pass would print
             major, minor = torch.cuda.get_device_capability(index)
         except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
             return describe(error).partition(". ")[0]

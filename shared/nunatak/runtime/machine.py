@@ -15,14 +15,21 @@ from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.process import usable_cores
 from nunatak.runtime.toolchain import missing_build_tools
 
-REQUIRED = ("torch", "lhotse", "lilcom", "sentencepiece", "kaldialign", "kaldi-decoder")
+REQUIRED: tuple[str, ...] = (
+    "torch",
+    "lhotse",
+    "lilcom",
+    "sentencepiece",
+    "kaldialign",
+    "kaldi-decoder",
+)
+REQUIRED += ("huggingface-hub", "safetensors")
 OPTIONAL = {
     "k2": "lattices and n-best rescoring; see docs/graphs.md",
     "tokenizers": "Hugging Face tokenizer.json files",
-    "transformers": "wav2vec 2.0 and its kin",
+    "transformers": "wav2vec 2.0, HuBERT and similar encoders",
     "wandb": "Weights & Biases",
     **dict.fromkeys(("onnx", "onnxruntime"), "export"),
-    **dict.fromkeys(("huggingface-hub", "safetensors"), "Whisper and other models from the hub"),
 }
 
 

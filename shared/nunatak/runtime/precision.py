@@ -1,4 +1,4 @@
-"""The number formats in which a model runs. torch is imported late, so that --help is quick."""
+"""Mixed precision. torch is imported late, so that --help is quick."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,23 +12,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PrecisionConfig:
-    """Arithmetic."""
+    """Precision."""
 
     precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
         "auto",
-        "auto is bf16 with TF32 on GPUs that have them, fp16 when training on a V100 or T4, and "
-        "fp32 elsewhere.",
+        "Compute precision. auto is bf16 on Ampere or newer, fp16 for training on a V100 or T4, "
+        "and else fp32.",
         scope="run",
     )
 
     def format_on(self, device: "torch.device") -> str:
-        """The number format, with `auto` resolved."""
+        """The precision, with `auto` resolved."""
         if self.precision != "auto":
             return self.precision
         return "bf16" if _generation(device) >= 8 else "fp32"
 
     def for_training(self, device: "torch.device") -> "PrecisionConfig":
-        """Only training takes fp16 unasked, since it notices an overflow and decoding does not."""
+        """`auto` picks fp16 only for training, where loss scaling detects overflow."""
         is_fp16 = self.precision == "auto" and _generation(device) == 7
         return PrecisionConfig("fp16") if is_fp16 else self
 
@@ -60,7 +60,7 @@ def _generation(device: "torch.device") -> int:
 
 
 def without_autocast(device: "torch.device") -> AbstractContextManager[Any]:
-    """Within this, each operation keeps the format of its inputs."""
+    """Disable autocast, so that each operation keeps the dtype of its inputs."""
     import torch
 
     if not torch.amp.is_autocast_available(device.type):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def missing_build_tools() -> str:
-    """Say what Triton lacks on this machine and how to install it, or return an empty text."""
+    """What Triton lacks on this machine and how to install it, or ""."""
     named = os.environ.get("CC")
     if named and not shutil.which(named):
         return f"Triton needs a C compiler, and CC={named} is none. Correct or unset CC"

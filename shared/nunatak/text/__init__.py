@@ -1,1 +1,1 @@
-"""Text rules, tokenizers and error rates."""
+"""Text normalisation, tokenizers and error rates."""

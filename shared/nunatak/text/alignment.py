@@ -1,4 +1,4 @@
-"""Aligns two texts that may have optional words and alternatives, in linear memory."""
+"""Levenshtein alignment with NIST's optional words and alternatives, in linear memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class Costs(NamedTuple):
 EDIT_DISTANCE = Costs(substitution=1, gap=1, optional_gap=0, empty_branch=0)
 SCLITE = Costs(substitution=4000, gap=3000, optional_gap=2000, empty_branch=1)  # in thousandths
 
-# Each level of the backtrace keeps so many rows. Three levels cover 262,144 words.
+# Rows checkpointed at each level of the backtrace. Three levels cover 262,144 words.
 _ROWS_KEPT = 64
 
 
@@ -44,7 +44,7 @@ def word_of(item: str | OptionalWord) -> str:
 
 
 def count_readings(items: Sequence[Item]) -> int:
-    """In how many ways the alternatives can be chosen."""
+    """The number of ways to expand the alternatives."""
     choices = (item.branches for item in items if isinstance(item, Alternatives))
     return math.prod(sum(map(count_readings, branches)) for branches in choices)
 

@@ -1,10 +1,10 @@
-"""Finds what a transcriber noted and nobody said, such as [door slams] and (laughs)."""
+"""Finds non-speech annotations in transcripts, such as [door slams] and (laughs)."""
 
 import regex
 
-TAG = regex.compile(r"(\[\w+\]|<\w+>)")  # An annotation has this form after the text rule.
+TAG = regex.compile(r"(\[\w+\]|<\w+>)")  # an annotation after text normalisation
 
-_MOST_WORDS = 10  # More between brackets is an aside in a book, which its reader speaks.
+_MAX_WORDS = 10  # More between brackets is an aside in a book, which its reader speaks.
 _ENCLOSED = regex.compile(
     r"\[(?P<always>[^\[\]]{1,200})\]"
     r"|\{(?P<always>[^{}]{1,200})\}"
@@ -51,7 +51,7 @@ def _without_formatting(match: regex.Match[str]) -> str:
 
 def _as_tag(match: regex.Match[str]) -> str:
     words = regex.findall(r"\w+", match["always"] or match["angled"] or match["if_event"])
-    if not 0 < len(words) <= _MOST_WORDS or (match["if_event"] and not _is_event(words)):
+    if not 0 < len(words) <= _MAX_WORDS or (match["if_event"] and not _is_event(words)):
         return match[0]
     return ("<{}>" if match["angled"] else "[{}]").format("_".join(words))
 

@@ -1,4 +1,4 @@
-"""The text rule of a user's corpus: one step for training, scoring and language models."""
+"""Text normalisation for ASR, shared by training, scoring and language models."""
 
 import unicodedata
 from typing import Literal
@@ -30,12 +30,12 @@ _OUTER_APOSTROPHE = regex.compile(
     rf"|(?<=[aeiouAEIOU][gG])(?P<after_g>')(?!{_ALPHANUMERIC})|'(?!{_ALPHANUMERIC})",
     regex.V1,
 )
-_UZBEK_G_SIGN = "\x01"  # This stands for the apostrophe of a final g' until punctuation is gone.
+_UZBEK_G_SIGN = "\x01"  # placeholder for the apostrophe of a final g' while punctuation is removed
 # A dash before a number is its sign, unless it follows a word or a number, as in B-52 and 3-5.
 _MINUS = regex.compile(
     rf"""(?<=^'?|\s'|[\s\p{{Ps}}\p{{Pi}}"=,:;]|{UNSPACED})[-−－–](?=\p{{Sc}}?\.?\d)""", regex.V1
 )
-_SIGN = "\0"  # This stands for a minus sign while punctuation is removed. No text file holds it.
+_SIGN = "\0"  # placeholder for a minus sign; `read_lines` refuses NUL
 # The WB classes are those of Unicode's word rules (UAX #29). Those rules would also join words at
 # a point, a colon or an underscore, and at the dot that separates the items of a Korean list.
 _LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}--\p{Hangul}--\p{P}]"
@@ -62,7 +62,7 @@ _CAPITAL_OF_DOTLESS_I = regex.compile(r"\bI(?=ğ|[\p{Ll}--[ßµı]]\p{Ll}*[ığ]
 
 
 def normalize_text(text: str, case: Case, punctuation: Punctuation) -> str:
-    """Apply the rule. Text that has been through it does not change again."""
+    """Normalise case, punctuation and spaces. It is idempotent."""
     text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     if punctuation == "remove":
         pieces = TAG.split(with_tags(text.translate(_TYPOGRAPHY)))

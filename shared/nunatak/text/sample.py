@@ -1,4 +1,4 @@
-"""How much text stage 2 learns from: counting words quickly, and sampling a larger corpus."""
+"""Caps the text that stage 2 trains on: a fast word count, and subsampling of a larger corpus."""
 
 import logging
 import unicodedata
@@ -9,9 +9,9 @@ import numpy as np
 
 from nunatak.text.words import has_unspaced
 
-MAX_WORDS = 20_000_000  # An n-gram model of this many words is trained in under 3 GB of memory.
+MAX_WORDS = 20_000_000  # An n-gram LM of this size trains in under 3 GB of memory.
 
-_SPACE, _LETTER, _WHOLE_WORD, _SIGN = range(4)  # What a character is to the count of words.
+_SPACE, _LETTER, _WHOLE_WORD, _SIGN = range(4)  # character classes for counting words
 _BLOCK_CHARACTERS = 1_000_000
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Transcripts:
         share = MAX_WORDS / self._words
         sample: list[str] = []
         characters: set[str] = set()
-        allowance = 0.0  # How many more characters the sample may hold by now.
+        allowance = 0.0  # the sample's remaining budget, in characters
         for text in self:
             allowance += share * len(text)
             if allowance > 0 or not characters.issuperset(text):

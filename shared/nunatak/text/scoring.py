@@ -34,7 +34,7 @@ def scoring_units(text: str, metric: Metric) -> list[str]:
 
 _GAP = "\0"  # icefall uses `*`, which could be a word of the text.
 _RESAMPLES = 1000
-_MOST_KALDI_CELLS = 4_000_000  # Kaldi's alignment is the faster, but keeps 4 bytes for each cell.
+_MAX_KALDI_CELLS = 4_000_000  # kaldialign is faster, but takes 4 bytes per cell.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def align(
     costs: Costs = EDIT_DISTANCE,
 ) -> Scored:
     is_plain = costs == EDIT_DISTANCE and all(isinstance(w, str) for w in (*reference, *hypothesis))
-    if is_plain and len(reference) * len(hypothesis) <= _MOST_KALDI_CELLS:
+    if is_plain and len(reference) * len(hypothesis) <= _MAX_KALDI_CELLS:
         aligned = kaldialign.align(reference, hypothesis, _GAP)
         pairs = [(None if r == _GAP else r, None if h == _GAP else h) for r, h in aligned]
     else:
@@ -104,8 +104,8 @@ def confidence_interval(scored: Sequence[Scored]) -> tuple[float, float]:
 def bootstrap_interval(scored: Sequence[Scored], errors: np.ndarray) -> tuple[float, float]:
     """The 95 % interval of `errors`, a count for each utterance, per 100 reference words.
 
-    A speaker's errors are correlated, so whole speakers are drawn (Liu and Peng, "Statistical
-    Testing on ASR Performance via Blockwise Bootstrap", 2020). Of one speaker, utterances are.
+    A speaker's errors are correlated, so speakers are resampled (Liu and Peng, "Statistical
+    Testing on ASR Performance via Blockwise Bootstrap", 2020). With one speaker, utterances are.
     """
     from scipy.special import ndtri, stdtrit  # Commands import this module to print their help.
 

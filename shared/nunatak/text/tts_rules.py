@@ -1,4 +1,4 @@
-"""Text as it is spoken. A checkpoint names its rule, so synthesis repeats what training did."""
+"""Text normalisation for TTS. A checkpoint names its rule, so synthesis matches training."""
 
 import re
 import unicodedata

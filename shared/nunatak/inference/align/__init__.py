@@ -1,1 +1,1 @@
-"""Aligns a long recording with a text that may have gaps, and passages that were never spoken."""
+"""Forced alignment of a long recording with an imperfect transcript."""

@@ -1,4 +1,4 @@
-"""Aligns recordings with their texts, and refuses a text that belongs to other audio."""
+"""Force-aligns recordings with their transcripts, and refuses a mismatched pair."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,21 +12,21 @@ from nunatak.decoding.model import load_model
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError
 from nunatak.inference.align.alignment import Alignment
-from nunatak.inference.align.heard import Heard, Listener
+from nunatak.inference.align.emissions import Emissions, WindowedEncoder
+from nunatak.inference.align.inputs.text import WrittenWord, read_written
 from nunatak.inference.align.matching import Matching
 from nunatak.inference.align.spelling import Speller
-from nunatak.inference.align.text import WrittenWord, read_written
 from nunatak.inference.transcribe.config import AlignConfig, RecognizerConfig
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.runtime.checkpoints.file import load_checkpoint
 
-# A text belongs to a recording if at least this share of one of the two matches the other.
-_LEAST_MATCHING_SHARE = 0.1
-_LEAST_WRITABLE_SHARE = 0.5
+# A transcript fits a recording if at least this fraction of either one matches the other.
+_MIN_MATCHED = 0.1
+_MIN_ENCODABLE = 0.5
 
 
 class Aligner:
-    """A CTC model that aligns. `settings` has the groups of `ALIGNER_GROUPS`."""
+    """A CTC forced aligner. `settings` has the groups of `ALIGNER_GROUPS`."""
 
     def __init__(self, checkpoint: Path, settings: Settings) -> None:
         self.windows, self._config = settings[RecognizerConfig], settings[AlignConfig]
@@ -45,17 +45,17 @@ class Aligner:
     def align(self, audio: Path, text: Path) -> dict[int | None, Alignment]:
         """Align the text with each channel that holds speech of its own, or else under None."""
         words = read_written(text)
-        self._check_writable(words, text)
+        self._check_encodable(words, text)
         wanted = self.windows.wanted_channel
         with file_sound(str(audio)) as sound:
             found = {c: self._align_channel(sound, c, words) for c in sound.channels(wanted)}
         if not any(alignment.spoken().any() for alignment in found.values()):
             matching = next(iter(found.values())).matching
-            sample = matching.heard_text(range(len(matching.is_speech)))[:80]
+            sample = matching.greedy_text(range(len(matching.is_speech)))[:80]
             raise UserError(
                 f"{text} does not belong to {audio}: too few of its {len(words)} words were "
-                f"found there. The model hears {repr(sample) if sample else 'no speech'}. Check "
-                "the pair, and that the model knows the language."
+                f"found there. The greedy hypothesis is {repr(sample) if sample else 'empty'}. "
+                "Check the pair, and that the model knows the language."
             )
         is_named = wanted is not None or len(found) > 1
         return {c if is_named and c != "mix" else None: each for c, each in found.items()}
@@ -63,23 +63,23 @@ class Aligner:
     def _align_channel(
         self, sound: Sound, channel: Channel, words: Sequence[WrittenWord]
     ) -> Alignment:
-        listener = Listener(sound, channel, self.search, self.windows)
-        heard = Heard.from_log_probs(listener.log_probs(), self.speller.is_silent)
-        matching = Matching(heard, words, self.speller, self.model.frame_seconds)
-        alignment = Alignment(matching, listener.powers(), listener.duration, self._config)
+        encoder = WindowedEncoder(sound, channel, self.search, self.windows)
+        emissions = Emissions.from_log_probs(encoder.log_probs(), self.speller.is_silent)
+        matching = Matching(emissions, words, self.speller, self.model.frame_seconds)
+        alignment = Alignment(matching, encoder.powers(), encoder.duration, self._config)
         written = 1 - matching.is_unwritten.sum() / max(1, matching.is_speech.sum())
-        if max(alignment.spoken().mean(), written) < _LEAST_MATCHING_SHARE:
+        if max(alignment.spoken().mean(), written) < _MIN_MATCHED:
             for run in matching.runs():  # These have matched by chance.
                 matching.drop(run)
             alignment.segments.clear()
         return alignment
 
-    def _check_writable(self, words: Sequence[WrittenWord], text: Path) -> None:
+    def _check_encodable(self, words: Sequence[WrittenWord], text: Path) -> None:
         words = [word for word in words if not word.is_aside]
-        foreign = [word for word in words if not self.speller.tokens(word.text)]
-        if len(foreign) > (1 - _LEAST_WRITABLE_SHARE) * len(words):
+        oov = [word for word in words if not self.speller.tokens(word.text)]
+        if len(oov) > (1 - _MIN_ENCODABLE) * len(words):
             raise UserError(
-                f"{text}:{foreign[0].line}: the model cannot write {len(foreign)} of the "
-                f"{len(words)} words, such as {foreign[0].text[:40]!r}. Use a model for this "
+                f"{text}:{oov[0].line}: the tokenizer cannot encode {len(oov)} of the "
+                f"{len(words)} words, such as {oov[0].text[:40]!r}. Use a model for this "
                 "language and script, or spell out the numbers."
             )

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nunatak.audio.pauses import MARGIN, SHORT_PAUSE, cut_at_pauses
+from nunatak.inference.align.inputs.text import as_written
 from nunatak.inference.align.matching import Matching
-from nunatak.inference.align.text import as_written
 from nunatak.inference.transcribe.config import AlignConfig
 
-_QUIET_SECONDS = 0.1  # A cut goes into the middle of the quietest stretch of this length.
+_QUIET_SECONDS = 0.1  # A boundary goes in the middle of the quietest window of this length.
 
 
 class Segment(NamedTuple):
@@ -35,9 +35,9 @@ class LeftOut(NamedTuple):
 
 
 class Alignment:
-    """Cuts the matching passages into segments. Those with a low score count as not matching.
+    """Segments the matched passages. A segment with a low score counts as unmatched.
 
-    `powers` has the loudness of each frame, and `duration` is the recording's, in seconds.
+    `powers` is the signal power per frame, and `duration` is the recording's, in seconds.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Alignment:
         return round(min(float(frame) * self._frame_seconds, self.duration), 3)
 
     def score(self, words: range) -> float:
-        """The words' probability over that of the model's own text, for each token: 0 to 1."""
+        """Confidence in [0, 1]: the per-token likelihood ratio against the greedy path."""
         own = slice(words.start, words.stop)
         tokens = self.matching.sizes[own].sum()
         return math.exp(-self.matching.costs[own].sum() / tokens) if tokens else 0.0
@@ -89,7 +89,7 @@ class Alignment:
         )
 
     def _pause(self, start: int, end: int) -> range:
-        """The longest stretch of these frames in which nothing was heard."""
+        """The longest run of non-speech frames in this range."""
         if not self._is_busy[start:end].any():
             return range(start, end)
         busy = [start - 1, *(start + np.flatnonzero(self._is_busy[start:end])).tolist(), end]
@@ -109,7 +109,7 @@ class Alignment:
 
     def _segments(self, run: range, config: AlignConfig) -> Iterator[Segment]:
         pauses = self._pauses(run)
-        # A passage that begins or ends within a breath is shortened to its nearest pause.
+        # A passage that begins or ends in continuous speech is trimmed to its nearest pause.
         clean = [
             place
             for place, pause in enumerate(pauses)
@@ -133,7 +133,7 @@ class Alignment:
             yield Segment(words=words, start=start, end=end, score=self.score(words))
 
     def _cut(self, pause: range, *, is_start: bool) -> float:
-        """A quiet moment of the pause. Segments on both sides of a short one get the same."""
+        """A low-energy point in the pause. Segments on both sides of a short pause share it."""
         margin = int(MARGIN / self._frame_seconds)
         if len(pause) > 2 * margin:
             frames = pause[-margin : -margin // 2] if is_start else pause[margin // 2 : margin]
@@ -182,5 +182,5 @@ class Alignment:
                     line=None,
                     start=self.seconds(first),
                     end=self.seconds(end),
-                    passage=matching.heard_text(range(first, end)),
+                    passage=matching.greedy_text(range(first, end)),
                 )

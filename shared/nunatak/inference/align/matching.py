@@ -1,4 +1,4 @@
-"""Places each word of a long text in a recording, in time and memory that grow with its length."""
+"""Finds the frames of each word of a long transcript, in linear time and memory."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,35 +6,38 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nunatak.inference.align.anchors import find_anchors
-from nunatak.inference.align.heard import Heard
+from nunatak.inference.align.emissions import Emissions
+from nunatak.inference.align.inputs.text import Abbreviation, WrittenWord
 from nunatak.inference.align.spelling import Speller
-from nunatak.inference.align.text import Abbreviation, WrittenWord
 from nunatak.inference.align.unchecked import consecutive, place_abbreviations, place_wildcards
 from nunatak.inference.align.viterbi import best_path
-from nunatak.text.tokenizer import BLANK_ID
 from nunatak.text.words import count_unspaced_letters
 
-_STEP_FRAMES, _STEP_WORDS = 500, 50  # Anchors are used about this far apart.
-# One search takes at most so many frames and tokens, which need about 300 MB.
-_MOST_FRAMES, _MOST_TOKENS = 8000, 2500
-# A word may last so many seconds, and so many more for each of its signs.
-_WORD_SECONDS, _SIGN_SECONDS = 1.5, 0.5
-# Fewer signs than this match by chance where other text meets other speech. A letter of an unspaced
-# script counts as three.
-_TELLING_SIGNS = 15
+_STEP_FRAMES, _STEP_WORDS = 500, 50  # approximate spacing of the anchors in use
+# Size limit of one Viterbi search, which then needs about 300 MB.
+_MAX_FRAMES, _MAX_TOKENS = 8000, 2500
+# Maximum duration of a word: a base, plus an allowance per character.
+_WORD_SECONDS, _CHARACTER_SECONDS = 1.5, 0.5
+# Between unmatched text and unmatched audio, a shorter match may be chance. A character of an
+# unspaced script counts as three.
+_MIN_MATCH_CHARACTERS = 15
 
 
 class Matching:
-    """The frames of each written word.
+    """The frame span of each transcript word.
 
-    `words` are the `written` ones less the asides that nobody read, and `numbers` are their places
-    among those. `sizes`, `starts`, `ends` and `costs` have an entry for each of `words`.
+    `words` are the `written` ones less the unspoken asides, and `numbers` are their indices in
+    `written`. `sizes` (in tokens), `starts`, `ends` and `costs` have one entry for each of `words`.
     """
 
     def __init__(
-        self, heard: Heard, words: Sequence[WrittenWord], speller: Speller, frame_seconds: float
+        self,
+        emissions: Emissions,
+        words: Sequence[WrittenWord],
+        speller: Speller,
+        frame_seconds: float,
     ) -> None:
-        self._heard, self._speller, self.frame_seconds = heard, speller, frame_seconds
+        self._emissions, self._speller, self.frame_seconds = emissions, speller, frame_seconds
         self.written, self.words = words, list(words)
         self._tokens = [speller.tokens(word.text) for word in words]
         self.at_sentence = np.array([True, *(word.ends_sentence for word in words)])
@@ -45,22 +48,22 @@ class Matching:
         self._tokens_before = np.cumsum([0, *self.sizes.clip(1)])
         self.starts, self.ends = np.full(len(words), -1), np.full(len(words), -1)  # -1 is unspoken.
         self.costs = np.zeros(len(words))
-        self.is_speech = heard.best != BLANK_ID  # This marks the frames in which a token was heard.
-        self.is_unwritten = self.is_speech.copy()  # This marks those that no word explains.
+        self.is_speech = emissions.is_speech
+        self.is_unwritten = self.is_speech.copy()  # speech frames that belong to no word
 
-        onsets = np.flatnonzero(heard.onsets(range(len(heard))))
+        onsets = np.flatnonzero(emissions.onsets(range(len(emissions))))
         anchors = find_anchors(
             words=list(map(self.letters, range(len(words)))),
-            tokens=[speller.letters[token] for token in heard.best[onsets].tolist()],
+            tokens=[speller.letters[token] for token in emissions.best[onsets].tolist()],
         )
         points = [(word, int(onsets[token])) for word, token in anchors]
-        corners = _spaced([(0, 0), *points, (len(words), len(heard))])
+        corners = _spaced([(0, 0), *points, (len(words), len(emissions))])
         for (word, frame), (next_word, next_frame) in itertools.pairwise(corners):
-            self._match_stretch(range(word, next_word), range(frame, next_frame))
+            self._match_span(range(word, next_word), range(frame, next_frame))
         place_wildcards(self)
         place_abbreviations(self)
         self._remove_unspoken_asides()
-        limits = _WORD_SECONDS + _SIGN_SECONDS * np.array([len(w.text) for w in self.words])
+        limits = _WORD_SECONDS + _CHARACTER_SECONDS * np.array([len(w.text) for w in self.words])
         for word in np.flatnonzero((self.ends - self.starts) * frame_seconds > limits).tolist():
             self.drop(range(word, word + 1))
         self._drop_chance_matches(self.words)
@@ -71,15 +74,15 @@ class Matching:
     def letters(self, word: int) -> str:
         return "".join(self._speller.letters[token] for token in self._tokens[word])
 
-    def heard_text(self, frames: range) -> str:
-        """The model's own text for these frames."""
-        return self._speller.text(self._heard.tokens[frames.start : frames.stop, 0])
+    def greedy_text(self, frames: range) -> str:
+        """The greedy hypothesis for these frames."""
+        return self._speller.text(self._emissions.tokens[frames.start : frames.stop, 0])
 
-    def heard_words(self, frames: np.ndarray) -> list[str]:
-        return self.heard_text(range(frames[0], frames[-1] + 1)).casefold().split()
+    def greedy_words(self, frames: np.ndarray) -> list[str]:
+        return self.greedy_text(range(frames[0], frames[-1] + 1)).casefold().split()
 
-    def give(self, word: int, frames: np.ndarray) -> None:
-        """Let a word have the speech from the first of these frames to the last, unchecked."""
+    def assign(self, word: int, frames: np.ndarray) -> None:
+        """Give a word the span of these frames, without an acoustic score."""
         self.starts[word], self.ends[word] = frames[0], frames[-1] + 1
         self.is_unwritten[frames[0] : frames[-1] + 1] = False
         self.sizes[word] = self.costs[word] = 0
@@ -89,7 +92,7 @@ class Matching:
         self.at_sentence[word + 1] = ends
 
     def drop(self, words: range) -> None:
-        """Take these words for unspoken, and the speech that they were given for unwritten."""
+        """Mark these words as unspoken, and their speech as untranscribed."""
         self._clear(words, range(self.starts[words[0]], self.ends[words[-1]]))
 
     def _clear(self, words: range, frames: range) -> None:
@@ -97,15 +100,16 @@ class Matching:
         self.starts[words.start : words.stop] = self.ends[words.start : words.stop] = -1
 
     def runs(self) -> list[range]:
-        """The longest stretches of spoken words between which nothing is left out."""
+        """The maximal runs of aligned words, with no skipped word or speech inside."""
         spoken = np.flatnonzero(self.starts >= 0)
         unwritten = np.flatnonzero(self.is_unwritten).searchsorted(self.starts[spoken])
         return consecutive(spoken, np.diff(unwritten) > 0)
 
-    def _match_stretch(self, words: range, frames: range) -> None:
-        """A stretch that is too large for one search has no anchors, and so is mostly foreign.
+    def _match_span(self, words: range, frames: range) -> None:
+        """Align the span between two anchors.
 
-        Only its two ends can match. They are followed inwards for as long as they do.
+        A span too large for one search has no anchors inside, so it is mostly mismatched. Only its
+        two ends can match, and they are extended inwards for as long as they do.
         """
         for from_start in (True, False):
             while words and frames:
@@ -129,13 +133,13 @@ class Matching:
 
     def _within_limits(self, words: range, frames: range, from_start: bool) -> tuple[range, range]:
         before = self._tokens_before
-        if (before[words.stop] - before[words.start]) * len(frames) <= _MOST_TOKENS * _MOST_FRAMES:
+        if (before[words.stop] - before[words.start]) * len(frames) <= _MAX_TOKENS * _MAX_FRAMES:
             return words, frames
         if from_start:
-            count = before.searchsorted(before[words.start] + _MOST_TOKENS, "right") - 1
-            return words[: count - words.start], frames[:_MOST_FRAMES]
-        first = before.searchsorted(before[words.stop] - _MOST_TOKENS)
-        return words[max(0, first - words.start) :], frames[-_MOST_FRAMES:]
+            count = before.searchsorted(before[words.start] + _MAX_TOKENS, "right") - 1
+            return words[: count - words.start], frames[:_MAX_FRAMES]
+        first = before.searchsorted(before[words.stop] - _MAX_TOKENS)
+        return words[max(0, first - words.start) :], frames[-_MAX_FRAMES:]
 
     def _match(self, words: range, frames: range) -> list[int]:
         """Align these words with these frames, and return those that were spoken."""
@@ -143,7 +147,7 @@ class Matching:
         if not words:
             return []
         at_edge = self._at_edge[words.start : words.stop + 1]
-        path = best_path(self._heard, frames, self._tokens[own], at_edge)
+        path = best_path(self._emissions, frames, self._tokens[own], at_edge)
         shift = frames.start * (path.starts >= 0)
         self.starts[own], self.ends[own] = path.starts + shift, path.ends + shift
         self.costs[own] = path.costs
@@ -167,15 +171,15 @@ class Matching:
         self.at_sentence = np.array([True, *(word.ends_sentence for word in kept)])
 
     def _drop_chance_matches(self, words: Sequence[WrittenWord]) -> None:
-        """Drop a short run amid other text and other speech, and a run's short end there."""
+        """Drop short matches, and short ends of matches, beside unmatched text and audio."""
 
         def is_short(passage: range) -> bool:
-            text = "".join(words[word].text for word in passage[:_TELLING_SIGNS])
-            return len(text) + 2 * count_unspaced_letters(text) < _TELLING_SIGNS
+            text = "".join(words[word].text for word in passage[:_MIN_MATCH_CHARACTERS])
+            return len(text) + 2 * count_unspaced_letters(text) < _MIN_MATCH_CHARACTERS
 
         runs, unwritten = self.runs(), np.flatnonzero(self.is_unwritten)
         firsts, lasts = [run[0] for run in runs], [run[-1] for run in runs]
-        # These two have an entry for the gap before each run, and one for the gap after the last.
+        # Both have one entry per gap: before each run, and after the last.
         has_text = np.subtract([*firsts, len(words)], [-1, *lasts]) > 1
         has_speech = np.diff([0, *unwritten.searchsorted(self.starts[firsts]), len(unwritten)]) > 0
         for place, run in enumerate(runs):
@@ -193,7 +197,7 @@ class Matching:
 
 
 def _spaced(points: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Thin out the pairs of a word and a frame. Both sides of a wide gap are kept."""
+    """Subsample the (word, frame) anchors. Both sides of a wide gap are kept."""
     last = points[0]
     yield last
     for point, (next_word, next_frame) in itertools.pairwise(points[1:]):

@@ -1,4 +1,4 @@
-"""Spells the user's words in a model's tokens."""
+"""Tokenises transcript words for alignment."""
 
 import unicodedata
 
@@ -6,7 +6,7 @@ import numpy as np
 import regex
 
 from nunatak.text.asr_rules import Case, normalize_text
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 
 _SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}⁇]")
 _BRACKET = regex.compile(r"[\p{Ps}\p{Pe}]|^<|>\p{P}*$")
@@ -21,7 +21,7 @@ class Speller:
         spellings = [tokenizer.letters([token]) for token in range(tokenizer.vocab_size)]
         self.letters = ["".join(_SPOKEN.findall(text)).casefold() for text in spellings]
         self.is_silent = np.array([not letters for letters in self.letters])
-        written = "".join(spellings[len(SPECIAL_SYMBOLS) :]).replace("ß", "")
+        written = "".join(spellings[token] for token in tokenizer.text_ids).replace("ß", "")
         self._case: Case = (
             "upper" if written.isupper() else "lower" if written.islower() else "keep"
         )
@@ -32,15 +32,14 @@ class Speller:
         return self._tokenizer.decode(path[np.diff(path, prepend=-1) != 0].tolist())
 
     def tokens(self, word: str) -> tuple[int, ...]:
-        """The word's tokens, or none if the model cannot write it, as with most numbers."""
+        """The word's tokens, or none if it has an OOV character, as most numbers do."""
         if word not in self._known:
             text = normalize_text(word, self._case, "remove")
             bare = normalize_text(_BRACKET.sub(" ", word), self._case, "remove")  # It is no tag.
             plain = _ACCENT.sub("", unicodedata.normalize("NFKD", bare)).replace("'", "")
             plain = normalize_text(plain, self._case, "remove")
             spellings = map(self._tokenizer.encode, (text, bare, plain, plain.lower()))
-            found = next(
-                (tokens for tokens in spellings if tokens and UNKNOWN_ID not in tokens), []
-            )
+            unk_id = self._tokenizer.unk_id
+            found = next((tokens for tokens in spellings if tokens and unk_id not in tokens), [])
             self._known[word] = tuple(token for token in found if not self.is_silent[token])
         return self._known[word]

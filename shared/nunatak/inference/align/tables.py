@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
     audio: Path
     text: Path | None
-    files: Mapping[str, str]  # This has the content of each, by its name.
+    files: Mapping[str, str]  # file name -> content
     segments: Sequence[Row]
     left_out: Sequence[Row]
 

@@ -1,8 +1,8 @@
-"""CTC forced alignment that may pass over written words, and over speech that no word explains.
+"""CTC forced alignment that can skip unspoken words and untranscribed speech.
 
-Beside CTC's usual states, each boundary between words has a *gap* state. It takes any frame, and it
-can move on to any later boundary. All costs are in nats below the model's own best path, so the
-same ones serve a strong model and a weak one.
+Beside the usual CTC states, each word boundary has a *gap* state, which absorbs any frame and can
+jump to any later boundary. Costs are in nats below the greedy path, so the same penalties suit a
+strong model and a weak one.
 """
 
 from collections.abc import Sequence
@@ -10,47 +10,50 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nunatak.inference.align.heard import Heard
-from nunatak.text.tokenizer import BLANK_ID
+from nunatak.inference.align.emissions import Emissions
 
-_MOST_FRAME_COST = 8.0  # A model that is sure and wrong cannot cost more than this in a frame.
+_MAX_FRAME_COST = 8.0  # per-frame cap, against a confidently wrong model
 # A passage is matched if its tokens cost less than the sum of these two, on average.
-_UNWRITTEN_COST = 1.5  # This is for each token that is heard in a gap.
-_UNSPOKEN_COST = 1.0  # This is for each written token that a gap passes over.
-# A gap costs this much at each of its ends. Passages are mostly added or dropped as sentences.
+_UNWRITTEN_COST = 1.5  # per greedy token inside a gap
+_UNSPOKEN_COST = 1.0  # per transcript token that a gap skips
+# Penalty for entering or leaving a gap. Insertions and omissions are mostly whole sentences.
 _EDGE_COST_AT_SENTENCE, _EDGE_COST_WITHIN = 1.0, 12.0
-_WILDCARD_COST = 1.4  # A word that has no tokens takes any speech, a little cheaper than a gap.
-_BLANK, _WILDCARD, _UNUSED = -1, -2, -3  # These are the last columns of the table of costs.
+_WILDCARD_COST = 1.4  # per greedy token that an OOV word absorbs; a little cheaper than a gap
+_BLANK, _WILDCARD, _UNUSED = -1, -2, -3  # the last columns of the cost table
 
 
 class Path(NamedTuple):
-    """The best alignment of some words with some frames, which are counted from the first."""
+    """The Viterbi alignment of some words. Frames count from the start of the searched range."""
 
-    starts: np.ndarray  # This is each word's first frame, or -1 if it was passed over.
-    ends: np.ndarray  # This is one past its last frame.
-    costs: np.ndarray  # This is the cost of its frames, and of the blanks beside it.
-    in_gap: np.ndarray  # This marks the frames that no word explains.
+    starts: np.ndarray  # each word's first frame, or -1 if it was skipped
+    ends: np.ndarray  # one past its last frame
+    costs: np.ndarray  # the cost of its frames and of the adjacent blanks
+    in_gap: np.ndarray  # mask of the frames that belong to no word
 
 
-def _cost_table(heard: Heard, frames: range, vocabulary: np.ndarray) -> np.ndarray:
+def _cost_table(emissions: Emissions, frames: range, vocabulary: np.ndarray) -> np.ndarray:
     """(frames, columns), with a column for each token of the sorted `vocabulary`, and 3 more."""
     rows = slice(frames.start, frames.stop)
-    tokens, costs = heard.tokens[rows], heard.costs[rows].astype(np.float32)
+    tokens, costs = emissions.tokens[rows], emissions.costs[rows].astype(np.float32)
     table = np.repeat(costs[:, -1:] + 1, len(vocabulary) + 3, axis=1)  # The rest are less likely.
     columns = np.where(np.isin(tokens, vocabulary), vocabulary.searchsorted(tokens), _UNUSED)
     np.put_along_axis(table, columns, costs, axis=1)
-    table[:, _BLANK] = heard.blank_costs[rows]
-    table[:, _WILDCARD] = _WILDCARD_COST * heard.onsets(frames)
-    # This breaks a tie, so that the last frames of a neighbour's token stay with that neighbour.
-    table[:, _WILDCARD] += 0.01 * (heard.best[rows] != BLANK_ID)
-    return table.clip(max=_MOST_FRAME_COST)
+    table[:, _BLANK] = emissions.blank_costs[rows]
+    table[:, _WILDCARD] = _WILDCARD_COST * emissions.onsets(frames)
+    # Tie-break, so that the trailing frames of a neighbour's token stay with that neighbour.
+    table[:, _WILDCARD] += 0.01 * emissions.is_speech[rows]
+    return table.clip(max=_MAX_FRAME_COST)
 
 
 class _Lattice:
-    """The least cost of each state and each gap, before each frame and after the last."""
+    """The Viterbi cost of each state and gap, before each frame and after the last."""
 
     def __init__(
-        self, heard: Heard, frames: range, words: Sequence[Sequence[int]], at_sentence: np.ndarray
+        self,
+        emissions: Emissions,
+        frames: range,
+        words: Sequence[Sequence[int]],
+        at_sentence: np.ndarray,
     ) -> None:
         flat = np.array([token for word in words for token in word or [_WILDCARD]], int)
         vocabulary = np.unique(flat[flat >= 0])
@@ -58,16 +61,16 @@ class _Lattice:
         self.columns = np.full(2 * len(flat) + 1, _BLANK)
         self.columns[1::2] = np.where(flat >= 0, vocabulary.searchsorted(flat), flat)
         self.boundaries = 2 * np.cumsum([0, *(len(word) or 1 for word in words)])
-        self.table = _cost_table(heard, frames, vocabulary)
+        self.table = _cost_table(emissions, frames, vocabulary)
         self.jump_costs = np.full(len(self.columns), np.inf, np.float32)
         self.jump_costs[2:][self.columns[2:] != self.columns[:-2]] = 0
-        self.gap_costs = (_UNWRITTEN_COST * heard.onsets(frames)).astype(np.float32)
-        # A gap's cost is kept less that of passing over all earlier words. Moving on is then free,
-        # and a running minimum does it for all boundaries at once.
-        passed = _UNSPOKEN_COST * np.cumsum([0, *map(len, words)])
+        self.gap_costs = (_UNWRITTEN_COST * emissions.onsets(frames)).astype(np.float32)
+        # Gap costs are stored minus the cumulative skip cost. Skipping is then free, and a running
+        # minimum applies it to all boundaries at once.
+        skipped = _UNSPOKEN_COST * np.cumsum([0, *map(len, words)])
         edges = np.where(at_sentence, _EDGE_COST_AT_SENTENCE, _EDGE_COST_WITHIN)
-        self.entering = (edges - passed).astype(np.float32)
-        self.leaving = (edges + passed).astype(np.float32)
+        self.entering = (edges - skipped).astype(np.float32)
+        self.leaving = (edges + skipped).astype(np.float32)
         # Two columns of padding stand before the first state.
         self.states = np.full((len(frames) + 1, len(self.columns) + 2), np.inf, np.float32)
         self.gaps = np.empty((len(frames) + 1, len(self.boundaries)), np.float32)
@@ -119,13 +122,13 @@ class _Lattice:
 
 
 def best_path(
-    heard: Heard, frames: range, words: Sequence[Sequence[int]], at_sentence: np.ndarray
+    emissions: Emissions, frames: range, words: Sequence[Sequence[int]], at_sentence: np.ndarray
 ) -> Path:
     """Align the words, given as tokens. Time and memory grow as frames times tokens.
 
     `at_sentence` has an entry for each boundary, from before the first word to after the last.
     """
-    lattice = _Lattice(heard, frames, words, at_sentence)
+    lattice = _Lattice(emissions, frames, words, at_sentence)
     states = lattice.best_states()
     used = np.flatnonzero(states >= 0)
     own = states[used]  # These never fall, so each word's frames can be looked up.

@@ -8,7 +8,7 @@ Here the forward pass keeps two small float32 tensors for the backward pass:
     normalizers  (rows, frames). The log-sum-exp of each frame's logits.
     occupancy    (rows, frames, 1 + width). The probability, over all alignments of the transcript,
                  that the frame emits the blank (column 0) or token u (column 1 + u). A token that
-                 occurs several times has its whole sum at its first place, and zero at the others.
+                 occurs several times has its whole sum at its first position, and 0 elsewhere.
 
 Both are zero on padded frames. The gradient of a row's loss with respect to a frame's logits is
 their softmax, minus the occupancy at the blank and at the transcript's tokens.
@@ -25,7 +25,7 @@ LOG_ZERO = -1e30
 
 
 def ctc_losses(logits: Tensor, tokens: Tensor, lengths: Tensor, token_lengths: Tensor) -> Tensor:
-    """Minus the log-probability of each row's transcript, as float32 of shape (rows,).
+    """The negative log-likelihood of each row's transcript, as float32 of shape (rows,).
 
     logits: (rows, frames, vocabulary), unnormalised, in float32 or a half precision. Blank is 0.
     tokens: (rows, width), padded with zeros.
@@ -33,7 +33,7 @@ def ctc_losses(logits: Tensor, tokens: Tensor, lengths: Tensor, token_lengths: T
 
     A transcript that does not fit in its frames costs infinity and has a zero gradient. So does
     one that holds the blank or a token outside the vocabulary, since raising an error would take
-    a read on the host. NaN in a real frame makes the loss NaN. Padded frames may hold anything.
+    a host sync. NaN in a real frame makes the loss NaN. Padded frames may hold anything.
     """
     rows = logits.shape[:1]
     if (logits.dim(), tokens.dim()) != (3, 2) or not (

@@ -5,7 +5,7 @@ Only the first and the last of the four kernels touch a tensor as large as the l
 uses atomics, so the same input always gives the same bits. All tensors are contiguous, and a
 kernel's lower-case arguments are pointers to them, apart from the sizes `frames` and `width`.
 
-Those two sizes change from batch to batch, so Triton is told not to compile for their values.
+Those two sizes change from batch to batch, so Triton does not specialise on their values.
 The vocabulary is a constant, which lets the compiler use the widest loads that its size allows.
 Lengths are clamped and tokens are checked, so no input makes a kernel leave its tensors.
 """
@@ -19,8 +19,8 @@ from nunatak.models.kernels import ctc
 
 LOG_ZERO = tl.constexpr(ctc.LOG_ZERO)
 INFINITY = tl.constexpr(float("inf"))
-# A program that passes over the logits takes TILE_FRAMES frames. It takes their vocabulary in
-# pieces of at most TILE_COLUMNS, and the transcript in pieces of TILE_TOKENS.
+# A program that reads the logits takes TILE_FRAMES frames. It takes their vocabulary in blocks of
+# at most TILE_COLUMNS, and the transcript in blocks of TILE_TOKENS.
 TILE_FRAMES = tl.constexpr(8)
 TILE_COLUMNS = 512
 TILE_TOKENS = tl.constexpr(64)

@@ -1,7 +1,7 @@
-"""The sum over all paths through a transducer's lattice, with no read on the host.
+"""The forward-backward algorithm on the RNN-T lattice, with no host sync.
 
-Node (t, u) means that u tokens are out, and that frame t is being heard. A blank leads from there
-to (t + 1, u), and the next token to (t, u + 1). A path ends with a blank on the last frame.
+Node (t, u) is frame t with u tokens emitted. A blank leads from there to (t + 1, u), and the next
+token to (t, u + 1). A path ends with a blank on the last frame.
 
 Only the recursion, `sum_paths`, has a Triton version. It knows no lengths, because the arcs are
 edited beforehand so that every row's paths run on through its padding at no cost.
@@ -17,7 +17,7 @@ from nunatak.models.kernels.ctc import LOG_ZERO
 
 
 class Lattice(NamedTuple):
-    """A row's loss, and how likely its paths are to take each arc. Only the loss has a gradient."""
+    """Each row's RNN-T loss, and the posterior of each arc. Only the loss has a gradient."""
 
     losses: Tensor  # (rows,). It is infinite if a row has no path.
     blank_occupancy: Tensor  # (rows, frames, width)
@@ -44,7 +44,7 @@ def solve_lattice(
 def solve_modified_lattice(
     blanks: Tensor, tokens: Tensor, lengths: Tensor, token_lengths: Tensor, *, use_kernel: bool
 ) -> Lattice:
-    """This is `solve_lattice` for paths on which a token uses up its frame, as a blank does.
+    """`solve_lattice` for modified RNN-T, in which a token consumes its frame as a blank does.
 
     Counted by blanks in place of frames, such paths are those of a regular lattice.
     """
@@ -122,7 +122,7 @@ def plain_sum_paths(by_blank: Tensor, by_token: Tensor) -> Tensor:
 
 @torch.library.custom_op("nunatak::sum_paths", mutates_args=(), device_types="cpu")
 def sum_paths(by_blank: Tensor, by_token: Tensor) -> Tensor:
-    """This is `plain_sum_paths`, in one GPU kernel in place of three for each diagonal."""
+    """`plain_sum_paths` as one GPU kernel, in place of three per diagonal."""
     return plain_sum_paths(by_blank, by_token)
 
 

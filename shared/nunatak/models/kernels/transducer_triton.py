@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The transducer's recursion in Triton. `transducer.plain_sum_paths` defines it."""
+"""The RNN-T recursion in Triton. `transducer.plain_sum_paths` is its reference."""
 
 import torch
 import triton

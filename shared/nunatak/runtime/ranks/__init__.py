@@ -1,1 +1,1 @@
-"""Starting the ranks of a run, talking between them, and noticing when one fails."""
+"""Launching ranks, communication between them, and failure detection."""

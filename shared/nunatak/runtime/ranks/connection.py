@@ -16,7 +16,7 @@ TEST_ROUNDS = 5
 
 
 def describe_connection(group: Group) -> Iterator[tuple[str, str]]:
-    """Check and time a sum over all ranks, and yield the report's rows. Every rank must call it."""
+    """Check and time an all-reduce, and yield the report's rows. Every rank must call it."""
     size = group.world_size
     yield "ranks", f"world size {size}, started by {group.launcher}, on {distributed.get_backend()}"
     places = group.gather(f"{socket.gethostname()}, {group.device}, torch {torch.__version__}")

@@ -1,4 +1,4 @@
-"""What one rank knows of the others, and how it talks to them."""
+"""The process group as one rank sees it, with collectives on host objects."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,14 @@ from nunatak.runtime.ranks.watchdog import Watchdog
 
 Value = TypeVar("Value")
 _CHUNK_BYTES = 1 << 26  # Each piece of a large broadcast gets the whole timeout.
-_MEETING_SECONDS = 0.3
+_POLL_SECONDS = 0.3
 
 
 class Group:
-    """All the ranks of a run, as one of them sees them.
+    """The ranks of a run.
 
-    Its messages travel in host memory, over a gloo group beside the one that sums the gradients,
-    so they never make a GPU wait. A message fails after `timeout` seconds.
+    These collectives use a gloo group of their own, beside the one that reduces gradients, so they
+    never stall a GPU. Each fails after `timeout` seconds.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Group:
         self.world_size = placement.world_size
         self.launcher = placement.launcher
         self.device = device
-        self.stop_requested = False  # A signal sets this, on the rank that gets it.
+        self.stop_requested = False  # set by a stop signal, on the rank that receives it
         self._watchdog = watchdog
         self._watched = threading.RLock()  # The watchdog times one activity at once.
         self._host_group: Any = None
@@ -50,12 +50,12 @@ class Group:
 
     @property
     def is_leader(self) -> bool:
-        """The leader is rank 0, which alone writes the files that all ranks share."""
+        """True on rank 0, which alone writes the shared files."""
         return self.rank == 0
 
     @contextmanager
     def watch(self, activity: str, *, meets_peers: bool = False) -> Iterator[None]:
-        """Put this around work that must end within --dist-timeout."""
+        """Wrap work that must finish within --dist-timeout."""
         watchdog = self._watchdog
         with (
             self._watched,
@@ -65,10 +65,10 @@ class Group:
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        """Put this around work with no collective in it, which may take any time on any rank.
+        """Wrap work without collectives, which may take any time on any rank.
 
-        A thread keeps meeting the other ranks until all have finished, so the watchdog stays
-        quiet while a rank is slow, and still notices one that dies.
+        A thread keeps all-reducing a flag until every rank has finished, so the watchdog tolerates
+        a slow rank and still notices a dead one.
         """
         if self.world_size == 1:
             yield
@@ -76,20 +76,20 @@ class Group:
         finished = threading.Event()
         outcome: Future[None] = Future()
 
-        def keep_meeting() -> None:
+        def poll_ranks() -> None:
             try:
-                while self.sum([not finished.wait(_MEETING_SECONDS)])[0]:
+                while self.sum([not finished.wait(_POLL_SECONDS)])[0]:
                     pass
                 outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=keep_meeting, daemon=True).start()
-        yield  # After an error the thread goes on, until the watchdog has told every rank.
+        threading.Thread(target=poll_ranks, daemon=True).start()
+        yield  # After an error the thread runs on, until the watchdog has stopped every rank.
         finished.set()
         outcome.result()
 
-    def _meeting(self) -> AbstractContextManager[None]:
+    def _collective(self) -> AbstractContextManager[None]:
         return self.watch("waiting for the other ranks", meets_peers=True)
 
     def sum(self, values: Sequence[float]) -> list[float]:
@@ -97,7 +97,7 @@ class Group:
         if self.world_size == 1:
             return list(values)
         total = torch.tensor(values, dtype=torch.float64)
-        with self._meeting():
+        with self._collective():
             distributed.all_reduce(total, group=self._host_group)
         return total.tolist()
 
@@ -108,31 +108,31 @@ class Group:
         """Return the values of all ranks, in the order of the ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            with self._meeting():
+            with self._collective():
                 distributed.all_gather_object(values, value, group=self._host_group)
         return values
 
     def broadcast(self, value: Value) -> Value:
-        """Return the leader's value."""
+        """Return rank 0's value."""
         box = [value]
         if self.world_size > 1:
-            with self._meeting():
+            with self._collective():
                 distributed.broadcast_object_list(box, src=0, group=self._host_group)
         return box[0]
 
     def broadcast_bytes(self, data: bytes) -> bytes:
-        """Return the leader's bytes, which may be gigabytes."""
+        """Return rank 0's bytes, which may be gigabytes."""
         starts = range(0, self.broadcast(len(data)), _CHUNK_BYTES)
         return b"".join(self.broadcast(data[start : start + _CHUNK_BYTES]) for start in starts)
 
     def fail_together(self, message: str) -> NoReturn:
-        """End with an error that all ranks found. The leader reports it, so none is blamed."""
+        """Raise an error that all ranks found. Rank 0 reports it, so no single rank is blamed."""
         if not self.is_leader:
-            self.barrier()  # This never returns, because the leader's verdict ends this rank.
+            self.barrier()  # never returns: rank 0's error ends this rank through the watchdog
         raise UserError(message)
 
     def check_agreement(self, facts: dict[str, Any]) -> None:
-        """Refuse to go on unless all ranks hold the same facts, and say who differs."""
+        """Raise unless all ranks have the same values, and name the rank that differs."""
         everyone = self.gather(facts)
         for name in everyone[0]:
             values = [rank_facts.get(name) for rank_facts in everyone]

@@ -25,7 +25,7 @@ from nunatak.runtime.ranks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
-Work = Callable[[Group], int]  # It returns the exit status.
+Work = Callable[[Group], int]  # returns the exit status
 BACKEND_EXTRA_SECONDS = 25  # The watchdog, which can name a rank, must fire before the back end.
 SURVIVOR_GRACE_SECONDS = 8
 
@@ -96,7 +96,7 @@ def _spawn(work: Work, config: LaunchConfig, stops_cleanly: bool) -> int:
         store = dist.open_store(placement, config.dist_timeout)
     except UserError:
         store = dist.open_store(replace(placement, port=0), config.dist_timeout)
-        logger.warning("Port %d is in use, so the ranks meet at port %d.", port, store.port)
+        logger.warning("Port %d is in use, so the rendezvous is on port %d.", port, store.port)
     placement = replace(placement, port=store.port, launcher_has_store=True)
     resource_tracker.ensure_running()  # Starting it later would unblock the signals held below.
     with process.stop_signals_held():

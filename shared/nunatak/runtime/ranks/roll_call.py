@@ -1,7 +1,7 @@
-"""Waits until all ranks, or all nodes, have joined, and names those that never do.
+"""Rendezvous of all ranks, or all nodes, that names those that never join.
 
-torch's own wait says only how many came. A restarted run may also meet the store of its last
-attempt, so each attempt works under a fresh prefix, which number 0 hands out.
+torch's own rendezvous reports only how many joined. A restarted run may also find the store of its
+last attempt, so each attempt uses a fresh key prefix, which rank 0 hands out.
 """
 
 import os
@@ -13,18 +13,17 @@ from collections.abc import Sequence
 import torch.distributed as distributed
 
 from nunatak.dist import Placement, open_store
-from nunatak.errors import UserError
+from nunatak.errors import UserError, first_few
 from nunatak.runtime.ranks.process import exit_now
 
 POLL_SECONDS = 0.05
-GRACE_SECONDS = 5  # The others wait this much longer, so that number 0 gives its verdict first.
-LINGER_SECONDS = 1.2  # The store stays up this long, so that the others can read a verdict.
+GRACE_SECONDS = 5  # Other ranks wait this much longer, so that rank 0 reports first.
+LINGER_SECONDS = 1.2  # The store stays up this long, so that other ranks can read the error.
 
 
 def name_all(noun: str, numbers: Sequence[int]) -> str:
     """Return a phrase such as `rank 3`, or `rank 1, rank 2 and 9 more`."""
-    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
-    return ", ".join(f"{noun} {number}" for number in numbers[:8]) + more
+    return first_few([f"{noun} {number}" for number in numbers], 8)
 
 
 def roll_call(placement: Placement, timeout: float, noun: str = "rank") -> distributed.Store:
@@ -78,7 +77,7 @@ def _never_joined(noun: str, absent: Sequence[int], timeout: float) -> str:
 def _call(
     store: distributed.Store, size: int, deadline: float, noun: str, timeout: float
 ) -> distributed.Store:
-    """Play number 0's part: give each newcomer this attempt's prefix, and post the outcome."""
+    """Rank 0's side: give each newcomer this attempt's prefix, and post the outcome."""
     prefix = os.urandom(8).hex()
     attempt = distributed.PrefixStore(prefix, store)
     attempt.set("size", str(size))
@@ -99,7 +98,7 @@ def _call(
 def _answer(
     store: distributed.Store, placement: Placement, deadline: float, noun: str, timeout: float
 ) -> distributed.Store | None:
-    """Play any other number's part. Return None if number 0 never hands out the prefix."""
+    """The other ranks' side. Return None if rank 0 never hands out the prefix."""
     token = os.urandom(8).hex()
     store.set(f"hello/{placement.rank}", token)
     prefix = _wait_for(store, f"welcome/{token}", deadline)

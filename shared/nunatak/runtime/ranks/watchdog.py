@@ -1,9 +1,9 @@
-"""Ends a run that can no longer go on, on every rank, and says which rank is the cause.
+"""Aborts a stuck or broken run on every rank, and names the rank at fault.
 
-Each rank writes a heartbeat to the store. One that has waited too long, or whose collective
-failed, reads the others' beats and posts a verdict, which all then report. This works alike on
-gloo and NCCL, since it needs no collective. One thread talks to the store and another judges,
-because a call to a frozen store never returns.
+Each rank writes a heartbeat to the store. A rank that times out, or whose collective fails, reads
+the others' heartbeats and posts a verdict, which all then report. It needs no collective, so it
+works on both gloo and NCCL. Store I/O has a thread of its own, since a call to a frozen store never
+returns.
 """
 
 import itertools
@@ -35,7 +35,7 @@ class Beat(NamedTuple):
     """One heartbeat of a rank."""
 
     number: int
-    meetings: int  # The rank has entered so many collectives.
+    collectives: int  # number of collectives that the rank has entered
     activity: str
 
 
@@ -46,27 +46,30 @@ class Watchdog:
         self._store = store
         self._placement = placement
         self._timeout = timeout
-        self._meetings = 0
+        self._collectives = 0
         self._activity = "working"
         self._waiting_since: float | None = None
         self._error: BaseException | None = None
         self._proposal: str | None = None
         self._verdict: str | None = None
-        self._speaks_for_node = True
+        self._prints_for_node = True
         self._wants_beats = False
         self._beats: list[Beat] = []
         self._last_contact = time.monotonic()
         self._store_is_gone = False
         self._closed = threading.Event()
-        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._talk, self._judge)]
+        self._threads = [
+            threading.Thread(target=f, daemon=True)
+            for f in (self._heartbeat_loop, self._monitor_loop)
+        ]
         for thread in self._threads:
             thread.start()
 
     @contextmanager
     def watch(self, activity: str, *, meets_peers: bool) -> Iterator[None]:
-        """Put this around work that must end within the timeout."""
+        """Wrap work that must finish within the timeout."""
         if meets_peers:
-            self._meetings += 1
+            self._collectives += 1
         self._activity, self._waiting_since = activity, time.monotonic()
         try:
             yield
@@ -84,19 +87,19 @@ class Watchdog:
         for thread in self._threads:
             thread.join(SILENCE_SECONDS)
 
-    def _talk(self) -> None:
+    def _heartbeat_loop(self) -> None:
         """Write this rank's beats to the store, and exchange verdicts through it."""
         store, rank = self._store, self._placement.rank
         keys = [f"beat/{r}" for r in range(self._placement.world_size)]
         try:
             for number in itertools.count():
-                beat = Beat(number=number, meetings=self._meetings, activity=self._activity)
+                beat = Beat(number=number, collectives=self._collectives, activity=self._activity)
                 store.set(keys[rank], json.dumps(beat))
                 if self._proposal:
                     store.compare_set("verdict", "", self._proposal)
                 if self._verdict is None and store.check(["verdict"]):
                     node = rank - self._placement.local_rank
-                    self._speaks_for_node = store.add(f"speakers/{node}", 1) == 1
+                    self._prints_for_node = store.add(f"speakers/{node}", 1) == 1
                     self._verdict = store.get("verdict").decode()
                 if self._wants_beats:
                     self._beats = [self._read_beat(key) for key in keys]
@@ -108,10 +111,10 @@ class Watchdog:
 
     def _read_beat(self, key: str) -> Beat:
         if not self._store.check([key]):
-            return Beat(number=-1, meetings=0, activity="starting")
+            return Beat(number=-1, collectives=0, activity="starting")
         return Beat(*json.loads(self._store.get(key)))
 
-    def _judge(self) -> None:
+    def _monitor_loop(self) -> None:
         """End the process on any rank's verdict, and propose one if this rank is in trouble."""
         awake = time.monotonic()
         patience_from = awake
@@ -153,8 +156,8 @@ class Watchdog:
         if self._error:
             logger.error("%s", "".join(traceback.format_exception(self._error)).rstrip())
             return f"rank {rank} failed: {describe(self._error)}. Its log has the traceback."
-        fewest = min(beat.meetings for beat in second)
-        behind = [r for r, beat in enumerate(second) if beat.meetings == fewest]
+        fewest = min(beat.collectives for beat in second)
+        behind = [r for r, beat in enumerate(second) if beat.collectives == fewest]
         return (
             f"{name_all('rank', behind)} made no progress for {self._timeout:g} s while "
             f"{second[behind[0]].activity}. Check its disk and network, or raise --dist-timeout. "
@@ -178,4 +181,4 @@ class Watchdog:
         logger.error("%s", verdict, extra=FILE_ONLY)
         if self._placement.world_size > 1:
             time.sleep(LINGER_SECONDS)
-        exit_now(verdict if self._speaks_for_node else None)
+        exit_now(verdict if self._prints_for_node else None)

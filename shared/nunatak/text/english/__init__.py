@@ -1,1 +1,1 @@
-"""English text as it is read aloud."""
+"""English text normalisation for TTS."""

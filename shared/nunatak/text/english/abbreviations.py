@@ -36,7 +36,7 @@ _ABBREVIATION = re.compile(
     rf"\b({'|'.join(_ALWAYS | _BEFORE_A_NAME | _BEFORE_OR_AFTER_A_NAME)})\.|\b(mrs?|dr|(?-i:St))\b",
     re.IGNORECASE,
 )
-# These are no names, even with a capital.
+# Never names, even when capitalised.
 _FUNCTION_WORD = re.compile(
     "an?|the|and|but|or|so|if|then|when|while|where|what|there|here|that|this|these|those|i|you|"
     "s?he|it|we|they|my|y?our|his|her|its|their|is|was|are|were|has|had|in|on|at|to|of|by|for|"

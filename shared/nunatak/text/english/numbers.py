@@ -50,7 +50,7 @@ _AMOUNT = rf"({_WHOLE})(?:\.([0-9]+))?"
 _SCALE = rf"(?:(?: ?({'|'.join(n for n in _SCALES if len(n) > 1)})|([kmbt]))(?![a-z]))?"
 _UNIT = "|".join(sorted(_UNITS.keys() - {"in."}, key=lambda unit: (-len(unit), unit)))
 _START, _END = r"(?<![0-9])(?<![0-9][-.,/:])", r"(?![0-9]|[-.,/:][0-9])"  # of a group of numbers
-_MOST_DIGITS = 15  # A longer number is read digit by digit.
+_MAX_DIGITS = 15  # A longer number is read digit by digit.
 # 1234 is a count before a plural, unless a word such as `in` makes it a year.
 _COUNTED = re.compile(
     r" ?%| (?:people|men|women|children|feet|percent|(?!(?:wa|ha|hi|thi|it|doe)s\b)[a-z]{2,}s)\b"
@@ -74,7 +74,7 @@ def _digits(digits: str) -> str:
 
 def _whole(number: str) -> str:
     digits = number.replace(",", "")
-    if len(digits) > _MOST_DIGITS or digits.startswith("0"):
+    if len(digits) > _MAX_DIGITS or digits.startswith("0"):
         return _digits(digits)
     return _inflect().number_to_words(digits, andword="").replace(",", "")
 

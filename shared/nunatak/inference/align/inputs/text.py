@@ -1,4 +1,4 @@
-"""Divides the text of a recording into words and sentences, and marks what nobody may have read."""
+"""Splits a transcript into words and sentences, and marks asides that may not be spoken."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -9,11 +9,11 @@ import regex
 
 from nunatak.errors import UserError
 from nunatak.files import read_lines
-from nunatak.inference.align.forms import Line, spoken_lines
+from nunatak.inference.align.inputs.formats import Line, spoken_lines
 from nunatak.text.words import UNSPACED
 
 MAX_CHARACTERS = 3_000_000
-_MOST_WORDS_IN_A_SENTENCE = 100  # A text with fewer full stops than that has none to speak of.
+_MAX_WORDS_IN_A_SENTENCE = 100  # With longer sentences on average, a text counts as unpunctuated.
 
 _SPOKEN = r"[\p{L}\p{N}\p{Sc}\p{Sm}%&#@§°]"
 # A word is one unspaced letter, or a run of other signs that ends at a space or after a dash.
@@ -53,7 +53,7 @@ _ASIDE = regex.compile("|".join(_ASIDES))
 
 
 class Abbreviation(IntEnum):
-    """What a word's shape says of whether it is one."""
+    """How likely a word is an abbreviation, judging by its spelling."""
 
     NO = 0
     SHORT = 1  # As "etc." and "km" are, and "it." too.
@@ -68,7 +68,7 @@ class WrittenWord(NamedTuple):
     line: int
     follows_space: bool
     ends_sentence: bool
-    is_aside: bool  # It may never be read, as a speaker's name, a time stamp or a verse number.
+    is_aside: bool  # may be unspoken: a speaker label, a time stamp or a verse number
     abbreviation: Abbreviation = Abbreviation.NO
 
 
@@ -99,7 +99,7 @@ def read_written(path: Path) -> list[WrittenWord]:
     words = list(map(_with_abbreviation, words, following))
     # Where sentences end in a full stop, a line may end anywhere, so only a paragraph or a cue
     # counts as well. In a text without full stops, each line is taken for a sentence.
-    has_stops = sum(word.ends_sentence for word in words) * _MOST_WORDS_IN_A_SENTENCE > len(words)
+    has_stops = sum(word.ends_sentence for word in words) * _MAX_WORDS_IN_A_SENTENCE > len(words)
     last = -1
     for (passage, own), after in zip(passages, [*passages[1:], None], strict=True):
         last += len(own)
@@ -110,7 +110,7 @@ def read_written(path: Path) -> list[WrittenWord]:
 
 
 def _with_abbreviation(word: WrittenWord, following: str) -> WrittenWord:
-    """No list can hold all abbreviations, so they are known by their shape, or by their sound."""
+    """Classify by spelling, since no list is complete. The alignment settles doubtful cases."""
     if not (match := _SHORT_WORD.fullmatch(word.text)):
         return word
     letters, is_dotted = match["letters"], bool(match["dot"])

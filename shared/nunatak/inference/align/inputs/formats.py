@@ -1,4 +1,4 @@
-"""Recognises the form of a recording's text by its content, and takes the spoken text out of it."""
+"""Detects the format of a transcript or subtitle file, and extracts the spoken text."""
 
 import html
 import itertools
@@ -10,9 +10,9 @@ from typing import NamedTuple
 import regex
 
 from nunatak.errors import UserError
-from nunatak.inference.align.textgrid import textgrid_intervals
+from nunatak.inference.align.inputs.textgrid import textgrid_intervals
 
-Lines = Sequence[tuple[int, str]]  # These are the lines that are not blank, with their numbers.
+Lines = Sequence[tuple[int, str]]  # the non-blank lines, with their numbers
 
 _CLOCK = r"\d+:\d+(?::\d+)?(?:[,.:]\d+)?"
 _EXACT_CLOCK = r"\d+:\d+(?:[,.:]\d+){1,2}"  # A time of day, such as 10:30, is not one.
@@ -29,7 +29,7 @@ _LABEL = regex.compile(rf"\s*\[?({_TIME})(?:\s+|\s*-->\s*)({_TIME})\]?(?:\s+(.*)
 _NO_LABEL = regex.compile(r"start\tend\ttext$|\\\t")  # A header, and Audacity's frequency range.
 _SILENCE = regex.compile(r"sil|sp|spn|pau|h#|<\w*>|[_#]", regex.IGNORECASE)
 
-# These are the readings of HTML and WebVTT, and those of Aozora Bunko with its notes.
+# Ruby (furigana) in HTML, WebVTT and Aozora Bunko, and Aozora's notes.
 _RUBY_READING = regex.compile(
     r"<(r[tp])\b[^<>]*>.*?(?:</\1>|(?=</ruby>|<r[btp]\b)|$)"
     r"|(?<=\p{Han})《[\p{Hiragana}\p{Katakana}ー]+》|｜(?=[^《]{1,20}《)|［＃[^］]*］",
@@ -40,9 +40,9 @@ _MARKUP = regex.compile(
     regex.IGNORECASE,
 )
 _LINE_BREAK = regex.compile(r"<br ?/?>|\\[Nnh]")
-_OVERLAP_SECONDS = 0.1  # A cue that rolls begins at most so long after the one before has ended.
+_OVERLAP_SECONDS = 0.1  # largest gap between two cues of a rolling caption
 
-# A text that begins so is not prose.
+# Unsupported formats, recognised by the start of the file.
 _FOREIGN_STARTS = {
     "XML or HTML": r"<[?!]\w|<(?:html|body|tt|sami|tei|trans|annotation_document)\b",
     "JSON": r"(?:\[\s*)?\{\s*[\"'][^\"']*[\"']\s*:|\[\s*(?:\[|\"[^\"]*\"\s*,)",
@@ -53,7 +53,7 @@ _FOREIGN_STARTS = {
     "an HTK master label file": r"#!MLF!#",
     "Scenarist captions": r"Scenarist_SCC",
 }
-# Nor is one in which a fifth of the lines look so.
+# Unsupported formats, recognised by a fifth of their lines.
 _NUMBER, _ID = (
     r"\d+(?:\.\d+)?",
     r"(?:\w+(?:[-_]\w+)*_\p{L}*\d\w*|\w*\d\w*(?:[-_]\w+)*-\d{4,}|[A-Za-z]{3,}\d\w*)",
@@ -72,8 +72,8 @@ _FOREIGN_LINES = {
     "a list of utterances with their ids": rf"\"?{_ID}\"?[\s,;]|.*\({_ID}\)$|\( \w+ \"",
     "settings or source code": r"[\s-]*[\w.\"]+ ?= ?\S|[\s-]*\"?[a-z_]+\"?: (?:[\d\"[{]|\S*$)",
 }
-_FOREIGN_SHARE = 1 / 5
-_FORMS = "prose, SRT, WebVTT, SBV, ASS, LRC, a TextGrid, or labels of 'start end text'"
+_FOREIGN_FRACTION = 1 / 5
+_SUPPORTED = "prose, SRT, WebVTT, SBV, ASS, LRC, a TextGrid, or labels of 'start end text'"
 
 
 class Line(NamedTuple):
@@ -82,7 +82,7 @@ class Line(NamedTuple):
     number: int
     text: str
     ends_passage: bool  # A paragraph or a cue ends here.
-    may_end_sentence: bool = True  # This is false where a line is just one word of many.
+    may_end_sentence: bool = True  # false if each line holds a single word
 
 
 class _Cue(NamedTuple):
@@ -92,7 +92,7 @@ class _Cue(NamedTuple):
 
 
 def spoken_lines(path: Path, lines: Lines) -> list[Line]:
-    """The text without its times, notes and markup. A form that is not known is refused."""
+    """The text without its times, notes and markup. An unknown format is refused."""
     texts = [text for _, text in lines]
     first = texts[0].strip() if texts else ""
     if regex.match(r'File type ?= ?"ooTextFile|"Praat chronological', first):
@@ -111,18 +111,18 @@ def spoken_lines(path: Path, lines: Lines) -> list[Line]:
         cues = [_Cue(_seconds(m[1]), _seconds(m[2]), [(n, m[3] or "")]) for n, m in labels]
         if all(cue.start <= cue.end for cue in cues) and (len(cues) > 1 or "\t" in first):
             return _labels(cues)
-    _refuse_other_forms(path, lines)
+    _refuse_unsupported(path, lines)
     return [
         Line(number, _plain(text), ends_passage=next_number != number + 1)
         for (number, text), (next_number, _) in itertools.pairwise([*lines, (0, "")])
     ]
 
 
-def _refuse_other_forms(path: Path, lines: Lines) -> None:
+def _refuse_unsupported(path: Path, lines: Lines) -> None:
     def refuse(number: int, form: str) -> None:
         raise UserError(
-            f"{path}:{number}: this looks like {form}, which align does not read. Give {_FORMS}. "
-            "Export the file as one of those, or save its text alone."
+            f"{path}:{number}: this looks like {form}, which align does not read. Give "
+            f"{_SUPPORTED}. Export the file as one of those, or save its text alone."
         )
 
     head = " ".join(text for _, text in lines[:3]).lstrip()
@@ -134,7 +134,7 @@ def _refuse_other_forms(path: Path, lines: Lines) -> None:
         matches = regex.compile(pattern).match
         found = [number for number, text in lines if matches(text)]
         # One odd line among others is a part of the prose.
-        if len(found) >= max(_FOREIGN_SHARE * len(lines), min(2, len(lines)), 1):
+        if len(found) >= max(_FOREIGN_FRACTION * len(lines), min(2, len(lines)), 1):
             refuse(found[0], form)
 
 
@@ -234,7 +234,7 @@ def _unrolled(cues: Sequence[_Cue]) -> Iterator[list[tuple[int, str]]]:
 
     counts = [0, *itertools.starmap(repeated, itertools.pairwise(cues))]
     rests = [_after(count, cue.lines) for count, cue in zip(counts, cues, strict=False)]
-    # People repeat themselves too, but not in a third of all cues, and not only to go on.
+    # Speakers repeat themselves too, but not in a third of all cues.
     goes_on = any(count and rest for count, rest in zip(counts, rests, strict=False))
     is_rolling = goes_on and 3 * sum(map(bool, counts)) >= len(cues)
     return iter(rests if is_rolling else [cue.lines for cue in cues])

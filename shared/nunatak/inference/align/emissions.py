@@ -1,5 +1,6 @@
-"""What a CTC model heard in a long recording, in a size that does not grow with its vocabulary."""
+"""CTC emissions of a long recording, pruned to a size that is independent of the vocabulary."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,46 +19,50 @@ from nunatak.errors import UserError
 from nunatak.inference.transcribe.config import RecognizerConfig
 from nunatak.inference.transcribe.long_audio import Stitcher, windowing_for
 from nunatak.logs import progress_bar
-from nunatak.text.tokenizer import BLANK_ID
 
 MAX_HOURS = 24
-_TOKENS_KEPT = 16
+_TOP_K = 16
+_SILENT = -1  # stands for the blank, and for tokens without letters
 
 
 @dataclass(frozen=True)
-class Heard:
-    """Each frame's likeliest tokens. A cost says how many nats a token lies below the best."""
+class Emissions:
+    """Each frame's top-k tokens. A cost is a log-probability deficit to the best token, in nats."""
 
-    tokens: np.ndarray  # This and `costs` are (frames, 16), with the likeliest token first.
+    tokens: np.ndarray  # (frames, k) like `costs`, best first
     costs: np.ndarray
-    blank_costs: np.ndarray  # This is (frames,), for the likeliest of the tokens without a sound.
-    best: np.ndarray  # This is (frames,), and has the blank for every token without a sound.
+    blank_costs: np.ndarray  # (frames,): cost of the best silent token
+    best: np.ndarray  # (frames,): the greedy path, with silent tokens merged into one
 
     @classmethod
-    def from_log_probs(cls, stretches: Iterable[Tensor], is_silent: np.ndarray) -> Self:
-        """Join stretches of (frames, vocabulary). `is_silent` marks the tokens without a sound."""
+    def from_log_probs(cls, chunks: Iterable[Tensor], is_silent: np.ndarray) -> Self:
+        """Join chunks of (frames, vocabulary). `is_silent` marks the tokens without letters."""
         parts, silent = [], torch.from_numpy(is_silent)
-        for log_probs in stretches:
+        for log_probs in chunks:
             log_probs = log_probs.float().nan_to_num(FLOOR, 0, FLOOR)
-            scores, tokens = log_probs.topk(min(_TOKENS_KEPT, log_probs.size(1)))
+            scores, tokens = log_probs.topk(min(_TOP_K, log_probs.size(1)))
             blanks = log_probs[:, silent.to(log_probs.device)].amax(dim=1)
             own = tokens.int(), (scores[:, :1] - scores).half(), (scores[:, 0] - blanks).half()
             parts.append([tensor.cpu().numpy() for tensor in own])
         kept, costs, blank_costs = map(np.concatenate, zip(*parts, strict=True))
-        best = np.where(is_silent[kept[:, 0]], BLANK_ID, kept[:, 0])
+        best = np.where(is_silent[kept[:, 0]], _SILENT, kept[:, 0])
         return cls(tokens=kept, costs=costs, blank_costs=blank_costs, best=best)
 
     def __len__(self) -> int:
         return len(self.best)
 
+    @functools.cached_property
+    def is_speech(self) -> np.ndarray:
+        return self.best != _SILENT
+
     def onsets(self, frames: range) -> np.ndarray:
-        """Mark those of these frames in which the best path begins a token."""
+        """Mask of the frames in which the greedy path starts a token."""
         best = self.best[frames.start : frames.stop]
-        return (best != BLANK_ID) & (np.diff(best, prepend=BLANK_ID) != 0)
+        return (best != _SILENT) & (np.diff(best, prepend=_SILENT) != 0)
 
 
-class Listener:
-    """Runs a model over one channel, and notes the recording's length and loudness on the way."""
+class WindowedEncoder:
+    """Runs a model over one channel in windows, and also measures duration and frame power."""
 
     def __init__(
         self, sound: Sound, channel: Channel, search: Search, config: RecognizerConfig
@@ -65,14 +70,14 @@ class Listener:
         self._sound, self._channel, self._search, self._config = sound, channel, search, config
         self._windowing = windowing_for(search.model, config)
         self._powers: list[np.ndarray] = []
-        self.duration = 0.0  # This is in seconds.
+        self.duration = 0.0  # seconds
 
     def powers(self) -> np.ndarray:
-        """The mean square of the samples in each of the model's frames, once all are heard."""
+        """The signal power in each output frame, once `log_probs` is exhausted."""
         return np.concatenate(self._powers)
 
     def log_probs(self) -> Iterator[Tensor]:
-        """Yield the recording's frames, as stretches of (frames, vocabulary)."""
+        """Yield the recording's frames, as chunks of (frames, vocabulary)."""
         model, config, stitcher = self._search.model, self._config, Stitcher(self._search)
         windows = self._sound.windows(self._windowing, self._channel)
         size = config.batch_size or max(1, int(config.max_duration / self._windowing.seconds))
@@ -81,8 +86,8 @@ class Listener:
                 outputs = model.encode(model.batch([window.samples for window in batch]))
                 for row, window in enumerate(batch):
                     self._measure(window)
-                    for _, stretch in stitcher.add(window, outputs.slice(row)):
-                        yield stretch["log_probs"][0]
+                    for _, chunk in stitcher.add(window, outputs.slice(row)):
+                        yield chunk["log_probs"][0]
                 bar.update(round(self.duration) - bar.n)
 
     def _measure(self, window: Window) -> None:

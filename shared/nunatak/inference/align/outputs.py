@@ -6,8 +6,8 @@ import numpy as np
 import regex
 
 from nunatak.inference.align.alignment import Alignment
+from nunatak.inference.align.inputs.text import as_written
 from nunatak.inference.align.tables import Row, id_prefix
-from nunatak.inference.align.text import as_written
 from nunatak.inference.transcribe.subtitles import Cue, as_srt, as_vtt, make_cues, side_by_side
 from nunatak.inference.transcribe.transcript import Transcript, Word
 
@@ -63,7 +63,7 @@ def recording_files(channels: Channels, name: str) -> dict[str, str]:
 
 
 def segment_rows(channels: Channels, name: str) -> Iterator[Row]:
-    """`unchecked` counts the words that are not written as they sound."""
+    """`unchecked` counts the numbers and abbreviations, which the model could not score."""
     for channel, alignment in channels.items():
         prefix = id_prefix(name) + f"#{channel}" * (len(channels) > 1)
         for segment in alignment.segments:
@@ -80,7 +80,7 @@ def segment_rows(channels: Channels, name: str) -> Iterator[Row]:
 
 
 def left_out_rows(channels: Channels) -> Iterator[Row]:
-    """Text that no channel speaks is listed once."""
+    """Text that is spoken on no channel is listed once."""
     is_spoken = np.any([each.spoken() for each in channels.values()], axis=0)
     for place, (channel, alignment) in enumerate(channels.items()):
         for passage in alignment.left_out(is_spoken | (place > 0)):

@@ -16,11 +16,11 @@ _TRANSCRIPT_TIERS = (r"utt|sentence|transcri|phrase|\btext|\bort", r"word")
 _OTHER_TIERS = (
     r"phon|\bmau\b|\bkan\b|\bipa\b|syll|\btones?\b|transl|gloss|\bnotes?\b|comment|\bpos\b"
 )
-_MOST_OVERLAP = 0.3  # Speakers talk at once for less than this share of their time.
+_MAX_OVERLAP = 0.3  # fraction of overlapped speech above which tiers are layers, not speakers
 
 
 class Interval(NamedTuple):
-    """A stretch of a tier. Times are in seconds."""
+    """An interval of a tier. Times are in seconds."""
 
     start: float
     end: float
@@ -51,12 +51,12 @@ def textgrid_intervals(path: Path, lines: Sequence[tuple[int, str]]) -> list[Int
 
 
 def _are_turns(intervals: Sequence[Interval]) -> bool:
-    """Tell whether sorted intervals mostly follow each other, and are not layers of one speech."""
+    """Whether sorted intervals are mostly successive turns, not layers of the same speech."""
     ends = itertools.accumulate((each.end for each in intervals), max)
     shared = sum(
         max(0, min(end, i.end) - i.start) for end, i in zip(ends, intervals[1:], strict=False)
     )
-    return shared <= _MOST_OVERLAP * sum(each.end - each.start for each in intervals)
+    return shared <= _MAX_OVERLAP * sum(each.end - each.start for each in intervals)
 
 
 def _values(lines: Sequence[tuple[int, str]]) -> Iterator[tuple[int, str]]:

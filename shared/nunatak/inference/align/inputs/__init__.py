@@ -1,0 +1,1 @@
+"""Finds the transcript of each recording, and reads it as words and sentences."""
