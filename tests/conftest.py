@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(session, config, items):
     slow = [i for i in items if i.get_closest_marker("slow") and not session.isinitpath(i.path)]
     config.hook.pytest_deselected(items=slow)
     items[:] = [item for item in items if item not in slow]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all of torch again, for 0.2 s.
 
 
 def unavailable(reason):
@@ -72,7 +77,7 @@ def real_inputs(real_data):
 
 @pytest.fixture(scope="session")
 def causal_checkpoint(build_once, real_data):
-    """icefall's causal Zipformer for digits, with a transducer and a CTC output, imported."""
+    """icefall's causal Zipformer for digits, with RNN-T and CTC heads, imported."""
     theirs = real_data / "zipformer"
     source = [theirs / "exp-causal/epoch-1.pt", "--lang-dir", theirs / "data/lang_bpe_40"]
     command = [*NUNATAK, "import-icefall", *source, "--output"]

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Measure decode.py's code on a prepared work folder's dev set, on the device at hand.
+"""Benchmark decoding on the dev set of a prepared work folder.
 
 batches: checks that every method gives the same text at batch size 1 and in batches, in fp32.
 speed: times greedy and beam search from stored features to text, after a warm-up.
-lm: compares an n-gram with greedy search. Half of the speakers tune, and the others are scored.
+lm: compares n-gram fusion with greedy search, tuning on half of the speakers and scoring the rest.
 """
 
 import sys
@@ -50,30 +50,26 @@ class Options:
     """Benchmark."""
 
     checks: tuple[Literal["batches", "speed", "lm"], ...] = option(
-        ("batches", "speed", "lm"), "Run these checks."
+        ("batches", "speed", "lm"), "Checks to run."
     )
-    work_dir: Path = option(Path(), "Use this work folder, which has been through stage 2.")
-    checkpoint: Path | None = option(
-        None, "Use this model. The default is exp/best-valid-error.pt."
-    )
+    work_dir: Path = option(Path(), "Work folder, prepared through stage 2.")
+    checkpoint: Path | None = option(None, "Checkpoint (default: exp/best-valid-error.pt).")
     untrained: str | None = option(None, "Time greedy search on random weights of this config.")
-    transducer: bool = option(False, "Give those weights a transducer too, and time its search.")
-    lm: Path | None = option(None, "Use this ARPA file. The default is stage 2's.")
+    transducer: bool = option(False, "With --untrained, also time RNN-T greedy search.")
+    lm: Path | None = option(None, "ARPA file (default: the one from stage 2).")
     lm_methods: tuple[Literal["ctc-beam-search", "1best"], ...] = option(
-        ("ctc-beam-search",), "Score these methods in the lm check."
+        ("ctc-beam-search",), "Decoding methods for the lm check."
     )
-    beam_size: int | None = option(
-        None, "Keep so many hypotheses in the beam. The default is 8.", at_least=1
-    )
-    tune_duration: float = option(900.0, "Tune on at most so many seconds of dev.", at_least=1)
-    k2_python: Path | None = option(None, "Run k2 under this Python.")
-    utterances: int = option(100, "Decode so many utterances at batch size 1.", at_least=1)
+    beam_size: int | None = option(None, "Beam size (default: 8).", at_least=1)
+    tune_duration: float = option(900.0, "Maximum seconds of dev audio for tuning.", at_least=1)
+    k2_python: Path | None = option(None, "Python interpreter that has k2.")
+    utterances: int = option(100, "Number of utterances to decode at batch size 1.", at_least=1)
     hours: float | None = option(
         None,
-        "Time so many hours of audio. The default is 20 on a GPU, and else dev once.",
+        "Hours of audio to time (default: 20 on a GPU, one pass over dev on a CPU).",
         at_least=0,
     )
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Compute on this device.")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Device to decode on.")
 
 
 class Benchmark:
@@ -152,7 +148,7 @@ class Benchmark:
             runs.append(("greedy_search", None, cuts))
         if not self.options.untrained:  # Random weights give the beam search nothing to prune.
             runs.append(("ctc-beam-search", None, cuts))
-        print("Times real time, from stored features to text")
+        print("RTFx, from stored features to text")
         speeds = []
         for method, size, timed in runs:
             sets = replace(self.open(method), batch_size=size)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure what a large corpus costs before and beside training. Linux only.
+"""Benchmark start-up time, loader memory and padding on a large corpus. Linux only.
 
 start: measures train.py's time to its first step and its peak memory, on generated cuts.
 workers: measures two loader workers' private memory over many batches of the largest such corpus.
@@ -43,14 +43,14 @@ class Options:
     """Benchmark."""
 
     checks: tuple[Literal["start", "workers", "padding"], ...] = option(
-        ("start", "workers"), "Run these checks."
+        ("start", "workers"), "Checks to run."
     )
     cuts: tuple[int, ...] = option(
-        (100_000, 1_000_000), "Generate a corpus of each of these numbers of cuts.", at_least=100
+        (100_000, 1_000_000), "Sizes of the generated corpora, in cuts.", at_least=100
     )
-    batches: int = option(2000, "Load so many batches in the workers check.", at_least=4)
+    batches: int = option(2000, "Number of batches for the workers check.", at_least=4)
     work_dir: Path | None = option(
-        None, "Count the padding in this work folder, which has been through stage 1."
+        None, "Work folder for the padding check, prepared through stage 1."
     )
 
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Measure training speed, loading included, against icefall's model of the same kind.
+"""Benchmark training throughput, data loading included, against the matching icefall model.
 
 That is its AISHELL conformer_ctc, or with a config such as `medium` its Zipformer with CTC.
 All contenders get the same batches from one loader, the same width and depth, and a process of
-their own. icefall's batches lose their fillers, and are padded only to their longest cut.
+their own. icefall's batches have no filler rows, and are padded only to their longest cut.
 Other flags are train.py's, such as --max-duration or --on-the-fly-feats.
 """
 
@@ -77,7 +77,7 @@ Name = Literal[
 class Options:
     """Benchmark."""
 
-    icefall_dir: Path | None = option(None, "A checkout of icefall. Without it, ours runs alone.")
+    icefall_dir: Path | None = option(None, "icefall checkout. Without one, only nunatak is timed.")
     contenders: tuple[Name, ...] = option(
         (),
         "What to time. ours has the default flags, plain has no fast path, and transducer has a "
@@ -87,15 +87,15 @@ class Options:
     work_dir: Path | None = option(
         None, "A prepared work folder. Without it, cuts with AISHELL's lengths are generated."
     )
-    config: str = option("large", "A config's name, or a YAML file.")
+    config: str = option("large", "Config name or YAML file.")
     steps: int | None = option(
-        None, "Time so many steps. The default is 200 on a GPU, and 4 on a CPU.", at_least=1
+        None, "Number of timed steps (default: 200 on a GPU, 4 on a CPU).", at_least=1
     )
     untimed_steps: int | None = option(
-        None, "Take so many steps first. The default is 20 on a GPU, and 1 on a CPU.", at_least=1
+        None, "Number of warm-up steps (default: 20 on a GPU, 1 on a CPU).", at_least=1
     )
-    generated_cuts: int = option(120_000, "Generate so many cuts.", at_least=10)
-    results: Path | None = option(None, "Also write the figures here, as JSON lines.")
+    generated_cuts: int = option(120_000, "Number of cuts to generate.", at_least=10)
+    results: Path | None = option(None, "JSONL file for the results.")
 
 
 class Contender(Protocol):
@@ -103,7 +103,7 @@ class Contender(Protocol):
     number_format: str
 
     def step(self, step: StepBatches) -> Tensor:
-        """Train, and return figures that are finite if all went well."""
+        """Train, and return the losses and gradient norm, for a check that they are finite."""
 
     def forward(self, batch: Batch) -> object: ...
 
@@ -147,7 +147,7 @@ def _clock(device: torch.device) -> float:
 
 
 def _peak_flops(device: torch.device) -> float:
-    """The best that a large matrix product reaches: in bf16 on a GPU that has it, else in fp32."""
+    """Peak FLOP/s of a large matmul: in bf16 on a GPU that supports it, else in fp32."""
     size = 8192 if device.type == "cuda" else 1536
     kind = torch.bfloat16 if PrecisionConfig().format_on(device) == "bf16" else torch.float32
     matrix, times = torch.randn(size, size, device=device, dtype=kind), []

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Kill two-rank CPU runs at random moments, and check that each resumes to the same bits.
+"""Kill two-rank CPU runs at random moments, and check that each resumes bit for bit.
 
 A trial starts a small model with dropout, augmentation and loader workers, sends SIGKILL to one
 rank or both, runs the same command again, and compares the last checkpoint with an unbroken run's.
@@ -41,16 +41,14 @@ FLAGS = """--config tiny --device cpu --attention-dim 16 --feedforward-dim 32 --
 class Options:
     """Chaos."""
 
-    recipe: str = option("librispeech", "Train this recipe, given by its name or its folder.")
-    work_dir: Path | None = option(
-        None, "Use this prepared work folder. The default is the recipe's folder."
-    )
-    kills: int = option(100, "Run so many trials, with one kill each.", at_least=1)
+    recipe: str = option("librispeech", "Recipe name or folder.")
+    work_dir: Path | None = option(None, "Prepared work folder (default: the recipe's folder).")
+    kills: int = option(100, "Number of trials, with one kill each.", at_least=1)
     steps: int = option(
-        24, "Train for so many steps, which should pass the end of an epoch.", at_least=1
+        24, "Training steps per trial. They should cross an epoch boundary.", at_least=1
     )
-    max_duration: float = option(12.0, "Put so many seconds of audio in a batch.", at_least=1)
-    seed: int = option(0, "This seed decides when a kill comes, and which ranks it hits.")
+    max_duration: float = option(12.0, "Batch size, in seconds of audio.", at_least=1)
+    seed: int = option(0, "Random seed for the time of each kill and the ranks that it hits.")
 
 
 def run_rank(options: Options, exp_dir: Path, rank: int, port: int) -> None:

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Export a checkpoint, and count the clips on which sherpa-onnx writes nunatak's text.
+"""Export a checkpoint, and count the clips on which sherpa-onnx and nunatak agree.
 
 Each of the model's heads is tried with greedy search, in float32 and in int8. A causal model is
-also tried live. sherpa-onnx decodes only whole chunks, so its stream gets silence after the clip,
+also streamed. sherpa-onnx decodes only whole chunks, so its stream gets silence after the clip,
 as its own examples do. nunatak gets the clip alone.
 
     tools/compare_sherpa.py --checkpoint exp/best-valid-error.pt --audio test-clips/
@@ -27,10 +27,12 @@ from nunatak.runtime.checkpoints.file import load_checkpoint
 class CompareConfig:
     """The comparison."""
 
-    checkpoint: Path | None = option(None, "The model.")
+    checkpoint: Path | None = option(None, "Checkpoint to export.")
     audio: Path | None = option(None, "A folder of clips, each at most 30 s long.")
-    chunk_size: int = option(16, "A causal model's live chunk, in frames of 20 ms.", at_least=1)
-    left_context_frames: int = option(128, "Its left context.", at_least=0)
+    chunk_size: int = option(16, "Streaming chunk size, in frames of 20 ms.", at_least=1)
+    left_context_frames: int = option(
+        128, "Streaming left context, in frames of 20 ms.", at_least=0
+    )
 
 
 def compare(config: CompareConfig) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure Whisper's word error rate on a synthesised set, and on its true audio after Griffin-Lim.
+"""Measure Whisper's WER on synthesised speech, and on ground-truth spectrograms after Griffin-Lim.
 
 Run stage 4 of a text-to-speech recipe first. It needs transformers, and fetches the model.
 """
@@ -27,28 +27,25 @@ from nunatak.text.tts_rules import english
 
 WHISPER_RATE = 16000
 BATCH_SIZE = 8
-LOOP_FACTOR = 3  # With so many times the text's words, Whisper is repeating itself.
+LOOP_FACTOR = 3  # Hypothesis-to-reference length ratio above which Whisper is looping.
 
 
 @dataclass(frozen=True)
 class Options:
     """Scoring."""
 
-    recipe: str = option("ljspeech", "Score this recipe, given by its name or its folder.")
+    recipe: str = option("ljspeech", "Recipe name or folder.")
     work_dir: Path | None = option(
-        None, "Find data/ and exp/ here. The default is the recipe's folder."
+        None, "Folder with data/ and exp/ (default: the recipe's folder)."
     )
-    exp_dir: Path | None = option(None, "Find synthesis/ here. The default is exp/.")
-    set: str | None = option(None, "Score this part. The default is the last one synthesised.")
-    model: str = option(
-        "openai/whisper-base",
-        "Listen with this multilingual Whisper, given by its name or its folder.",
-    )
-    limit: int | None = option(None, "Score only so many sentences, from the first.", at_least=1)
+    exp_dir: Path | None = option(None, "Folder with synthesis/ (default: exp/).")
+    set: str | None = option(None, "Part to score (default: the last one synthesised).")
+    model: str = option("openai/whisper-base", "Name or folder of a multilingual Whisper model.")
+    limit: int | None = option(None, "Score only the first N sentences.", at_least=1)
 
 
 def words(text: str) -> list[str]:
-    """Whisper writes digits and punctuation, so both sides are spelled out and lose their marks."""
+    """Whisper writes digits and punctuation, so reference and hypothesis are both normalised."""
     return "".join(c if c.isalnum() or c == "'" else " " for c in english(text)).split()
 
 
@@ -75,16 +72,17 @@ class Whisper:
         return self._processor.batch_decode(tokens, skip_special_tokens=True)
 
 
-def print_rates(name: str, heard: Sequence[dict[str, str]], sources: Sequence[str]) -> None:
-    """One loop can outweigh all other errors, so the rates also stand without such sentences."""
+def print_rates(name: str, hypotheses: Sequence[dict[str, str]], sources: Sequence[str]) -> None:
+    """One loop can outweigh all other errors, so the WER is also given without such sentences."""
     steady = [
         entry
-        for entry in heard
+        for entry in hypotheses
         if all(len(words(entry[s])) <= LOOP_FACTOR * len(words(entry["text"])) for s in sources)
     ]
-    subsets = {name: heard}
-    if 0 < len(steady) < len(heard):
-        subsets[f"{name} without the {len(heard) - len(steady)} on which Whisper loops"] = steady
+    subsets = {name: hypotheses}
+    if 0 < len(steady) < len(hypotheses):
+        looping = len(hypotheses) - len(steady)
+        subsets[f"{name} without the {looping} on which Whisper loops"] = steady
     for title, entries in subsets.items():
         length = sum(len(words(entry["text"])) for entry in entries)
         for source in sources:
@@ -114,17 +112,17 @@ def main(options: Options) -> None:
         "synthesised": lambda row: read_audio(folder / row["audio"], WHISPER_RATE),
         "true, after Griffin-Lim": true_audio,
     }
-    heard = [{"id": row["id"], "text": row["text"]} for row in rows]
+    hypotheses = [{"id": row["id"], "text": row["text"]} for row in rows]
     for source, load in sources.items():
         texts: list[str] = []
         with progress_bar(source, len(rows), " sentences") as bar:
             for start in range(0, len(rows), BATCH_SIZE):
                 texts += whisper.transcribe([*map(load, rows[start : start + BATCH_SIZE])])
                 bar.update(len(texts) - start)
-        for entry, text in zip(heard, texts, strict=True):
+        for entry, text in zip(hypotheses, texts, strict=True):
             entry[source] = text.strip()
-    write_text(folder / f"{name}-heard.jsonl", "".join(map(json_line, heard)))
-    print_rates(name, heard, list(sources))
+    write_text(folder / f"{name}-hypotheses.jsonl", "".join(map(json_line, hypotheses)))
+    print_rates(name, hypotheses, list(sources))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Deal an epoch's plan to many ranks, with no model, and print its steps, balance and padding.
+"""Shard one epoch's batches over many ranks, with no model, and print load balance and padding.
 
-The lengths of a manifest's cuts are drawn again and again until they make up --hours.
+Cut durations are sampled from a manifest, with replacement, until they total --hours.
 """
 
 from dataclasses import dataclass
@@ -22,14 +22,12 @@ class Options:
     """Simulation."""
 
     cuts: Path | None = option(
-        None, "Take the lengths from this cut manifest, such as one in data/fbank/."
+        None, "Cut manifest to sample durations from, such as one in data/fbank/."
     )
-    hours: float = option(960.0, "Simulate a corpus of so many hours.", at_least=0.01)
-    world_sizes: tuple[int, ...] = option(
-        (8, 64, 512), "Simulate each of these numbers of ranks.", at_least=1
-    )
-    max_duration: float = option(200.0, "Put so many seconds of audio in a batch.", at_least=1)
-    num_buckets: int = option(16, "Use so many batch shapes.", at_least=1)
+    hours: float = option(960.0, "Size of the simulated corpus, in hours.", at_least=0.01)
+    world_sizes: tuple[int, ...] = option((8, 64, 512), "World sizes to simulate.", at_least=1)
+    max_duration: float = option(200.0, "Batch size, in seconds of audio.", at_least=1)
+    num_buckets: int = option(16, "Number of duration buckets.", at_least=1)
 
 
 def table_row(plan: Plan, frames: np.ndarray, world_size: int) -> str:

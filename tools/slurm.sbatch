@@ -11,7 +11,7 @@
 #SBATCH --signal=B:USR1@180
 set -uo pipefail
 
-UNFINISHED=75 # This status says that train.py has saved and stopped.
+UNFINISHED=75 # train.py's exit status after it has saved and stopped early
 if (($# == 0)); then
   echo "usage: sbatch [SLURM FLAGS] tools/slurm.sbatch SCRIPT [FLAGS]" >&2
   exit 2

@@ -1,4 +1,4 @@
-"""The device's state, and the mark that says where a tensor lies."""
+"""The device's state, and the mark that records a tensor's device."""
 
 import enum
 import fcntl
@@ -32,7 +32,7 @@ class Gpu:
     card: Card = Card()
     memory: Memory = field(default_factory=Memory)
     index: int = 0
-    capture: object = None  # This is the graph that is being captured.
+    capture: object = None  # the graph under capture
     sync_debug_mode: int = 0  # As in torch: 0 is silent, 1 warns and 2 raises.
     has_context: bool = False
     was_forked: bool = False
@@ -56,7 +56,7 @@ class Gpu:
         self.has_context = True
 
     def sync(self, cause):
-        """The host waits for the device."""
+        """A host sync."""
         message = f"called a synchronizing CUDA operation ({cause})"
         if self.is_watched and (self.capture or self.sync_debug_mode == 2):
             raise RuntimeError(message)

@@ -14,7 +14,7 @@ class Pool:
 
     def __init__(self):
         self.size = 0
-        self._gaps = {}  # This maps each start to its end.
+        self._gaps = {}  # start offset -> end offset
         self._next_segment = 0
 
     def growth_for(self, size):

@@ -1,4 +1,4 @@
-"""Sees every operator: it enforces CUDA's rules, marks the results, and records a capture."""
+"""A dispatch mode that enforces CUDA's rules, marks the results, and records a capture."""
 
 import functools
 

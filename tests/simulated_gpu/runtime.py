@@ -1,4 +1,4 @@
-"""torch.cuda: the card's properties, its streams, and the figures of its memory."""
+"""torch.cuda: the card's properties, its streams, and its memory statistics."""
 
 import os
 from contextlib import nullcontext

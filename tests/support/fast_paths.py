@@ -1,4 +1,4 @@
-"""For testing fast paths against the plain step, on the CPU and on a GPU."""
+"""Tasks, batches and steppers that compare the fast paths with the eager step, on CPU and GPU."""
 
 from dataclasses import replace
 

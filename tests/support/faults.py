@@ -1,4 +1,4 @@
-"""Faults to bring about inside a rank. Each wraps a function of the running program."""
+"""Faults to inject into a rank. Each wraps a function of the running program."""
 
 import errno
 import functools

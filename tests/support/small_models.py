@@ -1,4 +1,4 @@
-"""Speech recognisers built straight from their options, with no recipe and no corpus."""
+"""Small ASR models built straight from their options, with no recipe and no corpus."""
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.config import from_values

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Measure `nunatak align` on LibriSpeech utterances joined into one recording, with a faulty text.
+"""Benchmark forced alignment on concatenated LibriSpeech utterances, with a corrupted transcript.
 
-The text lacks some of the sentences, and has foreign ones from the training set. With --hours,
+Some sentences are deleted, and foreign ones from the training set are inserted. With --hours,
 the model's output and the text are repeated, to time the alignment alone on so much audio.
 """
 
@@ -31,20 +31,22 @@ from nunatak.inference.align.matching import Matching
 from nunatak.inference.transcribe.config import ALIGNER_GROUPS, AlignConfig
 
 RATE = 16000
-TOLERANCE = 0.2  # A cut may lie so many seconds from a pause or a join.
+TOLERANCE = 0.2  # Maximum seconds between a cut boundary and a pause or a join.
 
 
 @dataclass(frozen=True)
 class Options:
     """The benchmark."""
 
-    corpus_dir: Path = option(Path("LibriSpeech"), "It holds dev-clean and train-clean-5.")
-    cache_dir: Path = option(Path("cache"), "The recording and the model's output are kept here.")
+    corpus_dir: Path = option(
+        Path("LibriSpeech"), "LibriSpeech folder with dev-clean and train-clean-5."
+    )
+    cache_dir: Path = option(Path("cache"), "Cache for the recording and the model's output.")
     checkpoint: Path = option(Path("facebook/wav2vec2-base-960h"), "The CTC model.")
-    half: Literal["tuning", "held-out"] = option("held-out", "Join this half of the speakers.")
-    fault_share: float = option(0.05, "Remove this share of the sentences, and add as many.")
-    seeds: int = option(5, "Align so many texts, each with other faults.", at_least=0)
-    hours: tuple[float, ...] = option((), "Also time the alignment of so many hours.")
+    half: Literal["tuning", "held-out"] = option("held-out", "Which half of the speakers to use.")
+    fault_share: float = option(0.05, "Fraction of sentences to delete. As many are inserted.")
+    seeds: int = option(5, "Number of differently corrupted transcripts.", at_least=0)
+    hours: tuple[float, ...] = option((), "Hours of audio for an extra timing run.")
 
 
 class Sentence(NamedTuple):
@@ -136,7 +138,7 @@ def accuracy(alignment: Alignment, text: list[Sentence], pauses: np.ndarray) -> 
 def time_alignment(
     aligner: Aligner, stored: dict, text: list[Sentence], path: Path, hours: float
 ) -> None:
-    """This runs in a process of its own, so that the peak memory is its own too."""
+    """Runs in a separate process, to measure its peak memory."""
     copies = max(1, round(3600 * hours / (len(stored["log_probs"]) * aligner.model.frame_seconds)))
     started = time.process_time()
     alignment = align(aligner, stored, text, path, copies)

@@ -1,4 +1,4 @@
-"""Makes work folders of any size for benchmarks, with a corpus's lengths and noise for speech.
+"""Synthetic work folders of any size: noise, with the utterance durations of a real corpus.
 
 The cuts differ in id and text, and share a few hundred recordings and their stored features.
 """
@@ -24,8 +24,11 @@ from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 Corpus = Literal["aishell", "librispeech"]
 
 _CHINESE_TOKENS, _BPE_PIECES, _ENGLISH_WORDS = 4300, 500, 90_000
-_UNITS_PER_SECOND = {"aishell": 3.2, "librispeech": 2.7}  # These count characters and words.
-_BLOCK = 10_000  # So many cuts are drawn at once.
+_UNITS_PER_SECOND = {
+    "aishell": 3.2,
+    "librispeech": 2.7,
+}  # vocabulary sizes, in characters and in words
+_BLOCK = 10_000  # cuts sampled per call
 
 
 def _durations(corpus: Corpus, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -74,7 +77,7 @@ def _texts(
     units: list[str], lengths: np.ndarray, space: str, rng: np.random.Generator
 ) -> Iterator[str]:
     for block in np.split(lengths, range(_BLOCK, len(lengths), _BLOCK)):
-        ranks = (len(units) + 1) ** rng.random(block.sum()) - 1  # This is Zipf's law.
+        ranks = (len(units) + 1) ** rng.random(block.sum()) - 1  # Zipf's law
         drawn, ends = [units[rank] for rank in ranks.astype(int).tolist()], block.cumsum().tolist()
         for start, end in zip([0, *ends], ends, strict=False):
             yield space.join(drawn[start:end])

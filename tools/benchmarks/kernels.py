@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 from nunatak.models.kernels.ctc import ctc_losses
 from nunatak.models.kernels.depthwise import depthwise_convolution
 
-FRAMES_PER_SECOND = 25  # This is the rate after the encoder's subsampling.
+FRAMES_PER_SECOND = 25  # after subsampling
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,15 @@ def compare(comparison: Comparison, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--max-duration", type=int, nargs="+", default=[200, 1000], help="seconds in a batch"
+        "--max-duration",
+        type=int,
+        nargs="+",
+        default=[200, 1000],
+        help="batch size, in seconds of audio",
     )
-    parser.add_argument("--repeats", type=int, default=9, help="timings of each side")
+    parser.add_argument(
+        "--repeats", type=int, default=9, help="number of timings per implementation"
+    )
     args = parser.parse_args()
     if min(args.repeats, *args.max_duration) < 1:
         parser.error("--max-duration and --repeats must be at least 1.")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure stage 2, and the loading of its language model, on generated transcripts. Linux only.
+"""Benchmark stage 2 and n-gram LM loading on generated transcripts. Linux only.
 
 Words are drawn independently from a table of word counts. Such text has more distinct n-grams than
 real text of its length, so it costs more. Each step runs in a process of its own.
@@ -45,14 +45,14 @@ class Options:
     """Benchmark."""
 
     word_counts: Path | None = option(
-        None, "Draw words from this file, which has a word and its count on each line."
+        None, "Unigram counts to sample from: a word and its count on each line."
     )
     words: tuple[int, ...] = option(
-        (1_000_000,), "Generate transcripts of each of these numbers of words.", at_least=1000
+        (1_000_000,), "Sizes of the generated texts, in words.", at_least=1000
     )
-    units: Literal["char", "bpe"] = option("bpe", "Use characters or word pieces as tokens.")
-    lm_order: int = option(3, "Train an n-gram model of this order.", at_least=1)
-    load: bool = option(True, "Also load the model twice, as two decodes would.")
+    units: Literal["char", "bpe"] = option("bpe", "Token type: characters or word pieces.")
+    lm_order: int = option(3, "N-gram order.", at_least=1)
+    load: bool = option(True, "Also time loading the LM, with a cold and a warm cache.")
 
 
 def sentences(word_counts: Path, total: int) -> Iterator[str]:

@@ -56,13 +56,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 class Options:
     """Benchmark."""
 
-    configs: tuple[str, ...] = option((), "Count a step of each of these configs.")
-    use_transducer: bool = option(False, "Train a transducer in place of CTC.")
-    optimizers: tuple[str, ...] = option((), "Count these optimisers. The default is the config's.")
-    cut_seconds: float = option(12.0, "The length of a cut.", at_least=1)
-    top: int = option(0, "Also list so many operators, by their bytes in a step.", at_least=0)
-    checkpoint: Path | None = option(None, "Count the searches of this trained model.")
-    audio_dir: Path | None = option(None, "The searches get this folder's recordings as one batch.")
+    configs: tuple[str, ...] = option((), "Configs whose training step is counted.")
+    use_transducer: bool = option(False, "Use RNN-T in place of CTC.")
+    optimizers: tuple[str, ...] = option((), "Optimisers to count (default: the config's).")
+    cut_seconds: float = option(12.0, "Cut duration, in seconds.", at_least=1)
+    top: int = option(0, "Also list the N operators that move the most bytes.", at_least=0)
+    checkpoint: Path | None = option(None, "Checkpoint whose decoding methods are counted.")
+    audio_dir: Path | None = option(None, "Folder of recordings, decoded as one batch.")
 
 
 def _bytes(tensor: Tensor) -> int:

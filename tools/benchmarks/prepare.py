@@ -25,13 +25,13 @@ ENCODERS = {"wav": [], "m4a": ["-aac_coder", "fast"], "mp3": ["-compression_leve
 class Options:
     """What to measure."""
 
-    speech: Path | None = option(None, "Repeat this clip into one long recording, with ffmpeg.")
-    minutes: tuple[int, ...] = option((8, 80), "Give that recording each of these lengths.")
-    sample_rate: int = option(44100, "Give that recording this sample rate.")
-    channels: int = option(2, "Give that recording this many channels.")
-    corpus_dir: Path | None = option(None, "Prepare this corpus here and with --peer.")
-    recipe: str = option("librispeech", "Read that corpus with this recipe.")
-    peer: Path | None = option(None, "Compare with this other checkout of nunatak.")
+    speech: Path | None = option(None, "Clip that ffmpeg loops into one long recording.")
+    minutes: tuple[int, ...] = option((8, 80), "Durations of that recording, in minutes.")
+    sample_rate: int = option(44100, "Sample rate of that recording.")
+    channels: int = option(2, "Number of channels in that recording.")
+    corpus_dir: Path | None = option(None, "Corpus to prepare, here and with --peer.")
+    recipe: str = option("librispeech", "Recipe that reads the corpus.")
+    peer: Path | None = option(None, "Another nunatak checkout to compare with.")
 
 
 def stage_1_seconds(checkout: Path, recipe: str, corpus: Path, work: Path, *flags: str) -> float:

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Simulates two equally good systems, to check the paired test and the interval of an error rate.
+"""Simulate two equally good systems, to calibrate the paired test and the WER confidence interval.
 
 Each speaker has an error rate of their own, around 15 %, and each system's rate on that speaker
 varies by a further 15 % of it. The test should call 5 % of the trials significant or fewer, and
-the interval should hold the true rate in 95 %.
+the interval should cover the true rate in 95 %.
 """
 
 import argparse
@@ -19,7 +19,7 @@ _WITH_ERRORS = [align("", ["A"] * WORDS, ["A"] * (WORDS - n)) for n in range(WOR
 
 
 def equal_systems(rng: np.random.Generator, speakers: int, utterances: int) -> list[list[Scored]]:
-    """Two systems' results on so many `utterances` of each speaker."""
+    """Two systems' results, with `utterances` per speaker."""
     rates = RATE * rng.gamma(10, 1 / 10, speakers) * rng.normal(1, 0.15, (2, speakers))
     errors = rng.binomial(WORDS, rates.repeat(utterances, axis=1).clip(0, 1))
     return [
@@ -32,7 +32,7 @@ def equal_systems(rng: np.random.Generator, speakers: int, utterances: int) -> l
 
 
 def simulate(speakers: int, utterances: int, trials: int, known: bool) -> tuple[float, float]:
-    """Return the shares of the trials that are significant, and whose interval holds the rate."""
+    """Return the false-positive rate of the test, and the coverage of the interval."""
     rng, significant, covered = np.random.default_rng(0), 0, 0
     for _ in range(trials):
         systems = equal_systems(rng, speakers, utterances)
@@ -47,9 +47,9 @@ def simulate(speakers: int, utterances: int, trials: int, known: bool) -> tuple[
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speakers", type=int, nargs="+", default=[2, 3, 6, 10, 40])
-    parser.add_argument("--utterances", type=int, default=200, help="of each speaker")
+    parser.add_argument("--utterances", type=int, default=200, help="utterances per speaker")
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--unknown", action="store_true", help="hide the speakers")
+    parser.add_argument("--unknown", action="store_true", help="ignore the speaker labels")
     flags = parser.parse_args()
     print("speakers  significant  interval holds the rate")
     for count in flags.speakers:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure training on a CPU that is idle, and on one of which other processes take half.
+"""Benchmark CPU training on an idle machine, and with half of the cores taken by other processes.
 
 Each run is a train.py of its own, with the default threads or with one. Other flags are train.py's.
 """
@@ -25,13 +25,13 @@ LOG_INTERVAL = 10
 class Options:
     """Benchmark."""
 
-    steps: int = option(60, "Train for so many steps.", at_least=3 * LOG_INTERVAL)
-    rounds: int = option(3, "Take turns so many times, and report medians.", at_least=1)
+    steps: int = option(60, "Number of training steps.", at_least=3 * LOG_INTERVAL)
+    rounds: int = option(3, "Number of interleaved runs, whose median is reported.", at_least=1)
     spin_counts: tuple[int, ...] = option((), "Also try these values of GOMP_SPINCOUNT.")
 
 
 def speed(flags: Sequence[str], variables: Mapping[str, str], busy_cores: int) -> float:
-    """Seconds of audio a second, without the first steps, which warm up."""
+    """Throughput in seconds of audio per second, after warm-up."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_"))}
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy_cores)]
     try:

@@ -36,7 +36,7 @@ MODEL = "facebook/wav2vec2-base-960h"
 FRAMES_PER_SECOND = 50
 TOKENIZER = CharTokenizer([*SPECIAL_SYMBOLS, *"'ABCDEFGHIJKLMNOPQRSTUVWXYZ", WORD_START])
 LM_SCALES, LENGTH_BONUSES = (0.1, 0.2, 0.35, 0.5, 0.7), (-1.0, 0.0, 1.0, 2.0)
-# This is pyctcdecode's third scale. Its default comes first.
+# pyctcdecode's third scale. Its default comes first.
 UNKNOWN_OFFSETS = (-10.0, -5.0, -2.0, 0.0)
 
 Decoder = Callable[[list[Tensor]], list[str]]
@@ -161,18 +161,20 @@ def compare(decoders: dict[str, Decoder], speech: Speech, repeats: int) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--corpus-dir", type=Path, required=True, help="Read dev-clean from this folder."
+        "--corpus-dir", type=Path, required=True, help="LibriSpeech folder with dev-clean."
     )
     parser.add_argument(
-        "--cache-dir", type=Path, required=True, help="Keep the log-probabilities and the LM here."
+        "--cache-dir", type=Path, required=True, help="Cache for the log-probabilities and the LM."
     )
-    parser.add_argument("--lm-part", default="train-clean-5", help="Train the 3-gram on this part.")
     parser.add_argument(
-        "--per-speaker", type=int, default=10, help="Take so many utterances of a speaker."
+        "--lm-part", default="train-clean-5", help="Part whose transcripts train the 3-gram."
     )
-    parser.add_argument("--beam-size", type=int, default=8, help="Give both decoders this beam.")
-    parser.add_argument("--batch-size", type=int, default=64, help="Search so many at once.")
-    parser.add_argument("--repeats", type=int, default=5, help="Take the median of so many runs.")
+    parser.add_argument("--per-speaker", type=int, default=10, help="Utterances per speaker.")
+    parser.add_argument("--beam-size", type=int, default=8, help="Beam size of both decoders.")
+    parser.add_argument("--batch-size", type=int, default=64, help="Batch sizes, in utterances.")
+    parser.add_argument(
+        "--repeats", type=int, default=5, help="Number of runs, whose median is reported."
+    )
     args = parser.parse_args()
 
     arpa_path = args.cache_dir / "3gram.arpa"

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import nunatak
 
-TOLERANCE = 1e-4  # This is a share of each tensor's norm. Rounding in fp32 stays well below it.
+TOLERANCE = 1e-4  # Relative to each tensor's norm. Rounding in fp32 stays well below it.
 STEPS_PER_EPOCH, SPIKE_PERIOD = 15, 13
 EDEN = nunatak.ScheduleConfig(schedule="eden", warmup_steps=20, warmup_start=0.1, lr_batches=30)
 
@@ -81,7 +81,9 @@ def main() -> None:
 
     worst = differences(ours).max()
     print(f"In {flags.steps} steps the median tensor moved by {differences(initial).median():.2f}.")
-    print(f"The two optimisers differ by at most {worst:.1e}. Both are shares of a tensor's norm.")
+    print(
+        f"The two optimisers differ by at most {worst:.1e}. Both are relative to a tensor's norm."
+    )
     print("CPU seconds: " + ", ".join(f"{name} {time:.2f}" for name, time in seconds.items()))
     sys.exit(0 if worst < TOLERANCE else "error: that is more than rounding explains.")
 

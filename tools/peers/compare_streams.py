@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time live recognition on one CPU core, against sherpa-onnx on an export of the same model.
+"""Benchmark streaming ASR on one CPU core, against sherpa-onnx on an export of the same model.
 
 speed: feeds packets to several streams in turn, and steps them as one batch. Seconds of audio for
 each second of CPU time are the streams that a core could serve.
@@ -33,15 +33,15 @@ Step = Callable[[np.ndarray], object]  # It takes a packet for each stream, as (
 class Options:
     """Benchmark."""
 
-    checkpoint: Path | None = option(None, "A causal model with a transducer.")
+    checkpoint: Path | None = option(None, "Checkpoint of a causal RNN-T.")
     audio: Path | None = option(None, "A folder of speech, which is joined and repeated.")
-    checks: tuple[Literal["speed", "hour"], ...] = option(("speed", "hour"), "Run these checks.")
+    checks: tuple[Literal["speed", "hour"], ...] = option(("speed", "hour"), "Checks to run.")
     method: str = option("greedy_search", "Search so.")
-    chunk_size: int = option(16, "The chunk, in frames of 20 ms.", at_least=1)
-    left_context_frames: int = option(128, "The left context.", at_least=0)
-    streams: tuple[int, ...] = option((1, 8, 32), "Time batches of so many streams.", at_least=1)
-    chunks: int = option(30, "Time so many chunks of each stream.", at_least=1)
-    minutes: float = option(60.0, "The length of the long stream.", at_least=1)
+    chunk_size: int = option(16, "Chunk size, in frames of 20 ms.", at_least=1)
+    left_context_frames: int = option(128, "Left context, in frames of 20 ms.", at_least=0)
+    streams: tuple[int, ...] = option((1, 8, 32), "Batch sizes, in streams.", at_least=1)
+    chunks: int = option(30, "Number of timed chunks per stream.", at_least=1)
+    minutes: float = option(60.0, "Duration of the long stream, in minutes.", at_least=1)
 
 
 class Benchmark:
@@ -66,7 +66,7 @@ class Benchmark:
         )
 
     def packets(self, number: int, streams: int) -> np.ndarray:
-        """Each stream hears another part of the speech."""
+        """Each stream starts at a different offset in the speech."""
         return self._packets.take(number + 50 * np.arange(streams), axis=0, mode="wrap")
 
     def ours(self, count: int) -> Step:
@@ -109,7 +109,7 @@ class Benchmark:
                 open_sherpa(Path(folder), "encoder", is_live=True, int8=int8, **shared)
                 for int8 in (False, True)
             ]
-        print("Streams in a batch, and streams a core: nunatak, sherpa-onnx, sherpa-onnx in int8")
+        print("Streams in a batch, and streams per core: nunatak, sherpa-onnx, sherpa-onnx in int8")
         for count in options.streams:
             speeds = []
             for step in (self.ours(count), *(self.theirs(peer, count) for peer in peers)):
@@ -121,7 +121,7 @@ class Benchmark:
 
     def hour(self) -> None:
         step, tenth = self.ours(1), round(6 * self.options.minutes / self.packet_seconds)
-        print("Minutes heard, milliseconds a chunk, and resident memory in MB")
+        print("Minutes of audio, milliseconds per chunk, and resident memory in MB")
         for part in range(10):
             seconds = self.cpu_seconds(step, 1, range(part * tenth, (part + 1) * tenth))
             memory = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()

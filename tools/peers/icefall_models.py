@@ -36,7 +36,7 @@ ZIPFORMER_MODULES = ("encoder_interface", "scaling", "subsampling", "zipformer",
 CONFORMER_RECIPE = "egs/aishell/ASR/conformer_ctc"
 CONFORMER_MODULES = ("label_smoothing", "subsampling", "transformer", "conformer")  # None needs k2.
 LATE_STEP = 1_000_000  # By this step, the schedules of all regularisers have ended.
-_SCHEDULE_STEPS = 20_000  # icefall's regularisers relax over so many steps.
+_SCHEDULE_STEPS = 20_000  # length of icefall's regulariser schedules
 
 
 def _swoosh(x: Tensor, shift: float, offset: float) -> tuple[Tensor]:
