@@ -125,7 +125,7 @@ class Benchmark:
         methods = [*list(GRAPH_METHODS)[: None if has_k2 else 2], "ctc-beam-search"]
         if "attention" in self.task.model.heads:
             methods.append("attention-decoder")
-        if self.task.transducer:
+        if "transducer" in self.task.model.heads:
             methods += ["greedy_search", "modified_beam_search"]
         print(f"Texts that differ between batches of 1 and of {len(cuts)}, in fp32")
         for method in methods:
@@ -144,7 +144,7 @@ class Benchmark:
         repeats = max(1, int(np.ceil(hours * 3600 / duration(self.dev))))
         cuts, sample = self.dev.select(np.tile(np.arange(len(self.dev)), repeats)), self.sample()
         runs = [("ctc-decoding", None, cuts), ("ctc-decoding", 1, sample)]
-        if self.task.transducer:
+        if "transducer" in self.task.model.heads:
             runs.append(("greedy_search", None, cuts))
         if not self.options.untrained:  # Random weights give the beam search nothing to prune.
             runs.append(("ctc-beam-search", None, cuts))

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from benchmarks.generated_corpus import write_generated
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.config import option, parse_flags
 from nunatak.data.batching.augment import SpeedPerturb
 from nunatak.data.batching.plan import Planner, PlanSettings, frames_at_speed

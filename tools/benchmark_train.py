@@ -46,6 +46,7 @@ from nunatak.errors import UserError, report_errors
 from nunatak.files import json_line, write_text
 from nunatak.logs import log_to_terminal
 from nunatak.models.config import ModelConfig
+from nunatak.models.heads.config import LossConfig
 from nunatak.recipe.find import find_recipe, load_build, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
@@ -53,7 +54,6 @@ from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.asr.flags import chosen_encoder
-from nunatak.tasks.config import LossConfig
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer
 from nunatak.training.speed.choice import choose_paths

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.config import option, parse_flags
 from nunatak.data.batching.augment import SpeedPerturb
 from nunatak.data.batching.plan import Plan, Planner, PlanSettings, frames_at_speed

@@ -32,6 +32,9 @@ from .models.config import ConformerConfig as ConformerConfig
 from .models.config import HeadsConfig as HeadsConfig
 from .models.encoders.base import Encoder as Encoder
 from .models.encoders.conformer import Conformer as Conformer
+from .models.heads.base import Head as Head
+from .models.heads.base import OnnxExport as OnnxExport
+from .models.heads.config import LossConfig as LossConfig
 from .models.tts.config import TtsModelConfig as TtsModelConfig
 from .recipe.corpus import AsrCorpus as AsrCorpus
 from .recipe.corpus import TtsCorpus as TtsCorpus
@@ -44,7 +47,6 @@ from .recipe.task_spec import TaskSpec as TaskSpec
 from .tasks.asr.task import AsrTask as AsrTask
 from .tasks.base import Evaluation as Evaluation
 from .tasks.base import Task as Task
-from .tasks.config import LossConfig as LossConfig
 from .tasks.tts.config import TtsLossConfig as TtsLossConfig
 from .tasks.tts.task import TtsTask as TtsTask
 from .training.loop import Trainer as Trainer

@@ -3,7 +3,7 @@ import pytest
 import soundfile
 from lhotse import Fbank, FbankConfig
 
-from nunatak.audio.fbank import FeatureConfig, compute_fbank
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, read_audio
 
 
@@ -51,7 +51,7 @@ def test_bad_audio_is_named(tmp_path, kind, fault):
 @pytest.mark.parametrize("samples", [1, 79, 200, 399, 400, 16037])
 def test_features_of_any_length(samples):
     audio = np.random.default_rng(0).normal(0, 0.1, samples).astype("float32")
-    features = compute_fbank(audio, FeatureConfig())
+    features = FeatureConfig().extract(audio)
     assert features.shape == (max(1, (samples + 80) // 160), 80) and np.isfinite(features).all()
     if samples >= 400:
         assert np.array_equal(features, Fbank(FbankConfig(num_mel_bins=80)).extract(audio, 16000))

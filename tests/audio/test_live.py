@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nunatak.audio.fbank import FeatureConfig, compute_fbank
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import resample
 from nunatak.audio.live import LiveFeatures, packet_samples
 from nunatak.errors import UserError
@@ -25,7 +25,7 @@ def test_no_way_of_cutting_changes_a_frame(rate, model_rate, seed):
             live.forget_before(len(found))
     live.has_ended = True
     found = np.concatenate([found, live.compute(len(found), live.frames)])
-    wanted = compute_fbank(resample(samples, rate, model_rate), config)
+    wanted = config.extract(resample(samples, rate, model_rate))
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 

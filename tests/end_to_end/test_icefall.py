@@ -18,7 +18,6 @@ from nunatak.models.pretrained.icefall.checkpoint import read_checkpoint
 from nunatak.prepare.records import write_manifest
 from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.runtime.checkpoints.file import load_checkpoint
-from nunatak.tasks.asr.losses import attention_losses
 from support.small_models import load_asr_task
 
 CUTS = "data/fbank/aishell_cuts_test.jsonl.gz"
@@ -61,10 +60,9 @@ def test_log_probabilities_are_icefalls_in_a_padded_batch(icefall, task):
     ids = [torch.tensor([*task.tokenizer.encode(cut_text(cut)), 0]) for cut in cuts]
     tokens = torch.nn.utils.rnn.pad_sequence(ids, True)
     counts = torch.tensor([len(row) - 1 for row in ids])
-    right = attention_losses(task.model, encoded.hidden, encoded.mask, tokens, counts)
-    wrong = attention_losses(
-        task.model, encoded.hidden, encoded.mask, tokens.roll(1, 0), counts.roll(1)
-    )
+    head = task.model.heads["attention"]
+    right = -head.score(encoded.hidden, encoded.mask, tokens, counts)
+    wrong = -head.score(encoded.hidden, encoded.mask, tokens.roll(1, 0), counts.roll(1))
     assert (right < wrong).all() and right.sum() / (counts + 1).sum() < 0.5
 
 

@@ -68,7 +68,7 @@ def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
 
 
 def test_a_transducer_alone_has_three_files(tmp_path):
-    head = saved(tmp_path / "in.pt", **TRANSDUCER, context_size=1).transducer
+    head = saved(tmp_path / "in.pt", **TRANSDUCER, context_size=1).model.transducer
     written = export_model(tmp_path / "in.pt", tmp_path, ["onnx"])
     assert [path.stem for path in written] == ["tokens", "encoder", "decoder", "joiner"]
     [found] = onnxruntime.InferenceSession(tmp_path / "decoder.onnx").run(None, {"y": [[4]]})

@@ -17,9 +17,9 @@ from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.inference.export.folder import export_model
 from nunatak.models.pretrained.huggingface import local_checkpoint
-from nunatak.models.pretrained.transfer import transfer_weights
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
+from nunatak.tasks.asr.transfer import transfer_weights
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
 from support.small_models import load_asr_task, make_asr_task

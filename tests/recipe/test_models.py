@@ -29,12 +29,12 @@ from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.models.config import MODELS, EncoderConfig, ModelConfig
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
+from nunatak.models.heads.config import LossConfig
 from nunatak.recipe.find import load_build, load_datamodule
 from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.ranks.launch import launch
-from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import load_asr_task, make_asr_task

@@ -7,7 +7,6 @@ file: it has the release's versions of them in `record_format_1.py`.
 import torch
 
 from nunatak.runtime.checkpoints.file import load_checkpoint
-from nunatak.tasks.asr.losses import attention_losses
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
@@ -27,5 +26,5 @@ def model_outputs(path, features, lengths, tokens, token_counts):
     encoded = model(features, lengths)
     if model.decoder is None:
         return encoded.log_probs[encoded.mask], None
-    losses = attention_losses(model, encoded.hidden, encoded.mask, tokens, token_counts)
+    losses = -model.heads["attention"].score(encoded.hidden, encoded.mask, tokens, token_counts)
     return encoded.log_probs[encoded.mask], losses

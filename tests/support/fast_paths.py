@@ -8,9 +8,9 @@ import torch
 from nunatak.data.batching.batch import Example, collate
 from nunatak.data.batching.plan import Shape
 from nunatak.dist import Placement
+from nunatak.models.heads.config import LossConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.group import Group
-from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.training.optim.config import OptimizerConfig

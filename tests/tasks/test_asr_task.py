@@ -14,8 +14,8 @@ from nunatak.data.batching.batch import Example, collate
 from nunatak.data.batching.plan import Shape
 from nunatak.data.index import TokenCounts
 from nunatak.models.config import MODELS
+from nunatak.models.heads.config import LossConfig
 from nunatak.runtime.checkpoints.file import deserialize, serialize
-from nunatak.tasks.config import LossConfig
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from support.small_models import load_asr_task, make_asr_task

@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from nunatak.decoding.graph.k2_backend import k2_environment
 from nunatak.models.config import HeadsConfig
+from nunatak.models.heads import transducer_loss
+from nunatak.models.heads.config import LossConfig
 from nunatak.models.heads.transducer import Transducer
-from nunatak.tasks.asr import transducer_loss
-from nunatak.tasks.asr.transducer_loss import TransducerLoss
-from nunatak.tasks.config import LossConfig
+from nunatak.models.heads.transducer_loss import TransducerLoss
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 from support.fast_paths import make_batch, make_task
 from support.small_models import TRANSDUCER
 
@@ -25,7 +27,8 @@ DIM = 6
 def problem(lengths, counts, seed=0, vocabulary=9, spare=1, **sizes):
     """A head with sharp outputs, and the other arguments of the loss."""
     torch.manual_seed(seed)
-    head = Transducer(DIM, vocabulary, HeadsConfig(**TRANSDUCER | sizes))
+    tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *map(chr, range(0x4E03, 0x4E00 + vocabulary))])
+    head = Transducer(HeadsConfig(**TRANSDUCER | sizes), DIM, tokenizer, LossConfig())
     for parameter in head.parameters():
         torch.nn.init.normal_(parameter, std=0.6)
     hidden = torch.randn(len(lengths), max(lengths), DIM).requires_grad_()

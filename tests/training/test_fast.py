@@ -64,7 +64,7 @@ def test_a_transducer_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     torch.compiler.reset()
     task, steps = make_task(**TRANSDUCER), [[make_batch(shape, 1)] for shape in SHAPES]
-    parts = [task._transducer_loss._band_scores]  # Other tests compile the encoder, which is slow.
+    parts = [task.model.transducer._loss._band_scores]  # Other tests compile the slow encoder.
     assert parts[0] in compiled.compilable_parts(task)
     monkeypatch.setattr(compiled, "compilable_parts", lambda _: parts)
     fast = take_steps(task, steps, compile=True)

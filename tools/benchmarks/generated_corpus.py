@@ -13,7 +13,8 @@ import numpy as np
 import soundfile
 from lhotse import LilcomChunkyWriter
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.audio.io import AudioInfo
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.prepare.records import recording_record
@@ -58,7 +59,7 @@ def _write_recordings(work: WorkDir, durations: np.ndarray, rng: np.random.Gener
             samples = rng.normal(0, 0.05, round(duration * config.sample_rate)).astype(np.float32)
             path = folder / f"{number}.wav"
             soundfile.write(path, samples, config.sample_rate)
-            matrix = compute_fbank(samples, config)
+            matrix = config.extract(samples)
             span: dict[str, Any] = {"start": 0.0, "duration": duration}
             features = {"type": "kaldi-fbank", "num_frames": len(matrix), **span, "channels": 0}
             features |= {"num_features": config.num_mel_bins, "sampling_rate": config.sample_rate}

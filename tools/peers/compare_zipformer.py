@@ -27,10 +27,12 @@ import nunatak
 from nunatak.data.batching.batch import Batch
 from nunatak.errors import report_errors
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.models.pretrained.icefall.checkpoint import import_checkpoint
+from nunatak.models.pretrained.icefall.checkpoint import convert_checkpoint
 from nunatak.models.pretrained.icefall.config import ImportConfig
 from nunatak.recipe.find import find_recipe, load_datamodule
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Evaluation
+from nunatak.tasks.loading import load_task
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 
 TOLERANCE, VOCABULARY, BINS = 1e-3, 500, 80
@@ -52,9 +54,8 @@ def compare_outputs(checkout: Path, config: ZipformerConfig, folder: Path) -> fl
     symbols = [*SPECIAL_SYMBOLS, *(chr(ord("一") + n) for n in range(VOCABULARY))][:VOCABULARY]
     lines = [f"{symbol} {number}\n" for number, symbol in enumerate(symbols)]
     (folder / "tokens.txt").write_text("".join(lines), encoding="utf-8")
-    ours = import_checkpoint(
-        folder / "pretrained.pt", folder, ImportConfig(tail_frames=0)
-    ).model.eval()
+    state = convert_checkpoint(folder / "pretrained.pt", folder, ImportConfig(tail_frames=0))
+    ours = load_task(state, folder, AsrTask).model
     if config.causal:
         ours.encoder.limit_context(*config.chunk_size, *config.left_context_frames)  # type: ignore[union-attr, operator]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -14,12 +15,15 @@ from icefall_models import IcefallZipformer, import_zipformer
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nunatak.models.asr.model import AsrModel
+from nunatak.models.asr.assembly import attach_heads
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.zipformer import regularizers
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.models.encoders.zipformer.encoder import Zipformer
+from nunatak.models.heads.config import LossConfig
 from nunatak.models.pretrained.icefall.zipformer import convert_weights
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS
+from nunatak.text.tokenizer.characters import CharTokenizer
 
 VOCABULARY, BINS = 500, 80
 HEADS = HeadsConfig(use_transducer=True, use_ctc=True)
@@ -44,8 +48,7 @@ class IcefallModel(nn.Module):
         return _loss(self.ctc_output(hidden), self.decoder(F.pad(tokens, (1, 0))), tokens)
 
 
-def our_loss(model: AsrModel, features: Tensor, tokens: Tensor, step: int) -> Tensor:
-    assert model.transducer is not None
+def our_loss(model: Any, features: Tensor, tokens: Tensor, step: int) -> Tensor:
     model.encoder.follow_training(torch.tensor(float(step)), 0)
     logits = model.predict(features, torch.full((len(features),), features.size(1))).logits
     history = torch.cat([model.transducer.first_context(len(tokens), tokens.device), tokens], dim=1)
@@ -89,8 +92,13 @@ def _fixed_gates(checkout: Path) -> Iterator[None]:
         yield
 
 
-def _our_model(theirs: IcefallModel, config: ZipformerConfig) -> AsrModel:
-    ours = AsrModel(Zipformer(config, BINS), HEADS, [VOCABULARY])
+def _new_model(config: ZipformerConfig) -> nn.Module:
+    tokenizer = CharTokenizer([*SPECIAL_SYMBOLS, *map(str, range(VOCABULARY))][:VOCABULARY])
+    return attach_heads(Zipformer(config, BINS), HEADS, [tokenizer], LossConfig(), {})
+
+
+def _our_model(theirs: IcefallModel, config: ZipformerConfig) -> nn.Module:
+    ours = _new_model(config)
     ours.load_state_dict(ours.state_dict() | convert_weights(theirs.state_dict()))
     return ours
 
@@ -144,5 +152,5 @@ def measure_cost(step: int = 20_000) -> None:
     """Print what a forward and backward pass of the medium size costs, on 20 s of audio."""
     batch = _batch(2, 1000)
     for balancers in (False, True):
-        ours = AsrModel(Zipformer(ZipformerConfig(balancers=balancers), BINS), HEADS, [VOCABULARY])
+        ours = _new_model(ZipformerConfig(balancers=balancers))
         print(f"--balancers {balancers}: {_cost(lambda m=ours: our_loss(m, *batch, step))}")  # type: ignore[misc]

@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from lhotse.features.kaldi.layers import Wav2LogFilterBank
 from torch import Tensor
 
-from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import RESAMPLING_REACH, low_pass
-from nunatak.audio.whisper_features import WhisperFeatures, whisper_log_mel
 
 
 @contextmanager
@@ -56,20 +54,16 @@ def change_speed(
 
 
 @functools.cache
-def _filterbank(config: FeatureConfig, device: torch.device) -> Wav2LogFilterBank:
-    return Wav2LogFilterBank(config.sample_rate, num_filters=config.num_mel_bins).to(device)
+def _filterbank(rate: int, bins: int, device: torch.device) -> Wav2LogFilterBank:
+    return Wav2LogFilterBank(rate, num_filters=bins).to(device)
 
 
-def fbank(samples: Tensor, counts: Tensor, config: FeatureConfig) -> tuple[Tensor, Tensor]:
-    """The features (rows, frames, bins) of (rows, samples), and each row's frames."""
-    window, shift = config.sample_rate // 40, config.sample_rate // 100
-    frames = ((counts + shift // 2) // shift).clamp(min=1)
-    if isinstance(config, WhisperFeatures):
-        is_real = torch.arange(samples.size(1), device=samples.device) < counts[:, None]
-        return whisper_log_mel(samples, config.num_mel_bins, is_real), frames
+def fbank(samples: Tensor, counts: Tensor, rate: int, bins: int) -> Tensor:
+    """Kaldi's filterbanks (rows, frames, bins) of padded (rows, samples)."""
+    window = rate // 40
     # Alone, a cut is mirrored at its end. Here that end lies within the row.
     places = torch.arange(samples.size(1) + window, device=samples.device)
     ends = counts.clamp(min=window)[:, None]
     places = torch.where(places < ends, places, 2 * ends - 1 - places).clamp(min=0)
     mirrored = F.pad(samples, (0, window)).gather(1, places) * (places < counts[:, None])
-    return _filterbank(config, samples.device)(mirrored), frames
+    return _filterbank(rate, bins, samples.device)(mirrored)

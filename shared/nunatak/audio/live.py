@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_fbank
+from nunatak.audio.features import FRAMES_PER_SECOND, Features
 from nunatak.audio.io import RESAMPLING_REACH, resample
 from nunatak.audio.windows import SAMPLE_RATES, as_array, sample_scale
 from nunatak.errors import UserError
@@ -45,7 +45,7 @@ class LiveFeatures:
     packet sizes cannot affect the result.
     """
 
-    def __init__(self, sample_rate: int, config: FeatureConfig) -> None:
+    def __init__(self, sample_rate: int, config: Features) -> None:
         if sample_rate not in SAMPLE_RATES:
             raise UserError(
                 f"a stream needs its rate in Hz, such as sample_rate=16000, not {sample_rate!r}."
@@ -96,7 +96,7 @@ class LiveFeatures:
         block = self._packets[0][start - self._dropped : stop - self._dropped]
         block = resample(block, self._rate, self._config.sample_rate)
         offset = start * self._up // self._down
-        features = compute_fbank(block[low - offset : high - offset], self._config)
+        features = self._config.extract(block[low - offset : high - offset])
         return features[margin : margin + end - first]
 
     def forget_before(self, frame: int) -> None:

@@ -1,41 +1,38 @@
 """The log-mel features on which Whisper was trained (Radford et al., 2022)."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.features import Features
 
-_WINDOW, _HOP = 400, 160  # These are in samples, at 16 kHz.
-_BLOCK = 80  # A window and a hop are both whole numbers of blocks of so many samples.
-_LEAST_ENERGY = 1e-16  # This only keeps the logarithm finite. The encoder has its own floor.
+_WINDOW, _HOP = 400, 160  # samples at 16 kHz
+_BLOCK = 80  # The greatest common divisor of the window and the hop.
+_MIN_ENERGY = 1e-16  # Only keeps the logarithm finite. The encoder has its own floor.
 
 
 @dataclass(frozen=True)
-class WhisperFeatures(FeatureConfig):
-    """The natural log of the power in each mel bin. The encoder scales it as Whisper does.
+class WhisperFeatures(Features):
+    """The natural log of the power in each mel bin. The encoder scales it as Whisper does."""
 
-    Stage 1 never stores these, so they are always computed from the audio.
-    """
+    num_mel_bins: int = 80
+    filters: str = "whisper"  # Sets these apart from Kaldi's filterbanks in a checkpoint.
 
-    is_stored: ClassVar[bool] = False
+    @property
+    def width(self) -> int:
+        return self.num_mel_bins
 
-    filters: str = "whisper"  # A checkpoint knows these features by this entry.
+    def extract_batch(self, samples: Tensor, counts: Tensor) -> Tensor:
+        is_real = torch.arange(samples.size(1), device=samples.device) < counts[:, None]
+        return whisper_log_mel(samples, self.num_mel_bins, is_real)
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
         features = whisper_log_mel(torch.from_numpy(samples)[None], self.num_mel_bins)
         return features[0, : self.num_frames(len(samples))].numpy()
-
-
-def features_from_state(state: Mapping[str, Any]) -> FeatureConfig:
-    """The feature settings that a speech recogniser's checkpoint holds."""
-    return WhisperFeatures(**state) if "filters" in state else FeatureConfig(**state)
 
 
 @functools.cache
@@ -58,8 +55,8 @@ def whisper_log_mel(samples: Tensor, bins: int, is_real: Tensor | None = None) -
     """Map (rows, samples) to (rows, frames, bins). Frame t is centred on sample 160 t.
 
     `is_real` marks the samples that are not padding. Silence follows those, as it does for Whisper,
-    and there are a few frames to spare. Their mean is taken out, as sherpa-onnx always does.
-    This uses only products and slices, so that it can be written as ONNX.
+    and there are a few frames to spare. The DC offset is removed, as sherpa-onnx always does.
+    This uses only products and slices, so that it exports to ONNX.
     """
     weights = torch.ones_like(samples) if is_real is None else is_real.float()
     mean = (samples * weights).sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True).clamp(
@@ -72,4 +69,4 @@ def whisper_log_mel(samples: Tensor, bins: int, is_real: Tensor | None = None) -
     blocks = padded[:, : padded.size(1) // _HOP * _HOP].reshape(samples.size(0), -1, _BLOCK)
     count = _WINDOW // _BLOCK
     windows = torch.cat([blocks[:, i : i - count : _HOP // _BLOCK] for i in range(count)], dim=2)
-    return ((windows @ fourier).square() @ mel).clamp(min=_LEAST_ENERGY).log()
+    return ((windows @ fourier).square() @ mel).clamp(min=_MIN_ENERGY).log()

@@ -78,11 +78,11 @@ def main(argv: Sequence[str]) -> int:
         from nunatak.dist import Placement, pick_device
         from nunatak.evaluation.audit import Audited, audit_part
         from nunatak.evaluation.report import AUDIT_NAME, write_report
+        from nunatak.models.heads.config import LossConfig
         from nunatak.models.pretrained.huggingface import local_checkpoint
         from nunatak.prepare.exclusions import excluded_so_far
         from nunatak.runtime.checkpoints.file import load_checkpoint
         from nunatak.runtime.checkpoints.select import choose_checkpoint
-        from nunatak.tasks.config import LossConfig
 
     path = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
     state = load_checkpoint(path)

@@ -18,23 +18,23 @@ from nunatak.runtime.startup import heavy_imports
 class ExportConfig:
     """The export."""
 
-    work_dir: Path = option(Path(), "The folder that holds the run's exp/.")
-    exp_dir: Path | None = option(None, "The run's own folder, in place of exp/ in --work-dir.")
-    output: Path | None = option(None, "The folder to write. The default is export/ in the run's.")
-    format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "Write one, or both.")
-    int8: bool = option(False, "Also write each ONNX file with 8-bit weights.")
+    work_dir: Path = option(Path(), "Folder that holds exp/.")
+    exp_dir: Path | None = option(None, "Experiment folder (default: exp/ in --work-dir).")
+    output: Path | None = option(None, "Output folder (default: export/ in --exp-dir).")
+    format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "Formats to write.")
+    int8: bool = option(False, "Also write int8-quantised ONNX files.")
     chunk_size: int | None = option(
         None,
-        "Export a causal model for live audio, in chunks of so many frames of 20 ms.",
+        "Export a causal model for streaming, with this chunk size in 20 ms frames.",
         at_least=-1,
     )
     left_context_frames: int | None = option(
         None,
-        "Its attention sees so many frames before a chunk. The default is decoding's.",
+        "Left context for streaming, in 20 ms frames (default: as in decoding).",
         at_least=-1,
     )
     recipe: str | None = option(
-        None, "The recipe that defines the model's classes. The default is that of --work-dir."
+        None, "Recipe that defines the model's classes (default: that of --work-dir)."
     )
 
 
@@ -49,10 +49,10 @@ def main(argv: Sequence[str]) -> int:
     limits = config.chunk_size, config.left_context_frames
     needs_onnx = config.int8 or limits != (None, None)
     if not config.format or (needs_onnx and "onnx" not in config.format):
-        raise UserError("--format names nothing that these flags can write. Add onnx to it.")
+        raise UserError("--int8 and streaming apply to ONNX only, and --format lacks it. Add onnx.")
     if folder.is_file() or folder.suffix in (".onnx", ".safetensors"):
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
-    # These bring torch, for which --help must not wait.
+    # These import torch, for which --help must not wait.
     with heavy_imports():
         from nunatak.inference.export.folder import export_model
         from nunatak.models.pretrained.huggingface import local_checkpoint

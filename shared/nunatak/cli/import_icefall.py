@@ -1,4 +1,4 @@
-"""Converts a Zipformer or a conformer_ctc of icefall's, without running any code from it.
+"""Convert a Zipformer or a conformer_ctc of icefall's, without running any code from it.
 
 SOURCE is an epoch-N.pt or a pretrained.pt, or a repository that holds one with its tokens: a
 folder, or an OWNER/NAME on Hugging Face.
@@ -29,14 +29,16 @@ def main(argv: Sequence[str]) -> int:
     if config.output is None:
         raise UserError("give --output FILE, the checkpoint to write.")
     refuse_foreign([config.output], "Name a new file with --output.", by="import-icefall")
-    # These bring torch, for which --help must not wait.
+    # These import torch, for which --help must not wait.
     with heavy_imports():
-        from nunatak.models.pretrained.icefall.checkpoint import import_checkpoint
+        from nunatak.models.pretrained.icefall.checkpoint import convert_checkpoint
         from nunatak.models.pretrained.icefall.repository import find_files
         from nunatak.runtime.checkpoints.file import serialize
+        from nunatak.tasks.asr.task import AsrTask
+        from nunatak.tasks.loading import load_task
 
     path, lang_dir = find_files(flags["source"].expanduser(), config.lang_dir)
-    task = import_checkpoint(path, lang_dir, config)
+    task = load_task(convert_checkpoint(path, lang_dir, config), path, AsrTask)
     with atomic_write(config.output, by="import-icefall") as file:
         file.write(serialize({**task.description(), "model": task.model.state_dict()}))
     size = sum(parameter.numel() for parameter in task.parameters()) / 1e6

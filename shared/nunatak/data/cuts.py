@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
+from nunatak.audio.features import FRAMES_PER_SECOND, Features
 from nunatak.audio.io import AudioError, read_channels, resample, to_mono
 from nunatak.data import shar
 from nunatak.errors import UserError, describe
@@ -74,12 +74,12 @@ def cut_frames(cut: Cut) -> int:
     return max(1, round(cut["duration"] * FRAMES_PER_SECOND))
 
 
-def features_fit(stored: Cut | None, wanted: FeatureConfig) -> bool:
+def features_fit(stored: Cut | None, wanted: Features) -> bool:
     """Whether lhotse's `Features` record `stored` matches the wanted configuration."""
     return (
         stored is not None
         and stored["type"] in (KALDI_FBANKS if wanted.kind in KALDI_FBANKS else [wanted.kind])
-        and stored["num_features"] == wanted.num_mel_bins
+        and stored["num_features"] == wanted.width
         and stored["sampling_rate"] == wanted.sample_rate
         and abs(stored["frame_shift"] * wanted.frames_per_second - 1) < 1e-6
     )

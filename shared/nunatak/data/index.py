@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
+from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.features import FRAMES_PER_SECOND, Features
 from nunatak.data.cuts import (
     KALDI_FBANKS,
     Cut,
@@ -243,10 +244,9 @@ class CutIndex:
         counts = np.hstack([part.token_counts(tokenizer) for part in self._parts])
         return TokenCounts(*counts[:, self._rows])
 
-    def stores_other_than(self, wanted: FeatureConfig) -> bool:
+    def stores_other_than(self, wanted: Features) -> bool:
         """True if any manifest lacks stored features that a model with `wanted` can use."""
-        fits = all(features_fit(part.cut(0).get("features"), wanted) for part in self._parts)
-        return not (fits and wanted.is_stored)
+        return not all(features_fit(part.cut(0).get("features"), wanted) for part in self._parts)
 
     def feature_config(self) -> FeatureConfig | None:
         """The settings of the stored features, or None if they are not Kaldi's filterbanks."""

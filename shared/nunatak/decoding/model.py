@@ -3,26 +3,25 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, compute_features
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.config import Settings
 from nunatak.data.batching.batch import Batch, Example, collate
 from nunatak.data.batching.plan import Shape
 from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
-from nunatak.models.encoders.base import causal_encoder
-from nunatak.models.encoders.zipformer.config import MOST_LIVE_FRAMES, UNLIMITED
+from nunatak.models.encoders.base import UNLIMITED, causal_encoder
+from nunatak.models.heads.attention import AttentionHead
 from nunatak.models.layers import length_mask
 from nunatak.runtime.checkpoints.average import uses_average
 from nunatak.runtime.checkpoints.config import AverageConfig
 from nunatak.runtime.precision import PrecisionConfig
-from nunatak.tasks.asr.losses import attention_losses
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
@@ -86,14 +85,12 @@ class AcousticModel:
         """How long a chunk's first sound waits for the audio that the encoder needs with it."""
         encoder = causal_encoder(self.task.model)
         assert encoder is not None
-        size = self.variant["chunk_size"]  # A simulated chunk may be longer than any live one.
-        chunks = encoder.live_chunks(min(size, MOST_LIVE_FRAMES), 0)
-        return (chunks.shift * size // chunks.size + chunks.lookahead) * 1000 // FRAMES_PER_SECOND
+        return encoder.latency_frames(self.variant["chunk_size"]) * 1000 // FRAMES_PER_SECOND
 
     def batch(self, recordings: Sequence[np.ndarray]) -> Batch:
         """A batch for `encode`, from mono samples at `sample_rate`."""
         config = self.task.features
-        examples = [Example(features=compute_features(samples, config)) for samples in recordings]
+        examples = [Example(features=config.extract(samples)) for samples in recordings]
         shape = Shape(len(examples), max(len(example.features) for example in examples))
         return collate(examples, shape, config.width)
 
@@ -114,11 +111,9 @@ class AcousticModel:
         width = int(lengths.max()) + 1
         tokens = torch.tensor([[*s, *[0] * (width - len(s))] for s in sequences])
         mask = length_mask(outputs.lengths.to(self.device), outputs["hidden"].size(1))
+        head = cast(AttentionHead, self.task.model.heads["attention"])
         with self.precision.autocast(self.device):
-            losses = attention_losses(
-                self.task.model, outputs["hidden"], mask, tokens.to(self.device), lengths
-            )
-        return (-losses).tolist()
+            return head.score(outputs["hidden"], mask, tokens.to(self.device), lengths).tolist()
 
 
 def load_model(

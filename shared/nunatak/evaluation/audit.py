@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.batching.dataset import SpeechDataset
 from nunatak.data.batching.loader import BatchLoader
@@ -21,9 +21,9 @@ from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Search
 from nunatak.errors import UserError
 from nunatak.logs import progress_bar
-from nunatak.tasks.asr.losses import ctc_losses
-from nunatak.tasks.asr.transducer_loss import TransducerLoss
-from nunatak.tasks.config import LossConfig
+from nunatak.models.heads.config import LossConfig
+from nunatak.models.heads.ctc import ctc_losses
+from nunatak.models.heads.transducer_loss import TransducerLoss
 from nunatak.text.asr_rules import change_case
 from nunatak.text.tokenizer import Tokenizer
 
@@ -68,11 +68,11 @@ def _losses(
     tokens = pad_sequence([torch.tensor([*label, 0]) for label in labels], batch_first=True)
     tokens, counts = tokens.to(model.device), torch.tensor([*map(len, labels)])
     if "ctc" in model.task.model.heads:
-        log_probs, lengths = outputs["log_probs"], outputs.lengths
-        return ctc_losses(
-            log_probs, tokens, counts, lengths=lengths, backend="torch", may_not_fit=False
-        )
-    head, hidden = model.task.transducer, outputs["hidden"].float()
+        inputs = outputs["log_probs"], tokens, counts, model.tokenizer.blank_id
+        return ctc_losses(*inputs, lengths=outputs.lengths, backend="torch", zero_infinity=False)
+    if "transducer" not in model.task.model.heads:
+        raise UserError(f"{model.path} has no CTC or RNN-T head. Audit with a model that has one.")
+    head, hidden = model.task.model.heads["transducer"], outputs["hidden"].float()
     return TransducerLoss(loss)(head, hidden, tokens, outputs.lengths, counts)["pruned"]
 
 

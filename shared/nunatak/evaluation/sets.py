@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.batching.dataset import SpeechDataset
 from nunatak.data.batching.loader import BatchLoader

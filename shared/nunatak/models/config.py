@@ -103,7 +103,10 @@ class HeadsConfig(_AttentionConfig):
         "deepspeech2 also choose that encoder. file.py:Class names a whole model of your own.",
     )
     att_rate: float = option(
-        0.0, "The weight of an attention decoder's loss; 0 builds none.", at_least=0, at_most=0.99
+        0.0,
+        "Weight of the attention decoder's loss: 0 builds none, 1 trains it without CTC.",
+        at_least=0,
+        at_most=1,
     )
     num_decoder_layers: int = option(6, "The number of layers in that decoder.", at_least=0)
     ctc_dropout: float = option(
@@ -122,7 +125,7 @@ class HeadsConfig(_AttentionConfig):
     use_transducer: bool = option(False, "Train a transducer: a stateless predictor and a joiner.")
     use_ctc: bool | None = option(
         None,
-        "Keep the CTC output beside a transducer. By default it stays if another loss needs it.",
+        "Train a CTC head (default: unless RNN-T or the attention decoder is trained alone).",
     )
     decoder_dim: int = option(512, "The width of the transducer's predictor.", at_least=4)
     joiner_dim: int = option(512, "The width of the transducer's joiner.", at_least=1)
@@ -131,15 +134,14 @@ class HeadsConfig(_AttentionConfig):
     )
 
     def __post_init__(self) -> None:
-        if self.use_ctc is False and not self.use_transducer:
+        if self.use_ctc is False and self.model in INNER_CTC_MODELS:
             raise UserError(
-                "--use-ctc false leaves the model without an output. Give --use-ctc true, or "
-                "--use-transducer true."
+                f"--model {self.model} needs the CTC output. Give --use-ctc true, or --model ctc."
             )
-        if self.use_ctc is False and self._builds_on_ctc:
+        if self.has_ctc and self.has_decoder and self.att_rate == 1 and not self.use_transducer:
             raise UserError(
-                "an attention decoder and inner CTC losses build on the CTC output. Give --use-ctc "
-                "true, or train the transducer alone, with --att-rate 0 and --model ctc."
+                "--att-rate 1 leaves no weight for the CTC loss. Lower it, or drop the flags that "
+                "need CTC."
             )
         if self.use_transducer and self.context_size > 1 and self.decoder_dim % PREDICTOR_GROUP:
             raise UserError(
@@ -156,12 +158,10 @@ class HeadsConfig(_AttentionConfig):
         return self.att_rate > 0 and self.model not in PLAIN_MODELS
 
     @property
-    def _builds_on_ctc(self) -> bool:
-        return self.has_decoder or self.model in INNER_CTC_MODELS
-
-    @property
     def has_ctc(self) -> bool:
-        return bool(self.use_ctc) or not self.use_transducer or self._builds_on_ctc
+        if self.use_ctc is not None or self.model in INNER_CTC_MODELS:
+            return self.use_ctc is not False
+        return self.att_rate < 1 if self.has_decoder else not self.use_transducer
 
     @property
     def options_in_use(self) -> list[str]:

@@ -31,13 +31,13 @@ def rotary_positions(frames: int, head_dim: int, device: torch.device) -> Rotati
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def ctc_output(dim: int, vocab_size: int) -> nn.Linear:
+def ctc_output(dim: int, vocab_size: int, blank_id: int = 0) -> nn.Linear:
     """An output layer that starts out predicting blank on nine frames in ten.
 
     Otherwise the encoder learns to do that by making all frames alike, and takes long to recover.
     """
     layer = nn.Linear(dim, vocab_size)
-    nn.init.constant_(layer.bias[:1], math.log(9 * vocab_size))
+    nn.init.constant_(layer.bias[blank_id], math.log(9 * vocab_size))
     return layer
 
 

@@ -14,6 +14,7 @@ from nunatak.data.batching.config import (
 )
 from nunatak.errors import UserError
 from nunatak.models.config import MODEL_GROUPS
+from nunatak.models.heads.config import LossConfig
 from nunatak.recipe.flags import LOOP_RULES, TRAIN_ADVICE, Script
 from nunatak.recipe.icefall.train_flags import (
     IcefallModelFlags,
@@ -25,7 +26,7 @@ from nunatak.recipe.icefall.train_flags import (
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.tasks.asr import flags as asr
-from nunatak.tasks.config import LossConfig, TokenizerConfig
+from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 

@@ -5,7 +5,7 @@ import random
 import re
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.audio.whisper_features import features_from_state
+from nunatak.audio.features import Features
 from nunatak.config import Settings
 from nunatak.data.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
 from nunatak.data.batching.config import AugmentConfig
@@ -19,10 +19,12 @@ from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, count_inner_vocabularies
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import Encoder
+from nunatak.models.heads.config import LossConfig
+from nunatak.models.pretrained.family import lacks_heads
+from nunatak.models.pretrained.registry import stored_features
 from nunatak.recipe.finetune import kept_tokenizer
 from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
-from nunatak.recipe.whisper_defaults import lacks_heads
-from nunatak.tasks.config import LossConfig, TokenizerConfig
+from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.tts.task import TextFacts
 from nunatak.text.tokenizer import WORD_START, Tokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer, tokenizer_from_state
@@ -69,9 +71,11 @@ class AsrCorpus(_Corpus):
         super().__init__(run)
         assert isinstance(run.data_module, AsrDataModule)
         self._module, self.metric = run.data_module, run.data_module.metric
-        self.features = self.train_cuts.feature_config() or FeatureConfig(self._module.sample_rate)
+        self.features: Features = self.train_cuts.feature_config() or FeatureConfig(
+            self._module.sample_rate
+        )
         if run.starting_model:
-            self.features = features_from_state(run.starting_model[0]["features"])
+            self.features = stored_features(run.starting_model[0])
         self._mixed = open_mixed(run, self.features, self.train_cuts)
         indexes = [self.train_cuts, *(corpus.cuts for corpus in self._mixed)]
         self._text = TrainingText(

@@ -12,31 +12,22 @@ from nunatak.config import Flags, Settings, as_text, flag, from_values, options_
 from nunatak.data.run import Folders, Run
 from nunatak.errors import UserError
 from nunatak.models.asr.model import AsrModel
-from nunatak.models.config import MODEL_GROUPS, TRANSDUCER_SIZES, HeadsConfig
-from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
+from nunatak.models.config import INNER_CTC_MODELS, MODEL_GROUPS, TRANSDUCER_SIZES, HeadsConfig
+from nunatak.models.pretrained.family import State, lacks_heads
 from nunatak.models.pretrained.huggingface import local_checkpoint
-from nunatak.models.pretrained.transfer import freeze, shared_tokens, transfer_weights
-from nunatak.recipe.whisper_defaults import (
-    MOST_FINE_TUNING_LR,
-    few_tokens,
-    free_head_options,
-    lacks_heads,
-    with_whisper_defaults,
-)
+from nunatak.models.pretrained.registry import family_of
 from nunatak.runtime.checkpoints.file import load_checkpoint, load_weights
+from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.asr.task import AsrTask
-from nunatak.tasks.config import TokenizerConfig
+from nunatak.tasks.asr.transfer import freeze, shared_tokens, transfer_weights
 from nunatak.tasks.loading import load_task
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
-from nunatak.text.tokenizer.characters import CharTokenizer
+from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
 from nunatak.text.tokenizer.make import TrainingText
 from nunatak.training.config import InitConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig
 
 logger = logging.getLogger(__name__)
-
-HUGGING_FACE_LR = 1e-4
 
 
 def load_starting_model(name: Path) -> tuple[dict[str, Any], Path]:
@@ -49,53 +40,77 @@ def load_starting_model(name: Path) -> tuple[dict[str, Any], Path]:
 
 
 def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
-    """The starting model's shape, whatever the config says."""
+    """The values that override the config: the starting model's shape, and its tuning defaults."""
     config = settings[InitConfig]
     assert config.init_from
     if settings[Folders].exp.resolve() == config.init_from.resolve().parent:
         raise UserError(
             f"{config.init_from} is in this run's own folder, where it could be replaced. Give "
-            "another --exp-dir; to go on with that run, leave out --init-from."
+            "another --exp-dir; to resume that run, leave out --init-from."
         )
     state, path = load_starting_model(config.init_from)
-    encoder = state.get("encoder", {"name": None, "config": {}})
-    shape = dict(encoder["config"])
-    if not lacks_heads(state):
-        heads = state["model_config"]
-        shape = asdict(from_values(HeadsConfig, heads)) | heads | shape
-    shape = {name: tuple(v) if isinstance(v, list) else v for name, v in shape.items()}
-    for name in ("balancers", "ctc_dropout"):  # These follow the config, as the optimiser does.
-        shape.pop(name, None)
-    if "regularizer_steps" in shape:  # A trained model has no need of their strong start.
-        shape["regularizer_steps"] = 0
-    takes_samples = not state["features"]["num_mel_bins"]
-    free = set() if takes_samples else {"dropout", "att_rate"}
-    if not (takes_samples or shape.get("att_rate")):  # A decoder that is added may have any depth.
-        free.add("num_decoder_layers")
-    if lacks_heads(state):
-        free |= free_head_options(settings, config)
-    elif "encoder" in state:  # Heads may come and go on any encoder.
-        free |= {"use_transducer", "use_ctc"}
-        if not shape["use_transducer"]:  # A transducer that is added has the config's sizes.
-            free |= {*TRANSDUCER_SIZES}
-            shape = {name: value for name, value in shape.items() if name not in TRANSDUCER_SIZES}
-        shape["use_ctc"] = shape["use_ctc"] or None  # The flags may add a loss that needs CTC.
-    if encoder["name"] == "zipformer":
-        free |= TRAINING_ONLY
-    free.add("ctc_dropout")
+    shape, changeable = _stored_shape(state), _changeable_options(state, settings)
+    stored = shape | {"encoder": state.get("encoder", {}).get("name")}
     for name in sorted(flags.keys() & {*options_of(MODEL_GROUPS), "inter_tokenizers"}):
-        if name in free:
+        if name in changeable:
             shape[name] = flags[name]
-        elif as_text(flags[name]) != as_text(
-            encoder["name"] if name == "encoder" else shape.get(name)
-        ):
+        elif as_text(flags[name]) != as_text(stored.get(name)):
             raise UserError(
                 f"{flag(name)} cannot change with --init-from: the model's shape is that of "
                 f"{path}. Leave the flag out."
             )
-    for name, key in (("init_optimizer", "optimizer"), ("init_step", "step")):
+    _check_init_flags(state, settings, flags)
+    values = dict(settings.values)
+    if config.init_optimizer and "optimizer" not in flags:
+        shape["optimizer"] = values["optimizer"] = state["settings"].get("optimizer", "adamw")
+    defaults = family_of(state).tuning_defaults(state, values, flags)
+    return shape | {name: value for name, value in defaults.items() if name not in flags}
+
+
+def _stored_shape(state: State) -> dict[str, Any]:
+    """The model options that the checkpoint decides."""
+    shape = dict(state.get("encoder", {}).get("config", {}))
+    if not lacks_heads(state):
+        heads = state["model_config"]
+        shape = asdict(from_values(HeadsConfig, heads)) | heads | shape
+        del shape["ctc_dropout"]  # It follows the config, as the optimiser does.
+        if "encoder" in state and not shape["use_transducer"]:  # An added one has the config's.
+            shape = {name: value for name, value in shape.items() if name not in TRANSDUCER_SIZES}
+        elif not shape["att_rate"]:  # The flags may add a loss that needs CTC.
+            shape["use_ctc"] = shape["use_ctc"] or None
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in shape.items()}
+
+
+def _changeable_options(state: State, settings: Settings) -> set[str]:
+    """The model options that a flag may set. Heads can be added to any encoder, and dropped."""
+    names = {*family_of(state).changeable, "ctc_dropout"}
+    if lacks_heads(state):
+        heads = settings[HeadsConfig]
+        inner = ["inter_tokenizers"] if heads.model == "hc_ctc" else []
+        return {*names, *heads.options_in_use, *inner}
+    stored = from_values(HeadsConfig, state["model_config"])
+    if "att_rate" in names and not stored.att_rate:
+        names.add("num_decoder_layers")
+    if "encoder" in state:
+        names |= {"use_transducer", "use_ctc", *(() if stored.use_transducer else TRANSDUCER_SIZES)}
+    return names
+
+
+def _check_init_flags(state: State, settings: Settings, flags: Flags) -> None:
+    config = settings[InitConfig]
+    if lacks_heads(state) and (model := settings[HeadsConfig].model) not in (
+        "ctc",
+        *INNER_CTC_MODELS,
+    ):
+        raise UserError(
+            f"--model {model} has its own encoder, so it cannot use that of {config.init_from}. "
+            "Use --model ctc."
+        )
+    for name, key, what in (
+        ("init_optimizer", "optimizer", "optimiser state"),
+        ("init_step", "step", "step count"),
+    ):
         if getattr(config, name) and key not in state:
-            what = "optimiser state" if key == "optimizer" else "step count"
             raise UserError(
                 f"{config.init_from} has no {what}. Leave out {flag(name)}, or use a recent "
                 "epoch-N.pt or checkpoint-STEP.pt that train.py wrote."
@@ -104,51 +119,25 @@ def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
         raise UserError(
             f"{config.init_from} is at step {state['step']} already. Raise --max-steps above that."
         )
+    if config.init_vocabulary == "checkpoint" and lacks_heads(state):
+        raise UserError(
+            f"only the encoder of {config.init_from} is used, and that has no tokens. Leave out "
+            "--init-vocabulary."
+        )
     if config.init_vocabulary == "checkpoint" and (flags.get("tokenizer") or flags.get("lang_dir")):
         raise UserError("--init-vocabulary checkpoint takes no --tokenizer or --lang-dir.")
-    if config.init_optimizer and "optimizer" not in flags:
-        shape["optimizer"] = state["settings"].get("optimizer", "adamw")
-    settings = Settings(settings.groups, *settings.layers, shape)
-    if encoder["name"] == "whisper":
-        return shape | with_whisper_defaults(
-            settings, flags, encoder["settings"]["dim"], lacks_heads(state)
-        )
-    return shape | _without_filterbanks(settings, flags) if takes_samples else shape
-
-
-def _without_filterbanks(settings: Settings, flags: Flags) -> dict[str, Any]:
-    """Turn off what a model that takes samples cannot use, and lower the rate for it."""
-    unused = ("enable_spec_aug", "enable_musan", "cr_ctc", "cuda_graphs")
-    for name in sorted(flags):
-        if flags[name] and (
-            name in (*unused, "lr_factor", "join_seconds") or name.startswith("spec_aug")
-        ):
-            raise UserError(f"{flag(name)} does not apply to a Hugging Face model. Leave it out.")
-    values: dict[str, Any] = dict.fromkeys(unused, False) | {"join_seconds": None}
-    if "lr" not in flags and settings[OptimizerConfig].lr > MOST_FINE_TUNING_LR:
-        values["lr"] = HUGGING_FACE_LR
-    return values
 
 
 def kept_tokenizer(run: Run, text: TrainingText) -> Tokenizer | None:
-    """The starting model's tokenizer, if --init-vocabulary keeps it, or else its default."""
+    """The starting model's tokenizer or its family's default, or None if flags choose another."""
     if run.starting_model is None:
         return None
     state, choice = run.starting_model[0], run[InitConfig].init_vocabulary
     is_named = run[TokenizerConfig].tokenizer or run.folders.lang_dir
-    if lacks_heads(state):
-        return None if choice == "new" or is_named else few_tokens(text)
-    old = tokenizer_from_state(state["tokenizer"])
+    old = None if lacks_heads(state) else tokenizer_from_state(state["tokenizer"])
     if choice == "checkpoint":
         return old
-    if choice == "new" or is_named or state["features"]["num_mel_bins"]:
-        return None
-    # A Hugging Face model keeps its characters, in the text's letter case, and gains the rest.
-    needed = text.char_tokenizer().symbols[len(SPECIAL_SYMBOLS) :]
-    letters = "".join(needed).replace("ß", "")
-    recase = str.lower if letters.islower() else str.upper if letters.isupper() else str
-    own = (recase(s) if len(recase(s)) == 1 else s for s in old.symbols[len(SPECIAL_SYMBOLS) :])
-    return CharTokenizer([*SPECIAL_SYMBOLS, *dict.fromkeys([*own, *needed])])
+    return None if choice == "new" or is_named else family_of(state).default_tokenizer(old, text)
 
 
 def take_over_weights(task: AsrTask, run: Run) -> None:
@@ -187,7 +176,7 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
     logger.info(
         f"A new run starts from {path}: {len(shared_tokens(old.tokenizer, task.tokenizer))} of "
         f"{task.tokenizer.vocab_size} tokens keep their weights, and "
-        f"{sum(_trained(task).values()) / 1e6:.2f}M parameters learn at a rate of "
+        f"{sum(_trained(task).values()) / 1e6:.2f}M parameters are trained at a learning rate of "
         f"{run.settings[OptimizerConfig].lr:g}."
     )
     task.origin = _fingerprint(old.model)
@@ -205,8 +194,9 @@ def _take_over_encoder(task: AsrTask, run: Run, state: dict[str, Any], path: Pat
     freeze(model, config.freeze_layers, config.freeze)
     logger.info(
         f"A new run puts new heads for {task.tokenizer.vocab_size} tokens on the encoder of "
-        f"{path}. {sum(_trained(task).values()) / 1e6:.2f}M parameters learn, at a rate of "
-        f"{rates.lr:g} in the encoder and {rates.lr * rates.head_lr_scale:g} in the heads."
+        f"{path}. {sum(_trained(task).values()) / 1e6:.2f}M parameters are trained, at a "
+        f"learning rate of {rates.lr:g} in the encoder and {rates.lr * rates.head_lr_scale:g} in "
+        "the heads."
     )
     task.origin = _fingerprint(model.encoder)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.features import Features
 from nunatak.data.batching.config import MixConfig, OnTheFlyConfig
 from nunatak.data.batching.sources import MAX_WEIGHT, Source
 from nunatak.data.corpus import AsrDataModule
@@ -27,7 +27,7 @@ class MixedCorpus(NamedTuple):
     valid_cuts: CutIndex | None
 
 
-def open_mixed(run: Run, features: FeatureConfig, own: CutIndex) -> list[MixedCorpus]:
+def open_mixed(run: Run, features: Features, own: CutIndex) -> list[MixedCorpus]:
     """Each folder's own recipe chooses its parts. `own` has the run's own training cuts."""
     corpora: list[MixedCorpus] = []
     on_the_fly = run[OnTheFlyConfig].computes_features or run.starting_model is not None
@@ -56,7 +56,7 @@ def open_mixed(run: Run, features: FeatureConfig, own: CutIndex) -> list[MixedCo
         if stored not in (None, features) and not on_the_fly:
             raise UserError(
                 f"--mix: {folder} has features of {stored.num_mel_bins} bins at "
-                f"{stored.sample_rate} Hz, and this run's have {features.num_mel_bins} at "
+                f"{stored.sample_rate} Hz, and this run's have {features.width} at "
                 f"{features.sample_rate} Hz. Give --on-the-fly-feats true to compute all from the "
                 "audio, or prepare both alike."
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.features import Features
 from nunatak.data.batching.planned_data import PlannedData
 from nunatak.data.run import Run
 from nunatak.errors import UserError
@@ -15,8 +15,8 @@ from nunatak.models.base import Encoded
 from nunatak.models.config import EncoderConfig, HeadsConfig, ModelConfig
 from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.registry import encoder_class
-from nunatak.models.encoders.zipformer.config import TRAINING_ONLY
 from nunatak.models.layers import FeatureNorm
+from nunatak.models.pretrained.registry import family_of
 from nunatak.recipe.finetune import take_over_weights
 from nunatak.runtime.user_code import is_import_path
 from nunatak.tasks.asr.flags import chosen_encoder
@@ -24,24 +24,21 @@ from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
 
 
-def make_encoder(run: Run, features: FeatureConfig) -> Encoder | WholeModel:
+def make_encoder(run: Run, features: Features) -> Encoder | WholeModel:
     """The untrained encoder that --encoder or --model names, or that of --init-from's model."""
     if run.starting_model:
         state, path = run.starting_model
         if "encoder" in state:
             config, now = state["encoder"]["config"], run.settings.plain("result")
-            free = config.keys() & {"dropout"}
-            if state["encoder"]["name"] == "zipformer":
-                free |= TRAINING_ONLY
-            config = config | {name: now[name] for name in free}
+            config = config | {name: now[name] for name in family_of(state).changeable & {*config}}
             changes = {"encoder": state["encoder"] | {"config": config}}
         else:
             changes = {"model_config": asdict(run[ModelConfig])}
         return rebuild_encoder(state | changes, path, run.recipe)
     if is_import_path(run[HeadsConfig].model):
-        return WholeModel(config=run[ModelConfig], num_features=features.num_mel_bins)
+        return WholeModel(config=run[ModelConfig], num_features=features.width)
     kind = encoder_class(run[EncoderConfig].encoder or chosen_encoder(run.settings))
-    return kind(run[kind.Config], features.num_mel_bins)
+    return kind(run[kind.Config], features.width)
 
 
 def initialize(task: Task, data: PlannedData, run: Run) -> None:
@@ -61,23 +58,27 @@ def initialize(task: Task, data: PlannedData, run: Run) -> None:
 
 @torch.no_grad()
 def _check_model(task: AsrTask) -> None:
-    """Find mistakes in a user's model now, which would otherwise show only after the training."""
+    """Catch mistakes in a user's model that would otherwise show only after training."""
     model, lengths = task.model, torch.tensor([101, 50])
     own: Any = model.encoder if isinstance(model, AsrModel) else model
     if type(own).__module__.startswith("nunatak."):
         return
-    outputs = task.tokenizer.vocab_size if "ctc" in model.heads else 0
-    wanted = (2, int(model.output_lengths(lengths).max()), outputs)
-    encoded = model.eval()(torch.zeros(2, 101, task.features.num_mel_bins), lengths)
+    wanted = (2, int(model.output_lengths(lengths).max()), task.tokenizer.vocab_size)
+    encoded = model.eval()(torch.zeros(2, 101, task.features.width), lengths)
     model.train()
     if not isinstance(encoded, Encoded):
         fault = f"forward returns a {type(encoded).__name__}, not an Encoded"
-    elif encoded.log_probs.shape != wanted:
+    elif encoded.log_probs is None and encoded.hidden.shape[:2] != wanted[:2]:
+        fault = f"for 101 frames it returns {encoded.hidden.size(1)}, and not output_lengths'"
+    elif encoded.log_probs is not None and encoded.log_probs.shape != wanted:
         fault = (
             f"for 101 frames its log_probs are {tuple(encoded.log_probs.shape)}, but by "
             f"output_lengths and vocab_size they should be {wanted}"
         )
-    elif outputs and not encoded.log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2:
+    elif (
+        encoded.log_probs is not None
+        and not encoded.log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2
+    ):
         fault = "its log_probs are not normalised, as log_softmax makes them"
     elif own is not model and not _can_be_rebuilt(own, task.features):
         fault = (
@@ -88,10 +89,10 @@ def _check_model(task: AsrTask) -> None:
     raise UserError(f"{type(own).__name__}: {fault}. See docs/changing-a-recipe.md.")
 
 
-def _can_be_rebuilt(encoder: Encoder, features: FeatureConfig) -> bool:
+def _can_be_rebuilt(encoder: Encoder, features: Features) -> bool:
     try:
         config = encoder.Config(**asdict(encoder.config))
-        again = type(encoder)(config, features.num_mel_bins, **encoder.settings())
+        again = type(encoder)(config, features.width, **encoder.settings())
     except (AttributeError, TypeError):
         return False
     shapes = [{k: t.shape for k, t in each.state_dict().items()} for each in (encoder, again)]

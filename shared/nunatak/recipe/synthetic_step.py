@@ -38,7 +38,7 @@ def untrained_task(settings: Settings, vocabulary: int) -> AsrTask:
 
 def random_batch(task: AsrTask, rows: int, cut_seconds: float) -> Batch:
     """The longest cut has `cut_seconds`, and the others up to a tenth less."""
-    rate, bins = task.features.frames_per_second, task.features.num_mel_bins
+    rate, bins = task.features.frames_per_second, task.features.width
     rng, tokens = np.random.default_rng(0), (len(SPECIAL_SYMBOLS), task.tokenizer.vocab_size)
     examples = [
         Example(

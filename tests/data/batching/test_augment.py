@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nunatak.audio.fbank import FeatureConfig, compute_fbank
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import read_audio, resample
 from nunatak.data.batching.augment import (
     MixNoise,
@@ -29,8 +29,8 @@ def apply(transform, features, rng):
 @pytest.mark.parametrize("speed", [0.9, 1.1])
 def test_speed_on_stored_features_is_close_to_resampling(real_data, speed):
     config, samples = FeatureConfig(), read_audio(real_data / "aishell/BAC009S0724W0121.wav", 16000)
-    true = torch.from_numpy(compute_fbank(resample(samples, round(100 * speed), 100), config))
-    stored = torch.from_numpy(compute_fbank(samples, config))
+    true = torch.from_numpy(config.extract(resample(samples, round(100 * speed), 100)))
+    stored = torch.from_numpy(config.extract(samples))
     times = (torch.arange(len(true)) + 0.5) * len(stored) / len(true) - 0.5
     stretched = frames_at(stored[None], times[None], torch.tensor([len(stored)]))
     ours = shift_pitch(

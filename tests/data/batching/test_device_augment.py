@@ -9,7 +9,7 @@ import torch
 from lhotse import Fbank, FbankConfig
 
 from helpers import last_checkpoint, same_weights, train_here
-from nunatak.audio.batched_fbank import change_speed, fbank
+from nunatak.audio.batched_fbank import change_speed
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import read_audio, resample
 from nunatak.data.batching.augment import MixNoise, SpecAugment
@@ -47,7 +47,8 @@ def test_real_speech_of_mixed_lengths_and_speeds_matches_lhotse(real_data, rate)
     speeds = torch.tensor([90, 100, 110] * 4)[: len(clips)]
     padded = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, clips)], batch_first=True)
     changed = change_speed(padded, torch.tensor([*map(len, clips)]), speeds, (90, 100, 110))
-    features, frames = fbank(*changed, FeatureConfig(rate))
+    features = FeatureConfig(rate).extract_batch(*changed)
+    frames = [FeatureConfig(rate).num_frames(count) for count in changed[1].tolist()]
     extractor = Fbank(FbankConfig(sampling_rate=rate))
     for row, clip in enumerate(clips):
         wanted = extractor.extract(resample(clip, int(speeds[row]), 100), rate)

@@ -28,9 +28,9 @@ def opened(setup, folder, method=BEAM, *, boosted=False, variant=None, **options
     tokenizer, lm = make(setup, folder)
     torch.manual_seed(len(setup))
     task = make_asr_task([tokenizer], **SMALL | TRANSDUCER).eval()
-    for parameter in task.transducer.parameters():
+    for parameter in task.model.transducer.parameters():
         torch.nn.init.normal_(parameter, std=0.4)
-    task.transducer.output.bias.data[1] = -1000  # Training never gives <sos/eos>.
+    task.model.transducer.output.bias.data[1] = -1000  # Training never gives <sos/eos>.
     if method == BEAM:
         options |= {"length_bonus": LENGTH_BONUS}
         options |= {"lm": folder / "lm.arpa", "lm_scale": LM_SCALE} if lm else {}

@@ -10,7 +10,6 @@ import yaml
 
 from helpers import decode_here, last_checkpoint, same_weights, train_here
 from nunatak import Recognizer
-from nunatak.audio.batched_fbank import fbank
 from nunatak.audio.io import read_audio
 from nunatak.audio.whisper_features import WhisperFeatures
 from nunatak.errors import UserError
@@ -77,7 +76,8 @@ def test_padding_gain_and_offset_change_nothing_and_length_has_no_limit(small_wh
     clips = [np.resize(speech, size) for size in (500_000, 16_080, 7_919, 30)]
     counts = torch.tensor([len(clip) for clip in clips])
     padded = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, clips)], True, 0.3)
-    together, lengths = encoder(*fbank(padded, counts, config))
+    frames = torch.tensor([config.num_frames(count) for count in counts.tolist()])
+    together, lengths = encoder(config.extract_batch(padded, counts), frames)
     for row, clip in enumerate(clips):
         features = torch.from_numpy(config.extract((clip + 0.01) * (0.25 if row < 3 else 1)))[None]
         alone, _ = encoder(features, torch.tensor([features.size(1)]))

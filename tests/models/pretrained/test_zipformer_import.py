@@ -13,7 +13,6 @@ import torch
 
 import nunatak
 from helpers import NUNATAK, decode_here, last_checkpoint, refused, run, train_here
-from nunatak.audio.fbank import compute_features
 from nunatak.cli import import_icefall
 from nunatak.errors import UserError
 from nunatak.models.pretrained.icefall.checkpoint import read_checkpoint
@@ -59,7 +58,7 @@ def test_outputs_are_icefalls_in_a_padded_batch(theirs, convert, source, mode):
         task.model.encoder.limit_context(*CHUNKS[mode].values())
     clips = sorted(theirs.glob("wavs/*.flac"))
     rows = [
-        torch.from_numpy(compute_features(soundfile.read(clip, dtype="float32")[0], task.features))
+        torch.from_numpy(task.features.extract(soundfile.read(clip, dtype="float32")[0]))
         for clip in clips
     ]
     lengths = torch.tensor([len(row) for row in rows])

@@ -38,6 +38,10 @@ class Batch(BaseBatch):
         return self.seconds
 
     @property
+    def num_tokens(self) -> float:
+        return float(self.token_lengths[: len(self.ids)].sum())
+
+    @property
     def shape_key(self) -> Hashable:
         return self.features.shape  # A graph pads narrower tokens to its own width.
 

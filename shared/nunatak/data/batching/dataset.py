@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig, compute_features
+from nunatak.audio.features import FRAMES_PER_SECOND, Features
 from nunatak.audio.io import resample
 from nunatak.data.batching.augment import Transform, pitch_sources
 from nunatak.data.batching.batch import Batch, Example, collate
@@ -48,7 +48,7 @@ class SpeechDataset(Items):
     """
 
     index: CutIndex
-    features: FeatureConfig
+    features: Features
     tokenizers: Sequence[Tokenizer] = ()
     transforms: Sequence[Transform] = ()
     seed: int = 0
@@ -61,7 +61,7 @@ class SpeechDataset(Items):
         if not self.on_the_fly and self.index.stores_other_than(self.features):
             self.on_the_fly = True
             self._check_audio()
-        if self.features.takes_samples and (self.on_device or self.transforms):
+        if not self.features.is_spectrogram and (self.on_device or self.transforms):
             cause = (
                 "--device-features true" if self.on_device else type(self.transforms[0]).__name__
             )
@@ -123,8 +123,8 @@ class SpeechDataset(Items):
         cut = self.index[row]
         source, text = self._reader.read(row, cut), cut_text(cut)
         if self.on_the_fly and not as_samples:
-            source = compute_features(
-                resample(source, round(100 * speed), 100), self.features, frames
+            source = self.features.extract_planned(
+                resample(source, round(100 * speed), 100), frames
             )
         tokens = [tokenizer.encode(text) for tokenizer in self.tokenizers] or [[]]
         return Example(
@@ -138,7 +138,7 @@ class SpeechDataset(Items):
 
     def _draw(self, row: int, frames: int, epoch: int) -> list[list[dict[str, Any]]]:
         """One cut's random choices, for each transform and each of its views."""
-        rng, bins = np.random.default_rng([self.seed, epoch, 1, row]), self.features.num_mel_bins
+        rng, bins = np.random.default_rng([self.seed, epoch, 1, row]), self.features.width
         return [
             [each.draw(frames, bins, rng) for _ in range(each.views)] for each in self.transforms
         ]

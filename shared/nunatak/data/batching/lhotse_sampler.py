@@ -14,7 +14,7 @@ import numpy as np
 from lhotse import CutSet, MonoCut
 from lhotse.dataset import DynamicBucketingSampler
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.data.batching.plan import Planner, Shape
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.features import Features
 from nunatak.data.batching.augment import SpeedPerturb, Transform
 from nunatak.data.batching.batch import Batch, Example
 from nunatak.data.batching.config import (
@@ -62,7 +62,7 @@ class BatchNeeds(Protocol):
     tokenizers: list[Tokenizer]  # The first makes `batch.tokens`, the others `batch.inter_tokens`.
 
     @property
-    def features(self) -> FeatureConfig: ...
+    def features(self) -> Features: ...
 
 
 def _replace_listing(path: Path, lines: Sequence[str]) -> None:

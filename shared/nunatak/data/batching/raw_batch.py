@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from nunatak.audio.batched_fbank import change_speed, exact_products, fbank
-from nunatak.audio.fbank import FeatureConfig
+from nunatak.audio.batched_fbank import change_speed, exact_products
+from nunatak.audio.features import Features
 from nunatak.data.batching.augment import Transform, frames_at, real_frames, shift_pitch
 from nunatak.data.batching.batch import Batch
 
@@ -23,7 +23,7 @@ class RawBatch:
     """
 
     batch: Batch  # This has everything but the features.
-    features: FeatureConfig
+    features: Features
     speeds: tuple[int, ...]  # These are the speeds that occur, in per cent.
     inputs: dict[str, Tensor]
     drawn: list[list[dict[str, Tensor]]]  # These are the choices for each transform and view.
@@ -57,7 +57,8 @@ class RawBatch:
         x, counts, lengths = inputs["source"], inputs["source_lengths"], inputs["lengths"]
         if x.ndim == 2:
             x, counts = change_speed(x, counts, inputs["speeds"], self.speeds)
-            x, counts = fbank(x, counts, self.features)
+            x, shift = self.features.extract_batch(x, counts), self.features.sample_rate // 100
+            counts = ((counts + shift // 2) // shift).clamp(min=1)
         elif "pitch_sources" in inputs:
             x = shift_pitch(x, inputs["pitch_sources"])
         longest = int(self.batch.feature_lengths.max())  # These lengths lie on the host.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from lhotse import LilcomChunkyReader
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, FeatureConfig
+from nunatak.audio.features import FRAMES_PER_SECOND, Features
 from nunatak.data.cuts import Cut, archive_beside, load_features, load_samples
 from nunatak.data.index import CutIndex
 from nunatak.files import file_state
@@ -50,11 +50,11 @@ class CutReader:
     If the whole corpus fits into `room` bytes, what has been read stays in memory.
     """
 
-    def __init__(self, index: CutIndex, config: FeatureConfig, audio: bool, room: float) -> None:
+    def __init__(self, index: CutIndex, config: Features, audio: bool, room: float) -> None:
         self._index, self._config, self._audio = index, config, audio
         self._kept = None
         if room:
-            width = config.sample_rate // FRAMES_PER_SECOND if audio else config.num_mel_bins
+            width = config.sample_rate // FRAMES_PER_SECOND if audio else config.width
             sizes = (index.frames.astype(np.int64) + 1) * width
             self._kept = _SharedArrays(sizes) if 4 * sizes.sum() <= room else None
 
@@ -63,7 +63,7 @@ class CutReader:
         folder = self._index.folder_of(row)
         version = self._version(cut, folder) if self._kept else 0
         if self._kept and (values := self._kept.get(row, version)) is not None:
-            return values if self._audio else values.reshape(-1, self._config.num_mel_bins)
+            return values if self._audio else values.reshape(-1, self._config.width)
         if self._audio:
             values = load_samples(cut, folder, self._config.sample_rate)
         else:

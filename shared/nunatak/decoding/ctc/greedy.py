@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
-from nunatak.tasks.asr.task import best_paths
+from nunatak.models.heads.ctc import best_paths
 from nunatak.text.tokenizer import BLANK_ID, Tokenizer
 
 
@@ -17,7 +17,7 @@ class GreedySearch:
     def __call__(self, log_probs: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
         return [
             [Hypothesis(self._tokenizer.decode(tokens), tokens, score, score)]
-            for tokens, score in best_paths(log_probs, lengths)
+            for tokens, score in best_paths(log_probs, lengths, self._tokenizer.blank_id)
         ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import LiveSearch
 from nunatak.decoding.timing.seams import find_seam
 from nunatak.decoding.timing.words import AlignedWord, words_of_timed
+from nunatak.models.heads.transducer import Transducer
 from nunatak.text.tokenizer import BLANK_ID
 
 
@@ -32,8 +34,7 @@ class TransducerSearch(LiveSearch):
 
     def __init__(self, model: AcousticModel, method: Method) -> None:
         super().__init__(model, method)
-        assert model.task.transducer is not None
-        self.transducer = model.task.transducer
+        self.transducer = cast(Transducer, model.task.model.heads["transducer"])
 
     def greedy_paths(self, outputs: Outputs, blank_penalty: float) -> tuple[Tensor, Tensor]:
         """Each frame's token and its log-probability, both (utterances, frames) on the CPU."""

@@ -11,13 +11,12 @@ from nunatak.files import writing_to
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
 from nunatak.inference.export import onnx_model
-from nunatak.inference.export.live_graphs import live_graphs
-from nunatak.inference.export.whole_graphs import (
-    exports_samples,
-    predictor_and_joiner,
-    whole_graphs,
-)
+from nunatak.inference.export.live_graphs import live_graph
+from nunatak.inference.export.whole_graphs import step_graph, whole_graph
 from nunatak.models.encoders.base import Chunks, causal_encoder
+from nunatak.models.heads.base import OnnxInput
+from nunatak.models.pretrained.family import EncodeSamples
+from nunatak.models.pretrained.registry import family_of
 from nunatak.runtime.checkpoints.file import deserialize, load_checkpoint, serialize_weights
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
@@ -42,7 +41,7 @@ def _live_chunks(
     if limits in ((None, None), (-1, None), (-1, -1)):
         if encoder is not None:
             encoder.limit_context(*limits)
-            logger.info("This model is causal, so with --chunk-size it exports for live audio.")
+            logger.info("This model is causal, so --chunk-size would export it for streaming.")
         return None
     if encoder is None:
         raise UserError(
@@ -76,39 +75,32 @@ def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dic
     return {f"{name}.onnx": model, f"{name}.int8.onnx": smaller}
 
 
-def _onnx_files(
-    task: AsrTask, checkpoint: Path, folder: Path, chunks: Chunks | None, int8: bool
-) -> dict[str, bytes]:
-    if task.transducer and exports_samples(task):
+def _graphs(
+    task: AsrTask, checkpoint: Path, chunks: Chunks | None, encode_samples: EncodeSamples | None
+) -> tuple[list[onnx_model.Graph], list[str]]:
+    """The graphs of all heads that have any, and the calls that open them in sherpa-onnx."""
+    takes: OnnxInput = "chunks" if chunks else "samples" if encode_samples else "features"
+    exports = {head: export for head in task.model.heads.values() if (export := head.export())}
+    unfit = [head for head, export in exports.items() if takes not in export.model_types]
+    if unfit or not exports:
+        head = unfit[0] if unfit else task.model.main_head
         raise UserError(
-            f"{checkpoint} is a transducer on a Hugging Face encoder, and sherpa-onnx runs "
-            "transducers on Kaldi's filterbanks only. Use --format safetensors."
+            f"{checkpoint}: its {head.name} head has no ONNX export for a model that takes "
+            f"{takes}. Use --format safetensors."
         )
-    onnx_model.require_packages()
-    graphs = whole_graphs(task) if chunks is None else live_graphs(task, chunks)
-    graphs = [*graphs, *predictor_and_joiner(task)]
-    kinds = ("", ".int8") if int8 else ("",)
-    paths = (folder / f"{graph.name}{kind}.onnx" for graph in graphs for kind in kinds)
-    refuse_foreign(paths, _FIX, by="export")
-    files: dict[str, bytes] = {}
-    for graph in graphs:
-        files |= _checked_files(graph, checkpoint, int8)
-    return files
-
-
-def _sherpa_calls(task: AsrTask, *, is_live: bool) -> list[str]:
-    """How sherpa-onnx opens each of the model's outputs."""
-    features, kind = task.features, "OnlineRecognizer" if is_live else "OfflineRecognizer"
-    if exports_samples(task):
-        return [f'{kind}.from_omnilingual_asr_ctc("model.onnx", "tokens.txt")']
-    calls = {
-        "ctc": f'from_zipformer{"2" if is_live else ""}_ctc(model="model.onnx"',
-        "transducer": 'from_transducer(encoder="encoder.onnx", decoder="decoder.onnx", '
-        'joiner="joiner.onnx"',
-    }
-    rest = f"sample_rate={features.sample_rate}, feature_dim={features.num_mel_bins})"
-    heads = [head for head in task.model.heads if head in calls]
-    return [f'{kind}.{calls[head]}, tokens="tokens.txt", {rest}' for head in heads]
+    rest = f", sample_rate={task.features.sample_rate}, feature_dim={task.features.width}"
+    rest = f'tokens="tokens.txt"{"" if encode_samples else rest}'
+    graphs, calls = [], []
+    for head, export in exports.items():
+        graphs += [
+            live_graph(task, export, chunks)
+            if chunks
+            else whole_graph(task, export, encode_samples),
+            *(step_graph(head, step) for step in export.steps),
+        ]
+        if call := export.sherpa_calls.get(takes):
+            calls.append(f"{'Online' if chunks else 'Offline'}Recognizer.{call}, {rest})")
+    return graphs, calls
 
 
 def export_model(
@@ -124,23 +116,30 @@ def export_model(
     """`chunk_limits` are --chunk-size and --left-context-frames, for ONNX files that stream."""
     names = ["tokens.txt", *(["model.safetensors"] if "safetensors" in formats else [])]
     refuse_foreign((folder / name for name in names), _FIX, by="export")
-    task = load_task(load_checkpoint(checkpoint), checkpoint, AsrTask, recipe, averaged=averaged)
+    state = load_checkpoint(checkpoint)
+    task = load_task(state, checkpoint, AsrTask, recipe, averaged=averaged)
     files = {"tokens.txt": task.tokenizer.table().encode()}
+    calls: list[str] = []
     if "onnx" in formats:
         chunks = _live_chunks(task, checkpoint, chunk_limits)
-        files |= _onnx_files(task, checkpoint, folder, chunks, int8)
+        graphs, calls = _graphs(task, checkpoint, chunks, family_of(state).encode_samples)
+        onnx_model.require_packages()
+        kinds = ("", ".int8") if int8 else ("",)
+        paths = (folder / f"{graph.name}{kind}.onnx" for graph in graphs for kind in kinds)
+        refuse_foreign(paths, _FIX, by="export")
+        for graph in graphs:
+            files |= _checked_files(graph, checkpoint, int8)
     if "safetensors" in formats:
         weights = task.model.state_dict()
         data = files["model.safetensors"] = serialize_weights(task.description(), weights)
         loaded = deserialize(data, checkpoint)["model"]
         if not all(torch.equal(loaded[name], tensor) for name, tensor in weights.items()):
-            raise UserError(f"{checkpoint}: its weights are not all numbers. Use another one.")
+            raise UserError(f"{checkpoint}: its weights contain NaN. Use another one.")
     stale = [name for name in _MODEL_FILES if (folder / name).resolve() != checkpoint.resolve()]
     with replacing(folder, stale=stale, by="export", fix=_FIX) as draft:
         for name, data in files.items():
             with writing_to(draft / name):
                 (draft / name).write_bytes(data)
-    if "onnx" in formats:
-        for call in _sherpa_calls(task, is_live=chunks is not None):
-            logger.info("In sherpa-onnx: %s", call)
+    for call in calls:
+        logger.info("In sherpa-onnx: %s", call)
     return [folder / name for name in files]

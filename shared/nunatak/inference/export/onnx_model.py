@@ -30,13 +30,13 @@ _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 class Graph:
     """What goes into one ONNX file."""
 
-    name: str  # This is the file's name, without `.onnx`.
+    name: str  # The file's name, without `.onnx`.
     module: nn.Module
-    inputs: Inputs  # It is traced with these.
+    inputs: Inputs  # For tracing.
     outputs: list[str]
-    free_axes: dict[str, dict[int, str]]  # These name the axes whose size may change.
+    free_axes: dict[str, dict[int, str]]  # The dynamic axes.
     metadata: Mapping[str, Any]
-    # This runs the file on other batch sizes and lengths than were traced.
+    # Runs the file on other batch sizes and lengths than were traced.
     both_outputs: Callable[[RunOnnx], Pairs]
     gives_tokens: bool = True  # If so, the last axis of the first output is the vocabulary.
 
@@ -45,7 +45,7 @@ class Agreement(NamedTuple):
     """How well an ONNX model agrees with torch, over the frames of the test signals."""
 
     largest_difference: float
-    same_best_token: float  # a share
+    same_best_token: float  # a fraction
     relative_error: float  # the root mean square of the difference, over that of the output
     is_close: bool
 
@@ -97,7 +97,7 @@ def to_int8(model: bytes) -> bytes:
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    logging.disable(logging.WARNING)  # it advises steps that are for static quantisation
+    logging.disable(logging.WARNING)  # Its advice is for static quantisation.
     try:
         with tempfile.TemporaryDirectory() as folder, writing_to(tempfile.gettempdir()):
             path = Path(folder, "model.onnx")

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from nunatak.audio.channels import Channel
-from nunatak.audio.fbank import FRAMES_PER_SECOND
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.audio.io import resample
 from nunatak.audio.windows import Window, Windowing, array_sound, audio_files, file_sound
 from nunatak.config import Settings, from_keywords

@@ -1,4 +1,4 @@
-"""A speech recogniser: any encoder, with the heads that the flags ask for on top of it."""
+"""An ASR model made of any encoder and any heads."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,50 +8,40 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nunatak.errors import UserError
-from nunatak.models.base import CtcModel, Encoded, Lengths, Predictions
+from nunatak.models.base import Encoded, Lengths, Predictions, SpeechModel
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import CausalEncoder, Chunks, Encoder
 from nunatak.models.encoders.registry import encoder_name
-from nunatak.models.heads.attention_decoder import AttentionDecoder
 from nunatak.models.heads.inter_ctc import INNER_HEADS
-from nunatak.models.heads.transducer import Transducer
 from nunatak.models.layers import ctc_output, length_mask
+from nunatak.text.tokenizer import Tokenizer
 
 
-class AsrModel(CtcModel):
-    """An encoder with a CTC output or a transducer or both, and perhaps further heads.
+class AsrModel(SpeechModel):
+    """An encoder with the CTC output layers and attention decoder that `config` asks for.
 
-    `vocab_sizes` has the size of the final vocabulary, and then those of any inner ones.
+    `tokenizers` has the final tokenizer, then any intermediate ones. `attach_heads` adds the heads.
     """
 
     config: HeadsConfig
 
-    def __init__(self, encoder: Encoder, config: HeadsConfig, vocab_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, encoder: Encoder, config: HeadsConfig, tokenizers: Sequence[Tokenizer]
+    ) -> None:
         super().__init__(config)
         if not isinstance(encoder, Encoder):
             raise UserError(
-                f"{type(encoder).__name__} must be a subclass of nunatak.Encoder, which tells the "
-                "heads its width and its frame rate. See docs/changing-a-recipe.md."
+                f"{type(encoder).__name__} must be a subclass of nunatak.Encoder, which gives the "
+                "heads its width and frame rate. See docs/changing-a-recipe.md."
             )
-        self.encoder = encoder
+        self.encoder, vocab_size = encoder, tokenizers[0].vocab_size
         if config.has_ctc:
-            self.output = ctc_output(encoder.dim, vocab_sizes[0])
+            self.output = ctc_output(encoder.dim, vocab_size, tokenizers[0].blank_id)
         if config.has_decoder:
-            own = encoder.make_decoder(vocab_sizes[0], config)
-            self.decoder = own or AttentionDecoder(vocab_sizes[0], encoder.dim, config)
+            self.decoder = encoder.make_decoder(vocab_size, config)
         inner_class = INNER_HEADS.get(config.model)
-        self.inner = inner_class(config, encoder, vocab_sizes) if inner_class else None
+        self.inner = inner_class(config, encoder, tokenizers) if inner_class else None
         self.inter_weight = self.inner.weight if self.inner else 0.0
-        self.transducer: Transducer | None = None
-        if config.use_transducer:
-            self.transducer = Transducer(
-                encoder.dim, vocab_sizes[0], config, has_balancers=encoder.has_balancers
-            )
-
-    @property
-    def heads(self) -> tuple[str, ...]:
-        others = super().heads if self.config.has_ctc else ()
-        return others if self.transducer is None else (*others, "transducer")
 
     def description(self) -> dict[str, Any]:
         encoder = {
@@ -80,19 +70,20 @@ class AsrModel(CtcModel):
         else:
             hidden, lengths = self.encoder(features, lengths)
         mask = length_mask(lengths, hidden.size(1))
-        logits, rate = hidden[:, :, :0], self.config.ctc_dropout
+        logits, rate = None, self.config.ctc_dropout
         if self.config.has_ctc:
             logits = self.output(F.dropout(hidden, rate) if rate and self.training else hidden)
         return Predictions(logits=logits, hidden=hidden, mask=mask, inner_logits=inner_logits)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
         predicted = self.predict(features, lengths, with_inner=False)
-        return Encoded(log_probs=predicted.log_probs, hidden=predicted.hidden, mask=predicted.mask)
+        log_probs = None if predicted.logits is None else predicted.log_probs
+        return Encoded(log_probs=log_probs, hidden=predicted.hidden, mask=predicted.mask)
 
     def forward_chunks(
         self, features: Tensor, lengths: Tensor, state: Tensor, chunks: Chunks
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Step live streams. Return their `hidden` states and any `log_probs`, and their state."""
+        """One streaming step. Return their `hidden` states and any `log_probs`, and their state."""
         assert isinstance(self.encoder, CausalEncoder)
         after_layer = None
         if self.inner and self.inner.feeds_back:

@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from nunatak.audio.fbank import SILENCE
 from nunatak.models.base import Lengths
 from nunatak.models.config import HeadsConfig
+from nunatak.models.heads.attention import AttentionHead
+from nunatak.models.heads.attention_decoder import AttentionDecoder
 
+UNLIMITED = -1  # As a chunk size or a left context: the whole utterance.
 # An inner CTC head passes this to the encoder. It is called with a layer's number, from 1, and
 # that layer's output, and it returns what the next layer should take.
 AfterLayer = Callable[[int, Tensor], Tensor]
@@ -30,6 +33,7 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type]  # This dataclass holds the encoder's sizes, and declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
+    decoder_head: ClassVar[type[AttentionHead]] = AttentionHead  # Runs `make_decoder`'s module.
     has_balancers = False  # True also gives a transducer's predictor its Balancers.
 
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:
@@ -58,9 +62,9 @@ class Encoder(nn.Module):
         `step` lies on the device. A step holds at most `step_seconds` of audio, over all ranks.
         """
 
-    def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module | None:
-        """An attention decoder of the encoder's own kind, or None for the usual one."""
-        return None
+    def make_decoder(self, vocab_size: int, heads: HeadsConfig) -> nn.Module:
+        """The attention decoder that goes with this encoder."""
+        return AttentionDecoder(vocab_size, self.dim, heads)
 
     def identity(self) -> dict[str, Any]:
         """The options, by name, that must stay the same when a run resumes."""
@@ -96,6 +100,10 @@ class CausalEncoder(Encoder):
 
     def live_chunks(self, chunk_size: int | None, left_frames: int | None) -> Chunks:
         """The chunks of a stream. None chooses a default, and a value of no limit is refused."""
+        raise NotImplementedError
+
+    def latency_frames(self, chunk_size: int) -> int:
+        """The algorithmic latency in feature frames: one chunk and its lookahead."""
         raise NotImplementedError
 
     def initial_state(self, chunks: Chunks) -> Tensor:

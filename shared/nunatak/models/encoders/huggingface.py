@@ -47,7 +47,7 @@ class HuggingFaceConfig:
 
 
 class HuggingFaceEncoder(Encoder):
-    """wav2vec 2.0, HuBERT or WavLM. Its input is what `compute_features` makes of samples."""
+    """wav2vec 2.0, HuBERT or WavLM. Its input is `Waveform` rows."""
 
     Config = HuggingFaceConfig
 

@@ -15,7 +15,7 @@ from nunatak.models.layers import (
 
 
 class DecoderLayer(nn.Module):
-    """One layer attends to the tokens so far, then to the encoder's output."""
+    """Causal self-attention, cross-attention to the encoder's output, and a feed-forward block."""
 
     def __init__(self, dim: int, heads: int, hidden_dim: int, dropout: float) -> None:
         super().__init__()
@@ -24,13 +24,13 @@ class DecoderLayer(nn.Module):
         self.feed_forward = FeedForward(dim, hidden_dim, dropout)
 
     def forward(self, x: Tensor, rotation: Rotation, memory: Tensor, memory_mask: Tensor) -> Tensor:
-        x = x + self.self_attention(x, rotation, None)  # causal, so padding on the right is unseen
+        x = x + self.self_attention(x, rotation, None)  # causal, so it needs no padding mask
         x = x + self.cross_attention(x, memory, memory_mask)
         return x + self.feed_forward(x)
 
 
 class AttentionDecoder(nn.Module):
-    """This head predicts each token from those before it and from the encoder's output."""
+    """Predicts each token from the previous ones and the encoder's output."""
 
     def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
         super().__init__()
@@ -51,11 +51,11 @@ class AttentionDecoder(nn.Module):
     def forward(self, tokens: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
         """Logits (batch * n, length, vocabulary) of the token after each of `tokens`.
 
-        tokens: (batch * n, length), n sequences in a row for each utterance.
+        tokens: (batch * n, length), n consecutive sequences for each utterance.
         memory: (batch, frames, dim). memory_mask: (batch, frames), true on real frames.
         """
         length, (_, frames, dim) = tokens.size(1), memory.shape
-        # Rotary positions are relative; to keep its place in the audio it needs absolute ones.
+        # Rotary positions are relative, and cross-attention needs absolute ones to stay aligned.
         x = self.embedding(tokens) + sinusoids(length, dim, tokens.device)
         memory = memory + sinusoids(frames, dim, tokens.device)
         rotation = rotary_positions(length, self.head_dim, tokens.device)

@@ -1,4 +1,4 @@
-"""Heads that also predict tokens at an encoder's inner layers, each with a CTC loss of its own."""
+"""Intermediate CTC: predictions at inner encoder layers, each with its own CTC loss."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,21 @@ from nunatak.errors import UserError
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import AfterLayer, Encoder
 from nunatak.models.layers import ctc_output
+from nunatak.text.tokenizer import Tokenizer
 
 
 class InterCtc(nn.Module):
-    """Inner layers share the final output layer, in training only (Lee and Watanabe, 2021)."""
+    """InterCTC: the final output layer is shared, in training only (Lee and Watanabe, 2021)."""
 
-    feeds_back = False  # If the predictions change the layers above, decoding must make them too.
+    feeds_back = False  # If true, decoding must compute the intermediate predictions too.
     default_levels = 1
     default_weight = 0.3
 
-    def __init__(self, config: HeadsConfig, encoder: Encoder, vocab_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, config: HeadsConfig, encoder: Encoder, tokenizers: Sequence[Tokenizer]
+    ) -> None:
         super().__init__()
-        self.layers = self.choose_layers(config, encoder, len(vocab_sizes) - 1)
+        self.layers = self.choose_layers(config, encoder, len(tokenizers) - 1)
         self.weight = config.inter_weight or self.default_weight
 
     @classmethod
@@ -40,13 +43,13 @@ class InterCtc(nn.Module):
             return tuple(k * depth // parts for k in range(1, parts))
         if list(layers) != sorted(set(layers)) or layers[-1] >= depth:
             raise UserError(
-                f"--inter-layers {','.join(map(str, layers))} must rise, and stay below the "
+                f"--inter-layers {','.join(map(str, layers))} must increase, and stay below the "
                 f"encoder's {depth} layers."
             )
         return tuple(layers)
 
     def collector(self, output: nn.Module, logits: list[Tensor]) -> AfterLayer:
-        """What the encoder calls after each layer. It appends each prediction to `logits`."""
+        """The encoder's `after_layer` callback. It appends each prediction to `logits`."""
 
         def after_layer(number: int, hidden: Tensor) -> Tensor:
             if number in self.layers:
@@ -62,15 +65,17 @@ class InterCtc(nn.Module):
 
 
 class SelfConditionedCtc(InterCtc):
-    """One shared layer adds each prediction back to the encoder (Nozaki and Komatsu, 2021)."""
+    """Self-conditioned CTC: each prediction is fed back (Nozaki and Komatsu, 2021)."""
 
     feeds_back = True
     default_levels = 5
     default_weight = 0.5
 
-    def __init__(self, config: HeadsConfig, encoder: Encoder, vocab_sizes: Sequence[int]) -> None:
-        super().__init__(config, encoder, vocab_sizes)
-        self.feedback = nn.Linear(vocab_sizes[0], encoder.dim)
+    def __init__(
+        self, config: HeadsConfig, encoder: Encoder, tokenizers: Sequence[Tokenizer]
+    ) -> None:
+        super().__init__(config, encoder, tokenizers)
+        self.feedback = nn.Linear(tokenizers[0].vocab_size, encoder.dim)
 
     def forward(self, level: int, hidden: Tensor, output: nn.Module) -> tuple[Tensor, Tensor]:
         logits = output(hidden)
@@ -78,18 +83,22 @@ class SelfConditionedCtc(InterCtc):
 
 
 class HierarchicalCtc(InterCtc):
-    """Each inner layer has its own vocabulary, output and feedback (Higuchi et al., 2022)."""
+    """HC-CTC: each level has its own vocabulary, output and feedback (Higuchi et al., 2022)."""
 
     feeds_back = True
     default_levels = 2
 
-    def __init__(self, config: HeadsConfig, encoder: Encoder, vocab_sizes: Sequence[int]) -> None:
-        super().__init__(config, encoder, vocab_sizes)
-        sizes = vocab_sizes[1:]
-        self.inter_outputs = nn.ModuleList(ctc_output(encoder.dim, size) for size in sizes)
-        self.feedbacks = nn.ModuleList(nn.Linear(size, encoder.dim) for size in sizes)
+    def __init__(
+        self, config: HeadsConfig, encoder: Encoder, tokenizers: Sequence[Tokenizer]
+    ) -> None:
+        super().__init__(config, encoder, tokenizers)
+        inner = tokenizers[1:]
+        self.inter_outputs = nn.ModuleList(
+            ctc_output(encoder.dim, t.vocab_size, t.blank_id) for t in inner
+        )
+        self.feedbacks = nn.ModuleList(nn.Linear(t.vocab_size, encoder.dim) for t in inner)
         # By default every level counts as much as the final one.
-        self.weight = config.inter_weight or len(sizes) / len(vocab_sizes)
+        self.weight = config.inter_weight or len(inner) / len(tokenizers)
 
     def forward(self, level: int, hidden: Tensor, output: nn.Module) -> tuple[Tensor, Tensor]:
         logits = self.inter_outputs[level](hidden)

@@ -23,7 +23,7 @@ def _known_values(model: AcousticModel, trained_with: Mapping[str, Any]) -> dict
         values["attention_decoder_num_layers"] = network.config.num_decoder_layers
     if isinstance(network, AsrModel):
         values |= asdict(network.encoder.config)
-        if network.transducer:
+        if "transducer" in network.heads:
             values |= {name: getattr(network.config, name) for name in TRANSDUCER_SIZES}
     if "cr_ctc" in trained_with:  # An imported model does not say how it was trained.
         values["use_cr_ctc"] = trained_with["cr_ctc"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from nunatak.config import Flags, Settings, flag, option, options_of, refuse_idle_flags
 from nunatak.models.config import ConformerConfig
-from nunatak.tasks.config import LossConfig
+from nunatak.models.heads.config import LossConfig
 from nunatak.training.optim.config import ScheduleConfig
 
 logger = logging.getLogger(__name__)

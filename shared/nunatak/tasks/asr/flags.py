@@ -17,8 +17,9 @@ from nunatak.models.config import (
     ModelConfig,
 )
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
+from nunatak.models.heads.config import TRANSDUCER_LOSS_OPTIONS, LossConfig
 from nunatak.runtime.user_code import import_class, is_import_path, with_absolute_file
-from nunatak.tasks.config import TRANSDUCER_LOSS_OPTIONS, LossConfig, TokenizerConfig
+from nunatak.tasks.asr.config import TokenizerConfig
 
 # Every model can do without these, so 0 or false is never refused.
 OPTIONAL_PARTS = ("att_rate", "causal")
@@ -130,10 +131,11 @@ def settle_heads(settings: Settings, flags: Flags) -> Flags | None:
             raise UserError(
                 f"{flag(min(idle))} applies only with --use-transducer true. Add that, or drop it."
             )
-        return None
+        if heads.has_ctc:
+            return None
     if loss.cr_ctc and flags.get("use_ctc") is False:
         raise UserError("CR-CTC needs the CTC output. Give --use-ctc true, or --cr-ctc false.")
-    no_ctc = not (heads.has_ctc or loss.cr_ctc) and "a transducer that lacks --use-ctc true"
+    no_ctc = not (heads.has_ctc or loss.cr_ctc) and "a model that lacks --use-ctc true"
     refuse_idle_flags(flags, dict.fromkeys(("ctc_loss", "ctc_loss_scale"), no_ctc))
     return {"use_ctc": True} if loss.cr_ctc else None
 
@@ -146,7 +148,7 @@ def check_loss_flags(settings: Settings, flags: Flags) -> None:
         if name in flags and not loss.cr_ctc:
             raise UserError(f"{flag(name)} applies only with --cr-ctc true. Add that, or drop it.")
     if loss.ctc_loss == "k2":
-        from nunatak.tasks.asr.losses import load_k2_loss
+        from nunatak.models.heads.ctc import load_k2_loss
 
         load_k2_loss()
 

@@ -1,7 +1,7 @@
 """Joining a batch's short cuts into longer rows with pauses, as a live stream has them.
 
-A causal model that only ever hears one trimmed utterance learns to wait for the end of its input,
-and a transducer learns that nothing follows a sentence. Live, it then drops the words before a
+A causal model trained only on single trimmed utterances learns to wait for the end of its input,
+and an RNN-T learns that nothing follows a sentence. In streaming it then drops the words before a
 pause and all words after one. Every shape here depends on the batch's shape alone, and torch draws
 every choice, so a CUDA graph can replay it.
 """
@@ -12,12 +12,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from nunatak.audio.fbank import FRAMES_PER_SECOND, SILENCE
+from nunatak.audio.fbank import SILENCE
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.data.batching.batch import Batch
 from nunatak.models.layers import length_mask
-from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer import NO_TOKEN, Tokenizer
 
-# A row's pauses share so many frames, and so many more for each of its cuts.
+# The frames of pause in a row: a fixed number, plus a number per cut.
 _PAUSE_FRAMES, _PAUSE_FRAMES_PER_CUT = 30, 15
 # Half of the pauses are digital silence. The others hold noise, whose level lies within this range
 # above a cut's quietest values, in nats.
@@ -33,7 +34,7 @@ def _in_groups(x: Tensor, groups: int, size: int) -> Tensor:
 def _lay_out(
     lengths: Tensor, gaps: Tensor, width: int, total: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Set each group's sequences, which are `width` apart, one after another behind their `gaps`.
+    """Concatenate each group's sequences, which are `width` apart, each behind its gap.
 
     Return three (groups, total): the latest sequence that has begun at each place, the index of
     the place's value in the flattened group, and whether the place lies in that sequence at all.
@@ -58,9 +59,8 @@ class _TokenJoiner(nn.Module):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__()
-        symbols = tokenizer.symbols
-        self.space = symbols.index(WORD_START) if WORD_START in symbols else BLANK_ID
-        needs = [self.space != BLANK_ID and not each.startswith(WORD_START) for each in symbols]
+        self.space, ids = tokenizer.space_id, range(tokenizer.vocab_size)
+        needs = [self.space != NO_TOKEN and not tokenizer.starts_word(i) for i in ids]
         self.register_buffer("needs_space", torch.tensor(needs), persistent=False)
 
     def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

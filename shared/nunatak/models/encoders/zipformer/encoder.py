@@ -167,6 +167,9 @@ class Zipformer(CausalEncoder):
             tail_value=self._tail_value,
         )
 
+    def latency_frames(self, chunk_size: int) -> int:
+        return 2 * chunk_size + LOOKAHEAD
+
     @torch.no_grad()
     def initial_state(self, chunks: Chunks) -> Tensor:
         bins = self.feature_norm.mean

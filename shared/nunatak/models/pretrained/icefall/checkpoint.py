@@ -1,4 +1,4 @@
-"""Reading a checkpoint of icefall's without running its code, and making a recogniser of it."""
+"""Reading a checkpoint of icefall's without running its code, and converting it."""
 
 import pathlib
 import pickle
@@ -11,13 +11,10 @@ import torch
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.config import flag
 from nunatak.errors import UserError, describe
-from nunatak.models.config import HeadsConfig
-from nunatak.models.encoders.base import Encoder
+from nunatak.models.pretrained.family import State, with_heads
 from nunatak.models.pretrained.icefall.config import ImportConfig
 from nunatak.models.pretrained.icefall.conformer import import_conformer
 from nunatak.models.pretrained.icefall.zipformer import import_zipformer, is_zipformer
-from nunatak.tasks.asr.task import AsrTask
-from nunatak.text.scoring import Metric
 from nunatak.text.tokenizer.loading import load_tokenizer
 
 # icefall stores its flags and its environment beside the weights.
@@ -49,25 +46,22 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return {**state, "model": {str(k).removeprefix("module."): t for k, t in weights.items()}}
 
 
-def import_checkpoint(path: Path, lang_dir: Path, config: ImportConfig) -> AsrTask:
+def convert_checkpoint(path: Path, lang_dir: Path, config: ImportConfig) -> State:
+    """Our checkpoint for icefall's. Loading it checks that the weights are complete."""
     state, tokenizer = read_checkpoint(path), load_tokenizer(lang_dir)
-
-    def make_task(encoder: Encoder, heads: HeadsConfig, vocab_size: int) -> AsrTask:
-        if vocab_size != tokenizer.vocab_size:
-            raise UserError(
-                f"{path} has {vocab_size} tokens, and {lang_dir} has {tokenizer.vocab_size}. Give "
-                "the --lang-dir that it was trained with."
-            )
-        features = FeatureConfig(config.sample_rate, int(state.get("feature_dim", 80)))
-        metric: Metric = "wer" if tokenizer.has_words else "cer"
-        return AsrTask(encoder, [tokenizer], features, heads, metric=metric)
-
+    features = FeatureConfig(config.sample_rate, int(state.get("feature_dim", 80)))
     zipformer = is_zipformer(state["model"])
     only_zipformer = ("num_heads", "attention_decoder_num_heads", "tail_frames")
     for name in ("feature_scale",) if zipformer else only_zipformer:
         if getattr(config, name):
             kind = "a Zipformer" if zipformer else "no Zipformer"
             raise UserError(f"{path} is {kind}, so {flag(name)} does not apply. Leave it out.")
-    if zipformer:
-        return import_zipformer(state, path, make_task, config)
-    return import_conformer(state, path, make_task, config.feature_scale)
+    convert = import_zipformer if zipformer else import_conformer
+    ours, heads = convert(state, path, features, config)
+    vocab_size = len(ours["model"]["output.bias" if heads.has_ctc else "transducer.output.bias"])
+    if vocab_size != tokenizer.vocab_size:
+        raise UserError(
+            f"{path} has {vocab_size} tokens, and {lang_dir} has {tokenizer.vocab_size}. Give "
+            "the --lang-dir that it was trained with."
+        )
+    return with_heads(ours, heads, tokenizer)

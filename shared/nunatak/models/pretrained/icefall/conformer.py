@@ -1,21 +1,20 @@
 """From the state dict of icefall's conformer_ctc to IcefallConformer's config and weights."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.errors import UserError
 from nunatak.models.config import ConformerConfig, HeadsConfig
-from nunatak.models.encoders.base import Encoder
-from nunatak.models.encoders.icefall_conformer import IcefallConformer
-from nunatak.runtime.checkpoints.file import load_weights
+from nunatak.models.pretrained.family import State, encoder_state
+from nunatak.models.pretrained.icefall.config import ImportConfig
 from nunatak.runtime.checkpoints.migrate import split_weight_name
-from nunatak.tasks.asr.task import AsrTask
 
-_DEFAULT_ATT_RATE = 0.7  # This is icefall's, whose exported files hold no settings.
+_DEFAULT_ATT_RATE = 0.7  # icefall's default, for exported files, which hold no settings.
 _OUTER = {
     "feat_batchnorm": "feature_norm",
     "encoder_embed.conv.0": "subsampling.first",
@@ -117,19 +116,14 @@ def read_shape(
 
 
 def import_conformer(
-    state: dict[str, Any],
-    path: Path,
-    make_task: Callable[[Encoder, HeadsConfig, int], AsrTask],
-    feature_scale: float | None,
-) -> AsrTask:
-    """`make_task` puts the heads on an encoder, given the number of tokens in the weights."""
-    theirs = state["model"]
+    state: State, path: Path, features: FeatureConfig, flags: ImportConfig
+) -> tuple[State, HeadsConfig]:
+    theirs, feature_scale = state["model"], flags.feature_scale
     if feature_scale:
         state["use_feat_batchnorm"] = feature_scale
     try:
         config, heads, settings = read_shape(theirs, state)
-        vocab_size = len(theirs["encoder_output_layer.1.weight"])
-        theirs["encoder_embed.conv.0.weight"]
+        theirs["encoder_output_layer.1.bias"], theirs["encoder_embed.conv.0.weight"]
     except (KeyError, ValueError, IndexError) as error:
         raise UserError(
             f"{path} is not of icefall's conformer_ctc with its default front end ({error} is "
@@ -139,7 +133,5 @@ def import_conformer(
         raise UserError(f"{path} normalises its features. Leave out --feature-scale.")
     if settings["feature_scale"] is not None and "use_feat_batchnorm" not in state:
         raise UserError(f"{path} does not say how it scales features. Give --feature-scale, or 1.")
-    encoder = IcefallConformer(config, int(state.get("feature_dim", 80)), **settings)
-    task = make_task(encoder, heads, vocab_size)
-    load_weights(task.model, convert_weights(theirs, with_decoder=heads.has_decoder), path)
-    return task
+    weights = convert_weights(theirs, with_decoder=heads.has_decoder)
+    return encoder_state("icefall_conformer", config, settings, features, weights), heads

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from nunatak.errors import UserError, describe
-from nunatak.models.pretrained.huggingface import hub_name
+from nunatak.errors import UserError
+from nunatak.models.pretrained.hub_files import fetching, hub_name
 from nunatak.text.tokenizer.pieces import BYTE_MODEL_NAME, MODEL_NAME
 
 _TOKEN_FILES = (MODEL_NAME, BYTE_MODEL_NAME, "tokens.txt")
@@ -65,18 +65,9 @@ def find_files(source: Path, lang_dir: Path | None) -> tuple[Path, Path]:
         if lang_dir is None:
             raise UserError("give --lang-dir, the folder of its tokens, such as data/lang_bpe_500.")
         return source, lang_dir
-    try:
-        from huggingface_hub import hf_hub_download, list_repo_files
-    except ImportError:
-        raise UserError(f"to fetch {name} from Hugging Face: pip install huggingface_hub") from None
-    try:
+    from huggingface_hub import hf_hub_download, list_repo_files  # Slow to import.
+
+    with fetching(name):
         return _choose(
             list_repo_files(name), lambda file: Path(hf_hub_download(name, file)), name, lang_dir
         )
-    except UserError:
-        raise
-    except Exception as error:  # These are its own errors, and those of its HTTP client.
-        raise UserError(
-            f"{name} is no file here, and Hugging Face did not give it ({describe(error)}). Check "
-            "the name and the network, or give the folder of a copy."
-        ) from None

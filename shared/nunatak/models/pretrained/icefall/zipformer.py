@@ -1,22 +1,20 @@
 """From a state dict of icefall's zipformer recipe to our Zipformer's sizes and weights."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nunatak.audio.fbank import FeatureConfig
 from nunatak.config import from_values
 from nunatak.errors import UserError
 from nunatak.models.config import HeadsConfig
-from nunatak.models.encoders.base import Encoder
-from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.models.encoders.zipformer.encoder import Zipformer
+from nunatak.models.encoders.zipformer.config import TRAINING_ONLY, ZipformerConfig
+from nunatak.models.pretrained.family import Family, State, Values, encoder_state
 from nunatak.models.pretrained.icefall.config import ImportConfig
-from nunatak.runtime.checkpoints.file import load_weights
-from nunatak.tasks.asr.task import AsrTask
 
 Weights = Mapping[str, Tensor]
 
@@ -202,21 +200,16 @@ def _transducer_options(weights: Weights) -> dict[str, Any]:
 
 
 def import_zipformer(
-    state: dict[str, Any],
-    path: Path,
-    make_task: Callable[[Encoder, HeadsConfig, int], AsrTask],
-    flags: ImportConfig,
-) -> AsrTask:
-    """`make_task` puts the heads on an encoder, given the number of tokens in the weights."""
+    state: State, path: Path, features: FeatureConfig, flags: ImportConfig
+) -> tuple[State, HeadsConfig]:
     try:
         weights = convert_weights(state["model"])
         config = read_sizes(weights, state, flags, path)
         has_transducer = "transducer.output.bias" in weights
         heads = _transducer_options(weights) if has_transducer else {}
-        vocab_size = len(weights["transducer.output.bias" if has_transducer else "output.bias"])
+        weights["transducer.output.bias" if has_transducer else "output.bias"]
         decoder_layers = _count(weights, "decoder.layers.")
         rate = float(state.get("attention_decoder_loss_scale", _USUAL_ATT_RATE))
-        bins = int(state.get("feature_dim", 80))
     except (KeyError, ValueError, IndexError, RuntimeError) as error:
         raise UserError(
             f"{path} is not a whole model of icefall's zipformer recipe ({error} is missing or "
@@ -224,11 +217,19 @@ def import_zipformer(
         ) from None
     if decoder_layers and heads.get("use_ctc", True):
         heads |= {"att_rate": min(rate, 0.99), "num_decoder_layers": decoder_layers}
-    else:  # An attention decoder only rescores CTC's texts, so without those it has no use.
+    else:  # The attention decoder only rescores CTC's n-best lists, so it goes with CTC.
         weights = {name: t for name, t in weights.items() if not name.startswith("decoder.")}
-    task = make_task(Zipformer(config, bins), HeadsConfig(**heads), vocab_size)
-    # icefall's Zipformer takes its features as they are.
-    weights["encoder.feature_norm.mean"] = torch.zeros(bins)
-    weights["encoder.feature_norm.std"] = torch.ones(bins)
-    load_weights(task.model, weights, path)
-    return task
+    # icefall's Zipformer does not normalise its features.
+    weights["encoder.feature_norm.mean"] = torch.zeros(features.width)
+    weights["encoder.feature_norm.std"] = torch.ones(features.width)
+    return encoder_state("zipformer", config, {}, features, weights), HeadsConfig(**heads)
+
+
+class ZipformerFamily(Family):
+    """Zipformers, trained here or imported from icefall."""
+
+    changeable = Family.changeable | TRAINING_ONLY
+
+    def tuning_defaults(self, state: State, values: Values, flags: Values) -> dict[str, Any]:
+        # A trained model needs no strong early regularisation. Balancers follow the config.
+        return {"regularizer_steps": 0, "balancers": values["balancers"]}

@@ -1,61 +1,69 @@
-"""The pruned transducer loss (Kuang et al., 2022, arXiv:2206.13236), which equals k2's.
+"""The pruned RNN-T loss (Kuang et al., 2022, arXiv:2206.13236), which equals k2's.
 
-The real joiner on every node of the lattice would take frames * tokens * vocabulary values. So a
-simple joiner, which only adds two vectors, goes over the whole lattice first. The real joiner then
+The full joiner on every node of the lattice would take frames * tokens * vocabulary values. So a
+simple joiner, which only adds two vectors, goes over the whole lattice first. The full joiner then
 runs on a band of a few nodes in each frame, where the simple one's paths lie.
 """
+
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.models.heads.transducer import Transducer
+from nunatak.models.heads.config import LossConfig
 from nunatak.models.kernels.ctc import LOG_ZERO
 from nunatak.models.kernels.transducer import Lattice, solve_lattice, solve_modified_lattice
 from nunatak.models.layers import length_mask
-from nunatak.tasks.config import LossConfig
-from nunatak.text.tokenizer import BLANK_ID
+
+if TYPE_CHECKING:
+    from nunatak.models.heads.transducer import Transducer
 
 _TINY = torch.finfo(torch.float32).tiny
 
 
 def simple_scores(
-    of_frames: Tensor, of_contexts: Tensor, tokens: Tensor, counts: Tensor, config: LossConfig
+    of_frames: Tensor,
+    of_contexts: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
+    blank: int,
+    config: LossConfig,
 ) -> tuple[Tensor, Tensor]:
     """The simple joiner's scores of the blank and of the next token, both (rows, frames, width).
 
     Its logits are `of_frames`, (rows, frames, vocabulary), plus `of_contexts`, (rows, width,
     vocabulary). The exponential of a sum is a product, so one matrix product normalises them all.
     """
-    heard, expected = of_frames.log_softmax(dim=-1), of_contexts.log_softmax(dim=-1)
-    frames = heard.size(1)
-    heard_pair = (
-        heard[:, :, BLANK_ID, None],
-        heard.gather(2, tokens[:, None].expand(-1, frames, -1)),
+    am, lm = of_frames.log_softmax(dim=-1), of_contexts.log_softmax(dim=-1)
+    frames = am.size(1)
+    am_pair = (
+        am[:, :, blank, None],
+        am.gather(2, tokens[:, None].expand(-1, frames, -1)),
     )
 
     def of_context(log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        return log_probs[:, None, :, BLANK_ID], log_probs.gather(2, tokens[:, :, None]).mT
+        return log_probs[:, None, :, blank], log_probs.gather(2, tokens[:, :, None]).mT
 
     def joined(log_probs: Tensor) -> list[Tensor]:
-        normalizers = (heard.exp() @ log_probs.exp().mT + _TINY).log()
-        return [a + b - normalizers for a, b in zip(heard_pair, of_context(log_probs), strict=True)]
+        normalizers = (am.exp() @ log_probs.exp().mT + _TINY).log()
+        return [a + b - normalizers for a, b in zip(am_pair, of_context(log_probs), strict=True)]
 
-    # The predictor alone, and the encoder alone beside a unigram, smooth the scores.
+    # Smoothing: interpolate with the predictor alone, and with the encoder plus a unigram.
     lm_only, am_only = config.lm_only_scale, config.am_only_scale
     blanks, labels = (
         (1 - lm_only - am_only) * both + lm_only * alone
-        for both, alone in zip(joined(expected), of_context(expected), strict=True)
+        for both, alone in zip(joined(lm), of_context(lm), strict=True)
     )
     if am_only:
         is_real = length_mask(counts + 1, tokens.size(1))[:, :, None]
-        unigram = ((expected.exp() * is_real).sum(dim=(0, 1)) / is_real.sum() + _TINY).log()
-        alone = joined(unigram.expand_as(expected))
+        unigram = ((lm.exp() * is_real).sum(dim=(0, 1)) / is_real.sum() + _TINY).log()
+        alone = joined(unigram.expand_as(lm))
         blanks, labels = blanks + am_only * alone[0], labels + am_only * alone[1]
     return blanks, labels
 
 
-def _least_from_here_on(values: Tensor) -> Tensor:
+def _suffix_min(values: Tensor) -> Tensor:
     return values.flip(1).cummin(dim=1).values.flip(1)
 
 
@@ -76,31 +84,33 @@ def choose_band(
     last_start = (counts + 1 - size).clamp(min=0)[:, None]
     is_too_high = ~length_mask(last_start[:, 0] + 1, kept.size(2))
     starts = kept.masked_fill(is_too_high[:, None], -torch.inf).argmax(dim=2)
-    starts = _least_from_here_on(starts.where(length_mask(lengths - 1, frames), last_start))
+    starts = _suffix_min(starts.where(length_mask(lengths - 1, frames), last_start))
     steepest = (1 if is_modified else size - 1) * torch.arange(frames, device=starts.device)
-    starts = steepest - _least_from_here_on(steepest - starts).clamp(min=0)
+    starts = steepest - _suffix_min(steepest - starts).clamp(min=0)
     return starts[:, :, None] + torch.arange(size, device=starts.device)
 
 
 class _BandScores(nn.Module):
-    """The real joiner's scores of the blank and of the next token, on the nodes of the band."""
+    """The full joiner's scores of the blank and of the next token, on the nodes of the band."""
 
-    is_compiled = True  # Compiled, it writes no float32 copy of the whole vocabulary's scores.
+    is_compiled = True  # Fusing avoids a float32 copy of the logits.
 
     def forward(
-        self, frames: Tensor, predicted: Tensor, tokens: Tensor, band: Tensor, head: Transducer
+        self, frames: Tensor, predicted: Tensor, tokens: Tensor, band: Tensor, head: "Transducer"
     ) -> tuple[Tensor, Tensor]:
         places = band.flatten(1)
         predicted = predicted.gather(1, places[:, :, None].expand(-1, -1, predicted.size(2)))
         logits = head.join(frames[:, :, None], predicted.unflatten(1, band.shape[1:]))
         log_probs = logits.log_softmax(dim=-1, dtype=torch.float32)
         wanted = tokens.gather(1, places).view_as(band)
-        pairs = log_probs.gather(3, torch.stack([torch.full_like(wanted, BLANK_ID), wanted], dim=3))
+        pairs = log_probs.gather(
+            3, torch.stack([torch.full_like(wanted, head.blank_id), wanted], dim=3)
+        )
         return pairs[..., 0], pairs[..., 1]
 
 
 class TransducerLoss(nn.Module):
-    """Gives each utterance's `simple` and `pruned` loss. It holds no weights."""
+    """Each utterance's `simple` and `pruned` loss."""
 
     def __init__(self, config: LossConfig) -> None:
         super().__init__()
@@ -109,7 +119,7 @@ class TransducerLoss(nn.Module):
 
     def forward(
         self,
-        head: Transducer,
+        head: "Transducer",
         hidden: Tensor,
         tokens: Tensor,
         lengths: Tensor,
@@ -125,12 +135,13 @@ class TransducerLoss(nn.Module):
         lengths, counts = (each.to(device, non_blocking=True) for each in (lengths, counts))
         is_modified = self.config.rnnt_type == "modified"
         solve = solve_modified_lattice if is_modified else solve_lattice
+        tokens = tokens.where(length_mask(counts, tokens.size(1)), head.blank_id)
         history = torch.cat([head.first_context(len(tokens), device), tokens[:, :-1]], dim=1)
         contexts = head.read_tokens(history)
         of_frames, of_contexts = head.simple_frames(hidden), head.simple_context(contexts)
         with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
             scores = simple_scores(
-                of_frames.float(), of_contexts.float(), tokens, counts, self.config
+                of_frames.float(), of_contexts.float(), tokens, counts, head.blank_id, self.config
             )
         simple = solve(*scores, lengths, counts, use_kernel=use_kernel)
 

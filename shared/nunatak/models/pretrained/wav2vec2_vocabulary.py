@@ -9,7 +9,7 @@ from nunatak.errors import UserError
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START
 
 # Without speech, a trained model gives most of its probability to the blank and nearly none to
-# its other special tokens. A model that shows no such difference is taken at its word.
+# its other special tokens. A model that shows no such difference keeps its declared blank.
 _MIN_BLANK_PROBABILITY, _MIN_BLANK_RATIO = 0.25, 10
 _BLANK_NAMES = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "[BLANK]")
 _ADDED_TOKENS = 2  # transformers gives <s> and </s> outputs even if vocab.json lacks them

@@ -1,4 +1,4 @@
-"""The options of the tasks' losses. Reading them needs no torch, so --help is quick."""
+"""The options of the heads' losses. They need no torch, so --help is quick."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,25 +14,6 @@ TRANSDUCER_LOSS_OPTIONS = (
     "rnnt_type",
     "transducer_warmup_steps",
 )
-
-
-@dataclass(frozen=True)
-class TokenizerConfig:
-    """Tokens."""
-
-    tokenizer: str | None = option(
-        None,
-        "Train on other tokens than stage 2's: char, a number of pieces, or a SentencePiece "
-        "model, tokens.txt or Hugging Face tokenizer.json.",
-    )
-    piece_model: Literal["bpe", "unigram"] | None = option(
-        None,
-        "The kind of SentencePiece model that --tokenizer N learns, and that stage 2 must have "
-        "made. By default bpe is learned, and any is taken.",
-    )
-    inter_tokenizers: tuple[str, ...] = option(
-        (), "The tokens of hc_ctc's inner layers, lowest first, each written as for --tokenizer."
-    )
 
 
 @dataclass(frozen=True)

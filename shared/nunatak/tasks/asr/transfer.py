@@ -1,8 +1,10 @@
-"""Carrying a trained model's weights over to a new vocabulary, and freezing some of them."""
+"""Transferring a trained model's weights to a new vocabulary, and freezing some of them."""
 
+import copy
 import fnmatch
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from nunatak.errors import UserError
 from nunatak.models.asr.assembly import WholeModel, attach_heads
 from nunatak.models.asr.model import AsrModel
+from nunatak.models.base import CtcModel
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.text.tokenizer import Tokenizer
 
@@ -24,16 +27,19 @@ def shared_tokens(old: Tokenizer, new: Tokenizer) -> dict[int, int]:
 
 def _token_axes(task: AsrTask, level: int) -> dict[str, int]:
     """The axis of each tensor that grows with a vocabulary. Level 0 is the final one."""
-    sizes = [tokenizer.vocab_size for tokenizer in task.tokenizers]
-    sizes[level] += 1
-    model = task.model
+    tokenizers = [copy.copy(tokenizer) for tokenizer in task.tokenizers]
+    tokenizers[level].symbols = [*tokenizers[level].symbols, ""]
+    model: Any = task.model
+    is_whole = isinstance(model, CtcModel)
     encoder = (
-        model.encoder
-        if isinstance(model, AsrModel)
-        else WholeModel(model.config, task.features.num_mel_bins, model.settings())
+        WholeModel(model.config, task.features.width, model.settings())
+        if is_whole
+        else model.encoder
     )
     with torch.device("meta"):
-        grown = attach_heads(encoder, model.config, sizes).state_dict()
+        grown = attach_heads(
+            encoder, model.config, tokenizers, task.loss_config, task.own_heads
+        ).state_dict()
     return {
         name: axis
         for name, tensor in model.state_dict().items()
@@ -44,7 +50,7 @@ def _token_axes(task: AsrTask, level: int) -> dict[str, int]:
 
 @torch.no_grad()
 def transfer_weights(old: AsrTask, new: AsrTask) -> None:
-    """Copy the weights. New tokens, and a decoder that `old` lacks, keep their random start."""
+    """Copy the weights. New tokens, and heads that `old` lacks, keep their initialisation."""
     source: dict[str, Tensor] = old.model.state_dict()
     target: dict[str, Tensor] = new.model.state_dict()
     names = source.keys() & target.keys()
