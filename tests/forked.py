@@ -14,7 +14,9 @@ import warm_start
 from helpers import RECIPE, STARTED, free_port, train_flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.train", "nunatak.recipe.scripts"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "lhotse", "nunatak.recipe.train", "nunatak.recipe.scripts"]
+)
 
 
 def _rank(argv, environment, log, fault, recipe):

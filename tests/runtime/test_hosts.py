@@ -10,6 +10,8 @@ from helpers import RECIPE, ROOT, finish, last_checkpoint, train_flags, wait_unt
 from nunatak.files import read_records
 from support.namespaces import can_make_hosts, network
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def launch(need, prepared, tmp_path):
@@ -24,7 +26,7 @@ def launch(need, prepared, tmp_path):
             place = [number, len(hosts), f"cpu:{ranks}"]
             command = [ROOT / "tools/launch_node.sh", *place, RECIPE / "train.py"]
             meeting = {"MASTER_ADDR": "10.77.0.1"}
-            nodes.append(host.start(*command, *train_flags(disk, *flags), env=meeting))
+            nodes.append(host.start(*command, *train_flags(disk, *flags), env=meeting, warm=True))
         return nodes
 
     return start_nodes

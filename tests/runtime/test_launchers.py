@@ -121,7 +121,9 @@ def test_elastic_torchrun_resumes_by_itself(work, reference):
 def test_two_nodes_of_one_rank_equal_one_node_of_two(work, reference):
     script = [RECIPE / "train.py", *train_flags(work, *FLAGS, "--world-size", 1)]
     meeting = {"MASTER_PORT": free_port()}
-    nodes = [start(LAUNCH_NODE, node, 2, "cpu:1", *script, env=meeting) for node in (1, 0)]
+    nodes = [
+        start(LAUNCH_NODE, node, 2, "cpu:1", *script, env=meeting, warm=True) for node in (1, 0)
+    ]
     outputs = [finish(node) for node in nodes]
     assert "Training finished" in outputs[1] and "Training" not in outputs[0]
     assert same_weights(work / "exp", reference)
@@ -212,9 +214,8 @@ def test_icefalls_helpers_work_as_icefalls_do(tmp_path):
         "cleanup_dist()\n"
     )
     port = free_port()
-    ranks = [
-        start(sys.executable, script, n, port, env={"CUDA_VISIBLE_DEVICES": ""}) for n in (0, 1)
-    ]
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    ranks = [start(sys.executable, script, n, port, env=no_gpu, warm=True) for n in (0, 1)]
     assert [f"seen {n} {n} 2 3" in finish(rank) for n, rank in enumerate(ranks)] == [True, True]
 
 

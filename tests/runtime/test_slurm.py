@@ -21,6 +21,8 @@ from helpers import (
 from nunatak.files import read_records
 from support.namespaces import Host, can_make_hosts
 
+pytestmark = pytest.mark.slow
+
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -76,7 +78,7 @@ def slurm(need, tmp_path_factory):
         daemons.append(host.start("sh", "-c", f"exec {command} >/dev/null 2>&1", **options))
 
     def call(*command):
-        return host.run(*command, **options).strip()
+        return host.run(*command, warm=False, **options).strip()
 
     wait_until(
         lambda: call("sinfo", "-h", "-p", "usual", "-t", "idle", "-o", "%D") == "2", *daemons

@@ -1,6 +1,7 @@
 """The fork server. For each client it forks a monitor, which forks the command and waits for it."""
 
 import atexit
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -40,14 +41,22 @@ def hides_preloaded_module(folder):
     return bool(names & sys.modules.keys() - {"sitecustomize"})
 
 
+def join_network(namespace):
+    if os.readlink(namespace) != os.readlink("/proc/self/ns/net"):
+        with open(namespace) as file:
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "setns failed", namespace)
+
+
 def become_client(request, files):
-    """Take on the client's files, environment and signal mask."""
+    """Take on the client's files, network namespace, environment and signal mask."""
     copies = [fcntl.fcntl(file, fcntl.F_DUPFD, 256) for file in files]  # out of dup2's way
     os.closerange(0, 256)
     for copy, number in zip(copies, request["files"], strict=True):
         os.dup2(copy, number)
         os.close(copy)
     sys.stdout.reconfigure(line_buffering=request["unbuffered"] or os.isatty(1))
+    join_network(request["network"])
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["environment"])

@@ -7,6 +7,7 @@ import pytest
 
 import warm_start
 from helpers import finish, run, start
+from support.namespaces import can_make_hosts
 
 REPORT = """
 import os, sys
@@ -55,3 +56,10 @@ def test_a_signal_ends_the_forked_command(script, number):
     assert int(process.stdout.readline()) != process.pid
     process.send_signal(number)
     finish(process, status=-number, timeout=60)  # It returns once the fork has closed the pipe.
+
+
+def test_the_fork_joins_the_commands_network_namespace(need, script):
+    need(can_make_hosts(), "network namespaces need root and iproute2")
+    command = script("import socket, sys; print('torch' in sys.modules, socket.if_nameindex())")
+    fresh, forked = (run("unshare", "-n", *command, warm=warm) for warm in (False, True))
+    assert forked == fresh.replace("False", "True")

@@ -117,7 +117,7 @@ def test_tasks_of_an_array_run_side_by_side(work):
     shutil.rmtree(work / "data/fbank")
     array = {"SLURM_ARRAY_TASK_COUNT": 2, "SLURM_ARRAY_TASK_MIN": 0, "SLURM_ARRAY_TASK_MAX": 1}
     command = [ROOT / "tools/slurm_features.sbatch", RECIPE / "prepare.sh", "--work-dir", work]
-    tasks = [start(*command, env=array | {"SLURM_ARRAY_TASK_ID": n}) for n in (0, 1)]
+    tasks = [start(*command, env=array | {"SLURM_ARRAY_TASK_ID": n}, warm=True) for n in (0, 1)]
     outputs = [finish(task) for task in tasks]
     assert "Task 1 of 2 made 2" in outputs[0] and "Task 2 of 2 made 1" in outputs[1]
     assert {p.name: p.read_bytes() for p in work.glob("data/fbank/*train*/*.lca")} == wanted

@@ -22,7 +22,7 @@ def inherited_state():
     return (
         sys.prefix,
         {name: os.environ[name] for name in names if name not in HARMLESS},
-        [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "pid", "user", "uts")],
+        [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "user", "uts")],
         [resource.getrlimit(kind) for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS)],
         (os.getuid(), os.sched_getaffinity(0)),
     )
@@ -57,6 +57,7 @@ def hand_over(address, words):
         "environment": dict(os.environ),
         "cwd": os.getcwd(),
         "parent": os.getppid(),
+        "network": f"/proc/{os.getpid()}/ns/net",
         "files": files,
         "blocked": [int(number) for number in signal.pthread_sigmask(signal.SIG_BLOCK, ())],
     }
