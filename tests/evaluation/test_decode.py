@@ -18,7 +18,7 @@ from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing them takes longer than these decodes."""
-    monkeypatch.setattr(report, "_CHARTS", {})
+    monkeypatch.setattr(report, "_chart", lambda *_: None)
 
 
 def decode(work, *flags, exp="exp"):

@@ -41,7 +41,9 @@ def weak(trained, tmp_path_factory):
 @pytest.fixture
 def decode(trained_copy, monkeypatch):
     """Decodes the test set, and returns the result and the scored utterances."""
-    monkeypatch.setattr(report, "_CHARTS", {})  # drawing takes longer than these decodes
+    monkeypatch.setattr(
+        report, "_chart", lambda *_: None
+    )  # drawing takes longer than these decodes
 
     def call(*flags):
         assert decode_here(trained_copy, "--test-sets", "test-clean", *flags) == 0

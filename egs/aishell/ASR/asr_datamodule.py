@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import nunatak
 from nunatak.data.corpus import AsrDataModule, Utterance, find_files, require, without_transcript
 from nunatak.data.download import OPENSLR, Archive
 from nunatak.data.text import read_transcripts
@@ -67,16 +66,3 @@ class AishellAsrDataModule(AsrDataModule):
                 corpus_dir / "data_aishell/wav" / utterance.part / speaker / f"{name}.wav"
             )
             append_line(corpus_dir / TRANSCRIPT, " ".join([name, *utterance.words]))
-
-    def transforms(
-        self, config: nunatak.AugmentConfig, noise: nunatak.CutIndex | None
-    ) -> "list[nunatak.Transform]":
-        """The augmentation of the training cuts, in the order in which it is applied."""
-        transforms: list[nunatak.Transform] = []
-        if config.speed_perturb:
-            transforms.append(nunatak.SpeedPerturb(speeds=(0.9, 1.0, 1.1)))
-        if noise:
-            transforms.append(nunatak.MixNoise(noise, probability=0.5, snr_db=(10, 20)))
-        if config.enable_spec_aug:
-            transforms.append(nunatak.SpecAugment(config))
-        return transforms

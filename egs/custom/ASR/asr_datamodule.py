@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import nunatak
 from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule, Utterance
 from nunatak.data.cuts import cut_text, read_manifest
@@ -63,16 +62,3 @@ class CustomAsrDataModule(AsrDataModule):
         sample = islice(read_manifest(cuts.path(cuts.parts()[-1])), 200)
         by_script: Metric = "cer" if is_unspaced("".join(map(cut_text, sample))) else "wer"
         self.metric = self.options.metric or by_script
-
-    def transforms(
-        self, config: nunatak.AugmentConfig, noise: nunatak.CutIndex | None
-    ) -> "list[nunatak.Transform]":
-        """The augmentation of the training cuts, in the order in which it is applied."""
-        transforms: list[nunatak.Transform] = []
-        if config.speed_perturb:
-            transforms.append(nunatak.SpeedPerturb(speeds=(0.9, 1.0, 1.1)))
-        if noise:
-            transforms.append(nunatak.MixNoise(noise, probability=0.5, snr_db=(10, 20)))
-        if config.enable_spec_aug:
-            transforms.append(nunatak.SpecAugment(config))
-        return transforms

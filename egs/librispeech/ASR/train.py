@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Train a recogniser on LibriSpeech. The same command resumes an unfinished run.
+"""Train an ASR model on LibriSpeech. The same command resumes an unfinished run.
 
 ./train.py --config large --world-size 4
 """
 
-from __future__ import annotations  # With this, --help need not wait for torch to be imported.
+from __future__ import annotations  # keeps torch out of --help
 
 from asr_datamodule import LibriSpeechAsrDataModule
 
@@ -15,10 +15,10 @@ OPTIONS: list[type] = []
 
 
 def build(run: nunatak.Run) -> nunatak.Trainer:
-    """Put the run together. Every rank calls this, and `run[SomeConfig]` gives flags' values."""
+    """Assemble the run, on every rank. `run[SomeConfig]` holds the values of a group of flags."""
     corpus = nunatak.AsrCorpus(run)
 
-    # This is the encoder that the flags name. A subclass of nunatak.Encoder can take its place.
+    # The encoder that --encoder names. Any subclass of nunatak.Encoder can replace it.
     encoder = nunatak.make_encoder(run, corpus.features)
 
     # The task puts the heads on the encoder and computes the losses. Subclass it to change them.
@@ -35,9 +35,9 @@ def build(run: nunatak.Run) -> nunatak.Trainer:
     data = nunatak.PlannedData(
         corpus.train_sources(), corpus.valid_cuts, corpus.transforms(), task, run
     )
-    nunatak.initialize(task, data, run)  # This fits the feature statistics, or loads --init-from.
+    nunatak.initialize(task, data, run)  # Fits the CMVN statistics, or loads --init-from.
 
-    # Any torch optimiser works here. The schedule multiplies each parameter group's own rate.
+    # Any torch optimiser works here. The schedule multiplies each parameter group's learning rate.
     optimizer = nunatak.make_optimizer(task, run[nunatak.OptimizerConfig])
     schedule = nunatak.Schedule(run[nunatak.ScheduleConfig])
     return nunatak.Trainer(task, data, optimizer, schedule, run)

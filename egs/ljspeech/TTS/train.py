@@ -4,7 +4,7 @@
 ./train.py --config large --world-size 4
 """
 
-from __future__ import annotations  # With this, --help need not wait for torch to be imported.
+from __future__ import annotations  # keeps torch out of --help
 
 from tts_datamodule import LJSpeechTtsDataModule
 
@@ -15,7 +15,7 @@ OPTIONS: list[type] = []
 
 
 def build(run: nunatak.Run) -> nunatak.Trainer:
-    """Put the run together. Every rank calls this, and `run[SomeConfig]` gives flags' values."""
+    """Assemble the run, on every rank. `run[SomeConfig]` holds the values of a group of flags."""
     corpus = nunatak.TtsCorpus(run)
 
     # The task holds the model and computes the losses. Subclass it to change them.
@@ -27,11 +27,11 @@ def build(run: nunatak.Run) -> nunatak.Trainer:
         loss=run[nunatak.TtsLossConfig],
     )
 
-    # There are no transforms, because the model must learn to speak the frames as they are.
+    # No augmentation, because the features are the model's targets.
     data = nunatak.PlannedData(corpus.train_sources(), corpus.valid_cuts, [], task, run)
-    nunatak.initialize(task, data, run)  # This fits the feature statistics.
+    nunatak.initialize(task, data, run)  # Fits the CMVN statistics.
 
-    # Any torch optimiser works here. The schedule multiplies each parameter group's own rate.
+    # Any torch optimiser works here. The schedule multiplies each parameter group's learning rate.
     optimizer = nunatak.make_optimizer(task, run[nunatak.OptimizerConfig])
     schedule = nunatak.Schedule(run[nunatak.ScheduleConfig])
     return nunatak.Trainer(task, data, optimizer, schedule, run)

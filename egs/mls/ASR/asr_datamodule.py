@@ -8,7 +8,6 @@ from typing import Literal
 
 import mls_layout
 
-import nunatak
 from nunatak.config import option
 from nunatak.data.corpus import AsrDataModule, Utterance
 from nunatak.data.download import Archive
@@ -86,16 +85,3 @@ class MlsAsrDataModule(AsrDataModule):
         words = Path(__file__).parent / f"conf/demo-words-{self.language}.txt"
         root = corpus_dir / f"mls_{self.language}_opus"
         mls_layout.write_demo(root, DEMO_VOICES[self.language], words.read_text("utf-8").split())
-
-    def transforms(
-        self, config: nunatak.AugmentConfig, noise: nunatak.CutIndex | None
-    ) -> "list[nunatak.Transform]":
-        """The augmentation of the training cuts, in the order in which it is applied."""
-        transforms: list[nunatak.Transform] = []
-        if config.speed_perturb:
-            transforms.append(nunatak.SpeedPerturb(speeds=(0.9, 1.0, 1.1)))
-        if noise:
-            transforms.append(nunatak.MixNoise(noise, probability=0.5, snr_db=(10, 20)))
-        if config.enable_spec_aug:
-            transforms.append(nunatak.SpecAugment(config))
-        return transforms

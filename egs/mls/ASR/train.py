@@ -1,27 +1,23 @@
 #!/usr/bin/env python3
-"""Train a recogniser on MLS. The same command resumes an unfinished run.
+"""Train an ASR model on MLS. The same command resumes an unfinished run.
 
 ./train.py --config deepspeech2
 """
 
-from __future__ import annotations  # With this, --help need not wait for torch to be imported.
+from __future__ import annotations  # keeps torch out of --help
 
 from asr_datamodule import MlsAsrDataModule
 
 import nunatak
 
-# List dataclasses of your own flags here. docs/changing-a-recipe.md shows how to change each part.
+# Dataclasses of your own flags. See docs/changing-a-recipe.md.
 OPTIONS: list[type] = []
 
 
 def build(run: nunatak.Run) -> nunatak.Trainer:
-    """Put the run together. Every rank calls this, and `run[SomeConfig]` gives flags' values."""
+    """Each statement is yours to change. egs/librispeech/ASR/train.py explains them."""
     corpus = nunatak.AsrCorpus(run)
-
-    # This is the encoder that the flags name. A subclass of nunatak.Encoder can take its place.
     encoder = nunatak.make_encoder(run, corpus.features)
-
-    # The task puts the heads on the encoder and computes the losses. Subclass it to change them.
     task = nunatak.AsrTask(
         encoder,
         tokenizers=corpus.tokenizers(encoder),
@@ -30,14 +26,10 @@ def build(run: nunatak.Run) -> nunatak.Trainer:
         loss=run[nunatak.LossConfig],
         metric=corpus.metric,
     )
-
-    # asr_datamodule.py chooses the cuts, and lists the transforms that augment them.
     data = nunatak.PlannedData(
         corpus.train_sources(), corpus.valid_cuts, corpus.transforms(), task, run
     )
-    nunatak.initialize(task, data, run)  # This fits the feature statistics, or loads --init-from.
-
-    # Any torch optimiser works here. The schedule multiplies each parameter group's own rate.
+    nunatak.initialize(task, data, run)
     optimizer = nunatak.make_optimizer(task, run[nunatak.OptimizerConfig])
     schedule = nunatak.Schedule(run[nunatak.ScheduleConfig])
     return nunatak.Trainer(task, data, optimizer, schedule, run)

@@ -133,11 +133,16 @@ class AsrDataModule(DataModule):
         return FeatureConfig(self.sample_rate)
 
     def transforms(self, config: Any, noise: CutIndex | None) -> Sequence[Any] | None:
-        """The augmentation, as a list of `nunatak.Transform`. None leaves it to the flags alone.
+        """The augmentation, as a list of `nunatak.Transform` in the order of application.
 
         `config` is the run's `AugmentConfig`, and `noise` holds MUSAN's cuts if they are in use.
+        An override that returns None gets this default.
         """
-        return None
+        from nunatak.data.batching import augment  # imports torch
+
+        speed = [augment.SpeedPerturb()] if config.speed_perturb else []
+        mixing = [augment.MixNoise(noise)] if noise else []
+        return [*speed, *mixing, *([augment.SpecAugment(config)] if config.enable_spec_aug else [])]
 
 
 def require(path: Path, layout: str) -> Path:

@@ -7,7 +7,7 @@ import re
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.features import Features
 from nunatak.config import Settings
-from nunatak.data.batching.augment import MixNoise, SpecAugment, SpeedPerturb, Transform
+from nunatak.data.batching.augment import SpecAugment, SpeedPerturb, Transform
 from nunatak.data.batching.config import AugmentConfig
 from nunatak.data.batching.planned_data import Source
 from nunatak.data.corpus import AsrDataModule
@@ -173,10 +173,8 @@ class AsrCorpus(_Corpus):
         config, loss = self._run[AugmentConfig], self._run[LossConfig]
         noise = self._noise(config)
         listed = self._module.transforms(config, noise)
-        if listed is None:  # The data module lists none, so the flags alone choose.
-            listed = [SpeedPerturb()] if config.speed_perturb else []
-            listed += [MixNoise(noise)] if noise else []
-            listed += [SpecAugment(config)] if config.enable_spec_aug else []
+        if listed is None:
+            listed = AsrDataModule.transforms(self._module, config, noise) or []
         transforms = list(listed)
         if config.speed_perturb and self._stored_passes > 1:
             logger.info(

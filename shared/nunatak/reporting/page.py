@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from nunatak.reporting.media import MEDIA_LOG
 
 VALIDATIONS_SHOWN = 4  # The pictures and sounds of each take about a megabyte.
 _MEDIA_TYPES = {".png": "image/png", ".wav": "audio/wav"}
-# Under each chart's title stand its curves, each as a key of metrics.jsonl and its legend.
+# For each chart's title: the keys of metrics.jsonl that it plots, and their legends.
 _CHARTS = {
     "Loss": {"loss": "training", "valid_loss": "validation"},
     "Validation error rate (%)": {
@@ -28,13 +29,25 @@ _CHARTS = {
 }
 
 
-def _chart(title: str, metrics: Sequence[dict[str, Any]]) -> str | None:
+def _task_charts(metrics: Sequence[dict[str, Any]]) -> dict[str, dict[str, str]]:
+    """A chart for any other validation metric or throughput. Counts are integers, and get none."""
+    keys = {key for record in metrics for key, value in record.items() if isinstance(value, float)}
+    charts = {}
+    for key in sorted(keys.difference(*_CHARTS.values())):
+        if match := re.fullmatch(r"valid_(?!averaged_)(\w+)(?<!_loss)", key):
+            charts[f"Validation {match[1]}"] = {key: ""}
+        elif key.endswith("_per_s"):
+            charts[f"{key.removesuffix('_per_s').capitalize()} per second"] = {key: ""}
+    return charts
+
+
+def _chart(title: str, legends: dict[str, str], metrics: Sequence[dict[str, Any]]) -> str | None:
     """A key such as `valid_wer/NAME` is for the dev set of a corpus that is mixed in."""
-    legends = dict(_CHARTS[title])
+    legends = dict(legends)
     for key in sorted({key for record in metrics for key in record if "/" in key}):
-        figure, _, corpus = key.partition("/")
-        if figure in legends:
-            legends[key] = f"{legends[figure]} on {corpus}"
+        metric, _, corpus = key.partition("/")
+        if metric in legends:
+            legends[key] = f"{legends[metric]} on {corpus}"
     curves = {
         legend: [(m["step"], m[key]) for m in metrics if m.get(key) is not None]
         for key, legend in legends.items()
@@ -109,10 +122,11 @@ def write_page(
     """Write a run's page, with its curves, samples and settings, and return its path."""
     metrics = read_records(exp_dir / "metrics.jsonl")
     config = exp_dir / "config.yaml"
+    charts = _CHARTS | _task_charts(metrics)
     page = render_page(
         template,
         title,
-        charts={name: _chart(name, metrics) for name in _CHARTS},
+        charts={name: _chart(name, legends, metrics) for name, legends in charts.items()},
         validations=_validations(exp_dir),
         config=config.read_text(encoding="utf-8") if config.is_file() else "",
         **values,
