@@ -81,6 +81,19 @@ def test_a_capture_changes_nothing_and_a_replay_runs_no_python():
     assert x.tolist() == [4, 4, 4]
 
 
+def test_an_lstm_replays_forward_and_backward():
+    lstm, x = torch.nn.LSTM(3, 4).cuda(), torch.zeros(5, 2, 3, device="cuda")
+    gradients = []
+
+    def step():
+        gradients.append(torch.autograd.grad(lstm(x)[0].sum(), lstm.weight_ih_l0)[0])
+
+    graph = captured(step)
+    x.normal_()
+    graph.replay(), step()
+    assert gradients[0].any() and torch.equal(*gradients)
+
+
 @pytest.mark.simulated_gpu(memory=10_240)
 def test_memory_runs_out_and_a_pool_keeps_what_it_took():
     def take(*kibibytes):

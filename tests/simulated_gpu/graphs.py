@@ -40,7 +40,9 @@ class Graph:
 
     def record(self, operator, args, kwargs, new_results):
         """`new_results` maps a result's position to its tensor, unless that aliases an input."""
-        self._tape.append((operator, *map_tensors(_for_tape, (args, kwargs, new_results))))
+        # The CPU's LSTM kernel returns the workspace for its backward pass only in grad mode.
+        aliases = map_tensors(_for_tape, (args, kwargs, new_results))
+        self._tape.append((operator, *aliases, torch.is_grad_enabled()))
 
     def forget_result(self, tensor):
         """Take back the last operator if it made `tensor`, since a graph holds no host work."""
@@ -49,9 +51,10 @@ class Graph:
             self._tape.pop()
 
     def replay(self):
-        with GPU.unwatched(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for operator, args, kwargs, new_results in self._tape:
-                results = tensors_in([operator(*args, **kwargs)])
+        with GPU.unwatched(), torch.autocast("cpu", enabled=False):
+            for operator, args, kwargs, new_results, grad_mode in self._tape:
+                with torch.set_grad_enabled(grad_mode):
+                    results = tensors_in([operator(*args, **kwargs)])
                 for position, tensor in new_results.items():
                     tensor.copy_(results[position])
 
