@@ -219,7 +219,7 @@ def test_refusals(causal_checkpoint, tmp_path):
     for options, message in [
         ({"chunk_size": -1}, "cannot use --chunk-size -1"),
         ({"chunk_size": 16, "left_context_frames": -1}, "Give each a limit"),
-        ({"method": "ctc-beam-search"}, "cannot follow live audio"),
+        ({"method": "ctc-beam-search"}, "cannot stream"),
     ]:
         with pytest.raises(UserError, match=message):
             nunatak.Recognizer(causal_checkpoint, **options).stream()

@@ -1,5 +1,6 @@
 """Turns audio files, folders or live audio into text, with word times and confidences."""
 
+import argparse
 import logging
 import os
 import sys
@@ -17,11 +18,12 @@ from nunatak.files.ownership import refuse_foreign
 from nunatak.inference.transcribe.config import (
     OVERWRITE_FIX,
     PAUSE_SECONDS,
-    RECOGNIZER_GROUPS,
     RecognizerConfig,
+    own_methods,
+    recognizer_groups,
 )
 from nunatak.inference.transcribe.names import recording_names
-from nunatak.inference.transcribe.transcript import Transcript
+from nunatak.inference.transcribe.transcript import NO_WORD_TIMES, Transcript
 from nunatak.logs import log_to_terminal, progress_bar
 from nunatak.runtime.startup import heavy_imports
 
@@ -34,9 +36,9 @@ class TranscribeConfig:
 
     checkpoint: Path | None = option(None, "The model, such as exp/best-valid-error.pt.")
     format: Literal["text", "jsonl", "ctm", "srt"] = option(
-        "text", "The form of the output. text has a line for each file: its path, a tab, its text."
+        "text", "Output format. text is PATH<TAB>TEXT, one line per file."
     )
-    output_dir: Path | None = option(None, "Write a file for each recording here, not to stdout.")
+    output_dir: Path | None = option(None, "Write one file per recording here, not to stdout.")
     overwrite: bool = option(
         False, "Also replace files in --output-dir that this command did not write."
     )
@@ -48,13 +50,24 @@ class LiveConfig:
 
     sample_rate: int | None = option(
         None,
-        "If standard input has no header, it is 16-bit mono at this rate.",
+        "Sample rate of headerless 16-bit mono input.",
         at_least=1000,
         at_most=768_000,
     )
     pause_seconds: float = option(
-        PAUSE_SECONDS, "So long a pause ends a line of text.", at_least=0.04, at_most=3600
+        PAUSE_SECONDS,
+        "Seconds of silence that end a line (endpointing).",
+        at_least=0.04,
+        at_most=3600,
     )
+
+
+def _peek(argv: Sequence[str]) -> dict[str, Any]:
+    """The two flags that decide which other flags there are."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--method", "--recipe"):
+        parser.add_argument(name, nargs="?")
+    return vars(parser.parse_known_args(argv)[0])
 
 
 def main(argv: Sequence[str]) -> int:
@@ -62,7 +75,7 @@ def main(argv: Sequence[str]) -> int:
     common = (
         "checkpoint format output_dir channel method lm hotwords nbest device max_duration recipe"
     )
-    groups = (TranscribeConfig, LiveConfig, *RECOGNIZER_GROUPS)
+    groups = (TranscribeConfig, LiveConfig, *recognizer_groups(own_methods(**_peek(argv))))
     parser = Parser(groups, __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
     parser.add_argument(
@@ -103,6 +116,8 @@ def main(argv: Sequence[str]) -> int:
         Recognizer(config.checkpoint, **options) as recognizer,
         progress_bar("transcribing", len(paths), " files", shown=sys.stderr.isatty()) as bar,
     ):
+        if config.format in ("ctm", "srt") and not recognizer.has_word_times:
+            raise UserError(NO_WORD_TIMES)
         transcripts = recognizer.transcribe_all(paths, words=config.format != "text")
         for path, transcript in zip(paths, transcripts, strict=True):
             if error := transcript.error or _write(transcript, names[path], config):

@@ -21,9 +21,9 @@ class _Lines:
     """
 
     def __init__(self) -> None:
-        self._finished: dict[Channel, int] = {}  # So many utterances of each are written.
-        self._open: Channel | None = None  # The unfinished line is this channel's.
-        self._written = ""  # This is what that line holds.
+        self._finished: dict[Channel, int] = {}  # utterances written, by channel
+        self._open: Channel | None = None  # the channel of the unfinished line
+        self._written = ""  # that line so far
 
     def show(self, partials: Mapping[Channel, Partial]) -> None:
         added = ""
@@ -68,7 +68,7 @@ class _Call:
         self._comparison = ChannelComparison(rate, count) if wanted is None else None
 
     def accept(self, packet: Packet) -> dict[Channel, Partial]:
-        """Return what was heard on the channels that are known to hold speech of their own."""
+        """Return the partial results of the channels that are known to hold speech of their own."""
         for channel, stream in self._streams.items():
             stream.feed(take_channel(packet.samples, channel, "standard input"))
         if self._comparison:
@@ -79,17 +79,19 @@ class _Call:
         return self._step(self._comparison.followed if self._comparison else self._streams)
 
     def _step(self, shown: Iterable[Channel]) -> dict[Channel, Partial]:
-        heard = dict(zip(self._streams, self._recognizer.step(self._streams.values()), strict=True))
-        return {channel: heard[channel] for channel in shown}
+        results = dict(
+            zip(self._streams, self._recognizer.step(self._streams.values()), strict=True)
+        )
+        return {channel: results[channel] for channel in shown}
 
     def finish(self) -> tuple[dict[Channel, Partial], Transcript]:
         """The last of the text to show, and the transcript."""
-        heard = {c: replace(each.finish(), path="-") for c, each in self._streams.items()}
+        results = {c: replace(each.finish(), path="-") for c, each in self._streams.items()}
         shown = chosen = list(self._streams)
         if self._comparison:
             shown = [*(self._comparison.distinct(self._comparison.followed) or [0])]
             chosen = [*(sorted(self._comparison.distinct()) or [0])]
-        parts = {channel: heard[channel] for channel in chosen}
+        parts = {channel: results[channel] for channel in chosen}
         return self._step(shown), Transcript.of_channels(parts, is_picked=self._wanted is not None)
 
 
@@ -101,8 +103,8 @@ def transcribe_live(
     *,
     shows_text: bool,
 ) -> tuple[Transcript | None, Exception | None]:
-    """Return all that was heard, if any audio came, and the error at which the input broke off."""
-    recognizer.stream()  # This refuses a model that cannot stream, before any audio is awaited.
+    """Return the transcript, if any audio came, and the error at which the input broke off."""
+    recognizer.stream()  # Refuse a model that cannot stream, before any audio is awaited.
     call, lines, fault = None, _Lines(), None
     try:
         for packet in packets:

@@ -50,7 +50,7 @@ class Method:
     name: ClassVar[str]  # the value of --method, also used in results and their file names
     head: ClassVar[str]  # the head that the model needs: "ctc", "transducer", "attention", ...
     is_oracle: ClassVar[bool] = False  # True picks from each n-best list by the reference.
-    stays_unset: ClassVar[bool] = True  # Settings tells a default from a value that the user set.
+    stays_unset: ClassVar[bool] = True  # `Settings` holds None for an option until it is set.
 
     given: frozenset[str] = frozenset()  # the options that a flag or a config set
     nbest = cast("int | None", None)  # It is an option of `NbestMethod`, and no field here.

@@ -328,7 +328,7 @@ def choose_methods(
     named = next((kind for kind in reads if kind.name.lower() == name.lower()), None)
     if named is None:
         known = ", ".join(kind.name for kind in reads)
-        raise UserError(f"--method is {name!r}. Use one of: {known}.")
+        raise UserError(f"--method is {name!r}. Use one of: {known}; or the --recipe's own.")
     kinds = _DEFAULTS if named is CtcDecoding and "method" not in flags else [named]
     if not (kinds := [kind for kind in kinds if flagged <= reads[kind]]):
         unread = min(flagged - reads[named])

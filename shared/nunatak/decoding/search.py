@@ -59,14 +59,14 @@ class Search(ABC):
 
     def identity(self) -> dict[str, Any]:
         """What decides the text, besides the model and the scales. Files count by their content."""
-        names = self.method.given - {*self.scales, "lm_dir", "k2_python"}
+        names = self.method.given - {*self.method.scales(), "lm_dir", "k2_python"}
         facts = {name: getattr(self.method, name) for name in names}
         facts |= zip(("lm", "rescoring_lm"), self.lm_files or (), strict=False)
         if self.backend.startswith("k2"):
             facts["k2_python"] = "k2"
         return {
             name: content_hash(value)[:16] if isinstance(value, Path) and value.is_file() else value
-            for name, value in sorted(facts.items())
+            for name, value in facts.items()
             if value is not None
         }
 

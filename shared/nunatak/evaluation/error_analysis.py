@@ -18,7 +18,7 @@ from nunatak.text.scoring import Scored, error_rate
 
 _WORST_BY_COUNT, _WORST_BY_RATE, _ROWS_SHOWN = 15, 10, 15
 _PLAYED_SECONDS, _PLAYED_RATE = 30, 16000
-_LENGTH_EDGES = (1, 2, 5, 10, 20, 30)  # These are in seconds.
+_LENGTH_EDGES = (1, 2, 5, 10, 20, 30)  # seconds
 
 
 class Group(NamedTuple):

@@ -158,7 +158,7 @@ def _mixed_dev_sets(exp_dir: Path) -> dict[str, Path]:
 def _load_model(run: Run, check_model: CheckModel) -> tuple[AcousticModel, Mapping[str, Any]]:
     """Return the model and the provenance of its training.
 
-    The leader sends its checkpoint, since other nodes may not share its disk.
+    Rank 0 broadcasts its checkpoint, since other nodes may not share its disk.
     """
     group, path, data = run.group, Path(), b""
     with group.apart():

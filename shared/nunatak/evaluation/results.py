@@ -35,7 +35,7 @@ def result_label(
     named: Mapping[str, float],
     others: Mapping[str, Any],
 ) -> str:
-    """The part of a decode's file names that tells it from other decodes.
+    """The part of a decode's file names that distinguishes it from other decodes.
 
     `named` is spelled out. Settings that do not fit in a name, `others`, are represented by a hash.
     """

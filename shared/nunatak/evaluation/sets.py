@@ -21,7 +21,7 @@ from nunatak.logs import progress_bar
 from nunatak.runtime.ranks.group import Group
 from nunatak.text.scoring import Metric, count_errors, scoring_units
 
-# A search that pools several batches gets up to so many values of output at once.
+# The most output values in one call of a search that pools batches.
 _POOLED_VALUES = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 

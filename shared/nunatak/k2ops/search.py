@@ -10,7 +10,7 @@ import k2
 import torch
 from torch import Tensor
 
-# So many word sequences are matched against a lattice at once, which bounds the memory needed.
+# Word sequences intersected with a lattice in one call, which bounds the memory.
 _SEQUENCES_AT_ONCE = 25
 _BACK_OFF = 1 << 30  # No word has this label.
 
@@ -18,9 +18,9 @@ _BACK_OFF = 1 << 30  # No word has this label.
 class ScoredPath(NamedTuple):
     """A path through a lattice, with its acoustic and language-model scores in natural logs."""
 
-    labels: list[int]  # These are words of the graph, or tokens where there is no graph.
+    labels: list[int]  # words of the graph, or tokens if there is no graph
     am_score: float
-    lm_score: float  # This is the score before scaling.
+    lm_score: float  # before scaling
 
 
 class K2Decoder:
@@ -55,10 +55,10 @@ class K2Decoder:
         self._second_lm_words = words
 
     def runs_on(self, device: str) -> bool:
-        """Tell whether this k2 and its torch both have machine code for a GPU, such as `cuda:0`."""
+        """Whether this k2 and its torch both have machine code for a GPU, such as `cuda:0`."""
         if not (k2.with_cuda and torch.cuda.is_available()):
             return False
-        import _k2  # This is k2's extension, which alone knows the flags that it was built with.
+        import _k2  # k2's C++ extension, which has its build flags
 
         major, minor = torch.cuda.get_device_capability(device)
         # Machine code runs on cards of its own major version, from its minor version on.
@@ -188,7 +188,7 @@ def _intersect(one: k2.Fsa, many: k2.Fsa) -> k2.Fsa:
 def _best_paths(lattices: k2.Fsa) -> list[ScoredPath]:
     best = k2.shortest_path(lattices, use_double_scores=True)
     shape = best.arcs.shape()
-    edges = shape.row_splits(2)[shape.row_splits(1).long()]  # These are the paths' first arcs.
+    edges = shape.row_splits(2)[shape.row_splits(1).long()]  # each path's first arc
     sizes = edges.diff().tolist()
     words, am, lm = (values.split(sizes) for values in (best.words, best.am_scores, best.lm_scores))
     return [

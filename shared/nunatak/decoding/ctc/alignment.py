@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nunatak.decoding.timing.words import AlignedWord, Span, spread, words_of_spans
-from nunatak.text.tokenizer import BLANK_ID, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 
 _FLOOR = -1e4  # In nats. It replaces -inf and NaN, so that any tokens that fit have a path.
 
@@ -25,7 +25,7 @@ def align_words(
     if not any(map(len, tokens)) or not log_probs.size(1):
         return [words_of_spans(row, spread(len(row), 0), tokenizer) for row in tokens]
     # Even states are blanks, and state 2i + 1 is token i.
-    states = np.full((len(tokens), 2 * max(map(len, tokens)) + 1), BLANK_ID)
+    states = np.full((len(tokens), 2 * max(map(len, tokens)) + 1), tokenizer.blank_id)
     for row, sequence in zip(states, tokens, strict=True):
         row[1 : 2 * len(sequence) : 2] = sequence
     state_tokens = torch.from_numpy(states).to(log_probs.device)

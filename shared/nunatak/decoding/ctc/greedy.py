@@ -1,4 +1,4 @@
-"""The best path through CTC outputs."""
+"""CTC greedy search, for whole utterances and for streams."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
 from nunatak.models.heads.ctc import best_paths
-from nunatak.text.tokenizer import BLANK_ID, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 
 
 class GreedySearch:
@@ -22,17 +22,17 @@ class GreedySearch:
 
 
 class PathSoFar:
-    """Follows the best path of one stream, whose latest token may go on in the next chunk."""
+    """One stream's best path, whose last token may continue in the next chunk."""
 
-    def __init__(self) -> None:
-        self.frames = 0
+    def __init__(self, blank_id: int) -> None:
+        self._blank_id, self.frames = blank_id, 0
         self._latest: TimedToken | None = None
 
     def extend(self, path: Sequence[int], scores: Sequence[float]) -> list[TimedToken]:
-        """Take further frames' best tokens and log-probabilities, and return what they spell."""
+        """Collapse the next frames' best tokens, given with their log-probabilities."""
         by_start: dict[int, TimedToken] = {}
         for frame, (token, score) in enumerate(zip(path, scores, strict=False), self.frames):
-            if token == BLANK_ID:
+            if token == self._blank_id:
                 continue
             timed, latest = TimedToken(token, frame, frame + 1, math.exp(score)), self._latest
             if latest and (latest.token, latest.end) == (token, frame):

@@ -51,7 +51,7 @@ class BestPath(LiveSearch):
         return GreedySearch(self.model.tokenizer)(outputs["log_probs"], outputs.lengths)
 
     def start(self) -> PathSoFar:
-        return PathSoFar()
+        return PathSoFar(self.model.tokenizer.blank_id)
 
     def advance(self, states: Sequence[PathSoFar], outputs: Outputs) -> list[Progress]:
         scores, paths = (each.tolist() for each in outputs["log_probs"].max(dim=-1))

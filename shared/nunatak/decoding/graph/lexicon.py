@@ -12,7 +12,7 @@ from nunatak.decoding.graph.fst import Fst
 from nunatak.decoding.lm.arpa import Arpa
 from nunatak.decoding.lm.units import match_units
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import UNKNOWN_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer import NO_TOKEN, WORD_START, Tokenizer
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.words import has_unspaced, is_script_break, split_words
 
@@ -42,13 +42,23 @@ def revisions(tokenizer: Tokenizer) -> list[str]:
     return ["words by script"] if tokenizer.has_unspaced and not is_plain else []
 
 
+def require_blank_0(tokenizer: Tokenizer) -> None:
+    """k2 takes label 0 for the blank, and L takes it for epsilon."""
+    if tokenizer.blank_id != 0:
+        raise UserError(
+            f"graph decoding needs the blank to be token 0, and this model's is "
+            f"{tokenizer.blank_id}. Use --method ctc-beam-search, without --k2-python."
+        )
+
+
 def make_lexicon(arpa: Arpa, tokenizer: Tokenizer) -> Lexicon:
+    require_blank_0(tokenizer)
     units = match_units(arpa, tokenizer)
     token_ids = {symbol: i for i, symbol in enumerate(tokenizer.symbols)}
     spellings: dict[str, _Spelling] = {}
     for word in sorted(units.word_ids):
         tokens = [token_ids[word]] if units.over_tokens else tokenizer.encode(word)
-        if tokens and UNKNOWN_ID not in tokens:
+        if tokens and tokenizer.unk_id not in tokens:
             spellings[word] = tuple(tokens)
     if not spellings:
         raise UserError(
@@ -92,8 +102,7 @@ def _plain_arcs(lexicon: Lexicon, vocab_size: int, backoff_label: int) -> Iterat
     """Each entry has one spelling, and a space lies between any two or between none."""
     tokenizer, end = lexicon.tokenizer, _OPEN
     yield _OPEN, vocab_size, backoff_label, _OPEN
-    if WORD_START in tokenizer.symbols:
-        space = tokenizer.symbols.index(WORD_START)
+    if (space := tokenizer.space_id) != NO_TOKEN:
         if isinstance(tokenizer, CharTokenizer) and not lexicon.over_tokens:
             end = _AFTER_WORD
             yield _AFTER_WORD, space, 0, _OPEN
@@ -161,7 +170,7 @@ def _bare_entries(lexicon: Lexicon, texts: list[str]) -> Iterator[tuple[int, tup
 
 
 def _endings(spellings: Sequence[tuple[Any, ...]], vocab_size: int) -> list[_Spelling]:
-    """For each spelling, the mark that tells it from those that it equals or begins, if any."""
+    """For each spelling, its disambiguation symbol if it equals another or is a prefix of one."""
     ambiguous = {a for a, b in pairwise(sorted(spellings)) if b[: len(a)] == a}
     uses: Counter[tuple[Any, ...]] = Counter()
     endings: list[_Spelling] = []

@@ -16,6 +16,7 @@ from nunatak.decoding.graph import build
 from nunatak.decoding.graph.fst import read_fst
 from nunatak.decoding.graph.k2_backend import INSTALL_K2, K2, find_k2, k2_arcs, k2_device
 from nunatak.decoding.graph.kaldi_backend import KaldiBackend
+from nunatak.decoding.graph.lexicon import require_blank_0
 from nunatak.decoding.graph.options import GraphOptions, ScoredPath
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.methods import GRAPH_METHODS, K2Method, LmMethod, Nbest
@@ -156,6 +157,7 @@ def open_graph_search(
     if not issubclass(kind, LmMethod):
         if k2 is None:
             return GraphSearch(method, "greedy", options, tokenizer)
+        require_blank_0(tokenizer)
         return GraphSearch(method, k2.name, options, tokenizer, partial(_k2_topology, k2), _k2=k2)
     if k2 is None and kind.needs_k2:
         raise UserError(f"--method {method} needs k2, which does not import here. {INSTALL_K2}")

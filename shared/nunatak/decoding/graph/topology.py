@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nunatak.decoding.graph.fst import Array, Fst, find
-from nunatak.text.tokenizer import BLANK_ID
 
 # Guards are quadratic at one state, the unigram back-off, and only for thousands of tokens. Past
 # this many arcs it gets none: a word that is reached by backing off that far may then begin with
 # the token that ended the last word, with no blank between.
 _MAX_GUARD_ARCS = 1_000_000
+_BLANK_LABEL = 1  # token 0, plus 1
 
 
 class _Moves(NamedTuple):
@@ -85,8 +85,8 @@ def add_ctc_topology(lg: Fst, vocab_size: int) -> Fst:
         np.concatenate(
             [[start_final], lg.finals, lg.finals[guard_states], np.full(len(insides), np.inf)]
         ),
-        (resting, BLANK_ID + 1, 0, 0.0, resting),
-        (first_guard + np.arange(len(guards)), BLANK_ID + 1, 0, 0.0, first_rest + guard_states),
+        (resting, _BLANK_LABEL, 0, 0.0, resting),
+        (first_guard + np.arange(len(guards)), _BLANK_LABEL, 0, 0.0, first_rest + guard_states),
         (step_sources, steps["input"], steps["output"], steps["cost"], first_inside + step_insides),
         (staying, inside_tokens + 1, 0, 0.0, staying),
         (first_inside + exit_sources, exit_tokens + 1, exit_words, exit_costs, exit_targets),

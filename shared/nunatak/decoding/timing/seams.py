@@ -1,11 +1,11 @@
-"""Where one window of a long recording hands over to the next."""
+"""Seams, where a long recording's transcript switches from one window to the next."""
 
 from collections.abc import Iterable
 
 import numpy as np
 from torch import Tensor
 
-from nunatak.text.tokenizer import BLANK_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.byte_pieces import starts_inside_character
 from nunatak.text.words import continues_word, has_unspaced
 
@@ -14,22 +14,21 @@ def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
     """Choose the frame at which to change windows, from each one's best token in each shared frame.
 
     Two windows may place a token a frame apart, so a fixed seam would repeat some tokens and lose
-    others. This one is in the longest pause between words that both hear, away from the edges.
+    others. This one is in the longest pause between words that both agree on, away from the edges.
     """
     paths = np.stack([window.cpu().numpy() for window in (earlier, later)])
     frames = paths.shape[1]
-    symbols = tokenizer.symbols
-    is_space = paths == (symbols.index(WORD_START) if WORD_START in symbols else -1)
-    is_quiet = ((paths == BLANK_ID) | is_space).all(axis=0)
+    is_blank, is_space = paths == tokenizer.blank_id, paths == tokenizer.space_id
+    is_quiet = (is_blank | is_space).all(axis=0)
     low, high = frames // 6, frames - frames // 6
     edges = np.flatnonzero(np.diff(np.pad(is_quiet[low:high], 1))) + low
     best, seam = (False, 0), frames // 2
     for start, end in edges.reshape(-1, 2).tolist():
         before = tokenizer.decode(paths[0, :start].tolist())
-        following = paths[1, start:][paths[1, start:] != BLANK_ID][:1].tolist()
+        following = paths[1, start:][~is_blank[1, start:]][:1].tolist()
         is_inside_word = (
             bool(following)
-            and not symbols[following[0]].startswith(WORD_START)
+            and not tokenizer.starts_word(following[0])
             and (
                 starts_inside_character(tokenizer.letters(following))
                 or continues_word(before, tokenizer.decode(following))
@@ -37,7 +36,7 @@ def find_seam(earlier: Tensor, later: Tensor, tokenizer: Tokenizer) -> int:
         )
         rank = (not is_inside_word, end - start)
         if rank > best:
-            # A lone WORD_START may be the first piece of the next word, so it stays with that.
+            # A lone space token may be the first piece of the next word, so it stays with that.
             spaces = np.flatnonzero(is_space[1, start:end])
             best, seam = rank, start + int(min([(end - start) // 2, *spaces[:1]]))
     return seam

@@ -14,14 +14,15 @@ from nunatak.decoding.search import LiveSearch
 from nunatak.decoding.timing.seams import find_seam
 from nunatak.decoding.timing.words import AlignedWord, words_of_timed
 from nunatak.models.heads.transducer import Transducer
-from nunatak.text.tokenizer import BLANK_ID
 
 
-def timed_tokens(path: np.ndarray, scores: np.ndarray, first_frame: int) -> list[TimedToken]:
+def timed_tokens(
+    path: np.ndarray, scores: np.ndarray, blank_id: int, first_frame: int
+) -> list[TimedToken]:
     """The tokens of a path, which has a token or a blank and its log-probability for each frame."""
     return [
         TimedToken(int(path[i]), first_frame + i, first_frame + i + 1, math.exp(scores[i]))
-        for i in np.flatnonzero(path != BLANK_ID).tolist()
+        for i in np.flatnonzero(path != blank_id).tolist()
     ]
 
 
@@ -35,6 +36,7 @@ class TransducerSearch(LiveSearch):
     def __init__(self, model: AcousticModel, method: Method) -> None:
         super().__init__(model, method)
         self.transducer = cast(Transducer, model.task.model.heads["transducer"])
+        self.blank_id = model.tokenizer.blank_id
 
     def greedy_paths(self, outputs: Outputs, blank_penalty: float) -> tuple[Tensor, Tensor]:
         """Each frame's token and its log-probability, both (utterances, frames) on the CPU."""

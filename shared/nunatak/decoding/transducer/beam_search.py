@@ -123,7 +123,9 @@ class TransducerBeam(TransducerSearch):
         for row, final in enumerate(beams.final_scores(fields)):
             found: dict[str, Hypothesis] = {}
             for slot, totals in self._ranked(final, (tokens[:, :, row] != BLANK_ID).sum(axis=0)):
-                timed = timed_tokens(tokens[:, slot, row], scores[:, slot, row], first_frame=0)
+                timed = timed_tokens(
+                    tokens[:, slot, row], scores[:, slot, row], self.blank_id, first_frame=0
+                )
                 hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *totals)
                 found.setdefault(hypothesis.text, hypothesis)
                 if len(found) == self._nbest:
@@ -145,7 +147,9 @@ class TransducerBeam(TransducerSearch):
         for row, (state, length) in enumerate(zip(states, outputs.lengths.tolist(), strict=True)):
             paths = {
                 slot: state.paths[origins[slot, row]]
-                + timed_tokens(tokens[:, slot, row], scores[:, slot, row], state.frames)
+                + timed_tokens(
+                    tokens[:, slot, row], scores[:, slot, row], self.blank_id, state.frames
+                )
                 for slot in np.flatnonzero(is_filled[:, row]).tolist()
             }
             columns = zip(*paths.values(), strict=False)

@@ -29,7 +29,7 @@ class TransducerGreedy(TransducerSearch):
         paths, scores = self.greedy_paths(outputs, scales["blank_penalty"])
         lists = []
         for path, row in zip(paths.numpy(), scores.numpy(), strict=True):
-            timed, score = timed_tokens(path, row, first_frame=0), float(row.sum())
+            timed, score = timed_tokens(path, row, self.blank_id, first_frame=0), float(row.sum())
             lists.append([Hypothesis.from_timed(timed, self.model.tokenizer, score, score)])
         return lists
 
@@ -48,7 +48,7 @@ class TransducerGreedy(TransducerSearch):
         for state, context, (path, row, length) in zip(
             states, contexts.split(1), rows, strict=True
         ):
-            timed = timed_tokens(path, row, state.frames)
+            timed = timed_tokens(path, row, self.blank_id, state.frames)
             state.context, state.frames = context, state.frames + length
             progress.append(Progress(timed, (), state.frames))
         return progress

@@ -1,20 +1,21 @@
 """The options of transcribing. Reading them needs no torch, so --help is quick."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from nunatak.config import option
-from nunatak.decoding.config import ChunkConfig
-from nunatak.decoding.methods import search_groups
+from nunatak.decoding.config import ChunkConfig, Method
+from nunatak.decoding.methods import METHODS, recipe_methods, search_groups
 from nunatak.errors import UserError
 from nunatak.runtime.checkpoints.config import AverageConfig
 from nunatak.runtime.precision import PrecisionConfig
 
 # An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
-# short utterances loses its way in long ones.
+# short utterances degrades on long ones.
 WHOLE_SECONDS, WINDOW_SECONDS = 30.0, 10.0
-PAUSE_SECONDS = 1.0  # In a stream, so long a time without a token ends an utterance.
+PAUSE_SECONDS = 1.0  # Endpointing: the silence after a token that ends a stream's utterance.
 OVERWRITE_FIX = "Give another --output-dir, or --overwrite true."
 
 
@@ -24,21 +25,21 @@ class RecognizerConfig:
 
     window: float | None = option(
         None,
-        "Cut audio into windows of so many seconds. By default audio over 30 s gets 10 s.",
+        "Window length in seconds. (default: 10, for audio over 30 s)",
         at_least=1,
         at_most=600,
     )
     overlap: float | None = option(
-        None, "The seconds that two windows share. The default is a fifth of one.", at_least=0.2
+        None, "Overlap of windows in seconds. (default: a fifth of --window)", at_least=0.2
     )
-    max_duration: float = option(120.0, "The seconds of audio in a batch.", at_least=0.01)
-    batch_size: int | None = option(None, "The windows in a batch, in place of that.", at_least=1)
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "The device to compute on.")
-    recipe: Path | None = option(None, "The recipe's folder, if it defines the model's classes.")
+    max_duration: float = option(120.0, "Batch size in seconds of audio.", at_least=0.01)
+    batch_size: int | None = option(None, "Batch size in windows, in place of that.", at_least=1)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Device to run on.")
+    recipe: Path | None = option(None, "Recipe that defines the model's classes or --method.")
     channel: str | None = option(
         None,
-        "Take only this channel, counted from 0, or mix for the average. By default, channels that "
-        "hold different speech are taken apart.",
+        "Channel number from 0, or mix for the average. (default: each channel that has "
+        "different speech, separately)",
     )
 
     @property
@@ -58,12 +59,22 @@ class RecognizerConfig:
 class AlignConfig:
     """Segments."""
 
-    max_seconds: float = option(15.0, "No segment is longer than this.", at_least=2, at_most=300)
-    min_score: float = option(
-        0.2, "A segment with a lower score counts as not matching.", at_least=0, at_most=1
-    )
+    max_seconds: float = option(15.0, "Maximum segment length in seconds.", at_least=2, at_most=300)
+    min_score: float = option(0.2, "Minimum score of a matching segment.", at_least=0, at_most=1)
 
 
 _MODEL_GROUPS = (RecognizerConfig, AverageConfig, ChunkConfig, PrecisionConfig)
-RECOGNIZER_GROUPS = (*search_groups(), *_MODEL_GROUPS)
 ALIGNER_GROUPS = (AlignConfig, *_MODEL_GROUPS)
+
+
+def own_methods(method: Any, recipe: Any) -> Sequence[type[Method]]:
+    """The methods beyond the built-in ones. A recipe's code is imported only for another name."""
+    if isinstance(method, type):
+        return [method]
+    if not (method and recipe) or str(method).lower() in (kind.name for kind in METHODS):
+        return []
+    return recipe_methods(Path(recipe).expanduser())
+
+
+def recognizer_groups(own: Sequence[type[Method]]) -> tuple[type, ...]:
+    return *search_groups(own), *_MODEL_GROUPS

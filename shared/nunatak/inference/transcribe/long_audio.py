@@ -1,11 +1,15 @@
-"""A long recording goes through the model in windows, whose outputs are joined at seams."""
+"""A long recording goes through the model in windows, which are joined at seams."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from nunatak.audio.windows import Window, Windowing
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Search
 from nunatak.inference.transcribe.config import WHOLE_SECONDS, WINDOW_SECONDS, RecognizerConfig
+
+_QUIET_SECONDS = 0.2  # longer than the closure of a plosive
 
 
 def windowing_for(model: AcousticModel, config: RecognizerConfig) -> Windowing:
@@ -20,8 +24,25 @@ def windowing_for(model: AcousticModel, config: RecognizerConfig) -> Windowing:
     )
 
 
+def cut_at_pauses(windows: Iterable[Window], step_seconds: float) -> Iterator[Window]:
+    """Trim overlapping windows so that they meet where their overlap has the least energy.
+
+    For a search without `find_seam`, whose tokens do not belong to single frames.
+    """
+    first = 0
+    for window in windows:
+        rate, end = window.sample_rate, len(window.samples)
+        step = round(step_seconds * rate)
+        if not window.is_last:
+            energy = np.cumsum(window.samples[step:] ** 2, dtype=np.float64)
+            width = min(round(_QUIET_SECONDS * rate), len(energy) // 2)
+            end = step + int(np.argmin(energy[width:] - energy[:-width])) + width // 2
+        yield window._replace(samples=window.samples[first:end], start=window.start + first / rate)
+        first = end - step
+
+
 class Stitcher:
-    """Takes one recording's windows in order, and gives out each of its frames once."""
+    """Takes one recording's windows in order, and yields each of its frames once."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
@@ -31,13 +52,15 @@ class Stitcher:
     def add(self, window: Window, outputs: Outputs) -> Iterator[tuple[int, Outputs]]:
         """The stretches between seams that this window completes, each with its first frame."""
         first = round(window.start / self._search.model.frame_seconds)
+        if self._search.find_seam is None:  # `cut_at_pauses` has left no overlap.
+            yield first, outputs
+            return
         if self._waiting:
             earlier_first, earlier = self._waiting
             tail = earlier.slice(
                 0, first - earlier_first, first - earlier_first + int(outputs.lengths)
             )
             head = outputs.slice(0, 0, int(tail.lengths))
-            assert self._search.find_seam is not None
             seam = self._search.find_seam(tail, head)
             first, outputs = first + seam, outputs.slice(0, seam)
             yield earlier_first, earlier.slice(0, 0, first - earlier_first)

@@ -30,25 +30,26 @@ from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
 from nunatak.inference.transcribe.config import (
     PAUSE_SECONDS,
-    RECOGNIZER_GROUPS,
     WHOLE_SECONDS,
     WINDOW_SECONDS,
     RecognizerConfig,
+    own_methods,
+    recognizer_groups,
 )
 from nunatak.inference.transcribe.live_text import in_seconds
-from nunatak.inference.transcribe.long_audio import Stitcher, windowing_for
+from nunatak.inference.transcribe.long_audio import Stitcher, cut_at_pauses, windowing_for
 from nunatak.inference.transcribe.stream import LiveEngine, Stream
 from nunatak.inference.transcribe.transcript import Partial, Transcript, Word
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.runtime.checkpoints.file import load_checkpoint
 
 Audio = Any  # a path, or samples in a numpy array or a tensor
-_BATCHES_AHEAD = 4  # so much audio is read at once, to sort it by length and to search it together
+_BATCHES_AHEAD = 4  # batches that are read at once, to sort by length and to search together
 
 
 @dataclass
 class _Recording:
-    """A recording, or one of its channels, on its way through."""
+    """A recording, or one of its channels, while it is decoded."""
 
     path: str | None
     stitcher: Stitcher
@@ -59,7 +60,7 @@ class _Recording:
     is_read: bool = False
     lists: list[list[Hypothesis]] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
-    stream: Stream | None = None  # A long recording that is heard in chunks goes through this.
+    stream: Stream | None = None  # for a long recording that is decoded in chunks
 
 
 class Recognizer:
@@ -68,13 +69,18 @@ class Recognizer:
     >>> recognizer = Recognizer("exp/best-valid-error.pt", method="ctc-beam-search", lm="lm.arpa")
     >>> recognizer.transcribe("talk.mp3").text
 
-    Bad options and bad audio raise `nunatak.UserError`.
+    `method` is a name, or a subclass of `nunatak.Method`. Bad options and bad audio raise
+    `nunatak.UserError`.
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
-        flags = from_keywords(RECOGNIZER_GROUPS, options)
-        settings = Settings(RECOGNIZER_GROUPS, flags)
-        methods, self._config = choose_methods(flags, flags), settings[RecognizerConfig]
+        own = own_methods(options.get("method"), options.get("recipe"))
+        groups = recognizer_groups(own)
+        if options.get("method") in own:
+            options["method"] = options["method"].name
+        flags = from_keywords(groups, options)
+        settings = Settings(groups, flags)
+        methods, self._config = choose_methods(flags, flags, own), settings[RecognizerConfig]
         self._chunks = ChunkConfig.from_flags(flags)
         if methods[0].is_oracle:
             raise UserError(f"--method {methods[0].name} needs references. Use it in decode.py.")
@@ -94,6 +100,11 @@ class Recognizer:
         if self._streams_long_audio:
             self._windowing = Windowing(None, WINDOW_SECONDS, WINDOW_SECONDS, WHOLE_SECONDS)
 
+    @property
+    def has_word_times(self) -> bool:
+        """False if the search has none, and the model has no CTC output for forced alignment."""
+        return self._search.align is not None
+
     @functools.cached_property
     def _live(self) -> LiveEngine:
         batch_frames = round(self._config.max_duration * FRAMES_PER_SECOND)
@@ -111,7 +122,7 @@ class Recognizer:
         return Stream(self._live, sample_rate, pause_seconds, self._config.wanted_channel)
 
     def step(self, streams: Iterable[Stream]) -> list[Partial]:
-        """Recognise in one batch what the streams were fed, and return what each has heard."""
+        """Decode in one batch what the streams were fed, and return their partial results."""
         return self._live.step(streams)
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript:
@@ -128,7 +139,7 @@ class Recognizer:
     ) -> Iterator[Transcript]:
         """Files, folders and arrays, in batches and in order. A bad one has `error` set.
 
-        `words=False` saves the time of aligning the words.
+        `words=False` skips the forced alignment.
         """
         is_picked = self._config.channel is not None
         parts: dict[Channel, Transcript] = {}
@@ -188,7 +199,10 @@ class Recognizer:
                     for channel in channels:
                         is_last = channel == channels[-1]
                         recording = _Recording(path, Stitcher(self._search), channel, is_last)
-                        for window in sound.windows(self._windowing, channel):
+                        windows = sound.windows(self._windowing, channel)
+                        if self._search.find_seam is None and not self._streams_long_audio:
+                            windows = cut_at_pauses(windows, self._windowing.step)
+                        for window in windows:
                             yield recording, self._for_batch(recording, window)
             except (UserError, OSError) as error:
                 recording.error, recording.is_read = user_message(error) or str(error), True
@@ -259,6 +273,7 @@ class Recognizer:
             duration=duration,
             words=tuple(word.ending_by(duration) for word in recording.words),
             nbest=tuple(text(*change) for change in changes[: self._search.method.nbest or 0]),
+            has_word_times=self.has_word_times,
             fallback=any(hypothesis.fallback for hypothesis in best),
         )
 

@@ -17,7 +17,7 @@ from nunatak.inference.transcribe.transcript import Partial, Transcript
 from nunatak.models.asr.model import AsrModel
 from nunatak.models.encoders.base import causal_encoder
 
-# A stream that is behind catches up by so many feature frames in a step. More would gain little,
+# A stream that is behind catches up by this many feature frames per step. More would gain little,
 # since attention's cost grows with the square of the step.
 _MOST_STEP_FRAMES = 512
 
@@ -30,15 +30,15 @@ class Stream:
     ) -> None:
         model = engine.model
         self._sample_rate, self._channel = sample_rate, channel
-        self._comparisons: dict[int, ChannelComparison] = {}  # The key is the number of channels.
+        self._comparisons: dict[int, ChannelComparison] = {}  # by number of channels
         self._engine, self._features = engine, LiveFeatures(sample_rate, model.task.features)
         self._text = LiveText(model.tokenizer, model.frame_seconds, pause_seconds)
         self._caches, self._search_state = engine.initial_state, engine.search.start()
-        self._frames_done = self._outputs_done = 0  # These count the encoder's input and output.
+        self._frames_done = self._outputs_done = 0  # the encoder's input and output frames
         self._transcript: Transcript | None = None
 
     def accept(self, samples: Any) -> Partial:
-        """Take a packet of any size, and return all that was heard so far.
+        """Take a packet of any size, and return the partial result.
 
         A packet is floats in [-1, 1], int16 or int32, as (samples,) or (samples, channels).
         """
@@ -75,7 +75,7 @@ class Stream:
             self._engine.step([self])
             endings, nbest = search.endings(self._search_state), search.method.nbest or 0
             self._transcript = self._text.transcript(endings, self._features.seconds, nbest)
-            self._caches = self._engine.initial_state  # This frees its own.
+            self._caches = self._engine.initial_state  # frees the stream's caches
         return self._transcript
 
 
@@ -89,12 +89,12 @@ class LiveEngine:
         network, encoder = model.task.model, causal_encoder(model.task.model)
         if encoder is None or not isinstance(network, AsrModel):
             raise UserError(
-                f"{model.path} is not causal, so it cannot follow live audio. Transcribe whole "
+                f"{model.path} is not causal, so it cannot stream. Transcribe whole "
                 "recordings with it, or train a Zipformer with --causal true."
             )
         if not isinstance(search, LiveSearch):
             raise UserError(
-                f"--method {search.method.name} cannot follow live audio. Use ctc-decoding, or "
+                f"--method {search.method.name} cannot stream. Use ctc-decoding, or "
                 "a transducer's greedy_search or modified_beam_search."
             )
         self.model, self.search, self._network = model, search, network
@@ -132,9 +132,9 @@ class LiveEngine:
         lengths, output_lengths = [], []
         for own, stream in zip(features, streams, strict=True):
             first, frames = stream._frames_done, stream._features.frames
-            if (heard := min(width, frames - first)) > 0:
-                own[:heard] = stream._features.compute(first, first + heard)
-            lengths.append(min(width, heard + self.chunks.tail))
+            if (available := min(width, frames - first)) > 0:
+                own[:available] = stream._features.compute(first, first + available)
+            lengths.append(min(width, available + self.chunks.tail))
             output_lengths.append(self._network.output_lengths(frames) - stream._outputs_done)
         with self.model.precision.autocast(device):
             tensors, caches = self._network.forward_chunks(

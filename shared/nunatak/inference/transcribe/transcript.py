@@ -5,9 +5,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from nunatak.errors import UserError
 from nunatak.inference.transcribe.subtitles import as_srt, make_cues, side_by_side
 
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+NO_WORD_TIMES = (
+    "CTM and SRT need word times. This decoding method has none, and the model has no CTC output "
+    "for forced alignment. Use --format text or jsonl."
+)
 
 
 @dataclass(frozen=True)
@@ -20,14 +25,14 @@ class Word:
     confidence: float  # The least of its tokens' peak probabilities, from 0 to 1.
 
     def ending_by(self, duration: float) -> "Word":
-        """The word within its recording. A causal model may give out the last one after the end."""
+        """The word clipped to its recording. A causal model may emit the last after the end."""
         latest_start = max(0.0, round(duration - 0.001, 3))
         return replace(self, start=min(self.start, latest_start), end=min(self.end, duration))
 
 
 @dataclass(frozen=True)
 class Utterance:
-    """What a stream heard between two pauses. Times are in seconds."""
+    """A stream's text between two endpoints. Times are in seconds."""
 
     text: str
     start: float
@@ -36,22 +41,22 @@ class Utterance:
 
 @dataclass(frozen=True, kw_only=True)
 class Partial:
-    """What a stream has heard so far."""
+    """A stream's partial result."""
 
     text: str  # It only ever grows at its end, where its last word may still be incomplete.
-    tentative: str  # This is a beam search's guess at what follows `text`, and may change.
-    words: tuple[Word, ...]  # These are the words of `text`.
-    utterances: tuple[Utterance, ...]  # These have ended in a pause.
-    current: str  # This is the part of `text` that follows them.
+    tentative: str  # a beam search's best hypothesis after `text`, which may change
+    words: tuple[Word, ...]  # the words of `text`
+    utterances: tuple[Utterance, ...]  # those that have reached an endpoint
+    current: str  # the part of `text` after them
     is_endpoint: bool  # True if an utterance has ended since the stream's last result.
-    duration: float  # The stream has received so many seconds.
+    duration: float  # seconds of audio received
 
 
 @dataclass(frozen=True)
 class Transcript:
     """What was recognised in one recording, or the reason why nothing was."""
 
-    path: str | None  # It is None for an array.
+    path: str | None  # None for an array
     text: str = ""
     duration: float = 0.0  # In seconds.
     words: tuple[Word, ...] = ()
@@ -61,6 +66,7 @@ class Transcript:
     channel: int | None = None  # It counts from 0, and is None for the recording as a whole.
     # Channels that hold different speech have a transcript each. `text` then has a line for each.
     channels: tuple["Transcript", ...] = ()
+    has_word_times: bool = True  # If False, `words` is empty, and CTM and SRT are refused.
 
     @staticmethod
     def of_channels(parts: Mapping[Any, "Transcript"], *, is_picked: bool) -> "Transcript":
@@ -78,6 +84,7 @@ class Transcript:
             words=tuple(word for each in channels for word in each.words),
             fallback=any(each.fallback for each in channels),
             channels=channels,
+            has_word_times=channels[0].has_word_times,
         )
 
     def to_text(self) -> str:
@@ -90,7 +97,7 @@ class Transcript:
         if self.channels:
             return "".join(each.to_jsonl() for each in self.channels)
         unset = {"nbest": not self.nbest, "error": self.error is None}
-        unset |= {"channel": self.channel is None, "channels": True}
+        unset |= {"channel": self.channel is None, "channels": True, "has_word_times": True}
         record = {name: value for name, value in asdict(self).items() if not unset.get(name)}
         # The bytes of a name that is not UTF-8 become JSON's escapes.
         return (
@@ -98,6 +105,8 @@ class Transcript:
         )
 
     def to_ctm(self, recording: str) -> str:
+        if not self.has_word_times:
+            raise UserError(NO_WORD_TIMES)
         if self.channels:
             return "".join(each.to_ctm(recording) for each in self.channels)
         name, channel = "_".join(recording.split()), (self.channel or 0) + 1  # NIST counts from 1.
@@ -107,5 +116,7 @@ class Transcript:
         )
 
     def to_srt(self) -> str:
+        if not self.has_word_times:
+            raise UserError(NO_WORD_TIMES)
         cues = {t.channel: list(make_cues(t.words, t.text)) for t in self.channels or [self]}
         return as_srt(side_by_side(cues), self.duration)
