@@ -18,24 +18,15 @@ from nunatak.files import read_records
 from nunatak.reporting import page as report
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
-from nunatak.text.tokenizer import BLANK_ID
-from nunatak.text.tokenizer.loading import tokenizer_from_state
 from support.small_models import load_asr_task
+from support.weak_model import save_misspelling_model
 
 
 @pytest.fixture(scope="module")
 def weak(trained, tmp_path_factory):
     """Flags for a model that misspells SUGAR, which a language model can put right."""
-    state = load_checkpoint(trained / "exp/best-valid-loss.pt")
-    tokenizer = tokenizer_from_state(state["tokenizer"])
-    used = tokenizer.encode(" ".join(WORDS))
-    right = tokenizer.encode("SUGAR")[0]
-    wrong = next(i for i, s in enumerate(tokenizer.symbols) if s[0] == "▁" and i not in used)
-    weights, biases = state["model"]["output.weight"], state["model"]["output.bias"]
-    weights[wrong], biases[wrong] = weights[right], biases[right] + 1
     path = tmp_path_factory.mktemp("weak") / "weak.pt"
-    save_checkpoint(path, state)
-    return ["--checkpoint", path]
+    return ["--checkpoint", save_misspelling_model(trained, path)]
 
 
 @pytest.fixture
@@ -150,7 +141,7 @@ def test_an_empty_lattice_is_flagged(decode, trained_copy, tmp_path, capsys):
         f"\\data\\\nngram 1=3\n\\1-grams:\n-99 <s>\n-1 </s>\n-1 {long_word}\n\\end\\\n"
     )
     state = load_checkpoint(trained_copy / "exp/best-valid-error.pt")
-    state["model"]["output.bias"][BLANK_ID] -= 30  # the empty sentence falls out of the beam
+    state["model"]["output.bias"][0] -= 30  # the empty sentence falls out of the beam
     save_checkpoint(trained_copy / "exp/best-valid-error.pt", state)
     plain = ["--use-averaged-model", "false"]
     graph = ["--method", "1best", "--lm", tmp_path / "lm.arpa", "--lm-scale", 0.5]

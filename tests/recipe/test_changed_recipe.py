@@ -21,24 +21,13 @@ from helpers import (
 )
 from nunatak.data.cuts import read_manifest
 from nunatak.files import read_records
+from support.doc_pages import apply_diff
 
 PAGE = (ROOT / "docs/changing-a-recipe.md").read_text()
 
 
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
-
-
-def apply_diff(path, diff):
-    text = path.read_text()
-    for hunk in diff.split("@@\n"):
-        old, new = (
-            "".join(line[1:] for line in hunk.splitlines(True) if line[0] != other)
-            for other in "+-"
-        )
-        assert text.count(old) == 1, old
-        text = text.replace(old, new)
-    path.write_text(text)
 
 
 def command(folder, line):

@@ -62,12 +62,15 @@ class LiveConfig:
     )
 
 
-def _peek(argv: Sequence[str]) -> dict[str, Any]:
-    """The two flags that decide which other flags there are."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+def _groups(argv: Sequence[str]) -> list[type]:
+    """The option groups. The named method's comes early, so that --help shows its defaults."""
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("--method", "--recipe"):
-        parser.add_argument(name, nargs="?")
-    return vars(parser.parse_known_args(argv)[0])
+        peek.add_argument(name, nargs="?")
+    named = peek.parse_known_args(argv)[0]
+    groups = recognizer_groups(own_methods(named.method, named.recipe))
+    chosen = [group for group in groups if getattr(group, "name", "") == named.method]
+    return [TranscribeConfig, LiveConfig, *chosen, *groups]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -75,8 +78,7 @@ def main(argv: Sequence[str]) -> int:
     common = (
         "checkpoint format output_dir channel method lm hotwords nbest device max_duration recipe"
     )
-    groups = (TranscribeConfig, LiveConfig, *recognizer_groups(own_methods(**_peek(argv))))
-    parser = Parser(groups, __doc__, "nunatak transcribe", common=common.split())
+    parser = Parser(_groups(argv), __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
     parser.add_argument(
         "audio", nargs="+", metavar="AUDIO", help="Files and folders, or - for standard input"

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from nunatak.decoding.rescoring import Rescorer
     from nunatak.decoding.search import Search
 
-RESCORING_STAGE = 100  # A rescorer's scale is tuned after those of the first pass.
-
 
 class Scale(NamedTuple):
     """How a scale is tuned on dev."""
@@ -83,7 +81,7 @@ class Method:
 class DecodeConfig:
     """The sets to decode."""
 
-    test_sets: tuple[str, ...] = option((), "Parts to decode. Unset: dev, then test.")
+    test_sets: tuple[str, ...] = option((), "Parts to decode. (default: dev, then test)")
     batch_size: int | None = option(
         None, "Batch size in utterances, in place of --max-duration.", at_least=1, scope="host"
     )
@@ -98,13 +96,13 @@ class ChunkConfig:
 
     chunk_size: int | None = option(
         None,
-        "Chunk size in 20 ms frames; -1 is full context. Unset: the largest of training, or the "
-        "smallest for live audio.",
+        "Chunk size in 20 ms frames; -1 is full context. (default: the largest of training, or "
+        "the smallest for live audio)",
         at_least=-1,
     )
     left_context_frames: int | None = option(
         None,
-        "Left context in 20 ms frames; -1 is unlimited. Unset: the largest finite one of training.",
+        "Left context in 20 ms frames; -1 is all. (default: the largest finite one of training)",
         at_least=-1,
     )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nunatak.config import flag, from_keywords, option, options_of
-from nunatak.decoding.config import RESCORING_STAGE, Method, SearchFolders, scale
+from nunatak.decoding.config import Method, SearchFolders, scale
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.rescoring import Rescored, Rescorer
 from nunatak.errors import UserError
@@ -36,7 +36,7 @@ class LmMethod(Method):
     """A method that uses an n-gram language model."""
 
     lm: Path | None = option(None, "N-gram LM, as an ARPA file, which may be compressed.")
-    lm_dir: Path | None = option(None, "Folder that holds the LM. Unset: stage 2's data/lm.")
+    lm_dir: Path | None = option(None, "Folder that holds the LM. (default: stage 2's data/lm)")
     lm_scale: float = scale(
         0.5, "LM weight.", grid=(0, 0.1, 0.2, 0.35, 0.7, 1, 1.4, 2, 3), at_least=0, at_most=100
     )
@@ -81,7 +81,7 @@ class BeamMethod(LmMethod, NbestMethod):
         beam, nbest = self.beam_size, self.nbest or 1
         if "beam_size" not in self.given:
             beam = min(max(beam, nbest, rescored or 1), _MAX_BEAM)
-        if any(each.stage == RESCORING_STAGE for each in self.scales().values()):
+        if any(each.stage == Rescorer.STAGE for each in self.scales().values()):
             nbest = max(nbest, min(rescored or beam, beam))
         return beam, nbest
 
@@ -183,7 +183,7 @@ class AttentionRescoring(NbestMethod):
         0.5,
         "Attention decoder weight.",
         grid=(0, 0.1, 0.25, 1, 2, 4, 8),
-        stage=RESCORING_STAGE,
+        stage=Rescorer.STAGE,
         at_least=0,
     )
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Rescorer(ABC):
     """A second-pass model. A method brings it in `Method.rescorers`."""
 
+    STAGE = 100  # the `stage` of its scale, which is tuned after those of the first pass
     name: str  # The method's scale NAME_scale weights it, and n-best files record NAME_score.
     reads: tuple[str, ...] = ()  # the model outputs that it needs
 
