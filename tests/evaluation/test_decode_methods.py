@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from helpers import WORDS, decode_here
-from nunatak.decoding.attention import rescoring as attention
+from nunatak.decoding import attention_rescoring as attention
 from nunatak.decoding.graph.k2_backend import k2_imports
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.lm.train import train_ngram
@@ -18,8 +18,8 @@ from nunatak.files import read_records
 from nunatak.reporting import page as report
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
+from support.altered_models import save_misspelling_model
 from support.small_models import load_asr_task
-from support.weak_model import save_misspelling_model
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,7 @@ def test_attention_scores_are_those_of_one_sequence_alone(trained, monkeypatch):
     expected = []
     for samples, found in zip(noise, lists, strict=True):
         alone = model.encode(model.batch([samples]), ("log_probs", "hidden"))
-        expected += [model.attention_scores(alone, [h.tokens])[0] for h in found]
+        expected += [attention.AttentionRescorer(model)(alone, [[h]])[0][0] for h in found]
     outputs = model.encode(model.batch(noise), ("log_probs", "hidden"))
     for budget in (1, 2500, 1 << 25):
         monkeypatch.setattr(attention, "_VALUES_AT_ONCE", budget)

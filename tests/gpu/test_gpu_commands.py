@@ -35,13 +35,14 @@ def test_run_sh_trains_from_graphs_decodes_and_exports(work):
 
 
 @pytest.mark.parametrize(
-    "method", ["ctc-decoding", "ctc-beam-search", "1best", "attention-decoder"]
+    "method",
+    ["ctc-decoding", "ctc-beam-search", "1best", "attention-decoder", "head-greedy-search"],
 )
 def test_each_search_of_a_ctc_model_decodes_as_on_the_cpu(trained_copy, method):
     texts = []
     for device in ("cuda", "cpu"):
         flags = ["--method", method, "--device", device, "--precision", "fp32"]
-        flags += [] if method == "ctc-decoding" else ["--lm-scale", 0.3]
+        flags += [] if method in ("ctc-decoding", "head-greedy-search") else ["--lm-scale", 0.3]
         flags += {"ctc-beam-search": ["--length-bonus", 1]}.get(method, [])
         assert decode_here(trained_copy, *flags) == 0
         newest = max(trained_copy.glob("exp/**/recogs-test*"), key=lambda p: p.stat().st_mtime_ns)

@@ -17,8 +17,8 @@ from nunatak.decoding.methods import recipe_methods
 from nunatak.files import read_records
 from nunatak.reporting import page
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
+from support.altered_models import save_misspelling_model
 from support.doc_pages import apply_diff
-from support.weak_model import save_misspelling_model
 
 PAGE = (ROOT / "docs/reference/new-search.md").read_text()
 CHECKPOINT = "exp/best-valid-error.pt"
@@ -108,6 +108,13 @@ def test_it_transcribes_with_times_from_forced_alignment(recipe, trained, corpus
         found = recognizer.transcribe(audio, 16000)
         assert [word.text for word in found.words] == found.text.split()
         assert len(set(expected) & set(found.text.split())) > len(set(expected)) / 2
+
+
+def test_a_rescorers_scale_in_the_first_stage_is_refused(recipe):
+    code = recipe / "word_list.py"
+    code.write_text(code.read_text().replace("nunatak.Rescorer.STAGE", "0"))
+    with pytest.raises(nunatak.UserError, match="Declare oov_scale"):
+        nunatak.Recognizer(CHECKPOINT, recipe=".", method=RESCORED[2], word_list=code)
 
 
 @pytest.mark.parametrize("attributes", [{"name": "1best", "head": "ctc"}, {"name": "headless"}])

@@ -188,7 +188,7 @@ class AttentionRescoring(NbestMethod):
     )
 
     def rescorers(self, model: AcousticModel) -> list[Rescorer]:
-        from nunatak.decoding.attention.rescoring import AttentionRescorer
+        from nunatak.decoding.attention_rescoring import AttentionRescorer
 
         return [*super().rescorers(model), AttentionRescorer(model)]
 
@@ -260,6 +260,18 @@ class ModifiedBeamSearch(BeamMethod, TransducerGreedySearch):
         return TransducerBeam(model, self, folders)
 
 
+@dataclass(frozen=True)
+class HeadGreedySearch(Method):
+    """Greedy search by the model's main head, whichever that is."""
+
+    name = "head-greedy-search"
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.head_greedy import HeadGreedy
+
+        return HeadGreedy(model, self)
+
+
 GRAPH_METHODS: Mapping[str, type[K2Method]] = {
     kind.name: kind
     for kind in (CtcDecoding, OneBest, Nbest, NbestRescoring, LatticeRescoring, NbestOracle)
@@ -270,9 +282,10 @@ METHODS: tuple[type[Method], ...] = (
     AttentionDecoder,
     TransducerGreedySearch,
     ModifiedBeamSearch,
+    HeadGreedySearch,
 )
-# Without --method, the first of these whose head the model has.
-_DEFAULTS: tuple[type[Method], ...] = (TransducerGreedySearch, CtcDecoding)
+# Without --method, the first of these that decodes the model's main head.
+_DEFAULTS: tuple[type[Method], ...] = (TransducerGreedySearch, CtcDecoding, HeadGreedySearch)
 _HOW_TO_TRAIN = {
     "ctc": "no CTC output",
     "attention": "no attention decoder. Train with --att-rate 0.3",
@@ -286,8 +299,8 @@ class SearchConfig:
 
     method: str = option(
         CtcDecoding.name,
-        f"One of {', '.join(kind.name for kind in METHODS)}, or the recipe's own. A model with a "
-        f"transducer defaults to {TransducerGreedySearch.name}.",
+        f"One of {', '.join(kind.name for kind in METHODS)}, or the recipe's own. "
+        "If unset, a model whose main head is not CTC gets that head's greedy search.",
     )
 
 
@@ -342,9 +355,9 @@ def choose_methods(
 
 
 def open_search(model: AcousticModel, methods: Sequence[Method], folders: SearchFolders) -> Search:
-    """Open the first of `methods` whose heads the model has, with its rescorers."""
-    heads = set(model.task.model.heads)
-    for method in methods:
+    """Open one of `methods` with its rescorers: if possible, one for the model's main head."""
+    heads, main = set(model.heads), model.task.model.main_head.name
+    for method in sorted(methods, key=lambda each: main not in (each.heads() or [main])):
         if heads.issuperset(method.heads()):
             search, rescorers = method.open(model, folders), method.rescorers(model)
             return Rescored(search, rescorers) if rescorers else search

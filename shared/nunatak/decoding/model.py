@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +17,13 @@ from nunatak.data.batching.plan import Shape
 from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
 from nunatak.models.encoders.base import UNLIMITED, causal_encoder
-from nunatak.models.heads.attention import AttentionHead
-from nunatak.models.layers import length_mask
 from nunatak.runtime.checkpoints.average import uses_average
 from nunatak.runtime.checkpoints.config import AverageConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
-_LONG_INPUT = 60_000  # Over so many feature frames, the edges do not sway the frame rate.
+_LONG_INPUT = 60_000  # frames, enough for edge effects not to change the subsampling factor
 
 
 @dataclass(frozen=True)
@@ -66,23 +64,23 @@ class AcousticModel:
         precision: PrecisionConfig,
         variant: Mapping[str, Any] | None = None,
     ) -> None:
-        """`path` is the checkpoint of `task`. `variant` has the choices that were made in it."""
+        """`path` is the checkpoint of `task`. `variant` records its weights and chunk sizes."""
         self.task, self.variant = task.to(device), dict(variant or {})
         self.path, self.device, self.precision = path, device, precision
-        self.tokenizer = self.task.tokenizer
+        self.tokenizer, self.heads = self.task.tokenizer, self.task.model.heads
         self.sample_rate = self.task.features.sample_rate
         frames = int(self.task.model.output_lengths(torch.tensor([_LONG_INPUT])))
         self.frame_seconds = round(_LONG_INPUT / frames) / FRAMES_PER_SECOND
         precision.tune(device, few_shapes=False)
 
     @property
-    def hears_chunks(self) -> bool:
+    def is_chunked(self) -> bool:
         """True if the encoder runs under the mask that simulates a live stream."""
         return self.variant.get("chunk_size", UNLIMITED) != UNLIMITED
 
     @property
     def latency_ms(self) -> int:
-        """How long a chunk's first sound waits for the audio that the encoder needs with it."""
+        """Algorithmic latency: a chunk and the encoder's lookahead."""
         encoder = causal_encoder(self.task.model)
         assert encoder is not None
         return encoder.latency_frames(self.variant["chunk_size"]) * 1000 // FRAMES_PER_SECOND
@@ -103,17 +101,6 @@ class AcousticModel:
             )
         lengths = model.output_lengths(batch.feature_lengths)
         return Outputs(tensors={name: getattr(encoded, name) for name in names}, lengths=lengths)
-
-    @torch.inference_mode()
-    def attention_scores(self, outputs: Outputs, sequences: Sequence[Sequence[int]]) -> list[float]:
-        """The decoder's log-probabilities; each utterance has as many sequences, in a row."""
-        lengths = torch.tensor([len(sequence) for sequence in sequences])
-        width = int(lengths.max()) + 1
-        tokens = torch.tensor([[*s, *[0] * (width - len(s))] for s in sequences])
-        mask = length_mask(outputs.lengths.to(self.device), outputs["hidden"].size(1))
-        head = cast(AttentionHead, self.task.model.heads["attention"])
-        with self.precision.autocast(self.device):
-            return head.score(outputs["hidden"], mask, tokens.to(self.device), lengths).tolist()
 
 
 def load_model(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from nunatak.decoding.hypothesis import Hypothesis
 from nunatak.decoding.search import Lists, Scales, Search
+from nunatak.errors import UserError
 
 if TYPE_CHECKING:
     from nunatak.decoding.model import Outputs
@@ -30,6 +31,13 @@ class Rescored(Search):
     """A first-pass search whose lists are reranked by its score plus the rescorers' scaled ones."""
 
     def __init__(self, first: Search, rescorers: Sequence[Rescorer]) -> None:
+        stages = {name: each.stage for name, each in first.method.scales().items()}
+        for each in rescorers:
+            if stages.get(f"{each.name}_scale") != Rescorer.STAGE:
+                raise UserError(
+                    f"--method {first.method.name} has no weight for its rescorer. Declare "
+                    f"{each.name}_scale with nunatak.scale(..., stage=nunatak.Rescorer.STAGE)."
+                )
         self.model, self.method, self.scales = first.model, first.method, first.scales
         self.backend, self.lm_files = first.backend, first.lm_files
         self.align, self.find_seam = first.align, first.find_seam

@@ -244,7 +244,7 @@ def _record(
     details: dict[str, Any],
 ) -> None:
     details = {**details, "backend": search.backend, **search.model.variant, **search.scales}
-    if search.model.hears_chunks:
+    if search.model.is_chunked:
         details["latency_ms"] = search.model.latency_ms
     if search.lm_files:
         details["lm"] = str(search.lm_files.first)

@@ -32,8 +32,8 @@ def write_report(exp_dir: Path, title: str) -> Path:
             )
     audit = read_records(exp_dir / AUDIT_NAME)
     for row in audit:
-        label, heard = (scoring_units(row[key], row["metric"]) for key in ("label", "heard"))
-        row["scored"] = align(row["id"], label, heard)
+        label, hypothesis = (scoring_units(row[key], row["metric"]) for key in ("label", "heard"))
+        row["scored"] = align(row["id"], label, hypothesis)
         row["sound"] = cuts_of(row["manifest"]).sound(row["id"])
     return write_page(
         exp_dir,

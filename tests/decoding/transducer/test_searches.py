@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,12 @@ import nunatak
 from nunatak.audio.io import read_audio
 from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.lm.hotwords import Hotwords
-from nunatak.decoding.methods import choose_methods, open_search
+from nunatak.decoding.methods import (
+    AttentionRescoring,
+    ModifiedBeamSearch,
+    choose_methods,
+    open_search,
+)
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.transducer import beam_search, beams
 from nunatak.runtime.precision import PrecisionConfig
@@ -40,6 +46,11 @@ def opened(setup, folder, method=BEAM, *, boosted=False, variant=None, **options
     model = AcousticModel(task, Path(), torch.device("cpu"), PrecisionConfig(), variant)
     methods = choose_methods({"method": method, **options}, ["method"])
     return open_search(model, methods, SearchFolders(None, folder)), lm
+
+
+@dataclass(frozen=True)
+class RescoredBeam(AttentionRescoring, ModifiedBeamSearch):
+    name = "rescored-beam"
 
 
 def random_outputs(lengths):
@@ -248,3 +259,20 @@ def test_a_blank_penalty_gives_more_tokens(tmp_path, method):
         search.transducer.output.bias.data[0] += 3
         counts.append(sum(len(found[0].tokens) for found in search(random_outputs(LENGTHS))))
     assert all(fewer < more for fewer, more in itertools.pairwise(counts))
+
+
+def test_the_attention_decoder_rescores_the_whole_beam_and_keeps_its_times(tmp_path):
+    tokenizer, _ = make("no lm", tmp_path)
+    torch.manual_seed(0)
+    task = make_asr_task([tokenizer], **SMALL | TRANSDUCER | {"att_rate": 0.3}).eval()
+    model = AcousticModel(task, Path(), torch.device("cpu"), PrecisionConfig())
+    outputs, folders = random_outputs([6, 6]), SearchFolders(None, tmp_path)
+    first = open_search(model, [ModifiedBeamSearch(nbest=4)], folders)(outputs)
+    search = open_search(model, [RescoredBeam(attention_scale=50)], folders)
+    for before, after in zip(first, search(outputs), strict=True):
+        totals = {h.timed: h.score - 50 * h.rescores["attention"] for h in after}
+        assert totals == pytest.approx({h.timed: h.score for h in before}, abs=1e-3)
+        assert [h.score for h in after] == sorted((h.score for h in after), reverse=True)
+    spoken = max(after, key=lambda h: len(h.text))
+    [words] = search.align(outputs, [spoken])
+    assert [word.text for word in words] == spoken.text.split() != []

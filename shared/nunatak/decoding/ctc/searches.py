@@ -36,7 +36,7 @@ def with_ctc_timing(search: Search) -> Search:
         paths = [window["log_probs"][0].argmax(dim=1) for window in (earlier, later)]
         return find_seam(paths[0], paths[1], tokenizer)
 
-    if "ctc" in search.model.task.model.heads and not (search.align and search.find_seam):
+    if "ctc" in search.model.heads and not (search.align and search.find_seam):
         search.align, search.find_seam = search.align or align, search.find_seam or seam
         search.reads = (*search.reads, "log_probs")
     return search

@@ -35,7 +35,7 @@ class TransducerSearch(LiveSearch):
 
     def __init__(self, model: AcousticModel, method: Method) -> None:
         super().__init__(model, method)
-        self.transducer = cast(Transducer, model.task.model.heads["transducer"])
+        self.transducer = cast(Transducer, model.heads["transducer"])
         self.blank_id = model.tokenizer.blank_id
 
     def greedy_paths(self, outputs: Outputs, blank_penalty: float) -> tuple[Tensor, Tensor]:

@@ -115,7 +115,7 @@ class TransducerBeam(TransducerSearch):
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
         count = len(outputs.lengths)
-        first_frames = [0] * count if self.model.hears_chunks else None
+        first_frames = [0] * count if self.model.is_chunked else None
         beams, penalty = self._beams(scales), scales["blank_penalty"]
         start = beams.start(count, self._device)
         fields, _, tokens, scores = self._search(beams, penalty, start, outputs, first_frames)

@@ -94,7 +94,7 @@ class Recognizer:
         self._windowing = windowing_for(model, self._config)
         # In chunks, a long recording needs no windows: it runs as a stream, and gets that text.
         self._streams_long_audio = False
-        if model.hears_chunks and not (self._config.window or self._config.overlap):
+        if model.is_chunked and not (self._config.window or self._config.overlap):
             with suppress(UserError):  # A search or a left context that cannot stream has windows.
                 self._streams_long_audio = self._live.chunks.size == model.variant["chunk_size"]
         if self._streams_long_audio:

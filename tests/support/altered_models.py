@@ -1,4 +1,4 @@
-"""A trained model with a known fault, for tests of searches that can repair it."""
+"""Altered copies of the trained model, for tests of searches."""
 
 from helpers import WORDS
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
@@ -14,5 +14,15 @@ def save_misspelling_model(trained, path):
     wrong = next(i for i, s in enumerate(tokenizer.symbols) if s[0] == "▁" and i not in used)
     weights, biases = state["model"]["output.weight"], state["model"]["output.bias"]
     weights[wrong], biases[wrong] = weights[right], biases[right] + 1
+    save_checkpoint(path, state)
+    return path
+
+
+def save_attention_only_model(trained, path):
+    """The model of the `trained` fixture, without its CTC output."""
+    state = load_checkpoint(trained / "exp/best-valid-loss.pt")
+    state = {name: value for name, value in state.items() if "average" not in name}
+    state["model_config"]["att_rate"] = 1.0
+    del state["model"]["output.weight"], state["model"]["output.bias"]
     save_checkpoint(path, state)
     return path

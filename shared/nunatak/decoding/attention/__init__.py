@@ -1,1 +1,0 @@
-"""Decoding and rescoring with an attention decoder."""
