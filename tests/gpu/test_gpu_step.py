@@ -165,3 +165,13 @@ def test_auto_trains_by_default_in_bf16(work):
     log = (work / "exp/log/log-train-rank-0.txt").read_text()
     assert "on cuda in bf16" in log and "--max-duration auto is" in log
     assert math.isfinite(read_records(work / "exp/metrics.jsonl")[-1]["valid_loss"])
+
+
+def test_an_attention_decoder_alone_trains_from_graphs_and_searches_as_on_the_cpu(caplog):
+    on_gpu, on_cpu = make_task(att_rate=1), make_task(att_rate=1)
+    fast = take_steps(on_gpu, some_steps(), device=DEVICE, cuda_graphs=True)
+    assert "Training without" not in caplog.text
+    assert_near(fast, take_steps(on_cpu, some_steps()), 1e-3)
+    batch = make_batch(SHAPES[0], 1)
+    found = on_gpu.eval().evaluate(batch.to(torch.device(DEVICE))).samples
+    assert found == on_cpu.eval().evaluate(batch).samples

@@ -11,12 +11,12 @@ INNER_CTC_MODELS = ("inter_ctc", "sc_ctc", "hc_ctc")
 # As values of --model, these mean the encoder of that name under a CTC output and no other head.
 PLAIN_MODELS = ("deepspeech", "deepspeech2")
 MODELS = ("ctc", *INNER_CTC_MODELS, *PLAIN_MODELS)
-PREDICTOR_GROUP = 4  # A transducer's predictor mixes its channels in groups of so many.
+PREDICTOR_GROUP = 4  # Channels per group in the RNN-T predictor's convolution.
 TRANSDUCER_SIZES = ("decoder_dim", "joiner_dim", "context_size")
 
 
 def check_heads(attention_dim: int, heads: int) -> None:
-    """Rotary positions turn each attention head's values in pairs, so it needs an even number."""
+    """Rotary position embeddings need an even head dimension."""
     if attention_dim % (2 * heads):
         raise UserError(
             f"--attention-dim {attention_dim} must be a multiple of twice --nhead {heads}."
@@ -36,26 +36,26 @@ class EncoderConfig:
 class _DropoutConfig:
     """The one option that every encoder and the attention decoder share."""
 
-    dropout: float = option(0.1, "The dropout rate.", at_least=0, at_most=0.9)
+    dropout: float = option(0.1, "Dropout rate.", at_least=0, at_most=0.9)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _AttentionConfig(_DropoutConfig):
     """The sizes that the Conformer and the attention decoder share."""
 
-    nhead: int = option(4, "The number of attention heads.", at_least=1)
-    feedforward_dim: int = option(1024, "The width of the feed-forward layers.", at_least=1)
+    nhead: int = option(4, "Attention heads.", at_least=1)
+    feedforward_dim: int = option(1024, "Feed-forward dimension.", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConformerConfig(_AttentionConfig):
     """The Conformer encoder."""
 
-    attention_dim: int = option(256, "The width of the encoder's layers.", at_least=2)
-    num_encoder_layers: int = option(12, "The number of encoder layers.", at_least=1)
-    cnn_module_kernel: int = option(31, "The odd number of frames in a convolution.", at_least=1)
-    subsampling_factor: int = option(4, "Reduce the frame rate 2, 4 or 6 times.", at_least=2)
-    subsampling_channels: int = option(128, "The channels of the subsampling.", at_least=1)
+    attention_dim: int = option(256, "Encoder dimension.", at_least=2)
+    num_encoder_layers: int = option(12, "Encoder layers.", at_least=1)
+    cnn_module_kernel: int = option(31, "Convolution kernel size; odd.", at_least=1)
+    subsampling_factor: int = option(4, "Subsampling factor: 2, 4 or 6.", at_least=2)
+    subsampling_channels: int = option(128, "Subsampling channels.", at_least=1)
 
     def __post_init__(self) -> None:
         check_heads(self.attention_dim, self.nhead)
@@ -69,20 +69,20 @@ class ConformerConfig(_AttentionConfig):
 class DeepSpeechConfig(_DropoutConfig):
     """Both Deep Speech encoders."""
 
-    rnn_dim: int = option(768, "The width of the recurrent layers.", at_least=1)
+    rnn_dim: int = option(768, "RNN hidden size.", at_least=1)
     rnn_cell: Literal["plain", "gru", "lstm"] | None = option(
-        None, "The recurrent unit. The default is plain in deepspeech and gru in deepspeech2."
+        None, "RNN cell. (default: plain in deepspeech, gru in deepspeech2)"
     )
-    rnn_stride: int = option(2, "Reduce the frame rate this many times.", at_least=1, at_most=8)
+    rnn_stride: int = option(2, "Subsampling factor.", at_least=1, at_most=8)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSpeech2Config(DeepSpeechConfig):
     """The Deep Speech 2 encoder."""
 
-    num_rnn_layers: int = option(3, "The number of recurrent layers.", at_least=1)
-    num_cnn_blocks: int = option(2, "The number of residual convolution blocks.", at_least=0)
-    cnn_channels: int = option(32, "The channels of the convolutions.", at_least=1)
+    num_rnn_layers: int = option(3, "RNN layers.", at_least=1)
+    num_cnn_blocks: int = option(2, "Residual convolution blocks.", at_least=0)
+    cnn_channels: int = option(32, "Convolution channels.", at_least=1)
 
 
 ENCODER_CONFIGS: dict[str, type] = {
@@ -99,39 +99,35 @@ class HeadsConfig(_AttentionConfig):
 
     model: str = option(
         "ctc",
-        "ctc has one CTC output, and inter_ctc, sc_ctc and hc_ctc add inner ones. deepspeech and "
-        "deepspeech2 also choose that encoder. file.py:Class names a whole model of your own.",
+        "ctc; inter_ctc, sc_ctc or hc_ctc for intermediate CTC; deepspeech or deepspeech2; or "
+        "file.py:Class for a whole model of your own.",
     )
     att_rate: float = option(
         0.0,
-        "Weight of the attention decoder's loss: 0 builds none, 1 trains it without CTC.",
+        "Attention decoder loss weight; 1 trains it without CTC.",
         at_least=0,
         at_most=1,
     )
-    num_decoder_layers: int = option(6, "The number of layers in that decoder.", at_least=0)
-    ctc_dropout: float = option(
-        0.0, "The dropout rate before the CTC output.", at_least=0, at_most=0.9
-    )
+    num_decoder_layers: int = option(6, "Attention decoder layers.", at_least=0)
+    ctc_dropout: float = option(0.0, "Dropout before the CTC output.", at_least=0, at_most=0.9)
     inter_layers: tuple[int, ...] = option(
-        (), "The layers, from 1, with an inner CTC loss. The default is evenly spaced.", at_least=1
+        (), "Layers with intermediate CTC, from 1. (default: evenly spaced)", at_least=1
     )
     inter_weight: float | None = option(
         None,
-        "The inner losses' share of the CTC loss. The default is the paper's.",
+        "Intermediate CTC weight. (default: the paper's)",
         at_least=0.01,
         at_most=0.99,
     )
 
-    use_transducer: bool = option(False, "Train a transducer: a stateless predictor and a joiner.")
+    use_transducer: bool = option(False, "Train an RNN-T head with a stateless predictor.")
     use_ctc: bool | None = option(
         None,
-        "Train a CTC head (default: unless RNN-T or the attention decoder is trained alone).",
+        "Train a CTC head. (default: true, unless another head is trained alone)",
     )
-    decoder_dim: int = option(512, "The width of the transducer's predictor.", at_least=4)
-    joiner_dim: int = option(512, "The width of the transducer's joiner.", at_least=1)
-    context_size: int = option(
-        2, "The predictor sees so many of the latest tokens.", at_least=1, at_most=16
-    )
+    decoder_dim: int = option(512, "RNN-T predictor dimension.", at_least=4)
+    joiner_dim: int = option(512, "RNN-T joiner dimension.", at_least=1)
+    context_size: int = option(2, "RNN-T predictor context, in tokens.", at_least=1, at_most=16)
 
     def __post_init__(self) -> None:
         if self.use_ctc is False and self.model in INNER_CTC_MODELS:

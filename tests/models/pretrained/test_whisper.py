@@ -16,7 +16,7 @@ from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.inference.export.folder import export_model
 from nunatak.models.asr.assembly import rebuild_encoder
-from nunatak.models.encoders.whisper import at_one_level
+from nunatak.models.encoders.whisper import peak_normalized
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.runtime.checkpoints.file import load_checkpoint
 
@@ -60,7 +60,7 @@ def test_the_real_encoder_gives_what_transformers_gives_on_30_seconds(speech, tm
     theirs = transformers.WhisperFeatureExtractor()(
         samples * gain, sampling_rate=16000, return_tensors="pt"
     ).input_features
-    ours = at_one_level(features.mT, torch.ones(1, 1, 3000, dtype=torch.bool))
+    ours = peak_normalized(features.mT, torch.ones(1, 1, 3000, dtype=torch.bool))
     assert (ours - theirs).abs().max() < 1e-3
 
     wanted = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder(theirs)[0]

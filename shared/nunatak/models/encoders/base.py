@@ -1,4 +1,4 @@
-"""The contract that every encoder keeps, so that any head can sit on it."""
+"""The encoder contract, which lets any head run on any encoder."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,13 +13,13 @@ from nunatak.models.heads.attention import AttentionHead
 from nunatak.models.heads.attention_decoder import AttentionDecoder
 
 UNLIMITED = -1  # As a chunk size or a left context: the whole utterance.
-# An inner CTC head passes this to the encoder. It is called with a layer's number, from 1, and
+# Intermediate CTC passes this to the encoder. It is called with a layer's number, from 1, and
 # that layer's output, and it returns what the next layer should take.
 AfterLayer = Callable[[int, Tensor], Tensor]
 
 
 def unchanged(_number: int, hidden: Tensor) -> Tensor:
-    """The `AfterLayer` of a model with no inner head."""
+    """The `AfterLayer` of a model without intermediate CTC."""
     return hidden
 
 
@@ -27,11 +27,11 @@ class Encoder(nn.Module):
     """An encoder turns features and their lengths into hidden states and their lengths.
 
     A checkpoint rebuilds a subclass as `Class(config, num_features, **settings)`, where `config`
-    is an instance of its `Config`. What lies in the padding must not change any real frame's
+    is an instance of its `Config`. Padding must not change any real frame's
     output, one frame must be enough input, and every parameter must take part in every batch.
     """
 
-    Config: ClassVar[type]  # This dataclass holds the encoder's sizes, and declares its flags.
+    Config: ClassVar[type]  # A dataclass of the encoder's sizes, which declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
     decoder_head: ClassVar[type[AttentionHead]] = AttentionHead  # Runs `make_decoder`'s module.
     has_balancers = False  # True also gives a transducer's predictor its Balancers.
@@ -39,7 +39,7 @@ class Encoder(nn.Module):
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:
         """`dim` is the width of the hidden states.
 
-        An encoder that gives `num_layers` can carry inner CTC losses. Its `forward` must then take
+        An encoder that gives `num_layers` supports intermediate CTC. Its `forward` must then take
         an `AfterLayer` as a third argument, and call it after each of those layers.
         """
         super().__init__()
@@ -53,11 +53,11 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
-        """The number of output frames for so many input frames. More input never gives fewer."""
+        """The lengths after subsampling. It must be non-decreasing."""
         return lengths
 
     def follow_training(self, step: Tensor, step_seconds: float) -> None:
-        """The task calls this before each training batch, for the sake of any schedules.
+        """Called before each training batch, to advance any schedules.
 
         `step` lies on the device. A step holds at most `step_seconds` of audio, over all ranks.
         """
@@ -76,18 +76,18 @@ class Encoder(nn.Module):
 
 
 class Chunks(NamedTuple):
-    """How a causal encoder takes live audio."""
+    """How a causal encoder consumes a stream."""
 
-    size: int  # This is --chunk-size.
-    left_frames: int  # This is --left-context-frames.
-    shift: int  # A chunk has so many feature frames.
-    lookahead: int  # A step also needs so many feature frames after its last chunk.
-    tail: int  # So many feature frames of silence follow the stream's end.
+    size: int  # --chunk-size
+    left_frames: int  # --left-context-frames
+    shift: int  # Feature frames per chunk.
+    lookahead: int  # Feature frames that a step needs after its last chunk.
+    tail: int  # Feature frames of silence appended to the stream.
     tail_value: float = SILENCE  # Every bin of those frames has this value.
 
 
 class CausalEncoder(Encoder):
-    """An encoder that can also run on live audio, a few chunks at a time.
+    """An encoder that can also run streaming, a few chunks at a time.
 
     Its steps' outputs, joined, must equal what `forward` gives under the same `limit_context`.
     """
@@ -107,7 +107,7 @@ class CausalEncoder(Encoder):
         raise NotImplementedError
 
     def initial_state(self, chunks: Chunks) -> Tensor:
-        """The (1, values) caches of a stream that has heard nothing, which must all be zero."""
+        """The (1, values) caches at the start of a stream, which must all be zero."""
         raise NotImplementedError
 
     def forward_chunks(

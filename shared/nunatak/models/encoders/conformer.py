@@ -28,7 +28,7 @@ class Subsampling(nn.Module):
         self.first = nn.Conv2d(1, channels, 3, stride=2, padding=1)
         self.second = nn.Conv2d(channels, channels, 3, stride=(factor // 2, 2), padding=1)
         self.project = nn.Linear(channels * divide_up(bins, 4), dim)
-        self.norm = nn.LayerNorm(dim)  # without it the first layer's branches drown the signal
+        self.norm = nn.LayerNorm(dim)  # keeps the first layer's residual branches from dominating
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class ConvolutionModule(nn.Module):
         self.project_in = nn.Linear(dim, 2 * dim)
         # As a channels-last conv2d it needs no copy of (batch, frames, dim), and has fast kernels.
         self.depthwise = nn.Conv2d(dim, dim, (1, kernel), padding=(0, kernel // 2), groups=dim)
-        self.depthwise_norm = nn.LayerNorm(dim)  # BatchNorm would let the batch leak in
+        self.depthwise_norm = nn.LayerNorm(dim)  # BatchNorm would make results depend on the batch
         self.project_out = nn.Linear(dim, dim)
         self.dropout = nn.Dropout(dropout)
         self.kernels = {"depthwise": False}  # See `kernels.switch`.

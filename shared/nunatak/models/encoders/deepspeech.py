@@ -27,7 +27,7 @@ def dense(inputs: int, outputs: int, dropout: float) -> nn.Sequential:
 class BidirectionalRnn(nn.Module):
     """The sum of both directions. The backward one starts at each utterance's own last frame.
 
-    Reversing within the lengths does what packing does, with fixed shapes and no read-back.
+    Reversing within the lengths does what packing does, with fixed shapes and no host sync.
     """
 
     def __init__(self, cell: str, dim: int) -> None:
@@ -88,7 +88,7 @@ class DeepSpeech(_Recurrent):
 
 
 class ResidualBlock(nn.Module):
-    """Two 3 x 3 convolutions. The norms work within a frame, so the batch cannot leak in."""
+    """Two 3 x 3 convolutions. Norms are per frame, so results are batch-independent."""
 
     def __init__(self, bins: int, channels: int, dropout: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""wav2vec 2.0 and its kin, built by `transformers` from plain settings. They take samples."""
+"""wav2vec 2.0, HuBERT and WavLM, built by `transformers` from plain settings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from nunatak.models.base import Lengths
 from nunatak.models.encoders.base import Encoder
 from nunatak.models.layers import length_mask
 
-# By model_type: those whose encoder keeps masked padding out.
+# By model_type: those whose encoder honours the padding mask.
 ARCHITECTURES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
 # All that is taken from a config. Other keys could make transformers fetch and run kernels.
 NETWORK_KEYS = """
@@ -57,7 +57,7 @@ class HuggingFaceEncoder(Encoder):
         num_features: int,
         network: dict[str, Any],
         normalizes: bool,
-        frame_shift: int,  # This is the number of samples in an input frame.
+        frame_shift: int,  # samples per input frame
     ) -> None:
         built = build_network(network)
         super().__init__(config, dim=built.config.hidden_size)
@@ -78,7 +78,7 @@ class HuggingFaceEncoder(Encoder):
         }
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
-        # By the fewest samples that so many frames hold. With the usual strides, all give as many.
+        # From the fewest samples that the frames can hold. With the usual strides this is exact.
         spare = lengths * self._shift - self._shift // 2 - self._reach
         return spare * (spare > 0) // self._stride + 1
 

@@ -24,7 +24,7 @@ def interleaved_sinusoids(angles: Tensor) -> Tensor:
 
 
 class FixedNorm(nn.Module):
-    """A BatchNorm whose statistics no longer move, so neither padding nor the batch leaks in."""
+    """A BatchNorm with frozen statistics, so results are independent of padding and batch."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -67,7 +67,7 @@ class RelativeAttention(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, distances: Tensor, mask: Tensor) -> Tensor:
-        """distances: (2 * frames - 1, dim), the code of query minus key, from 1 - frames up."""
+        """distances: (2 * frames - 1, dim), the encoding of query minus key, from 1 - frames up."""
         batch, frames, _ = x.shape
         shape = (batch, frames, 3, self.heads, self.head_dim)
         query, key, value = self.project_in(self.norm(x)).view(shape).permute(2, 0, 3, 1, 4)
@@ -142,7 +142,7 @@ class DecoderLayer(nn.Module):
 
 
 class IcefallDecoder(nn.Module):
-    """icefall's attention decoder, which is called as `AttentionDecoder` is."""
+    """icefall's attention decoder, with the interface of `AttentionDecoder`."""
 
     def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
         super().__init__()

@@ -14,10 +14,10 @@ from nunatak.models.base import Lengths, divide_up
 from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
 from nunatak.models.layers import length_mask
 
-# These three are in decades of power. Whisper hears 8 of them below an utterance's loudest bin.
-_RANGE = 8.0
-_PEAK = 1.5  # Each utterance's loudest bin is brought here, which is usual for speech.
-_QUIETEST_PEAK = -4.5  # Audio that is even quieter is amplified no further, and so stays quiet.
+# All three are log10 of power.
+_RANGE = 8.0  # Dynamic range: 80 dB.
+_PEAK = 1.5  # Each utterance's peak is normalised to this, a typical level for speech.
+_QUIETEST_PEAK = -4.5  # Limits the gain, so that near-silence stays quiet.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class WhisperEncoder(Encoder):
         self, features: Tensor, lengths: Tensor, after_layer: AfterLayer = unchanged
     ) -> tuple[Tensor, Tensor]:
         is_real = length_mask(lengths, features.size(1))[:, None]
-        x = at_one_level(features.transpose(1, 2), is_real)
+        x = peak_normalized(features.transpose(1, 2), is_real)
         x = F.gelu(self.conv2(F.gelu(self.conv1(x * is_real)) * is_real)).transpose(1, 2)
         x = x + self._positions(x.size(1), x.device)
         lengths = self.output_lengths(lengths)
@@ -106,8 +106,8 @@ class WhisperEncoder(Encoder):
         return self.layer_norm(x), lengths
 
 
-def at_one_level(features: Tensor, is_real: Tensor) -> Tensor:
-    """Scale (batch, bins, frames) as Whisper does, after bringing each utterance to one level.
+def peak_normalized(features: Tensor, is_real: Tensor) -> Tensor:
+    """Scale (batch, bins, frames) as Whisper does, after normalising each utterance's peak.
 
     The gain then changes no result. That lets sherpa-onnx, which sets its own gain, run the model.
     """

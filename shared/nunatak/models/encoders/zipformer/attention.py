@@ -13,10 +13,10 @@ from nunatak.runtime.precision import without_autocast
 
 
 def encode_distances(queries: int, keys: int, dim: int, device: torch.device) -> Tensor:
-    """A code of `dim` values for each distance from a query to a key, from 1 - keys to queries.
+    """A `dim`-value encoding of each distance from a query to a key, from 1 - keys to queries.
 
-    A logarithm and an arc tangent squeeze all distances into one half turn, so near frames are told
-    apart well and far ones hardly at all. The code is the Fourier series of that angle.
+    A logarithm and an arc tangent squeeze all distances into one half turn, so near frames are
+    resolved finely and far ones coarsely. The encoding is the Fourier series of that angle.
     """
     distance = torch.arange(queries + keys, device=device, dtype=torch.float32) - (keys - 1)
     knee = math.sqrt(dim)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from nunatak.config import flag, option
 from nunatak.errors import UserError
 
-MOST_LIVE_FRAMES = 4096  # This bounds a stream's chunk and its left context, and so its memory.
+MAX_LIVE_FRAMES = 4096  # Bounds a stream's chunk and its left context, and so its memory.
 UNLIMITED = -1  # As a chunk size or a left context, this means the whole utterance.
-OUTPUT_DOWNSAMPLING = 2  # The stacks pass on 50 frames a second, and the encoder gives out 25.
+OUTPUT_DOWNSAMPLING = 2  # From the stacks' 50 Hz to the output's 25 Hz.
 # These options change no weight's shape, so a fine-tuning run may set them anew.
 TRAINING_ONLY = {
     "regularizer_steps",
@@ -74,65 +74,66 @@ class ZipformerConfig:
     """
 
     downsampling_factor: tuple[int, ...] = option(
-        (1, 2, 4, 8, 4, 2), "Each stack runs at 50 frames a second over this.", at_least=1
+        (1, 2, 4, 8, 4, 2), "Downsampling of each stack, from 50 Hz.", at_least=1
     )
-    num_encoder_layers: tuple[int, ...] = option((2, 2, 3, 4, 3, 2), "The layers.", at_least=1)
+    num_encoder_layers: tuple[int, ...] = option(
+        (2, 2, 3, 4, 3, 2), "Layers per stack.", at_least=1
+    )
     encoder_dim: tuple[int, ...] = option(
-        (192, 256, 384, 512, 384, 256), "The width of each stack.", at_least=4
+        (192, 256, 384, 512, 384, 256), "Dimension per stack.", at_least=4
     )
     encoder_unmasked_dim: tuple[int, ...] = option(
-        (192, 192, 256, 256, 256, 192), "Training never masks so many channels.", at_least=1
+        (192, 192, 256, 256, 256, 192), "Channels exempt from feature masking.", at_least=1
     )
     feedforward_dim: tuple[int, ...] = option(
-        (512, 768, 1024, 1536, 1024, 768), "The middle feed-forward module's width.", at_least=2
+        (512, 768, 1024, 1536, 1024, 768), "Feed-forward dimension per stack.", at_least=2
     )
-    num_heads: tuple[int, ...] = option((4, 4, 4, 8, 4, 4), "The attention heads.", at_least=1)
-    query_head_dim: tuple[int, ...] = option((32,), "The width of a head's queries.", at_least=1)
-    value_head_dim: tuple[int, ...] = option((12,), "The width of a head's values.", at_least=1)
-    pos_head_dim: tuple[int, ...] = option((4,), "The width of a head's positions.", at_least=1)
-    pos_dim: int = option(48, "The even width of the relative positions' encoding.", at_least=2)
+    num_heads: tuple[int, ...] = option(
+        (4, 4, 4, 8, 4, 4), "Attention heads per stack.", at_least=1
+    )
+    query_head_dim: tuple[int, ...] = option((32,), "Query dimension per head.", at_least=1)
+    value_head_dim: tuple[int, ...] = option((12,), "Value dimension per head.", at_least=1)
+    pos_head_dim: tuple[int, ...] = option((4,), "Position dimension per head.", at_least=1)
+    pos_dim: int = option(48, "Relative position encoding dimension; even.", at_least=2)
     cnn_module_kernel: tuple[int, ...] = option(
-        (31, 31, 15, 15, 15, 31), "The odd number of frames in a convolution.", at_least=1
+        (31, 31, 15, 15, 15, 31), "Convolution kernel size per stack; odd.", at_least=1
     )
-    subsampling_channels: int = option(128, "The channels of the subsampling.", at_least=1)
+    subsampling_channels: int = option(128, "Subsampling channels.", at_least=1)
 
-    causal: bool = option(False, "Train on chunks, in which no frame sees a later chunk.")
+    causal: bool = option(False, "Train a streaming model. Implies --encoder zipformer.")
     chunk_size: tuple[int, ...] = option(
         (16, 32, 64, UNLIMITED),
-        "With --causal, each batch draws one of these, in frames of 20 ms. -1 is no limit.",
+        "Chunk sizes sampled per batch, in 20 ms frames; -1 is unlimited.",
         at_least=UNLIMITED,
     )
     left_context_frames: tuple[int, ...] = option(
         (64, 128, 256, UNLIMITED),
-        "With --causal, each batch draws how far attention sees before a chunk. -1 is no limit.",
+        "Left contexts sampled per batch, in 20 ms frames; -1 is unlimited.",
         at_least=UNLIMITED,
     )
     tail_frames: int = option(
         16,
-        "With --causal, the model always hears so many frames of silence after an utterance, in "
-        "which it can still give out the last word.",
+        "Tail padding that lets a causal model emit its last word, in 20 ms frames.",
         at_least=0,
         at_most=500,
     )
-    train_on_tail: bool = option(
-        True, "Add --tail-frames in training too. icefall adds them only when it decodes."
-    )
+    train_on_tail: bool = option(True, "Add --tail-frames in training too, unlike icefall.")
 
-    dropout: float = option(0.1, "The dropout rate.", at_least=0, at_most=0.9)
+    dropout: float = option(0.1, "Dropout rate.", at_least=0, at_most=0.9)
     regularizer_steps: int = option(
-        20_000, "The regularisers start strong, and relax over so many steps.", at_least=0
+        20_000, "Steps over which the regularisation decays.", at_least=0
     )
     balancers: bool = option(
-        False, "Apply icefall's Balancer and Whiten, also to a transducer's predictor."
+        False, "Apply icefall's Balancer and Whiten, also to the RNN-T predictor."
     )
     ref_duration: float | None = option(
-        None, "Count those steps as if each held so many seconds of audio.", at_least=1
+        None, "Reference batch duration for those steps, in seconds.", at_least=1
     )
 
-    attention_decoder_dim: int = option(512, "The even width of --att-rate's decoder.", at_least=2)
-    attention_decoder_attention_dim: int = option(512, "The width of its attention.", at_least=1)
-    attention_decoder_num_heads: int = option(8, "The number of its heads.", at_least=1)
-    attention_decoder_feedforward_dim: int = option(2048, "Its feed-forward width.", at_least=1)
+    attention_decoder_dim: int = option(512, "Attention decoder dimension; even.", at_least=2)
+    attention_decoder_attention_dim: int = option(512, "Its attention dimension.", at_least=1)
+    attention_decoder_num_heads: int = option(8, "Its attention heads.", at_least=1)
+    attention_decoder_feedforward_dim: int = option(2048, "Its feed-forward dimension.", at_least=1)
 
     def __post_init__(self) -> None:
         count = len(self.downsampling_factor)

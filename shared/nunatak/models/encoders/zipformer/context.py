@@ -1,4 +1,4 @@
-"""What each frame of a stack may see: the padding, and in a causal model the chunks.
+"""A stack's attention masks: padding, and in a causal model the chunks.
 
 A chunk's size is a tensor, and no shape depends on its value. So training can draw a size for each
 batch inside one CUDA graph.
@@ -15,7 +15,7 @@ from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.layers import length_mask
 
 _LONGER_THAN_ANY_INPUT = 2**30
-_HIDDEN = -3e4  # This is finite even in fp16, or a frame of padding that sees nothing would be NaN.
+_HIDDEN = -3e4  # Finite even in fp16, or a fully masked padding frame would be NaN.
 
 
 def as_frames(limit: int) -> int:
@@ -27,9 +27,9 @@ class Chunking(NamedTuple):
     """How one batch is cut into chunks, in frames of 20 ms."""
 
     size: Tensor
-    left_chunks: Tensor  # Attention sees so many chunks before a frame's own.
-    smallest_size: int  # This is the least that `size` could have been.
-    past: Past | None = None  # Only a step of live streams has this.
+    left_chunks: Tensor  # Left context, in chunks.
+    smallest_size: int  # The smallest `size` that could be drawn.
+    past: Past | None = None  # Only in streaming.
 
 
 def _draw(limits: tuple[int, ...], device: torch.device) -> Tensor:
@@ -57,7 +57,7 @@ class ChunkLayout(NamedTuple):
 
     # Each frame's place in a longer sequence, in which half a kernel of zeros parts the chunks.
     places: Tensor | None  # (frames,), or None if a live step has only one chunk
-    spread_frames: int  # This is the length of that sequence.
+    spread_frames: int  # The length of that sequence.
     # One-hot: a frame's place among its chunk's first `kernel` frames, and then among the last.
     edges: Tensor  # (rows, frames, 2 * kernel)
 
@@ -68,9 +68,9 @@ class Context(NamedTuple):
     is_real: Tensor  # (rows, frames, 1), false on padding
     attention_bias: Tensor  # (rows, 1, frames or 1, keys), very low where attention may not look
     distances: Tensor  # (frames + keys, pos_dim), from `encode_distances`
-    chunks: ChunkLayout | None  # Only a causal model has this.
+    chunks: ChunkLayout | None  # Only in a causal model.
     past: Past | None = None
-    past_frames: int = 0  # In a live step, the keys begin with so many earlier frames.
+    past_frames: int = 0  # In streaming, the cached frames that the keys begin with.
     balancing: Balancing = OFF
 
     def with_past(self, x: Tensor) -> Tensor:

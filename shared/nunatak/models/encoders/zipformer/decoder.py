@@ -65,7 +65,7 @@ class DecoderLayer(nn.Module):
 
 
 class ZipformerDecoder(nn.Module):
-    """A Transformer decoder with sinusoidal positions. It is called as `AttentionDecoder` is."""
+    """A Transformer decoder with sinusoidal positions. It has `AttentionDecoder`'s interface."""
 
     def __init__(
         self, vocab_size: int, memory_dim: int, num_layers: int, config: ZipformerConfig
@@ -73,7 +73,7 @@ class ZipformerDecoder(nn.Module):
         super().__init__()
         self.dim = config.attention_decoder_dim
         self.embedding = nn.Embedding(vocab_size, self.dim)
-        # The embedding is multiplied by the root of the width, and must not drown the positions.
+        # The embedding is scaled by sqrt(dim), and must not dominate the positions.
         nn.init.normal_(self.embedding.weight, std=self.dim**-0.5)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(DecoderLayer(config, memory_dim) for _ in range(num_layers))

@@ -15,7 +15,7 @@ from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.base import AfterLayer, CausalEncoder, Chunks
 from nunatak.models.encoders.zipformer.attention import encode_distances
 from nunatak.models.encoders.zipformer.config import (
-    MOST_LIVE_FRAMES,
+    MAX_LIVE_FRAMES,
     OUTPUT_DOWNSAMPLING,
     UNLIMITED,
     ZipformerConfig,
@@ -65,7 +65,7 @@ class Stack(nn.Module):
         self.bypass = Bypass(self.sizes.encoder_dim) if factor > 1 else None
 
     def _channel_mask(self, kept_parts: Tensor) -> Tensor:
-        """A (rows, 1, dim) mask of the unmasked channels, and of so many halves of the rest."""
+        """A (rows, 1, dim) mask: the unmasked channels, and `kept_parts` halves of the rest."""
         dim, unmasked = self.sizes.encoder_dim, self.sizes.encoder_unmasked_dim
         width = unmasked + (dim - unmasked) * kept_parts.long() // 2
         return torch.arange(dim, device=width.device) < width
@@ -108,7 +108,7 @@ class Stack(nn.Module):
 
 
 class Zipformer(CausalEncoder):
-    """The Zipformer. For inner CTC losses, each of its stacks counts as one layer."""
+    """The Zipformer. For intermediate CTC, each of its stacks counts as one layer."""
 
     Config = ZipformerConfig
     config: ZipformerConfig
@@ -153,10 +153,10 @@ class Zipformer(CausalEncoder):
         """The default is training's smallest chunk, whose latency is the lowest."""
         size = min(self.config.chunk_size, key=as_frames) if chunk_size is None else chunk_size
         left = self._checked_left_frames(size, left_frames)
-        if not (0 < size <= MOST_LIVE_FRAMES and 0 <= left <= MOST_LIVE_FRAMES):
+        if not (0 < size <= MAX_LIVE_FRAMES and 0 <= left <= MAX_LIVE_FRAMES):
             raise UserError(
                 f"a live stream cannot use --chunk-size {size} with --left-context-frames {left}. "
-                f"Give each a limit of at most {MOST_LIVE_FRAMES}, such as 16 and 128."
+                f"Give each a limit of at most {MAX_LIVE_FRAMES}, such as 16 and 128."
             )
         return Chunks(
             size=size,
@@ -232,8 +232,8 @@ class Zipformer(CausalEncoder):
         output_lengths = self.output_lengths(lengths)
         if tail := self._tail_in_force():
             features = F.pad(features, (0, 0, 0, tail))
-            is_heard = length_mask(lengths, features.size(1))[:, :, None]
-            features, lengths = torch.where(is_heard, features, self._tail_value), lengths + tail
+            is_audio = length_mask(lengths, features.size(1))[:, :, None]
+            features, lengths = torch.where(is_audio, features, self._tail_value), lengths + tail
         x = self.subsampling(self.feature_norm(features), lengths, rates, balancing=balancing)
         inner_lengths, chunking = subsampled_lengths(lengths), self._chunking(x.device)
         hidden = self._run_stacks(x, inner_lengths, chunking, rates, after_layer, balancing)
@@ -262,7 +262,7 @@ class Zipformer(CausalEncoder):
             x = stack(x, inner_lengths, chunking, rates, kept_parts, balancing)
             output = torch.cat([x, output[:, :, sizes.encoder_dim :]], dim=2)
             if after_layer is not None and number < self.num_layers:
-                # An inner head sees what the output would be here, and may add to it.
+                # Intermediate CTC gets the output as it would be here, and may add to it.
                 so_far = self.downsample(output, inner_lengths)
                 added = after_layer(number, so_far) - so_far
                 output = output + upsample(added, OUTPUT_DOWNSAMPLING, x.size(1))

@@ -12,9 +12,9 @@ from nunatak.models.encoders.zipformer.past import Past
 from nunatak.models.encoders.zipformer.regularizers import Rates, drop_channels, kept_rows
 from nunatak.models.layers import length_mask
 
-REACH = 9  # The three convolutions have no padding in time, and need so many frames to give one.
-_CONVNEXT_REACH = 3  # It sees so many subsampled frames to each side.
-LOOKAHEAD = REACH - 2 + 2 * _CONVNEXT_REACH  # A chunk needs so many feature frames after its own.
+REACH = 9  # The three convolutions have no padding in time, so one output needs this many frames.
+_CONVNEXT_REACH = 3  # Context on each side, in subsampled frames.
+LOOKAHEAD = REACH - 2 + 2 * _CONVNEXT_REACH  # Feature frames needed after a chunk.
 _FEWEST_BINS = 7
 _FIRST_CHANNELS = 8
 # Normalised features are small, and SwooshR has a slope of 0.2 near zero. With torch's usual
@@ -31,7 +31,7 @@ def subsampled_lengths(lengths: Lengths) -> Lengths:
 class ConvNeXt(nn.Module):
     """A residual block of a wide depthwise convolution and two pointwise ones."""
 
-    # This is most of the front end's work. Inductor fails on the whole front end's symbolic sizes.
+    # Most of the front end's work. Inductor fails on the whole front end's symbolic sizes.
     is_compiled = True
 
     def __init__(self, channels: int) -> None:
@@ -51,7 +51,7 @@ class ConvNeXt(nn.Module):
         return balancing.whiten(balancing.balance(x, "convnext_output"), "convnext_output")
 
     def step(self, x: Tensor, past: Past) -> Tensor:
-        """This is `forward` for live streams. The last frames of `x` are only its lookahead."""
+        """The streaming `forward`. The last frames of `x` are only its lookahead."""
         image = past.extend(x, _CONVNEXT_REACH, _CONVNEXT_REACH).permute(0, 3, 1, 2)
         layer, padding = self.depthwise, (0, _CONVNEXT_REACH)
         mixed = F.conv2d(image, layer.weight, layer.bias, 1, padding, groups=layer.groups)
@@ -102,7 +102,7 @@ class FrontEnd(nn.Module):
         """Map (rows, frames, bins) to (rows, subsampled frames, dim)."""
         frames = features.size(1)
         x = torch.where(length_mask(lengths, frames)[:, :, None], features, 0)
-        # This is arithmetic and no branch, so that an ONNX export holds for every length.
+        # Arithmetic, not a branch, so that an ONNX export holds for every length.
         x = F.pad(x, (0, 0, 0, (REACH - frames) * (frames < REACH)))
         x = self._convolve(x[..., None].permute(0, 3, 1, 2), lengths, balancing)
         is_real = length_mask(subsampled_lengths(lengths), x.size(2))[:, :, None]

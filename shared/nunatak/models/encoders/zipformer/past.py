@@ -1,4 +1,4 @@
-"""What a live stream remembers of its earlier chunks."""
+"""The streaming state: caches of earlier chunks."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ class Past:
     """
 
     def __init__(self, state: Tensor, left_frames: int) -> None:
-        self.left_frames = left_frames  # Attention sees so many frames of 20 ms before the step.
-        self.held = state[:, 0].long()  # (rows,). So many of those are real.
+        self.left_frames = left_frames  # Left context, in 20 ms frames.
+        self.held = state[:, 0].long()  # (rows,): how many of those are real
         self._state, self._offset, self._is_empty = state, 1, int(state.size(1)) == 1
         self._kept: list[Tensor] = []
 
@@ -38,6 +38,6 @@ class Past:
         return joined
 
     def next_state(self, frames: int) -> Tensor:
-        """The state after a step over so many frames of 20 ms."""
+        """The state after a step of `frames` 20 ms frames."""
         held = (self.held + frames).clamp(max=self.left_frames)
         return torch.cat([held[:, None].float(), *(each.float() for each in self._kept)], dim=1)
