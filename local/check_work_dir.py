@@ -14,7 +14,7 @@ from nunatak.errors import report_errors
 from nunatak.files import read_records
 from nunatak.files.ownership import is_own, refuse_foreign
 from nunatak.recipe.find import find_recipe, load_datamodule
-from nunatak.recipe.prepare_step import StepPlace, module_for_preparation
+from nunatak.recipe.pipeline.steps import StepPlace, module_for_preparation
 
 USUAL_PARTS = ("train*", "dev*", "valid*", "test*")  # The true ones are known only after stage 0.
 
@@ -23,11 +23,23 @@ USUAL_PARTS = ("train*", "dev*", "valid*", "test*")  # The true ones are known o
 class Options:
     """What prepare.sh is about to do."""
 
-    stages: tuple[int, ...] = option((), "It runs these stages.")
-    parts: tuple[str, ...] = option((), "Stage 1 prepares only these parts.")
-    noise: bool = option(False, "Stage 1 computes the features of noise.")
-    lang_dirs: tuple[str, ...] = option((), "Stage 2 writes its tokens into one of these folders.")
-    arpa: str = option("", "Stage 2 trains an n-gram model of this name.")
+    stage: int = option(0, "First stage.")
+    stop_stage: int = option(2, "Last stage.")
+    parts: tuple[str, ...] = option((), "The parts of stage 1 (default: all)")
+    noise: bool = option(False, "Stage 1 computes noise features.")
+    units: str = option("char", "Token type of stage 2.")
+    vocab_size: str = option("", "Its vocabulary size.")
+    tokenizer: str = option("", "The user's tokenizer, if any.")
+    lm: str = option("", "The user's ARPA file, if any.")
+    lm_order: str = option("", "Order of the n-gram LM, if the recipe has one.")
+
+    def lang_dirs(self) -> list[str]:
+        """The folders into one of which stage 2 writes its tokens."""
+        pieces = f"lang_bpe_{self.vocab_size}"
+        by_units = {"auto": ["lang_char", pieces], "bpe": [pieces], "unigram": [pieces]}
+        return (
+            ["lang_given"] if self.tokenizer else by_units.get(self.units, [f"lang_{self.units}"])
+        )
 
 
 def stage_1_outputs(work: WorkDir, corpus: str, options: Options) -> Iterator[Path]:
@@ -51,11 +63,11 @@ def stage_1_outputs(work: WorkDir, corpus: str, options: Options) -> Iterator[Pa
 def stage_2_outputs(work: WorkDir, options: Options) -> Iterator[Path]:
     yield work.data / "lang.json"
     last = work.lang_dir().name if is_own(work.data / "lang.json") else None
-    for name in [last] if last in options.lang_dirs else options.lang_dirs:
+    for name in [last] if last in options.lang_dirs() else options.lang_dirs():
         yield from (work.data / name / file for file in ("tokens.txt", "bpe.model", "bbpe.model"))
     yield work.data / "lm" / "lm.json"
-    if options.arpa:
-        yield work.data / "lm" / options.arpa
+    if options.lm_order and not options.lm:
+        yield work.data / "lm" / f"{options.lm_order}-gram.arpa"
 
 
 if __name__ == "__main__":
@@ -63,10 +75,10 @@ if __name__ == "__main__":
         settings = parse_flags([StepPlace, Options], __doc__)
         place, options = settings[StepPlace], settings[Options]
         work = WorkDir(place.work_dir)
-        outputs = [work.data / "prepare.conf"]
-        if 2 in options.stages:
+        outputs = [work.memory]
+        if options.stage <= 2 <= options.stop_stage:
             outputs += stage_2_outputs(work, options)
-        if 1 in options.stages:
+        if options.stage <= 1 <= options.stop_stage:
             module = module_for_preparation(load_datamodule(find_recipe(place.recipe)))
             outputs += stage_1_outputs(work, module.corpus, options)
         refuse_foreign(outputs, FOREIGN_DATA_FIX)

@@ -12,7 +12,7 @@ from nunatak.logs import log_to_terminal
 from nunatak.prepare.features import extract_corpus, extract_noise, extract_share
 from nunatak.prepare.manifests import StageOneOptions
 from nunatak.recipe.find import find_recipe, load_datamodule
-from nunatak.recipe.prepare_step import StepPlace, module_for_preparation, run_step
+from nunatak.recipe.pipeline.steps import StepPlace, module_for_preparation, run_step
 
 
 @dataclass(frozen=True)

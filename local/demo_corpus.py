@@ -6,7 +6,7 @@ from nunatak.data.corpus import DataModule, NoOptions
 from nunatak.data.workdir import WorkDir
 from nunatak.files import Stamp
 from nunatak.files.draft import replacing
-from nunatak.recipe.prepare_step import run_step
+from nunatak.recipe.pipeline.steps import run_step
 
 logger = logging.getLogger("nunatak")
 

@@ -6,7 +6,7 @@ from nunatak.config import option
 from nunatak.data.corpus import DataModule
 from nunatak.data.download import OPENSLR, Archive, fetch_archive
 from nunatak.data.workdir import WorkDir
-from nunatak.recipe.prepare_step import run_step
+from nunatak.recipe.pipeline.steps import run_step
 
 MUSAN = Archive(
     f"{OPENSLR}/resources/17/musan.tar.gz", "0c472d4fc0c5141eca47ad1ffeb2a7df", "musan", "musan"

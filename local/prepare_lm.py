@@ -18,7 +18,7 @@ from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.files.ownership import refuse_foreign
 from nunatak.prepare.manifests import training_texts
-from nunatak.recipe.prepare_step import run_step
+from nunatak.recipe.pipeline.steps import run_step
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer
 from nunatak.text.words import split_words

@@ -7,7 +7,7 @@ from nunatak.config import option
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
-from nunatak.recipe.prepare_step import run_step
+from nunatak.recipe.pipeline.steps import run_step
 
 
 @dataclass(frozen=True)

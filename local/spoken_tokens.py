@@ -9,7 +9,7 @@ from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.files import Stamp
 from nunatak.prepare.manifests import training_texts
-from nunatak.recipe.prepare_step import run_step
+from nunatak.recipe.pipeline.steps import run_step
 from nunatak.text.tokenizer.tts import SpokenTokenizer
 
 logger = logging.getLogger("nunatak")

@@ -14,7 +14,7 @@ from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp
 from nunatak.prepare.manifests import training_texts
-from nunatak.recipe.prepare_step import run_step
+from nunatak.recipe.pipeline.steps import run_step
 from nunatak.text.asr_rules import is_unspaced
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer

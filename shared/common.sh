@@ -49,9 +49,29 @@ install_requirements() {
 
 # `asks_early_help WORD...` is true for --help before the first install, which help must not start.
 asks_early_help() {
-  [[ " $* " == *" --help "* || " $* " == *" -h "* ]] &&
+  [[ " $* " == *" --help "* || " $* " == *" --help-all "* || " $* " == *" -h "* ]] &&
     [[ -z ${NUNATAK_PYTHON:-} && ! -f $NUNATAK_ROOT/.venv/.installed-requirements.txt ]] &&
     [[ ! -f $NUNATAK_ROOT/.venv/.installed-requirements-dev.txt ]] && ! has_nunatak python3
+}
+
+# `print_early_help PROGRAM [LINES]` lists the flags of run.sh and every prepare.sh, and then LINES.
+print_early_help() {
+  cat <<HELP
+usage: $1 [FLAGS]
+
+The stages are 0 download, 1 manifests and features, 2 tokens and language model. run.sh goes on
+with 3 train, 4 decode or synthesise, and on request 5 export.
+
+  --corpus-dir PATH  An unpacked corpus to use in place of a download.
+  --demo BOOL        Use a small corpus of synthetic speech.
+  --work-dir PATH    Folder for data/ and exp/. It remembers the flags.
+  --config TEXT      Training config: tiny, small, large or a YAML file.
+  --stage N          First stage to run. (default: 0)
+  --stop-stage N     Last stage to run.
+${2:-}
+The first run installs requirements.txt into .venv, unless the active Python has nunatak. After
+that, --help lists the other flags too.
+HELP
 }
 
 # Sets NUNATAK_PYTHON to the active environment's Python if that has nunatak, or else to the one in

@@ -1,17 +1,19 @@
 """What a rerun of run.sh keeps, and how the scripts treat their flags and their checkout."""
 
+import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 import soundfile
 
 from helpers import MICRO, NUNATAK, RECIPE, ROOT, refused, run, train_here
-from nunatak.cli.run_flags import group_flags
-from nunatak.cli.run_memory import TrainingFlags
 from nunatak.data.workdir import WorkDir
 from nunatak.decoding.lm.files import find_models
 from nunatak.errors import UserError
+from nunatak.recipe.pipeline.run_flags import RecipeScripts, group_flags
+from nunatak.recipe.pipeline.training_flags import TrainingFlags
 
 RUN, PREPARE = ROOT / "run.sh", RECIPE / "prepare.sh"
 
@@ -19,10 +21,10 @@ RUN, PREPARE = ROOT / "run.sh", RECIPE / "prepare.sh"
 def call(work, line, *, saves=True):
     """The flags that train.py gets for these words after `--`; None stands for no `--`."""
     given = group_flags((line or "").split())
-    training = TrainingFlags(WorkDir(work), RECIPE, given, clears=line == "")
+    training = TrainingFlags(WorkDir(work), RecipeScripts(RECIPE), given, clears=line == "")
     if saves:
         training.save()
-    return " ".join(" ".join(training.words([])).replace("--if-changed restart", "").split())
+    return " ".join(" ".join(training.words()).replace("--if-changed restart", "").split())
 
 
 def test_training_flags_are_remembered_replaced_and_cleared(tmp_path):
@@ -50,7 +52,9 @@ def test_each_exp_folder_has_its_own_flags_also_in_a_copy(tmp_path):
 
 def test_flags_of_a_training_that_never_began_do_not_replace_the_models(tmp_path):
     call(tmp_path, "--lr 1")
-    training = TrainingFlags(WorkDir(tmp_path), RECIPE, group_flags(["--lr", "2"]), clears=False)
+    training = TrainingFlags(
+        WorkDir(tmp_path), RecipeScripts(RECIPE), group_flags(["--lr", "2"]), clears=False
+    )
     with pytest.raises(SystemExit), training.saved_if_used():
         raise SystemExit(1)
     assert call(tmp_path, None) == "--lr 1"
@@ -60,7 +64,7 @@ def test_a_stored_config_never_names_code_to_run(tmp_path):
     (tmp_path / "exp").mkdir()
     (tmp_path / "exp/epoch-1.pt").touch()
     (tmp_path / "exp/config.yaml").write_text("model: /tmp/theirs.py:Model\n")
-    training = TrainingFlags(WorkDir(tmp_path), RECIPE, {}, clears=False)
+    training = TrainingFlags(WorkDir(tmp_path), RecipeScripts(RECIPE), {}, clears=False)
     with pytest.raises(UserError, match="would run that code"):
         training.keep_other_run(lambda: "model: ctc\n")
 
@@ -91,7 +95,9 @@ def test_a_model_whose_flags_were_never_remembered_is_kept(work):
     assert train_here(work, "--max-steps", 2, "--lr", 0.02) == 0
     output = run(RUN, "--work-dir", work, "--stage", 3, "--stop-stage", 3, "--config", MICRO)
     assert "exp/config.yaml" in output and "nothing to do" in output
-    assert "--config" in call(work, None) and call(work, "") == ""
+    assert "exp/config.yaml" in run(RUN, "--work-dir", work, "--stage", 3, "--stop-stage", 3)
+    cleared = run(RUN, "--work-dir", work, "--stage", 3, "--", "--lr", 1, "--print-config")
+    assert "max-steps: 2" not in cleared
 
 
 def test_no_language_model_and_back(work):
@@ -150,7 +156,7 @@ def test_a_script_works_on_the_checkout_that_it_lies_in(script, tmp_path):
     shutil.copytree(ROOT / "egs/fsdd", clone / "egs/fsdd", ignore=left_out)
     shutil.rmtree(clone / "egs/fsdd/ASR/data", ignore_errors=True)
     shutil.copy(RUN, clone)
-    with (clone / "shared/nunatak/recipe/prepare_step.py").open("a") as file:
+    with (clone / "shared/nunatak/recipe/pipeline/steps.py").open("a") as file:
         file.write("print('the library of the clone')\n")
     flags = ["--recipe", "fsdd"] if script == "run.sh" else []
     first = {"PYTHONPATH": ROOT / "shared", "NUNATAK_ROOT": ROOT}
@@ -162,3 +168,40 @@ def test_a_checkout_behind_a_link_keeps_the_work_folders_corpus(work, corpus, tm
     (tmp_path / "link").symlink_to(ROOT)
     output = run(tmp_path / "link/run.sh", "--work-dir", work, "--stop-stage", 0)
     assert f"Using {corpus}" in output and not (work / "demo").exists()
+
+
+def test_the_three_files_of_format_2_become_one(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "prepare.conf").write_text(f"recipe=librispeech\ncorpus_dir={ROOT}\nvocab_size=77\n")
+    record = {"flags": {"lr": ["--lr", "2"]}, "folder": str(tmp_path), "seen": "", "kept": {}}
+    stored = {"recipe": "librispeech", "exp_dir": "exp", "runs": {"exp": record}}
+    (data / "train.json").write_text(json.dumps(stored) + "\n")
+    assert f"Using {ROOT}" in run(PREPARE, "--work-dir", tmp_path, "--stop-stage", 0)
+    assert [path.name for path in data.glob("[!.]*")] == ["remembered-flags.json"]
+    assert WorkDir(tmp_path).remembered()["vocab_size"] == "77" and call(tmp_path, None) == "--lr 2"
+
+
+def test_values_stay_text_in_the_shell_and_an_edited_memory_is_checked(tmp_path):
+    text = f"-x $(touch {tmp_path}/ran) `false` 'a' \"b\" \\ * é\n"
+    command = [PREPARE, "--work-dir", tmp_path, "--stop-stage", 0]
+    run(*command, "--corpus-dir", ROOT, "--units", text)
+    run(*command)
+    memory = WorkDir(tmp_path).memory
+    assert WorkDir(tmp_path).remembered()["units"] == text and not (tmp_path / "ran").exists()
+    memory.write_text(memory.read_text().replace('"demo": "false"', '"demo": "ls"'))
+    assert f"{memory}: demo is 'ls'" in refused(*command)
+    memory.write_text(memory.read_text()[:-5])
+    assert f"{memory} is damaged" in refused(*command)
+
+
+@pytest.mark.slow
+def test_a_users_model_reaches_decoding_and_export_by_a_flag(work, tmp_path):
+    with tarfile.open(ROOT / "tests/released/release-d000782.tar.xz") as archive:
+        archive.extract("model.py", tmp_path, filter="data")
+    (config := tmp_path / "short.yaml").write_text("max-steps: 1\nnum-workers: 0\n")
+    flags = ["--work-dir", work, "--config", config, "--stage", 3, "--stop-stage", 5]
+    output = run(RUN, *flags, "--", "--model", "model.py:Convolutional", cwd=tmp_path)
+    assert "test-clean: WER" in output and (work / "exp/export/model.onnx").is_file()
+    again = run(RUN, "--work-dir", work, "--stage", 4, "--stop-stage", 5)
+    assert "Decoded already" in again and "Exported already" in again
+    assert "would run that code" in refused(*NUNATAK, "export", "--work-dir", work)

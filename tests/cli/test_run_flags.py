@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from helpers import MICRO, NUNATAK, ROOT, refused, run
-from nunatak.cli.run_flags import group_flags, route_flags, words_of
 from nunatak.data.cuts import read_manifest
 from nunatak.data.workdir import WorkDir
 from nunatak.files import read_records
 from nunatak.recipe.find import find_recipe
+from nunatak.recipe.pipeline.run_flags import RecipeScripts, group_flags, words_of
 
 RUN = ROOT / "run.sh"
 
@@ -24,7 +24,6 @@ RUN = ROOT / "run.sh"
         ("fsdd", 0, "-- --method=1best --max-duration 9", "|--max-duration 9|--method=1best"),
         ("fsdd", 0, "--lm a -- --lm b", "--lm a||--lm b"),
         ("fsdd", 4, "--lm a --test-sets dev test --", "||--lm a --test-sets dev test"),
-        ("fsdd", 0, "--max-duration 9 --", "--max-duration 9||"),
         ("mls", 0, "--metric cer --subset 1h --", "--subset 1h|--metric cer|"),
         (
             "ljspeech",
@@ -37,7 +36,7 @@ RUN = ROOT / "run.sh"
 def test_flags_go_to_prepare_train_and_decode(recipe, first_stage, line, wanted, tmp_path):
     before, after = (group_flags(part.split()) for part in re.split(r"(?<!\S)--(?!\S)", line))
     stages = range(first_stage, 5)
-    found = route_flags(find_recipe(recipe), before, after, WorkDir(tmp_path), stages)
+    found = RecipeScripts(find_recipe(recipe)).route(before, after, WorkDir(tmp_path), stages)
     assert "|".join(" ".join(words_of(flags)) for flags in (before, after, found)) == wanted
 
 
@@ -49,6 +48,8 @@ def test_flags_go_to_prepare_train_and_decode(recipe, first_stage, line, wanted,
         (["--method", "ctc-beam-search", "--hotwords", "absent.txt"], "no such file"),
         (["--avg", 2, "--", "--avg", 3], "given twice"),
         (["--avg", 2, "--stop-stage", 3], "--avg is for stage 4"),
+        (["--max-duration", 9], "go after `--`"),
+        (["--lm-order", "x"], "--lm-order is 'x'"),
     ],
 )
 def test_a_bad_decoding_flag_is_refused_before_any_stage(flags, message, tmp_path):
@@ -78,9 +79,11 @@ def test_decoding_flags_reach_stage_4_where_an_empty_reference_counts_insertions
 def test_help_opens_with_ten_flags_and_has_the_recipes_own_without_torch():
     output = run(sys.executable, "-X", "importtime", *NUNATAK[1:], "run", "--recipe", "mls", "-h")
     assert not re.search(r"\| +(torch|lhotse|scipy)$", output, re.MULTILINE)
-    common = output.partition("most people need:")[2].partition("\n\n")[0]
+    common = output.partition("Common flags:")[2].partition("\n\n")[0]
     assert len(re.findall(r"^  --", common, re.MULTILINE)) == 10 and "--corpus-dir" in common
     flags = re.findall(r"^  (--\S+)", output, re.MULTILINE)
+    assert len([line for line in output.splitlines() if not line.startswith("import ")]) <= 80
+    assert "--beam-size" not in flags and "--beam-size" in run(RUN, "--help-all")
     assert {"--language", "--vocab-size", "--metric"} < set(flags) and len(set(flags)) == len(flags)
 
 

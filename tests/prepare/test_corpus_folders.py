@@ -141,7 +141,7 @@ def test_files_that_add_no_utterance_do_not_stop_it(corpus, prepare, caplog):
     write(corpus / "speakers.csv", "speaker,age", "x,30")
     write(corpus / "README.txt", "Digits, spoken by one file, or more.")
     write(corpus / "train.xlsx").write_bytes(b"PK\3\4\0\0")
-    write(corpus / "work/data/prepare.conf", "recipe=custom")
+    write(corpus / "work/data/remembered-flags.json", '{"prepare": {"recipe": "custom"}}')
     write(corpus / "work/data/manifests/custom_left_out.tsv", "train\tx\td.wav\tunreadable")
     with caplog.at_level(logging.WARNING):
         assert texts(prepare(corpus)) == wanted

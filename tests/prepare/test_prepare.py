@@ -145,7 +145,7 @@ def test_half_unpacked_corpus_is_refused_and_earlier_work_stays(copy, work):
         path.unlink()
     output = refused(PREPARE, "--corpus-dir", copy, "--work-dir", work)
     assert "no transcript" in output and "half unpacked" in output
-    assert states(work) == before and str(copy) not in (work / "data/prepare.conf").read_text()
+    assert states(work) == before and str(copy) not in WorkDir(work).memory.read_text()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import re
 import shutil
 import tarfile
 import threading
@@ -14,10 +15,11 @@ import soundfile
 from helpers import MICRO, ROOT, refused, run, run_main
 from nunatak.audio.io import resample
 from nunatak.data.cuts import cut_text, read_manifest
+from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.files import read_records
 from nunatak.recipe.find import load_datamodule
-from nunatak.recipe.prepare_step import module_for_preparation
+from nunatak.recipe.pipeline.steps import module_for_preparation
 from nunatak.recipe.scripts import decode_main, train_main
 from nunatak.text.tokenizer.loading import load_tokenizer
 
@@ -39,7 +41,9 @@ def own_copy(polish, tmp_path):
 @pytest.fixture
 def module(monkeypatch):
     def make(flags="--language polish"):
-        monkeypatch.setenv("NUNATAK_RECIPE_FLAGS", flags)
+        given = dict(re.findall(r"--(\S+) (\S+)", flags))
+        for name in ("language", "subset", "audio_format"):
+            monkeypatch.setenv(f"NUNATAK_OPTION_{name}", given.get(name.replace("_", "-"), ""))
         return module_for_preparation(load_datamodule(MLS))
 
     return make
@@ -79,7 +83,7 @@ def test_from_download_to_score_with_accents_and_a_real_clip(own_copy, real_data
             server.shutdown()
     run(*prepare, "--stage", 1, "--tokenizer", "tokens.txt", "--hlg", "false", cwd=tmp_path)
     assert "not prepared with --subset 9h" in refused(*prepare, "--stage", 2, "--subset", "9h")
-    assert f"tokenizer={tokens}\n" in (work / "data/prepare.conf").read_text()
+    assert WorkDir(work).remembered()["tokenizer"] == str(tokens)
 
     train, dev = (
         list(read_manifest(work / f"data/fbank/mls_cuts_{part}.jsonl.gz"))

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stored")]
 
 EVERY_FORMAT = pytest.mark.parametrize("release", COMMITS, indirect=True)
 # The release too wrote these small files again on every run.
-ALWAYS_WRITTEN = ("prepare.conf", "lang.json", "_summary.txt", "_left_out.tsv")
+ALWAYS_WRITTEN = ("prepare.conf", "train.json", "lang.json", "_summary.txt", "_left_out.tsv")
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from helpers import ROOT, run
-from nunatak.cli.run_flags import RunConfig
 from nunatak.config import flag, options_of
+from nunatak.recipe.pipeline.run_flags import RunConfig
 
 PROGRAM = """
 import gc, sys, types, weakref

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from helpers import RECIPE, last_checkpoint, same_weights, train_here
-from nunatak.cli.run_flags import group_flags
-from nunatak.cli.run_memory import TrainingFlags
 from nunatak.data.workdir import WorkDir
 from nunatak.files import read_records
+from nunatak.recipe.pipeline.run_flags import RecipeScripts, group_flags
+from nunatak.recipe.pipeline.training_flags import TrainingFlags
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.training.checkpointing.divergence import Health
 from nunatak.training.checkpointing.history import has_diverged
@@ -27,9 +27,11 @@ def advised(error):
 
 def run_sh_flags(work, *words):
     """What run.sh gives train.py for these words after `--`."""
-    training = TrainingFlags(WorkDir(work), RECIPE, group_flags([*map(str, words)]), clears=False)
+    training = TrainingFlags(
+        WorkDir(work), RecipeScripts(RECIPE), group_flags([*map(str, words)]), clears=False
+    )
     training.save()
-    return training.words([])
+    return training.words()
 
 
 def test_a_run_that_diverges_at_once_starts_afresh_with_its_remembered_flags(work):

@@ -7,15 +7,16 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 # shellcheck source=shared/stages.sh
 . "$root/shared/stages.sh"
 
+# shellcheck disable=SC2034
 units='' vocab_size='' corpus_may_be_file=true
 data_module_options
-option units auto "Use tokens of this kind: bpe, char, or auto for char where words are not spaced."
-option vocab_size 500 "Let BPE learn at most this many tokens."
+option units auto "Token type: bpe, char, or auto (char for unspaced scripts)."
+option vocab_size 500 "Maximum BPE vocabulary size."
 parse_options "$@"
 
 if $demo; then die "the custom recipe has no demo. Give your corpus with --corpus-dir."; fi
 [[ -n $corpus_dir ]] || die "give your corpus, a file or a folder, with --corpus-dir PATH."
-# Consent to run commands is for one corpus.
+# --allow-commands applies to one corpus only.
 # shellcheck disable=SC2034
 if was_given corpus_dir && ! was_given allow_commands; then allow_commands=false; fi
 

@@ -7,8 +7,8 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 # shellcheck source=shared/stages.sh
 . "$root/shared/stages.sh"
 
-units='' vocab_size=64 # This is enough for each word to be one token.
-option units bpe "Use tokens of this kind: bpe or char."
+units='' vocab_size=64 # Enough for one token per word.
+option units bpe "Token type: bpe or char."
 parse_options "$@"
 
 if stage 0 "corpus"; then

@@ -8,10 +8,10 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 . "$root/shared/stages.sh"
 
 size='' units='' vocab_size='' official_lm=''
-option size "" "Prepare mini, 100 or 960 hours. The default is mini, or all that --corpus-dir has."
-option units unigram "Use tokens of this kind: unigram pieces, as icefall does, bpe or char."
-option vocab_size 500 "Learn at most this many pieces."
-option official_lm auto "Download OpenSLR's 3-gram, both it and the 4-gram, or none. With auto, a downloaded corpus brings the 3-gram."
+option size "" "Training set: mini, 100 or 960 hours (default: mini, or all of --corpus-dir)"
+option units unigram "Token type: unigram (as in icefall), bpe or char."
+option vocab_size 500 "Maximum SentencePiece vocabulary size."
+option official_lm auto "OpenSLR's LMs to download: 3-gram, both (with the 4-gram), none, or auto (the 3-gram if the corpus is downloaded)."
 parse_options "$@"
 
 lm_home=https://www.openslr.org/resources/11

@@ -9,7 +9,7 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 
 units=''
 data_module_options
-option units char "Use tokens of this kind: char, or phone for phonemes."
+option units char "Token type: char or phone."
 parse_options "$@"
 
 [[ $units == char || $units == phone ]] || die "--units is '$units'. Use char or phone."

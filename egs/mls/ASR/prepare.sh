@@ -9,8 +9,8 @@ root=${NUNATAK_RUN_ROOT:-$(dirname "$0")/../../..}
 
 units='' vocab_size=''
 data_module_options
-option units bpe "Use tokens of this kind: bpe or char."
-option vocab_size 500 "Let BPE learn at most this many tokens."
+option units bpe "Token type: bpe or char."
+option vocab_size 500 "Maximum BPE vocabulary size."
 parse_options "$@"
 
 if stage 0 "corpus"; then

@@ -10,8 +10,9 @@ from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.logs import log_to_terminal
 from nunatak.recipe.find import find_recipe
-from nunatak.runtime.checkpoints.config import AverageConfig, WeightsConfig
+from nunatak.runtime.checkpoints.config import AverageConfig, TrustConfig, WeightsConfig
 from nunatak.runtime.startup import heavy_imports
+from nunatak.runtime.user_code import trusting
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ExportConfig:
 
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
-    groups = ExportConfig, WeightsConfig, AverageConfig
+    groups = ExportConfig, WeightsConfig, AverageConfig, TrustConfig
     flags = Parser(groups, __doc__, "nunatak export").read(argv)
     settings = Settings(groups, flags)
     config = settings[ExportConfig]
@@ -68,14 +69,15 @@ def main(argv: Sequence[str]) -> int:
     )
     checkpoint = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
     averaged = settings[AverageConfig].use_averaged_model
-    for path in export_model(
-        checkpoint,
-        folder,
-        config.format,
-        int8=config.int8,
-        recipe=recipe,
-        averaged=averaged,
-        chunk_limits=limits,
-    ):
-        print(path)
+    with trusting(settings[TrustConfig].trust_model):
+        for path in export_model(
+            checkpoint,
+            folder,
+            config.format,
+            int8=config.int8,
+            recipe=recipe,
+            averaged=averaged,
+            chunk_limits=limits,
+        ):
+            print(path)
     return 0

@@ -11,7 +11,7 @@ from nunatak.config import Parser
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, script_environment
-from nunatak.recipe.prepare_step import StepPlace
+from nunatak.recipe.pipeline.steps import StepPlace
 
 COMMANDS = {
     "run": "Prepare, train and decode a recipe, in this folder.",

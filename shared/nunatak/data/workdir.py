@@ -1,15 +1,18 @@
-"""Says where things lie in a work folder, and reads what the folder remembers."""
+"""The layout of a work folder, and the flags that it remembers."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nunatak.config import Group, flag, options_of
-from nunatak.errors import UserError
+from nunatak.config import Group, as_text, flag, options_of
+from nunatak.errors import UserError, describe
 from nunatak.files import Stamp, read_records, write_text
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
+from nunatak.files.signatures import MEMORY_NAME
+from nunatak.runtime.migrations import remembered_flags
 
 MUSAN_MANIFEST = "musan_cuts.jsonl.gz"
 MIX_RECORD = "mix.jsonl"  # This file of exp/ lists the corpora that the run has mixed in.
@@ -44,19 +47,33 @@ class WorkDir:
         return self.data / "fbank"
 
     @property
-    def _memory(self) -> Path:
-        return self.data / "prepare.conf"
+    def memory(self) -> Path:
+        """The remembered flags: those of prepare.sh under `prepare`, and run.sh's under `train`."""
+        return self.data / MEMORY_NAME
+
+    def stored(self) -> dict[str, dict[str, Any]]:
+        if not self.memory.is_file():
+            return remembered_flags.from_format_2(self.data)
+        try:
+            return {name: {**part} for name, part in json.loads(self.memory.read_bytes()).items()}
+        except (ValueError, AttributeError, TypeError) as error:
+            raise UserError(
+                f"{self.memory} is damaged ({describe(error)}). Correct it, or delete it and give "
+                "the flags again."
+            ) from None
+
+    def store(self, section: str, values: dict[str, Any]) -> None:
+        if (stored := self.stored()).get(section) != values:
+            write_text(self.memory, json.dumps(stored | {section: values}, indent=2) + "\n")
+            remembered_flags.remove_format_2(self.data)
 
     def remembered(self) -> dict[str, str]:
-        """Return the options that prepare.sh last ran with. It keeps them as `name=value`."""
-        if not self._memory.is_file():
-            return {}
-        lines = self._memory.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
-        return dict(line.split("=", 1) for line in lines if "=" in line)
+        """The recipe and the flags that prepare.sh last ran with."""
+        values = self.stored().get("prepare", {})  # A user's edit may have left out the quotes.
+        return {name: "" if value is None else as_text(value) for name, value in values.items()}
 
     def remember(self, values: Mapping[str, str]) -> None:
-        merged = {**self.remembered(), **values}
-        write_text(self._memory, "".join(f"{name}={value}\n" for name, value in merged.items()))
+        self.store("prepare", {**self.remembered(), **values})
 
     def lang_dir(self) -> Path:
         """Return the tokenizer's folder that stage 2 last made, or else the only one there is."""

@@ -33,7 +33,7 @@ from nunatak.files import read_records
 from nunatak.files.ownership import is_own
 from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.models.pretrained.huggingface import local_checkpoint
-from nunatak.runtime.checkpoints.config import WeightsConfig
+from nunatak.runtime.checkpoints.config import TrustConfig, WeightsConfig
 from nunatak.runtime.checkpoints.file import deserialize, load_checkpoint
 from nunatak.runtime.checkpoints.provenance import (
     code_changes,
@@ -43,6 +43,7 @@ from nunatak.runtime.checkpoints.provenance import (
 )
 from nunatak.runtime.checkpoints.select import choose_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
+from nunatak.runtime.user_code import trusting
 from nunatak.text.scoring import Metric, Scored, align, scoring_units, with_speakers
 from nunatak.text.tokenizer.loading import load_tokenizer
 
@@ -167,7 +168,7 @@ def _load_model(run: Run, check_model: CheckModel) -> tuple[AcousticModel, Mappi
             state = load_checkpoint(path)
             data = path.read_bytes() if group.world_size > 1 else b""
     path, data = group.broadcast(path), group.broadcast_bytes(data)
-    with group.apart():
+    with group.apart(), trusting(run[TrustConfig].trust_model):
         state = deserialize(data, path) if data else state
         model = load_model(state, path, group.device, run.settings, run.recipe, checks_code=False)
         check_model(model, state.get("settings", {}))

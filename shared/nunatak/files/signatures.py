@@ -14,6 +14,7 @@ from pathlib import Path
 
 import yaml
 
+MEMORY_NAME = "remembered-flags.json"
 _END_BYTES = 16_384
 # A gzip header with no name, date or system, which neither lhotse nor the gzip program writes.
 _MANIFEST_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
@@ -61,8 +62,8 @@ def has_signature(path: Path, by: str, content: Path | None = None) -> bool:
         return not by and _head(content).startswith(_MANIFEST_HEADER)
     if path.name.endswith("_left_out.tsv"):  # Even a stage 1 that refuses its corpus writes this.
         return not by and _begins(rb"\Z|([^\t\n]*\t){3}[^\n]+\n")(content)
-    if path.name == "prepare.conf":  # The shell writes it, and users may edit it.
-        return not by and re.search(rb"(?m)^recipe=", _head(content)) is not None
+    if path.name == MEMORY_NAME:  # Users may edit it.
+        return not by and re.search(rb'"(prepare|train)"\s*:\s*\{', _head(content)) is not None
     return False
 
 
@@ -156,11 +157,12 @@ _RELEASED: dict[str, dict[str, Callable[[Path], bool]]] = {
         "lang_*/*": _is_stamped,
         "lm/lm.json": _begins(rb'\{(\}|"first": )'),
         "lm/*-gram.arpa": _is_stamped,
+        "prepare.conf": _begins(rb"(.*\n)?recipe="),
         "train.json": _begins(rb'\{"recipe": .*"runs": '),
         "data/train.yaml": lambda path: _is_settings_dump(path, "train.json"),
         "config.yaml": lambda path: _is_settings_dump(path, "metrics.jsonl", "inputs.json"),
         "inputs.json": _begins(rb'\{"init-from": '),
-        "metrics.jsonl": _begins(rb'\{"step": \d+, "epoch": [^\n]*"(audio_s_per_s|valid_loss)"'),
+        "metrics.jsonl": _begins(rb'\{"step": \d+, "epoch": [^\n]*"(\w+_per_s|valid_loss)"'),
         "media.jsonl": _begins(rb'\{"step": \d+, "epoch": \d+, "items": '),
         "media/step-*": _is_listed_media,
         "cuts-rank-*.jsonl": _begins(rb'\{"step": '),

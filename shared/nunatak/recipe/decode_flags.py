@@ -17,7 +17,7 @@ from nunatak.recipe.icefall.decode_flags import (
     translate_decode_flags,
 )
 from nunatak.recipe.icefall.train_flags import IcefallModelFlags
-from nunatak.runtime.checkpoints.config import AverageConfig, WeightsConfig
+from nunatak.runtime.checkpoints.config import AverageConfig, TrustConfig, WeightsConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 
@@ -49,6 +49,7 @@ def _chosen(methods: Sequence[type[Method]], settings: Settings) -> dict[type, I
 DECODE_GROUPS = (
     WeightsConfig,
     AverageConfig,
+    TrustConfig,
     *search_groups(),
     ChunkConfig,
     DecodeConfig,

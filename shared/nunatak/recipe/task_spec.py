@@ -51,6 +51,9 @@ class TaskSpec:
     train_script: Script | None = None  # train.py's flags (default: `groups` and the loop's)
     evaluation: Script | None = None  # the flags of `evaluation_script`
     evaluation_script: str = ""  # the recipe's file that run.sh calls after training
+    # run.sh repeats these remembered flags of train.py to `evaluation_script`.
+    evaluation_inherits: Sequence[str] = ("manifest_dir",)
+    exports: bool = False  # true if run.sh has a stage 5, `nunatak export`
     after_training: Callable[[Any], None] = _write_report  # rank 0 calls it with the Trainer
 
     @property
@@ -71,6 +74,8 @@ _SHIPPED = {
         train_script=asr_flags.TRAIN_SCRIPT,
         evaluation=decode_script(),
         evaluation_script="decode.py",
+        evaluation_inherits=("manifest_dir", "device", "lang_dir", "num_workers"),
+        exports=True,
         after_training=_suggest_fine_tuning,
     ),
     "tts": TaskSpec(
@@ -79,6 +84,7 @@ _SHIPPED = {
         train_script=tts_flags.TRAIN_SCRIPT,
         evaluation=tts_flags.SYNTHESIS_SCRIPT,
         evaluation_script="synthesize.py",
+        evaluation_inherits=("manifest_dir", "device"),
         after_training=lambda trainer: None,  # Each validation has written the report.
     ),
 }

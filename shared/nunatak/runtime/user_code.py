@@ -13,6 +13,9 @@ import re
 import shlex
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -67,6 +70,17 @@ def import_file(path: Path) -> ModuleType:
 
 
 TRUST_VARIABLE = "NUNATAK_TRUST_MODEL"
+_trusted: ContextVar[str] = ContextVar("trusted", default="")
+
+
+@contextmanager
+def trusting(name: str | None) -> Iterator[None]:
+    """Within the block, a checkpoint may load the class that the user gave as --trust-model."""
+    token = _trusted.set(name or "")
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
 
 
 def is_import_path(name: str) -> bool:
@@ -87,7 +101,7 @@ def class_path(kind: type) -> str:
 def trusted_name(stored: str, checkpoint: Path, recipe: Path | None) -> str:
     """Where to import a class that a checkpoint names from: the user's choice, or the recipe."""
     place, _, class_name = stored.rpartition(":")
-    named = os.environ.get(TRUST_VARIABLE, "")
+    named = _trusted.get() or os.environ.get(TRUST_VARIABLE, "")
     if is_import_path(named) and named.rpartition(":")[2] == class_name:
         return with_absolute_file(named)
     if recipe and place.endswith(".py") and (file := recipe / Path(place).name).is_file():

@@ -28,7 +28,7 @@ from nunatak.models.pretrained.family import (
 )
 from nunatak.models.pretrained.hub_files import read_json, read_weights
 from nunatak.models.pretrained.wav2vec2_vocabulary import Vocabulary
-from nunatak.runtime.checkpoints.migrate import split_weight_name
+from nunatak.runtime.migrations.checkpoints import split_weight_name
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.make import TrainingText

@@ -13,6 +13,7 @@ from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance, walk_files
 from nunatak.errors import UserError, first_few
 from nunatak.files import read_lines
+from nunatak.files.signatures import MEMORY_NAME
 from nunatak.prepare.importers.audio_paths import AudioFinder, CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.detect import detect_format, read_listing
@@ -134,7 +135,8 @@ def _corpus_files(corpus: Path, options: CorpusOptions) -> list[Path]:
     """List the folder's files, less those that are not meant to be read."""
     files = list(walk_files(corpus))
     # People keep their work folder inside their corpus, and its manifests are not theirs.
-    for work in [path.parents[1] for path in files if path.match("data/prepare.conf")]:
+    memories = (f"data/{MEMORY_NAME}", "data/prepare.conf")
+    for work in [path.parents[1] for path in files if any(map(path.match, memories))]:
         prefix = os.path.join(work, "")
         if work.is_relative_to(corpus):
             files = [p for p in files if not _WORK_FILES.match(str(p).removeprefix(prefix))]

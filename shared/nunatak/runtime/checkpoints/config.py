@@ -20,6 +20,15 @@ class AverageConfig:
 
 
 @dataclass(frozen=True)
+class TrustConfig:
+    """A model class of your own."""
+
+    trust_model: str | None = option(
+        None, "The file.py:Class that the checkpoint may import.", scope="call"
+    )
+
+
+@dataclass(frozen=True)
 class WeightsConfig:
     """The weights to use."""
 

@@ -14,7 +14,7 @@ import torch
 
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write
-from nunatak.runtime.checkpoints.migrate import from_format_1
+from nunatak.runtime.migrations.checkpoints import from_format_1
 
 FORMAT_VERSION = 2
 BEST_ERROR_NAME, BEST_LOSS_NAME = "best-valid-error.pt", "best-valid-loss.pt"

@@ -12,7 +12,7 @@ from nunatak.errors import UserError
 from nunatak.models.config import ConformerConfig, HeadsConfig
 from nunatak.models.pretrained.family import State, encoder_state
 from nunatak.models.pretrained.icefall.config import ImportConfig
-from nunatak.runtime.checkpoints.migrate import split_weight_name
+from nunatak.runtime.migrations.checkpoints import split_weight_name
 
 _DEFAULT_ATT_RATE = 0.7  # icefall's default, for exported files, which hold no settings.
 _OUTER = {

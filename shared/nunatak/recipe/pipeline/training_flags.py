@@ -1,12 +1,9 @@
-"""Remembers the training flags of `nunatak run`, so that a rerun without them keeps its model.
-
-`data/train.json` holds the flags of each run in the work folder, by the run's `exp/` folder.
-"""
+"""The training flags of run.sh, remembered for each `exp/` so that a rerun keeps its model."""
 
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,12 +11,13 @@ from typing import Any
 
 import yaml
 
-from nunatak.cli.run_flags import Flags, script_options, take_flags, value_of, words_of
 from nunatak.config import flag
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
-from nunatak.files import digest, json_line, read_records, try_writing, write_text
+from nunatak.files import digest, try_writing
 from nunatak.recipe.find import recipe_name
+from nunatak.recipe.pipeline.run_flags import Flags, RecipeScripts, take_flags, value_of, words_of
+from nunatak.runtime.user_code import is_import_path
 from nunatak.training.checkpointing.history import has_diverged, trained_config
 
 # These say what one call is to do, or where it runs, and would be wrong in the next call.
@@ -33,6 +31,7 @@ ONE_OFF_FLAGS = (
     "master_port",
     "local_rank",
     "help",
+    "help_all",
     "h",
 )
 # A diverged run's error advises one of these, which must not clear the run's other flags.
@@ -45,9 +44,8 @@ class RunRecord:
     """What one `exp/` folder was last trained with, beyond its config."""
 
     flags: Flags = field(default_factory=dict)
-    folder: str = ""  # Relative paths in the flags start from this folder.
-    seen: str = ""  # This is a digest of exp/config.yaml, as our own training left it.
-    kept: dict[str, Any] = field(default_factory=dict)  # These settings stand in for the config.
+    folder: str = ""  # The base of relative paths in the flags.
+    seen: str = ""  # A digest of exp/config.yaml, if these flags produced it.
 
 
 class TrainingFlags:
@@ -58,8 +56,12 @@ class TrainingFlags:
     rate after a divergence.
     """
 
-    def __init__(self, work: WorkDir, recipe: Path, given: Flags, *, clears: bool) -> None:
-        self._work, self._recipe, self._path = work, recipe, work.data / "train.json"
+    def __init__(
+        self, work: WorkDir, scripts: RecipeScripts, given: Flags, *, clears: bool
+    ) -> None:
+        self._work, self._options = work, scripts.training
+        self._recipe = recipe_name(scripts.recipe)
+        self.kept_settings: dict[str, Any] = {}  # If set, these replace the config.
         stored = self._read()
         given = dict(given)
         self.one_off = take_flags(given, ONE_OFF_FLAGS)
@@ -76,17 +78,15 @@ class TrainingFlags:
         if self._is_replaced or not os.path.isdir(self.record.folder):
             self.record.folder = str(Path.cwd())
         if self._is_replaced:
-            self.record.flags, self.record.kept = {}, {}
+            self.record.flags = {}
         self._recalled = {n: words for n, words in self.record.flags.items() if n not in given}
         if not exp_flag and last_exp != "exp":
             self._recalled["exp_dir"] = self.exp_flags
         self.record.flags |= given
 
     def _read(self) -> dict[str, Any]:
-        found = (
-            r for r in read_records(self._path) if r.get("recipe") == recipe_name(self._recipe)
-        )
-        return next(found, {"exp_dir": "exp", "runs": {}})
+        stored = self._work.stored().get("train", {})
+        return stored if stored.get("recipe") == self._recipe else {"exp_dir": "exp", "runs": {}}
 
     @property
     def exp_flags(self) -> list[str]:
@@ -94,7 +94,7 @@ class TrainingFlags:
 
     @property
     def _exp_name(self) -> str:
-        """Name the run from inside the work folder, so that a copy of the folder has its own."""
+        """Relative to the work folder if inside it, so that a copy of the folder has its own."""
         root = self._work.root
         return str(self.exp_dir.relative_to(root) if root in self.exp_dir.parents else self.exp_dir)
 
@@ -102,20 +102,25 @@ class TrainingFlags:
     def has_model(self) -> bool:
         return any(self.exp_dir.glob("*.pt"))
 
-    def _leaves_model_alone(self, name: str) -> bool:
-        entry = script_options(self._recipe)[0].get(name)
-        return entry is not None and entry.metadata["scope"] != "result"
+    @property
+    def users_model(self) -> str:
+        """The `file.py:Class` that the user has named with --model, which later stages may run."""
+        words = self.record.flags.get("model")
+        if not (words and is_import_path(model := value_of(words))):
+            return ""
+        is_relative = ".py:" in model and not model.startswith("~")
+        return str(Path(self.record.folder, model)) if is_relative else model
 
-    def _has_new_settings(self) -> bool:
-        """Tell whether a train.py has started in `exp/` since the flags were saved."""
-        return digest(trained_config(self.exp_dir)) != self.record.seen
+    def _leaves_model_alone(self, name: str) -> bool:
+        return name in self._options and self._options[name].metadata["scope"] != "result"
 
     def keep_other_run(self, print_config: Callable[[], str]) -> None:
-        """Go on with the settings of a model that was not trained with the remembered flags.
+        """Keep the settings of a model that was not trained with the remembered flags.
 
-        That is so if train.py was called by hand, or by a version that remembered nothing.
+        That is so if train.py was called by hand, or by a release that remembered nothing.
         """
-        if self._is_replaced or not (self.has_model and self._has_new_settings()):
+        is_ours = digest(trained_config(self.exp_dir)) == self.record.seen
+        if self._is_replaced or is_ours or not self.has_model:
             return
         path = self.exp_dir / "config.yaml"
         try:
@@ -128,24 +133,20 @@ class TrainingFlags:
             return
         if "model" in changed and ":" in str(trained["model"]):  # Only the user may name code.
             raise UserError(
-                f"{path} is of the model {trained['model']}, and going on would run that code. "
+                f"{path} is of the model {trained['model']}, and resuming would run that code. "
                 "Give the run's training flags after `--` once more, with --model."
             )
-        self.record.kept = {key: value for key, value in trained.items() if key != "start-epoch"}
+        self.kept_settings = {key: value for key, value in trained.items() if key != "start-epoch"}
         stale = [name for name in self._recalled if name.replace("_", "-") in trained]
         take_flags(self.record.flags, stale)
         take_flags(self._recalled, stale)
 
-    def words(self, config_flags: Sequence[str]) -> list[str]:
-        """Return the flags for train.py, with `config_flags` unless kept settings replace them."""
-        if self.record.kept:
-            write_text(path := self._work.data / "train.yaml", yaml.safe_dump(self.record.kept))
-            config_flags = ["--config", str(path)]
+    def words(self) -> list[str]:
         flags = {"if_changed": ["--if-changed", "restart"], **self.record.flags, **self.one_off}
-        return [*config_flags, *self.exp_flags, *words_of(flags)]
+        return [*self.exp_flags, *words_of(flags)]
 
     def announce(self) -> None:
-        used = [f"the settings in {self.exp_dir / 'config.yaml'}"] if self.record.kept else []
+        used = [f"the settings in {self.exp_dir / 'config.yaml'}"] if self.kept_settings else []
         if self._recalled:
             used.append(f"the remembered training flags {shlex.join(words_of(self._recalled))}")
         if used:
@@ -165,9 +166,8 @@ class TrainingFlags:
         self.save()
 
     def save(self) -> None:
-        self.record.seen = digest(trained_config(self.exp_dir))
+        self.record.seen = "" if self.kept_settings else digest(trained_config(self.exp_dir))
         runs = self._read()["runs"] | {self._exp_name: asdict(self.record)}
-        stored = {"recipe": recipe_name(self._recipe), "exp_dir": self._exp_name, "runs": runs}
-        with try_writing(self._path):  # A run elsewhere may share a data/ that is read-only.
-            if read_records(self._path) != [stored]:
-                write_text(self._path, json_line(stored))
+        stored = {"recipe": self._recipe, "exp_dir": self._exp_name, "runs": runs}
+        with try_writing(self._work.memory):  # A run elsewhere may share a read-only data/.
+            self._work.store("train", stored)
