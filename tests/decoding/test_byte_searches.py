@@ -11,6 +11,7 @@ from nunatak.decoding.lm.train import train_ngram
 from nunatak.text.tokenizer.pieces import sentencepiece_tokenizer
 from nunatak.text.words import split_words
 from support.byte_models import COMMON, FILES, RARE, train
+from support.lm_scores import oracle
 
 
 @pytest.fixture(scope="module", params=FILES)
@@ -40,7 +41,9 @@ def test_a_word_model_chooses_between_split_characters(tokenizer, tmp_path, spli
     assert BeamSearch(tokenizer, beam_size=8)(*heard)[0][0].text == "今天很冻"
     [[found]] = BeamSearch(tokenizer, lm=lm, beam_size=16, lm_scale=1)(*heard)
     assert found.text == "今天很冷"
-    assert found.lm_score == pytest.approx(lm.score_words([lm.split(found.tokens)])[0], abs=1e-3)
+    assert found.lm_score == pytest.approx(
+        oracle(lm).score(oracle(lm).split(found.tokens)), abs=1e-3
+    )
 
 
 def test_a_graph_has_a_path_through_split_characters(tokenizer, tmp_path):

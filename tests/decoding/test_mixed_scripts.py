@@ -20,6 +20,7 @@ from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.make import TrainingText, read_tokenizer
 from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from nunatak.text.words import split_words
+from support.lm_scores import oracle
 
 SEGMENTED = ["今天 天气 很 好", "播放 GOOD NIGHT 这 首 歌", "GOOD 天气", "今天 播放 GO", "NIGHT GO"]
 TEXTS = ["今天天气很好", "播放GOOD NIGHT这首歌", "GOOD 天气", "今天播放 GO", "NIGHT GO"]
@@ -70,15 +71,15 @@ def test_the_beam_search_scores_the_models_own_words(tokenizer, arpa):
     for text in SPOKEN:
         [[found]] = search(*speak(tokenizer, text))
         assert found.text == written(tokenizer, text)
-        words = lm.split(found.tokens)
+        words = oracle(lm).split(found.tokens)
         assert split_words(" ".join(words)) == split_words(text)
-        assert found.lm_score == pytest.approx(lm.score_words([words])[0], abs=1e-3), text
+        assert found.lm_score == pytest.approx(oracle(lm).score(words), abs=1e-3), text
 
 
 def test_an_unknown_latin_word_is_one_word(tokenizer, arpa):
     lm = LanguageModel(arpa, tokenizer)
     [[found]] = BeamSearch(tokenizer, lm=lm, lm_scale=1)(*speak(tokenizer, "很DOT好"))
-    assert found.lm_score == pytest.approx(lm.score_words([["很", "DOT", "好"]])[0], abs=1e-3)
+    assert found.lm_score == pytest.approx(oracle(lm).score(["很", "DOT", "好"]), abs=1e-3)
 
 
 @pytest.mark.parametrize("method", ["1best", "nbest-rescoring", "whole-lattice-rescoring"])
@@ -97,7 +98,7 @@ def test_a_graph_has_a_path_for_any_spacing(tokenizer, arpa, method, request, tm
         assert (found.text, found.fallback) == (written(tokenizer, text), False)
         assert found.am_score > -0.01, text
         # A graph may back off where it need not, so its score can be higher.
-        assert found.lm_score > lm.score_words([lm.split(found.tokens)])[0] - 1e-2, text
+        assert found.lm_score > oracle(lm).score(oracle(lm).split(found.tokens)) - 1e-2, text
     search.close()
 
 
@@ -114,7 +115,7 @@ def test_a_model_of_chinese_characters_alone(kind, tmp_path):
         for text in ("今天天气很好", "今天 天气很好"):
             [[found]] = search(*speak(tokenizer, text))
             assert (found.text, found.am_score > -0.01) == (text, True)
-            [expected] = lm.score_words([list("今天天气很好")])
+            expected = oracle(lm).score(list("今天天气很好"))
             assert found.lm_score == pytest.approx(expected, abs=1e-2)
 
 

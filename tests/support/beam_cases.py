@@ -3,12 +3,11 @@
 import itertools
 import random
 
-from torch.overrides import TorchFunctionMode
-
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer
+from support.lm_scores import oracle
 
 # name -> the tokens, the LM's units, and its order
 SETUPS = {
@@ -42,20 +41,10 @@ def readings(tokens, tokenizer, lm, setup):
     if setup == "letters without spaces":
         return [list(tokenizer.decode(tokens).replace(" ", ""))]
     if setup != "unspaced words" or not tokens:
-        return [lm.split(tokens)]
+        return [oracle(lm).split(tokens)]
     text, words = tokenizer.decode(tokens), SETUPS[setup][1].split()
     splits = [
         "".join(map(str.__add__, ("", *gaps), text)).split()
         for gaps in itertools.product(["", " "], repeat=len(text) - 1)
     ]
     return [s for s in splits if all(len(u) == 1 or any(w.startswith(u) for w in words) for u in s)]
-
-
-class ReadBackCounter(TorchFunctionMode):
-    READS = frozenset({"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__index__"})
-    calls = reads = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.calls += 1
-        self.reads += func.__name__ in self.READS
-        return func(*args, **kwargs or {})

@@ -4,15 +4,14 @@ import pytest
 import torch
 from torch.nn.functional import ctc_loss
 
-from nunatak.decoding.ctc import prefix_beam as search_module
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
-from nunatak.decoding.lm import word_trie as lexicon
 from nunatak.decoding.lm.hotwords import Hotwords
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.text.tokenizer.characters import CharTokenizer
-from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, ReadBackCounter, make, readings
+from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, make, readings
+from support.lm_scores import oracle
 
 
 def random_log_probs(batch, frames, seed):
@@ -35,7 +34,7 @@ def exhaustive(log_probs, tokenizer, lm, setup, boost_of):
                 continue
             text = tokenizer.decode(tokens)
             for units in readings(tokens, tokenizer, lm, setup):
-                lm_score = lm.score_words([units])[0] if lm else 0
+                lm_score = oracle(lm).score(units) if lm else 0
                 score = am + LM_SCALE * lm_score + LENGTH_BONUS * len(units) + boost_of(text)
                 best[text] = max(best.get(text, (-1e9,)), (score, am, lm_score))
     return best
@@ -68,7 +67,7 @@ def test_equals_exhaustive_search(tmp_path, setup, boosted):
         assert sorted(h.text for h in found) == sorted(expected)
         assert [h.score for h in found] == sorted((h.score for h in found), reverse=True)
         for h in found:
-            assert (h.score, h.am_score, h.lm_score) == pytest.approx(expected[h.text], abs=3e-3)
+            assert (h.score, h.am_score, h.lm_score) == pytest.approx(expected[h.text], abs=1e-4)
 
 
 def tied_batch():
@@ -97,25 +96,22 @@ def test_the_batch_changes_nothing(tmp_path, setup):
     assert [h.text for h in alone[1]] == [""]
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_torch_gives_what_numpy_gives_with_no_read_back_per_frame(tmp_path, monkeypatch, setup):
-    search = narrow_search(setup, tmp_path)
-    log_probs, lengths = tied_batch()
-    expected = search(log_probs, lengths)
-    monkeypatch.setattr(search_module, "search_device", lambda log_probs: log_probs.device)
-    assert search(log_probs, lengths) == expected
-    with ReadBackCounter() as short:
-        search(log_probs, lengths.clamp_max(3))
-    with ReadBackCounter() as long:
-        search(log_probs, lengths)
-    assert long.calls > 4 * short.calls
-    assert long.reads == short.reads > 0
+def test_threads_change_nothing(tmp_path, monkeypatch):
+    search = narrow_search("words over pieces", tmp_path)
+    expected = search(*tied_batch())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert search(*tied_batch()) == expected
 
 
-def test_a_lexicon_too_large_to_index_gives_the_same(tmp_path, monkeypatch):
-    expected = narrow_search("words over pieces", tmp_path)(*tied_batch())
-    monkeypatch.setattr(lexicon, "MAX_DENSE_EDGES", 0)
-    assert narrow_search("words over pieces", tmp_path)(*tied_batch()) == expected
+@pytest.mark.parametrize("seed", range(3))
+def test_pruning_on_a_device_keeps_the_hosts_tokens_even_where_they_tie(monkeypatch, seed):
+    tokenizer = CharTokenizer.train(["THE QUICK BROWN FOX"])
+    logits = torch.randn(4, 30, tokenizer.vocab_size, generator=torch.manual_seed(seed))
+    batch = logits.log_softmax(dim=-1).round(), torch.tensor([30, 1, 17, 0])
+    search = BeamSearch(tokenizer, nbest=8, tokens_per_frame=3, token_beam=2)
+    expected = search(*batch)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert search(*batch) == expected
 
 
 def test_lookahead_keeps_a_known_word_in_a_beam_of_one(tmp_path):

@@ -26,6 +26,7 @@ from nunatak.errors import UserError
 from nunatak.evaluation.sets import SetDecoder
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer
+from support.lm_scores import oracle
 
 TEXTS = ["THE CAT SAT", "THE RAT SAT", "A CAT ATE THE RAT", "THE CAT ATE", "A HAT", "THE SEA"]
 TOKENIZER = CharTokenizer.train(TEXTS)
@@ -122,7 +123,7 @@ def test_the_second_lm_replaces_the_first(on_k2, folder, method):
     [first], _ = run(on_k2("1best"), clips)
     [second, *_], [unknown, *_] = run(on_k2(method), clips)
     assert (first.text, second.text, unknown.text) == ("THE CAT SAT", "THE RAT SAT", "THE SEA")
-    [exact] = LanguageModel(folder / "second.arpa", TOKENIZER).score_words([second.text.split()])
+    exact = oracle(LanguageModel(folder / "second.arpa", TOKENIZER)).score(second.text.split())
     assert (second.am_score, second.lm_score) == pytest.approx((first.am_score, exact), abs=1e-3)
 
 

@@ -10,9 +10,9 @@ import pytest
 from nunatak.decoding.lm import model
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
-from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
+from support.lm_scores import searched_score
 
 TEXTS = ["AB BA CAB", "BA BA", "CAB AB A", "你 好"]
 CHARACTERS = CharTokenizer.train(TEXTS)
@@ -43,16 +43,14 @@ def contents(value):
     """All that an object holds, with the types, in a form that == compares."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.tolist()
-    if hasattr(value, "__dict__") and not isinstance(value, Tokenizer):
-        return type(value), {name: contents(part) for name, part in vars(value).items()}
+    if isinstance(value, LanguageModel):
+        return [contents(field) for table in value.tables for field in table]
     return type(value), value
 
 
-@pytest.mark.parametrize("units", ["words", "words in pieces", "sparse trie", "characters"])
-def test_the_second_load_parses_nothing_and_gives_the_same_tables(arpa, parses, monkeypatch, units):
+@pytest.mark.parametrize("units", ["words", "words in pieces", "characters"])
+def test_the_second_load_parses_nothing_and_gives_the_same_tables(arpa, parses, units):
     tokenizer = SentencePieceTokenizer.train(TEXTS, 14) if "pieces" in units else CHARACTERS
-    if units == "sparse trie":
-        monkeypatch.setattr("nunatak.decoding.lm.word_trie.MAX_DENSE_EDGES", 0)
     if units == "characters":
         train_ngram((list(text.replace(" ", "▁")) for text in TEXTS), 3, arpa)
     first, second = LanguageModel(arpa, tokenizer), LanguageModel(arpa, tokenizer)
@@ -64,15 +62,15 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time(arpa, cache):
     arpa.write_text(arpa.read_text("utf-8").replace("CAB", "CBA"), "utf-8")
     os.utime(arpa, ns=(status.st_atime_ns, status.st_mtime_ns))
     after = LanguageModel(arpa, CHARACTERS)
-    assert after.score_words([["CBA"]]) == before.score_words([["CAB"]])
-    assert after.score_words([["CBA"]]) != before.score_words([["CBA"]])
+    assert searched_score(after, "CBA") == searched_score(before, "CAB")
+    assert searched_score(after, "CBA") != searched_score(before, "CBA")
     assert len(list(cache.iterdir())) == 1
 
 
 def test_each_tokenizer_has_its_own_entry(arpa, parses):
     lower = CharTokenizer.train(map(str.lower, TEXTS))
     upper_lm, lower_lm = (LanguageModel(arpa, tokenizer) for tokenizer in (CHARACTERS, lower))
-    assert lower_lm.score_words([["cab"]]) == upper_lm.score_words([["CAB"]])
+    assert searched_score(lower_lm, "cab") == searched_score(upper_lm, "CAB")
     LanguageModel(arpa, CHARACTERS)
     assert len(parses) == 2
 
@@ -99,14 +97,14 @@ def test_an_entry_that_holds_a_pickle_is_not_unpickled(arpa, cache, tmp_path, ca
             return os.mkdir, (str(tmp_path / "ran"),)
 
     LanguageModel(arpa, CHARACTERS)
-    np.savez(next(cache.iterdir()), contents=np.array([MakesFolder()]))
+    np.savez(next(cache.iterdir()), key=np.array([MakesFolder()]))
     LanguageModel(arpa, CHARACTERS)
     assert "is damaged" in caplog.text and not (tmp_path / "ran").exists()
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(arpa, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file in the folder's place")
-    assert LanguageModel(arpa, CHARACTERS).score_words([["AB"]])[0] < 0
+    assert searched_score(LanguageModel(arpa, CHARACTERS), "AB") < 0
     assert "cannot be written" in caplog.text and str(tmp_path / "cache") in caplog.text
 
 

@@ -12,6 +12,7 @@ from nunatak.decoding.lm.units import match_units
 from nunatak.errors import UserError
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
+from support.lm_scores import searched_score
 
 TEXT = "THE QUICK BROWN FOX JUMPS OVER THE LAZY DOG'S BOX"
 LETTERS = CharTokenizer.train([TEXT])
@@ -31,8 +32,9 @@ def trained(tmp_path):
 def assert_scores_match_the_arpa_package(path, sentences):
     peer = arpa.loadf(path, encoding="utf-8")[0]
     expected = [peer.log_s(tuple(words)) * math.log(10) for words in sentences]
-    upper_case = [[word.upper() for word in words] for words in sentences]
-    assert LanguageModel(path, LETTERS).score_words(upper_case) == pytest.approx(expected, abs=2e-3)
+    lm = LanguageModel(path, LETTERS)
+    found = [searched_score(lm, " ".join(words).upper()) for words in sentences]
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 5])
@@ -61,7 +63,7 @@ def test_pruned_model_without_marks(tmp_path, caplog):
         "\\2-grams:\n-0.3 BE BE -0.7\n-0.4 BE BE\n\\3-grams:\n-0.1 BE BE GO\n-0.2 GO GO BE\n\\end\\"
     )
     lm = LanguageModel(tmp_path / "lm", LETTERS)
-    scores = lm.score_words([["BE", "BE", "GO"], ["GO", "GO", "BE"], []])
+    scores = [searched_score(lm, text) for text in ("BE BE GO", "GO GO BE", "")]
     expected = [-1 - 0.3 - 0.1 - 0.25, -2 - 2.25 - 1.25 - 0.5, 0]
     assert [score / math.log(10) for score in scores] == pytest.approx(expected, abs=1e-3)
     assert "skipping 1 3-grams" in caplog.text
@@ -69,7 +71,7 @@ def test_pruned_model_without_marks(tmp_path, caplog):
 
 def test_an_unknown_word_costs_more_the_longer_it_is(trained):
     lm = LanguageModel(trained(TEXT), LETTERS)
-    known, short, long = lm.score_words([["THE", "FOX"], ["THE", "FOO"], ["THE", "FOOFOO"]])
+    known, short, long = (searched_score(lm, f"THE {w}") for w in ("FOX", "FOO", "FOOFOO"))
     assert known > short > long
 
 
@@ -113,11 +115,3 @@ def test_the_likeliest_case_wins_and_changes_are_logged(trained, caplog):
 def test_a_mismatch_is_named(trained, line, tokenizer, message):
     with pytest.raises(UserError, match=message):
         LanguageModel(trained(line), tokenizer)
-
-
-def test_tokens_split_into_the_models_units(trained):
-    words = LanguageModel(trained("今天 天气 很 好"), CHINESE)
-    assert words.split(CHINESE.encode("今天天气好气")) == ["今天", "天气", "好", "气"]
-    assert words.split([]) == []
-    assert LanguageModel(trained(TEXT), PIECES).split(PIECES.encode("A BOX")) == ["A", "BOX"]
-    assert LanguageModel(trained("B O X"), LETTERS).split(LETTERS.encode("A B")) == list("A▁B")

@@ -1,41 +1,37 @@
 """Keeping a large language model's tables in the user's cache, so that it is parsed only once.
 
-An entry is an `.npz` file of plain arrays, one of which holds JSON, so loading it runs no code.
+An entry is an `.npz` file of plain arrays, so loading it runs no code.
 The zip format's checksums reveal damage. Processes that race each write the whole entry, and the
 last one stays.
 """
 
-import json
 import logging
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from nunatak.decoding.lm.ngram import NgramTable
-from nunatak.decoding.lm.word_trie import Spelling, WordTrie
 from nunatak.errors import describe
 from nunatak.files import atomic_write, cache_folder, content_hash, digest, file_state, try_writing
 from nunatak.text.tokenizer import Tokenizer
 
 MIN_CACHED_BYTES = 1_000_000  # A smaller file is parsed in a fraction of a second.
 
-_CLASSES = {kind.__name__: kind for kind in (NgramTable, WordTrie, Spelling)}
 # zipfile and numpy raise any of these, depending on which bytes of an entry are damaged.
 _DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, RuntimeError)
 
-Attributes = dict[str, Any]  # The values are arrays, JSON values and objects of `_CLASSES`.
+Tables = TypeVar("Tables")  # a named tuple of named tuples, which hold arrays and numbers
 
 logger = logging.getLogger(__name__)
 
 
 def cached_tables(
-    arpa_path: Path, tokenizer: Tokenizer, build: Callable[[], Attributes]
-) -> Attributes:
+    empty: Tables, arpa_path: Path, tokenizer: Tokenizer, build: Callable[[], Tables]
+) -> Tables:
     """Return what `build` does, from the cache if the file and the tokenizer are unchanged."""
     size, _ = file_state(arpa_path) or (0, 0)
     if size < MIN_CACHED_BYTES:
@@ -43,19 +39,14 @@ def cached_tables(
     # The name leaves out the content, so that a retrained model replaces its old entry.
     path = cache_folder("lm") / f"{digest(arpa_path.resolve(), tokenizer.state())}.npz"
     key = digest(content_hash(arpa_path), _code_hashes())
-    if tables := _load(path, key):
+    if tables := _load(empty, path, key):
         return tables
     logger.info("Parsing %s. Later runs will load it from %s.", arpa_path, path)
     with _recorded_warnings() as records:
         tables = build()
-    arrays: dict[str, Any] = {}
-    contents = {
-        "key": key,
-        "warnings": [record.getMessage() for record in records],
-        "tables": _pack(tables, arrays),
-    }
+    warnings = np.array([record.getMessage() for record in records], str)
     with try_writing(path), atomic_write(path) as file:
-        np.savez(file, contents=np.frombuffer(json.dumps(contents).encode(), np.uint8), **arrays)
+        np.savez(file, key=key, warnings=warnings, **_pack(tables))
     return tables
 
 
@@ -66,24 +57,38 @@ def _code_hashes() -> list[str]:
     return [content_hash(path) for path in paths]
 
 
-def _load(path: Path, key: str) -> Attributes | None:
+def _load(empty: Tables, path: Path, key: str) -> Tables | None:
     if file_state(path) is None:
         return None
     try:
-        with zipfile.ZipFile(path) as entry:
-            if entry.testzip():
-                raise ValueError("a checksum is wrong")
-        with np.load(path, allow_pickle=False) as arrays:
-            contents = json.loads(arrays["contents"].tobytes())
-            if contents["key"] != key:
+        with np.load(path, allow_pickle=False) as entry:
+            if entry["key"] != key:
                 return None
-            tables = _unpack(contents["tables"], arrays)
+            if entry.zip.testzip():
+                raise ValueError("a checksum is wrong")
+            warnings, tables = entry["warnings"], _unpack(empty, entry)
     except _DAMAGE as error:
         logger.warning("%s is damaged (%s), so it is made again.", path, describe(error))
         return None
-    for message in contents["warnings"]:
+    for message in warnings:
         logger.warning("%s", message)
     return tables
+
+
+def _pack(tables: Any) -> dict[str, Any]:
+    return {name: value for table in tables for name, value in _fields(table).items()}
+
+
+def _unpack(empty: Any, entry: Any) -> Any:
+    def read(name: str) -> Any:
+        value = entry[name]
+        return value if value.ndim else value.item()
+
+    return empty._make(table._make(map(read, _fields(table))) for table in empty)
+
+
+def _fields(table: Any) -> dict[str, Any]:
+    return {f"{type(table).__name__}.{name}": value for name, value in table._asdict().items()}
 
 
 @contextmanager
@@ -96,30 +101,3 @@ def _recorded_warnings() -> Iterator[list[logging.LogRecord]]:
         yield handler.buffer
     finally:
         source.removeHandler(handler)
-
-
-def _pack(attributes: Attributes, arrays: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """Turn each attribute into its kind and a JSON value. An array is moved into `arrays`."""
-    packed: dict[str, tuple[str, Any]] = {}
-    for name, value in attributes.items():
-        if isinstance(value, np.ndarray):
-            packed[name] = "array", str(len(arrays))
-            arrays[str(len(arrays))] = value
-        elif type(value) in _CLASSES.values():
-            packed[name] = type(value).__name__, _pack(dict(vars(value)), arrays)
-        else:
-            packed[name] = "json", value
-    return packed
-
-
-def _unpack(packed: dict[str, tuple[str, Any]], arrays: Any) -> Attributes:
-    attributes = {}
-    for name, (kind, value) in packed.items():
-        if kind == "array":
-            attributes[name] = arrays[value]
-        elif kind == "json":
-            attributes[name] = value
-        else:
-            attributes[name] = object.__new__(_CLASSES[kind])
-            vars(attributes[name]).update(_unpack(value, arrays))
-    return attributes

@@ -5,28 +5,36 @@ import re
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nunatak.decoding.lm.fixed_point import ONE, Array, library
-from nunatak.decoding.lm.scorers import Scorer
 from nunatak.decoding.lm.units import Alphabet
 from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.text.tokenizer import WORD_START, Tokenizer
 from nunatak.text.words import has_unspaced, is_script_break, split_words
 
-DEFAULT_BOOST = 1.5  # This is in nats per token.
+DEFAULT_BOOST = 1.5  # nats per token
 MAX_BOOST = 100
 MAX_PHRASE_CHARACTERS = 200
-MAX_TABLE_SIZE = 1 << 26  # This bounds states times distinct tokens, at 8 bytes an entry.
+MAX_TABLE_SIZE = 1 << 26  # states times distinct tokens, at 8 bytes an entry
 
+_MOVE = np.dtype([("target", "i4"), ("gain", "f4")])
+_STATE = np.dtype(
+    [
+        ("partial_boost", "f4"),  # what is taken back if the text ends here
+        ("boost", "f4"),  # the highest boost of the phrases that this state lies within, or 0
+    ]
+)
 _OTHER, _OTHER_UNSPACED = 0, 1  # The automaton's numbers for the letters that no phrase holds.
 _WITH_BOOST = re.compile(r"(.*)[:：\t]\s*([-+]?[\d.,]*\d\.?)")
 _THRESHOLD = re.compile(r"\s#[01]?\.\d+(?!\S)")
 _ORIGINAL = re.compile(r"\s@(\S+)")
 _FORMAT = "Write one phrase a line, with an optional boost after a colon: NEW YORK :2.5"
+
+_Scores = NDArray[np.float64]
 
 logger = logging.getLogger(__name__)
 
@@ -113,12 +121,20 @@ def _spell(word: str, alphabet: Alphabet, place: str) -> str:
     return spelling
 
 
-class Hotwords(Scorer):
-    """A scorer for the beam search. Each occurrence of a phrase earns its boost times its tokens.
+class HotwordTable(NamedTuple):
+    """The automaton over tokens, which `beam/scorers.py` steps. The default boosts nothing."""
+
+    columns: NDArray[np.int32]  # (tokens,): tokens that the phrases do not distinguish share one
+    moves: NDArray[np.void] = np.zeros((1, 1), _MOVE)  # (states, columns)
+    states: NDArray[np.void] = np.zeros(1, _STATE)
+    start_state: int = 0
+
+
+class Hotwords:
+    """Contextual biasing. Each occurrence of a phrase earns its boost times its tokens.
 
     That is paid letter by letter, so that a half-spoken phrase stays in the beam, and taken back
     if the phrase breaks off. Phrases match whole words, however the tokens split them.
-    The state is the automaton's row and the fixed-point score so far.
 
     The automaton reads a space on both sides of each word. An unspaced character counts as its own
     following space, which keeps the table as small as if there were none.
@@ -142,20 +158,19 @@ class Hotwords(Scorer):
         columns = {spelling: i for i, spelling in enumerate(dict.fromkeys(spellings))}
         tree = _PhraseTree(letters[" "], unspaced)
         for phrase, boost in boosts.items():
-            reward = round(boost * len(tokenizer.encode(phrase)) * ONE)
+            reward = boost * len(tokenizer.encode(phrase))
             written = spelled[phrase] if tokenizer.has_words else "".join(spelled[phrase].split())
             words = "".join(w if has_unspaced(w) else f"{w} " for w in split_words(written))
-            tree.add([letters[c] for c in words], reward, round(boost * ONE))
+            tree.add([letters[c] for c in words], reward, boost)
         if len(tree.children) * max(len(columns), len(letters)) > MAX_TABLE_SIZE:
             raise UserError(
                 f"{len(boosts):,} hotwords need a table over the limit of {MAX_TABLE_SIZE:,} "
                 "entries. Use fewer, or add them to the language model's text (--lm-text)."
             )
-        moves, rewards, advances, self._boosts = tree.automaton(len(letters) + 2)
-        self.start = [int(moves[0, letters[" "]]), 0]
+        moves, rewards, advances, highest = tree.automaton(len(letters) + 2)
         after_space = tree.ends_word()
 
-        def follow(spelling: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        def follow(spelling: tuple[int, ...]) -> tuple[NDArray[np.int32], _Scores]:
             rows, gains = np.arange(len(moves), dtype=np.int32), -advances
             for letter in spelling:
                 is_second_space = after_space[rows] & (letter == letters[" "])
@@ -163,40 +178,13 @@ class Hotwords(Scorer):
                 gains += np.where(is_second_space, 0, rewards[rows])
             return rows, gains
 
-        targets, gains = np.empty((2, len(moves), len(columns)), np.int32)
+        table, states = np.empty((len(moves), len(columns)), _MOVE), np.empty(len(moves), _STATE)
         for spelling, column in columns.items():
             rows, gain = follow(spelling)
-            targets[:, column], gains[:, column] = rows, gain + advances[rows]
-        self._columns = np.array([columns[s] for s in spellings])  # Like tokens share a column.
-        self._targets, self._gains = targets, gains
-        self._end_gains = follow((letters[" "],))[1]
-
-    def _cells(self, state: Array, tokens: Array) -> Array:
-        return state[0] * self._gains.shape[1] + self._columns.take(tokens)
-
-    def _rows(self, state: Array, tokens: Array) -> Array:
-        xp = library(state)
-        return xp.asarray(self._targets.take(self._cells(state, tokens)), dtype=xp.int64)
-
-    def peek(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
-        return state[1] + self._gains.take(self._cells(state, tokens))
-
-    def advance(self, state: Array, tokens: Array, breaks: Array | None) -> Array:
-        return library(state).stack([self._rows(state, tokens), self.peek(state, tokens, breaks)])
-
-    def finish(self, state: Array) -> tuple[Array, Array]:
-        return state[1] + self._end_gains.take(state[0]), 0
-
-    def partial_boost(self, state: Array, tokens: Array | None = None) -> Array:
-        """The part of each score that is taken back if the phrase breaks off here.
-
-        With `tokens`, as for `peek`, it is that of each prefix followed by each of them.
-        """
-        return -self._end_gains.take(state[0] if tokens is None else self._rows(state, tokens))
-
-    def boost_ahead(self, state: Array, tokens: Array) -> Array:
-        """The highest boost among the phrases that each of `tokens` begins or continues, or 0."""
-        return self._boosts.take(self._rows(state, tokens))
+            table["target"][:, column], table["gain"][:, column] = rows, gain + advances[rows]
+        states["partial_boost"], states["boost"] = -follow((letters[" "],))[1], highest
+        by_token = np.array([columns[spelling] for spelling in spellings], np.int32)
+        self.table = HotwordTable(by_token, table, states, int(moves[0, letters[" "]]))
 
 
 class _PhraseTree:
@@ -206,14 +194,14 @@ class _PhraseTree:
         self._space, self._unspaced = space, unspaced
         self.children: list[dict[int, int]] = [{}]
         self._last_letters = [0]
-        self._rewards = [0]  # A node has the reward of the phrase that ends there.
-        self._advances = [0]  # A node is paid this in advance, for the best phrase that goes on.
-        self._boosts = [0]  # A node has the highest boost of the phrases that it is a part of.
+        self._rewards = [0.0]  # of the phrase that ends at each node
+        self._advances = [0.0]  # paid in advance, for the best phrase that goes on from the node
+        self._boosts = [0.0]  # the highest of the phrases that run through the node
 
-    def add(self, letters: list[int], reward: int, boost: int) -> None:
+    def add(self, letters: list[int], reward: float, boost: float) -> None:
         node, size = 0, len(letters) - (letters[-1] == self._space)
         for done, letter in enumerate([self._space, *letters]):
-            self._advances[node] = max(self._advances[node], reward * max(done - 1, 0) // size)
+            self._advances[node] = max(self._advances[node], reward * max(done - 1, 0) / size)
             node = self.children[node].setdefault(letter, len(self.children))
             if node == len(self.children):
                 self.children.append({})
@@ -228,9 +216,7 @@ class _PhraseTree:
     def ends_word(self) -> NDArray[np.bool_]:
         return np.isin(self._last_letters, [self._space, *self._unspaced])
 
-    def automaton(
-        self, letter_count: int
-    ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+    def automaton(self, letter_count: int) -> tuple[NDArray[np.int32], _Scores, _Scores, _Scores]:
         """Return Aho-Corasick's (nodes, letters) moves, and each node's reward, advance, boost."""
         moves = np.zeros((len(self.children), letter_count), np.int32)
         moves[0, self._unspaced] = self.children[0].get(self._space, 0)

@@ -1,92 +1,99 @@
-"""A back-off n-gram model in arrays, which scores many (history, word) pairs at once."""
+"""A back-off n-gram model as a state machine in one array, which `beam/scorers.py` steps."""
 
 import logging
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nunatak.decoding.lm.arpa import LOG10_ZERO, SENTENCE_END, SENTENCE_START, UNKNOWN_WORD, Arpa
-from nunatak.decoding.lm.fixed_point import LAST_KEY, ONE, Array, Tables, find, library
 
-ABSENT = 0  # This node stands for every n-gram that the model lacks. It has no back-off weight.
-_FIRST_UNIGRAM = 1
+NO_HISTORY, FIRST_UNIGRAM = 0, 1  # The root of the trie, and the node of word 0.
+NGRAM = np.dtype(
+    [
+        ("word", "i4"),  # the n-gram's last word
+        ("log_prob", "f4"),  # nats, as is the back-off weight
+        ("backoff", "f4"),
+        ("first_child", "i4"),  # Children are sorted by word, and end where the next node's begin.
+        ("suffix", "i4"),  # the longest proper suffix that the model has, to which it backs off
+    ]
+)
+_LAST_KEY = np.iinfo(np.int64).max
 
 logger = logging.getLogger(__name__)
 
 
-class NgramTable(Tables):
-    """A back-off n-gram model as a trie in arrays, with fixed-point scores.
+class NgramTable(NamedTuple):
+    """A trie with a node for each n-gram. An LM state is the node of the longest known history."""
 
-    Each n-gram is a node, whose number is the place of its key in one sorted array.
-    A key is `node of the first n - 1 words * word count + last word`. A history is an array
-    (order - 1, ...): the nodes of its last word, of its last two words, and so on.
-    """
+    nodes: NDArray[np.void] = np.zeros(0, NGRAM)
+    start_state: int = NO_HISTORY
+    end_word: int = 0
+    unknown_word: int = 0
 
-    def __init__(self, arpa: Arpa) -> None:
-        unigram_log_probs, start, self.end_id, self.unknown_id = _complete_unigrams(arpa)
-        self._word_count = len(unigram_log_probs)
-        self.start_history = [
-            ABSENT if i else start + _FIRST_UNIGRAM for i in range(arpa.order - 1)
-        ]
 
-        size = _FIRST_UNIGRAM + self._word_count
-        capacity = size + sum(len(ngrams.words) for ngrams in arpa.ngrams[1:])
-        keys = np.full(capacity + 1, -1, np.int64)
-        log_probs, backoffs = np.zeros(capacity, np.int32), np.zeros(capacity, np.int32)
-        log_probs[_FIRST_UNIGRAM:size] = np.rint(unigram_log_probs * ONE)
-        backoffs[_FIRST_UNIGRAM:][: len(arpa.vocabulary)] = np.rint(arpa.ngrams[0].backoffs * ONE)
-        for ngrams in arpa.ngrams[1:]:  # Longer n-grams have larger keys, so the keys stay sorted.
-            keys[size] = LAST_KEY
-            new_keys, rows = self._sorted_keys(ngrams.words, keys[: size + 1])
-            if skipped := len(ngrams.words) - len(rows):
-                logger.warning(
-                    f"{arpa.path}: skipping {skipped} {ngrams.words.shape[1]}-grams that are "
-                    "repeated or whose history is missing"
-                )
-            place = slice(size, size + len(rows))
-            keys[place] = new_keys
-            log_probs[place] = np.rint(ngrams.log_probs[rows] * ONE)
-            backoffs[place] = np.rint(ngrams.backoffs[rows] * ONE)
-            size = place.stop
-        keys[size] = LAST_KEY
-        self._keys, self._log_probs, self._backoffs = keys[: size + 1], log_probs, backoffs
+def make_ngram_table(arpa: Arpa) -> NgramTable:
+    unigram_log_probs, start, end, unknown = _complete_unigrams(arpa)
+    word_count = len(unigram_log_probs)
+    size = FIRST_UNIGRAM + word_count
+    nodes = np.zeros(size + sum(len(ngrams.words) for ngrams in arpa.ngrams[1:]) + 1, NGRAM)
+    # A node's key is `parent node * word count + last word`, and nodes are in the order of keys.
+    keys = np.full(len(nodes), _LAST_KEY)
+    keys[:size] = np.arange(size) - FIRST_UNIGRAM
+    nodes["log_prob"][FIRST_UNIGRAM:size] = unigram_log_probs
+    if arpa.order > 1:
+        nodes["backoff"][FIRST_UNIGRAM:][: len(arpa.vocabulary)] = arpa.ngrams[0].backoffs
+    for order, ngrams in enumerate(arpa.ngrams[1:], 2):
+        new_keys, rows = _sorted_keys(ngrams.words, keys[: size + 1], word_count)
+        if skipped := len(ngrams.words) - len(rows):
+            logger.warning(
+                f"{arpa.path}: skipping {skipped} {order}-grams that are repeated or whose "
+                "history is missing"
+            )
+        new = slice(size, size + len(rows))
+        nodes["suffix"][new] = _suffixes(new_keys, keys[: size + 1], nodes["suffix"], word_count)
+        keys[new], nodes["log_prob"][new], size = new_keys, ngrams.log_probs[rows], new.stop
+        if order < arpa.order:
+            nodes["backoff"][new] = ngrams.backoffs[rows]
+    nodes, keys = nodes[: size + 1], keys[: size + 1]  # One more ends the last node's children.
+    nodes["word"] = keys % word_count
+    nodes["first_child"] = keys.searchsorted(np.arange(size + 1) * word_count)
+    return NgramTable(nodes, start + FIRST_UNIGRAM, end, unknown)
 
-    def _sorted_keys(
-        self, words: NDArray[np.int32], shorter_keys: NDArray[np.int64]
-    ) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-        """Return the distinct keys of these n-grams in order, and the row that each came from."""
-        keys = words[:, 0].astype(np.int64) + _FIRST_UNIGRAM
-        for column in range(1, words.shape[1]):
-            if column > 1:
-                keys = find(shorter_keys, keys)
-            keys *= self._word_count
-            keys += words[:, column]
-        rows = np.argsort(keys, kind="stable")
-        keys = keys[rows]
-        keep = keys >= self._word_count  # Smaller keys are children of ABSENT.
-        keep[1:] &= keys[1:] != keys[:-1]
-        return keys[keep], rows[keep]
 
-    def unigram_scores(self, words: Array) -> Array:
-        return self._log_probs.take(words + _FIRST_UNIGRAM)
+def _find(sorted_keys: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.intp]:
+    """The node of each key, or NO_HISTORY if the model lacks it."""
+    nodes = sorted_keys.searchsorted(keys)
+    return nodes * (sorted_keys[nodes] == keys)
 
-    def step(self, histories: Array, words: Array) -> tuple[Array, list[Array]]:
-        """Return log P(word | history) as int32, and the histories with their words appended."""
-        where = library(words).where
-        nodes = [words + _FIRST_UNIGRAM]
-        scores = self._log_probs.take(nodes[0])
-        for history in histories:
-            node = find(self._keys, history * self._word_count + words)
-            backed_off = scores + self._backoffs.take(history)
-            scores = where(node == ABSENT, backed_off, self._log_probs.take(node))
-            nodes.append(node)
-        return scores, nodes[:-1]
 
-    def end_scores(self, histories: Array) -> Array:
-        """Return the score of ending the sentence after each history."""
-        words = library(histories).full_like(histories.sum(0), self.end_id)
-        return self.step(histories, words)[0]
+def _sorted_keys(
+    words: NDArray[np.int32], shorter_keys: NDArray[np.int64], word_count: int
+) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
+    """The distinct keys of these n-grams in order, and the row that each came from."""
+    parents = words[:, 0].astype(np.int64) + FIRST_UNIGRAM
+    for column in words.T[1:-1]:
+        parents = _find(shorter_keys, parents * word_count + column) * (parents != NO_HISTORY)
+    keys, rows = np.unique(parents * word_count + words[:, -1], return_index=True)
+    has_history = keys >= word_count
+    return keys[has_history], rows[has_history]
+
+
+def _suffixes(
+    keys: NDArray[np.int64],
+    shorter_keys: NDArray[np.int64],
+    shorter_suffixes: NDArray[np.int32],
+    word_count: int,
+) -> NDArray[np.intp]:
+    """Back off from each n-gram's history until its last word is found, at worst as a unigram."""
+    histories, words = np.divmod(keys, word_count)
+    suffixes, missing = np.zeros_like(keys), np.arange(len(keys))
+    while len(missing):
+        histories[missing] = shorter_suffixes[histories[missing]]
+        suffixes[missing] = _find(shorter_keys, histories[missing] * word_count + words[missing])
+        missing = missing[suffixes[missing] == NO_HISTORY]
+    return suffixes
 
 
 def _complete_unigrams(arpa: Arpa) -> tuple[NDArray[np.float64], int, int, int]:

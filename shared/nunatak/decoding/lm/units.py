@@ -11,7 +11,7 @@ import numpy as np
 from nunatak.decoding.lm.arpa import Arpa
 from nunatak.errors import UserError
 from nunatak.text.asr_rules import Case, change_case, is_unspaced
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, WORD_START, Tokenizer
+from nunatak.text.tokenizer import WORD_START, Tokenizer
 
 # The shares of unigram probability that the tokens must be able to spell. A word model may well
 # hold numbers and foreign words; a model of the same tokens holds almost nothing else.
@@ -38,10 +38,10 @@ class Alphabet:
     """The characters that a tokenizer can write."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, first = tokenizer, len(SPECIAL_SYMBOLS)
-        pieces = tokenizer.symbols[first:]
+        self._tokenizer, pieces = tokenizer, tokenizer.text_symbols
         if tokenizer.splits_characters:  # Only the characters that it has learned show its case.
-            pieces = [tokenizer.decode([i]) for i, p in enumerate(pieces, first) if p[:3] != "<0x"]
+            learned = (i for i in tokenizer.text_ids if tokenizer.symbols[i][:3] != "<0x")
+            pieces = [tokenizer.decode([i]) for i in learned]
         self.characters = set("".join(pieces))
         upper = sum(c.isupper() for c in self.characters)
         lower = sum(c.islower() for c in self.characters)
@@ -53,7 +53,7 @@ class Alphabet:
         found = next(filter(self.characters.issuperset, self._spellings(word)), None)
         if found is None and self._tokenizer.splits_characters:
             found = change_case(word, self._cases[0]) if self._has_one_case else word
-            return None if UNKNOWN_ID in self._tokenizer.encode(found) else found
+            return None if self._tokenizer.unk_id in self._tokenizer.encode(found) else found
         return found
 
     def _spellings(self, word: str) -> Iterator[str]:
@@ -73,7 +73,7 @@ def match_units(arpa: Arpa, tokenizer: Tokenizer) -> LmUnits:
     if not words:
         raise UserError(f"{arpa.path}: the model has no words, only marks like <s>. {_RETRAIN}")
     alphabet = Alphabet(tokenizer)
-    symbols = set(tokenizer.symbols[len(SPECIAL_SYMBOLS) :])
+    symbols = set(tokenizer.text_symbols)
     if not _is_over_tokens(arpa, list(words.values()), tokenizer):
         word_ids = _match(arpa, words, alphabet.spell, MIN_WORD_COVERAGE, "words")
         return LmUnits(over_tokens=False, word_ids=word_ids)
@@ -97,7 +97,7 @@ def match_units(arpa: Arpa, tokenizer: Tokenizer) -> LmUnits:
 
 
 def _is_over_tokens(arpa: Arpa, words: Sequence[str], tokenizer: Tokenizer) -> bool:
-    symbols = tokenizer.symbols[len(SPECIAL_SYMBOLS) :]
+    symbols = tokenizer.text_symbols
     if any(len(word) > 1 for word in words):
         # One stray word of a web-sized vocabulary must not decide it.
         return sum(word.startswith(WORD_START) for word in words) > 0.01 * len(words)

@@ -1,25 +1,25 @@
 """icefall's modified_beam_search: at most one token a frame, with equal sequences merged."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from nunatak.decoding.beam import FLOOR, MAX_BEAM_SIZE
+from nunatak.decoding.beam.hypotheses import LINK, finish, trace_back
+from nunatak.decoding.beam.scorers import Scorers, make_scorers
+from nunatak.decoding.beam.transducer import Beams, Candidates, make_memory, start_beam, step
 from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.fusion import load_fusion
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
-from nunatak.decoding.labels import check_nbest, search_device
-from nunatak.decoding.lm.fixed_point import IMPOSSIBLE, ONE, Array, library, place
-from nunatak.decoding.lm.scorers import make_scorers
 from nunatak.decoding.methods import ModifiedBeamSearch
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Lists, Progress, Scales
-from nunatak.decoding.transducer.base import TransducerSearch, timed_tokens
-from nunatak.decoding.transducer.beams import AM, Beams
-from nunatak.models.layers import length_mask
-from nunatak.text.tokenizer import BLANK_ID
+from nunatak.decoding.transducer.base import TransducerSearch
 
 # In chunks, the beam is settled this often. A token is then final after one to two such periods.
 SETTLING_SECONDS = 0.8
@@ -30,12 +30,19 @@ _POOLED_HYPOTHESES = 1 << 12
 
 @dataclass
 class _Beam:
-    """The beam of one stream. Its paths leave out the tokens that are settled."""
+    """The beam of one utterance or stream. Its paths leave out the tokens that are settled."""
 
-    fields: Array  # (fields, beam, 1)
-    paths: dict[int, list[TimedToken]]  # Each place that is not empty has one.
-    frames: int = 0
+    arrays: tuple[np.ndarray, ...]  # its row of `beam.transducer.Beams`
+    paths: list[list[TimedToken]] = field(default_factory=lambda: [[]])  # one for each hypothesis
     settled_tokens: int = 0
+
+    @property
+    def hypotheses(self) -> np.ndarray:
+        return self.arrays[0][: self.arrays[-1]["size"]]
+
+    @property
+    def frames(self) -> int:
+        return int(self.arrays[-1]["frames"])
 
 
 class TransducerBeam(TransducerSearch):
@@ -52,81 +59,82 @@ class TransducerBeam(TransducerSearch):
     ) -> None:
         super().__init__(model, method)
         (self._size, self._nbest), self._length_norm = method.sizes(), method.length_norm
-        check_nbest(self._nbest, self._size)
         self.pooled_utterances = _POOLED_HYPOTHESES // self._size
         self._lm, self._hotwords = load_fusion(self, method, folders.lm)
-        self._device = search_device(self.transducer.output.weight)
         self._first_context = self.transducer.first_context(1, torch.device("cpu"))[0].tolist()
         self._settling_frames = round(SETTLING_SECONDS / model.frame_seconds)
 
-    def _beams(self, scales: Scales) -> Beams:
-        lm = self._lm
-        scorers = make_scorers(
-            lm, scales.get("lm_scale", 0), scales["length_bonus"], self._hotwords
-        )
-        return Beams(
-            self._size,
-            self._first_context,
-            [scorer.on(self._device) for scorer in scorers],
-            tokens_per_frame=min(max(self._size, _FEWEST_TOKENS), _MOST_TOKENS),
-            tries_breaks=lm is not None and lm.needs_breaks,
-        )
+    def _scorers(self, scales: Scales) -> Scorers:
+        weights = scales.get("lm_scale", 0), scales["length_bonus"]
+        return make_scorers(self._lm, self._hotwords, *weights, self.model.tokenizer.vocab_size)
+
+    @property
+    def _places(self) -> int:
+        return min(2 * self._size, MAX_BEAM_SIZE) if self._hotwords else self._size
+
+    def _start(self, count: int) -> list[_Beam]:
+        arrays = start_beam(self._scorers(self.scales), self._places, self._first_context)
+        return [_Beam(arrays) for _ in range(count)]
 
     @torch.inference_mode()
-    def _search(
-        self,
-        beams: Beams,
-        blank_penalty: float,
-        fields: Array,
-        outputs: Outputs,
-        first_frames: Sequence[int] | None,
-    ) -> tuple[Array, np.ndarray, np.ndarray, np.ndarray]:
-        """Extend the beams by all frames. With each row's `first_frames`, settle them on the way.
+    def _advance(
+        self, states: Sequence[_Beam], outputs: Outputs, scales: Scales, *, settles: bool
+    ) -> None:
+        """Each frame runs the joiner on the model's device, and then the beams on the CPU."""
+        head, scorers, places = self.transducer, self._scorers(scales), self._places
+        frames, lengths = head.project_frames(outputs["hidden"].float()), outputs.lengths.numpy()
+        text_ids = torch.tensor(self.model.tokenizer.text_ids, device=frames.device)
+        offered = min(max(self._size, _FEWEST_TOKENS), _MOST_TOKENS, len(text_ids))
+        memory = make_memory(self._size, places, len(self._first_context), offered)
+        beams = Beams(*map(np.stack, zip(*(each.arrays for each in states), strict=True)))
+        beams.hypotheses["link"], beams.counters["links"] = -1 - np.arange(places), 0
+        links = np.empty((len(states), frames.size(1) * places), LINK)
+        for frame in range(lengths.max()):
+            contexts = torch.from_numpy(beams.contexts).to(frames.device)
+            predicted = head.predict(contexts.flatten(0, 1)).unflatten(0, contexts.shape[:2])
+            log_probs = head.next_token(frames[:, frame, None], predicted, scales["blank_penalty"])
+            log_probs = log_probs.nan_to_num(FLOOR, 0).clamp_min(FLOOR)
+            best = log_probs[..., text_ids].topk(offered)
+            pruned = self._blanks(log_probs), best.values, text_ids[best.indices]
+            candidates = Candidates(*(x.contiguous().cpu().numpy() for x in pruned))
+            rows, period = np.flatnonzero(lengths > frame), self._settling_frames * settles
+            step(scorers, beams, links, candidates, rows, period, memory)
+        path = np.empty(frames.size(1), LINK)
+        for row, state in enumerate(states):
+            state.arrays, paths = tuple(array[row].copy() for array in beams), []
+            for last in state.hypotheses["link"].tolist():
+                first, origin = trace_back(links[row], last, path)
+                taken = path[first:].tolist()
+                timed = [TimedToken(token, t, t + 1, math.exp(p)) for _, token, t, p in taken]
+                paths.append(state.paths[origin] + timed)
+            state.paths = paths
 
-        Return the new beams, and `_trace_back`'s results for them.
-        """
-        head = self.transducer
-        frames = head.project_frames(outputs["hidden"].float())
-        is_real = length_mask(outputs.lengths, frames.size(1)).T
-        is_due = torch.zeros_like(is_real)
-        if first_frames is not None:
-            done = torch.arange(1, len(is_real) + 1)[:, None] + torch.tensor(first_frames)
-            is_due = is_real & (done % self._settling_frames == 0)
-        any_is_due, is_due = is_due.any(dim=1).tolist(), place(is_due, self._device)
-        moves = []
-        for number, is_heard in enumerate(is_real.to(frames.device)):
-            contexts = torch.as_tensor(fields[beams.context]).flatten(1).T
-            predicted = head.predict(contexts).unflatten(0, fields.shape[1:])
-            log_probs = head.next_token(frames[:, number], predicted, blank_penalty)
-            fields, move = beams.extend(fields, log_probs, is_heard)
-            if any_is_due[number]:
-                fields = beams.settle(fields, is_due[number])
-            moves.append(library(fields).stack(move))
-        return fields, *_trace_back(place(library(fields).stack(moves), None))
+    def _blanks(self, log_probs: Tensor) -> Tensor:
+        """As in icefall, <unk> counts as a blank."""
+        tokenizer = self.model.tokenizer
+        blanks = log_probs[..., tokenizer.blank_id]
+        has_unknown = tokenizer.unk_id in tokenizer.special_ids
+        return blanks.logaddexp(log_probs[..., tokenizer.unk_id]) if has_unknown else blanks
 
-    def _ranked(self, scores: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, list[float]]]:
-        """Yield one beam's places from the best, each with its three scores in nats."""
-        keys = scores[:, 0]
+    def _ranked(
+        self, state: _Beam, scales: Scales
+    ) -> Iterator[tuple[list[TimedToken], list[float]]]:
+        """Yield each path from the best, with its total, acoustic and LM scores if it ends here."""
+        finish(self._scorers(scales), final := state.hypotheses.copy())
+        keys = totals = final["am"] + final["bonus"]
         if self._length_norm:  # icefall counts the predictor's first context as tokens.
-            keys = keys / (lengths + len(self._first_context))
-        for slot in np.argsort(-keys, kind="stable").tolist():
-            if scores[slot, 1] > IMPOSSIBLE // 2:
-                yield slot, (scores[slot] / ONE).tolist()
+            before = state.settled_tokens + len(self._first_context)
+            keys = totals / [before + len(path) for path in state.paths]
+        scores = np.stack([totals, final["am"], final["lm_score"]], axis=1).tolist()
+        return ((state.paths[i], scores[i]) for i in np.argsort(-keys, kind="stable").tolist())
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
-        count = len(outputs.lengths)
-        first_frames = [0] * count if self.model.is_chunked else None
-        beams, penalty = self._beams(scales), scales["blank_penalty"]
-        start = beams.start(count, self._device)
-        fields, _, tokens, scores = self._search(beams, penalty, start, outputs, first_frames)
-        lists = []
-        for row, final in enumerate(beams.final_scores(fields)):
+        states, lists = self._start(len(outputs.lengths)), []
+        self._advance(states, outputs, scales, settles=self.model.is_chunked)
+        for state in states:
             found: dict[str, Hypothesis] = {}
-            for slot, totals in self._ranked(final, (tokens[:, :, row] != BLANK_ID).sum(axis=0)):
-                timed = timed_tokens(
-                    tokens[:, slot, row], scores[:, slot, row], self.blank_id, first_frame=0
-                )
-                hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *totals)
+            for timed, scores in self._ranked(state, scales):
+                hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *scores)
                 found.setdefault(hypothesis.text, hypothesis)
                 if len(found) == self._nbest:
                     break
@@ -134,53 +142,19 @@ class TransducerBeam(TransducerSearch):
         return lists
 
     def start(self) -> _Beam:
-        return _Beam(self._beams(self.scales).start(1, self._device), paths={0: []})
+        return self._start(1)[0]
 
     def advance(self, states: Sequence[_Beam], outputs: Outputs) -> list[Progress]:
-        fields = library(states[0].fields).concatenate([state.fields for state in states], 2)
-        first_frames = [state.frames for state in states]
-        beams, penalty = self._beams(self.scales), self.scales["blank_penalty"]
-        fields, origins, tokens, scores = self._search(
-            beams, penalty, fields, outputs, first_frames
-        )
-        is_filled, progress = place(fields[AM] > IMPOSSIBLE // 2, None), []
-        for row, (state, length) in enumerate(zip(states, outputs.lengths.tolist(), strict=True)):
-            paths = {
-                slot: state.paths[origins[slot, row]]
-                + timed_tokens(
-                    tokens[:, slot, row], scores[:, slot, row], self.blank_id, state.frames
-                )
-                for slot in np.flatnonzero(is_filled[:, row]).tolist()
-            }
-            columns = zip(*paths.values(), strict=False)
+        self._advance(states, outputs, self.scales, settles=True)
+        progress = []
+        for state in states:
+            columns = zip(*state.paths, strict=False)
             settled = [same[0] for same in takewhile(lambda each: len(set(each)) == 1, columns)]
             state.settled_tokens += len(settled)
-            state.paths = rests = {slot: path[len(settled) :] for slot, path in paths.items()}
-            state.fields, state.frames = fields[:, :, row : row + 1] + 0, state.frames + length
-            open_from = min(
-                (rest[0].start for rest in rests.values() if rest), default=state.frames
-            )
+            state.paths = rests = [path[len(settled) :] for path in state.paths]
+            open_from = min((rest[0].start for rest in rests if rest), default=state.frames)
             progress.append(Progress(settled, rests[0], open_from))
         return progress
 
     def endings(self, state: _Beam) -> list[Sequence[TimedToken]]:
-        [final] = self._beams(self.scales).final_scores(state.fields)
-        lengths = np.array([len(state.paths.get(slot, ())) for slot in range(len(final))])
-        return [
-            state.paths[slot] for slot, _ in self._ranked(final, state.settled_tokens + lengths)
-        ]
-
-
-def _trace_back(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Follow each final hypothesis back through the moves, (frames, 3, beam, utterances).
-
-    Return the place where it began, (beam, utterances), and the token or blank that it took in
-    each frame and the log-probability of that, both (frames, beam, utterances).
-    """
-    frames, _, size, count = moves.shape
-    taken, rows = np.empty((frames, 2, size, count), np.int64), np.arange(count)
-    places = np.tile(np.arange(size)[:, None], count)
-    for frame in reversed(range(frames)):
-        move = moves[frame][:, places, rows]
-        places, taken[frame] = move[0], move[1:]
-    return places, taken[:, 0], taken[:, 1] / ONE
+        return [path for path, _ in self._ranked(state, self.scales)]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nunatak.audio.channels import Channel
 from nunatak.audio.windows import Sound, Window
-from nunatak.decoding.labels import FLOOR
+from nunatak.decoding.beam import FLOOR
 from nunatak.decoding.search import Search
 from nunatak.errors import UserError
 from nunatak.inference.transcribe.config import RecognizerConfig

@@ -1,0 +1,167 @@
+"""The CTC prefix beam search over one utterance."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nunatak.decoding.beam import FLOOR
+from nunatak.decoding.beam.hypotheses import (
+    HYPOTHESIS,
+    LINK,
+    NONE,
+    Heap,
+    Records,
+    extend,
+    find_parent,
+    finish,
+    index_beam,
+    link,
+    log_add,
+    make_heap,
+    make_index,
+    offer,
+    start,
+)
+from nunatak.decoding.beam.jit import compiled, inlined
+from nunatak.decoding.beam.scorers import Scorers
+
+
+class Emissions(NamedTuple):
+    """One utterance's log-probabilities: all of them, or the few that a GPU has kept."""
+
+    scores: NDArray[np.float32]  # (frames, columns)
+    tokens: NDArray[np.int32]  # (frames or 1, columns): each column's token, or NONE to skip it
+    blanks: NDArray[np.float32]  # (frames,)
+
+
+class _Memory(NamedTuple):
+    beam: Records  # (beam size,)
+    pool: Records  # (beam size + 1,): the next beam, and the option that is being scored
+    links: Records  # (frames * beam size,); pages that are never written cost no memory
+    heap: Heap
+    index: NDArray[np.int32]
+    tokens: NDArray[np.int32]  # (tokens per frame,): the frame's candidates, best first
+    scores: NDArray[np.float32]
+    merged_in: NDArray[np.int32]  # (beam size, 2 * tokens per frame): see `_keep_prefixes`
+
+
+def search(
+    emissions: Emissions, scorers: Scorers, beam_size: int, tokens_per_frame: int, token_beam: float
+) -> tuple[Records, Records]:
+    """Return the final beam, scored as whole utterances, and its traceback."""
+    memory = _Memory(
+        beam=np.zeros(beam_size, HYPOTHESIS),
+        pool=np.empty(beam_size + 1, HYPOTHESIS),
+        links=np.empty(len(emissions.blanks) * beam_size, LINK),
+        heap=make_heap(beam_size),
+        index=make_index(beam_size),
+        tokens=np.empty(tokens_per_frame, np.int32),
+        scores=np.empty(tokens_per_frame, np.float32),
+        merged_in=np.full((beam_size, 2 * tokens_per_frame), NONE, np.int32),
+    )
+    start(scorers, memory.beam)
+    beam = memory.beam[: _search(emissions, scorers, memory, float(token_beam))]
+    finish(scorers, beam)
+    return beam, memory.links
+
+
+@compiled
+def _search(emissions: Emissions, scorers: Scorers, memory: _Memory, token_beam: float) -> int:
+    size, link_count, skipped, follows_blank = 1, 0, 0.0, False
+    for frame in range(len(emissions.blanks)):
+        blank = np.float64(emissions.blanks[frame])
+        blank = min(blank, 0.0) if blank > FLOOR else FLOOR
+        offered = _candidates(emissions, frame, blank, token_beam, memory)
+        if not offered:  # Only a blank is left, which moves every prefix alike.
+            skipped, follows_blank = skipped + blank, True
+            continue
+        beam = memory.beam[:size]
+        if follows_blank:
+            for place in range(size):
+                beam[place].am_blank, beam[place].am_token = beam[place].am, -math.inf
+        _keep_prefixes(beam, memory, frame, offered, blank)
+        size, follows_blank = _extend_prefixes(scorers, beam, memory, frame, offered), False
+        for place in range(size):
+            memory.beam[place] = memory.pool[memory.heap.places[place]]
+            link_count = link(memory.beam[place], memory.links, link_count, frame)
+    for place in range(size):
+        memory.beam[place].am += skipped
+    return size
+
+
+@inlined
+def _candidates(
+    emissions: Emissions, frame: int, blank: float, token_beam: float, memory: _Memory
+) -> int:
+    """Keep the frame's best tokens within `token_beam` of its best output. Return how many."""
+    row = emissions.scores[frame]
+    row_tokens = emissions.tokens[min(frame, len(emissions.tokens) - 1)]
+    scores, tokens, count = memory.scores, memory.tokens, 0
+    cutoff = np.float32(blank - token_beam)
+    for column in range(len(row)):
+        score = row[column]
+        if not cutoff <= score < math.inf or row_tokens[column] == NONE:
+            continue
+        if count == len(scores) and score <= scores[count - 1]:
+            continue
+        count = min(count + 1, len(scores))
+        at = count - 1  # an insertion sort, in which the earlier column wins a tie
+        while at and scores[at - 1] < score:
+            scores[at], tokens[at], at = scores[at - 1], tokens[at - 1], at - 1
+        scores[at], tokens[at] = score, row_tokens[column]
+        cutoff = max(cutoff, np.float32(score - token_beam))
+    while count and scores[count - 1] < cutoff:
+        count -= 1
+    return count
+
+
+@inlined
+def _keep_prefixes(beam: Records, memory: _Memory, frame: int, offered: int, blank: float) -> None:
+    """Offer each prefix as it is: after a blank, after a repeat, or as its parent's extension.
+
+    Such an extension is marked with the frame in `merged_in`, so that it is not offered again.
+    """
+    index_beam(beam, memory.index)
+    for place in range(len(beam)):
+        memory.pool[place] = beam[place]
+        old, new = beam[place], memory.pool[place]
+        new.am_blank, new.am_token = old.am + blank, -math.inf
+        for candidate in range(offered):
+            if memory.tokens[candidate] != old.label >> 1:
+                continue
+            new.am_token = old.am_token
+            source = find_parent(beam, memory.index, old)
+            if source != NONE:
+                parent = beam[source]
+                is_repeat = parent.label >> 1 == old.label >> 1
+                new.am_token = log_add(old.am_token, parent.am_blank if is_repeat else parent.am)
+                memory.merged_in[source, 2 * candidate + (old.label & 1)] = frame
+            new.am_token += memory.scores[candidate]
+        new.am = log_add(new.am_blank, new.am_token)
+        offer(memory.heap, place, place, new.am + new.bonus)
+
+
+@inlined
+def _extend_prefixes(
+    scorers: Scorers, beam: Records, memory: _Memory, frame: int, offered: int
+) -> int:
+    """Offer each prefix with each candidate after it. Return the size of the new beam."""
+    size = spare = len(beam)
+    for choice in range(0, 2 * offered, 1 if scorers.lm.lexicon.needs_breaks else 2):
+        token, score = memory.tokens[choice >> 1], memory.scores[choice >> 1]
+        for place in range(len(beam) - 1, -1, -1):  # A heap's best lie near its end.
+            if memory.merged_in[place, choice] == frame:
+                continue
+            memory.pool[spare] = beam[place]
+            old, new = beam[place], memory.pool[spare]
+            extend(scorers, old, new, 2 * token + (choice & 1), score)
+            # A token can follow itself only after a blank.
+            am = (old.am_blank if token == old.label >> 1 else old.am) + score
+            new.am, new.am_blank, new.am_token = am, -math.inf, am
+            if am + new.bonus > -math.inf:
+                spare = offer(memory.heap, size, spare, am + new.bonus)
+                if spare == NONE:
+                    size = spare = size + 1
+    return size

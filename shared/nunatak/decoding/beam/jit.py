@@ -1,0 +1,35 @@
+"""Compiles a function with numba, and caches the machine code in the user's cache folder."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+
+from nunatak.files import cache_folder, content_hash, digest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# numba notices an edit only in a function's own file, and not in what it calls from another. So
+# each version of the sources has its own folder.
+_DECODING = Path(__file__).parents[1]
+_SOURCES = sorted([*_DECODING.glob("beam/*.py"), *_DECODING.glob("lm/*.py")])
+_VERSION = digest([content_hash(path) for path in _SOURCES], numba.config.BOUNDSCHECK)
+# The loops allocate nothing, so they need no reference counts, which cost more than a call does.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function into its callers."""
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+
+def compiled(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL, and checks no array bounds."""
+    dispatcher = numba.njit(function, **_OPTIONS)
+    others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder("numba") / _VERSION)
+    with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
+        dispatcher.enable_caching()
+    numba.config.CACHE_DIR = others
+    return dispatcher
