@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nunatak.config import flag, from_keywords, option, options_of
+from nunatak.decoding.beam import MAX_BEAM_SIZE, check_nbest
 from nunatak.decoding.config import Method, SearchFolders, scale
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.rescoring import Rescored, Rescorer
@@ -20,8 +21,6 @@ from nunatak.runtime.user_code import import_file
 if TYPE_CHECKING:
     from nunatak.decoding.model import AcousticModel
     from nunatak.decoding.search import Search
-
-_MAX_BEAM = 1024
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class LmMethod(Method):
 class BeamMethod(LmMethod, NbestMethod):
     """A beam search with shallow fusion of an n-gram LM and hotwords."""
 
-    beam_size: int = option(8, "Beam size.", at_least=1, at_most=_MAX_BEAM)
+    beam_size: int = option(8, "Beam size.", at_least=1, at_most=MAX_BEAM_SIZE)
     length_bonus: float = scale(
         0,
         "Bonus per word or token.",
@@ -68,10 +67,8 @@ class BeamMethod(LmMethod, NbestMethod):
     def __post_init__(self) -> None:
         if "hotword_boost" in self.given and self.hotwords is None:
             raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
-        if "beam_size" in self.given and (self.nbest or 1) > self.beam_size:
-            raise UserError(
-                f"--nbest {self.nbest} is more than --beam-size {self.beam_size}. Raise that."
-            )
+        if "beam_size" in self.given:
+            check_nbest(self.nbest or 1, self.beam_size)
 
     def sizes(self, rescored: int | None = None) -> tuple[int, int]:
         """The beam size, whose default grows to hold the n-best list, and that list's length.
@@ -80,7 +77,7 @@ class BeamMethod(LmMethod, NbestMethod):
         """
         beam, nbest = self.beam_size, self.nbest or 1
         if "beam_size" not in self.given:
-            beam = min(max(beam, nbest, rescored or 1), _MAX_BEAM)
+            beam = min(max(beam, nbest, rescored or 1), MAX_BEAM_SIZE)
         if any(each.stage == Rescorer.STAGE for each in self.scales().values()):
             nbest = max(nbest, min(rescored or beam, beam))
         return beam, nbest
@@ -251,7 +248,7 @@ class ModifiedBeamSearch(BeamMethod, TransducerGreedySearch):
     """RNN-T beam search, with at most one token per frame."""
 
     name = "modified_beam_search"
-    beam_size: int = option(4, "Beam size.", at_least=1, at_most=_MAX_BEAM)
+    beam_size: int = option(4, "Beam size.", at_least=1, at_most=MAX_BEAM_SIZE)
     length_norm: bool = option(False, "Rank final hypotheses by score per token, as icefall does.")
 
     def open(self, model: AcousticModel, folders: SearchFolders) -> Search:

@@ -1,4 +1,4 @@
-"""The beam searches' inner loops, compiled by numba. Import these modules only when one runs."""
+"""The beam searches' inner loops, compiled by numba. Greedy search must not import them."""
 
 from nunatak.errors import UserError
 

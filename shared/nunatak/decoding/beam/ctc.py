@@ -72,7 +72,7 @@ def _search(emissions: Emissions, scorers: Scorers, memory: _Memory, token_beam:
     size, link_count, skipped, follows_blank = 1, 0, 0.0, False
     for frame in range(len(emissions.blanks)):
         blank = np.float64(emissions.blanks[frame])
-        blank = min(blank, 0.0) if blank > FLOOR else FLOOR
+        blank = blank if FLOOR < blank < math.inf else FLOOR
         offered = _candidates(emissions, frame, blank, token_beam, memory)
         if not offered:  # Only a blank is left, which moves every prefix alike.
             skipped, follows_blank = skipped + blank, True

@@ -20,9 +20,6 @@ from nunatak.decoding.timing.words import AlignedWord
 
 logger = logging.getLogger(__name__)
 
-# A frame of the beam search costs about as much for one utterance as for many.
-_POOLED_PREFIXES = 1 << 14
-
 
 def with_ctc_timing(search: Search) -> Search:
     """Fill in the word times and seams that `search` lacks, if its model has a CTC output."""
@@ -70,7 +67,6 @@ class PrefixBeam(Search):
     def __init__(self, model: AcousticModel, method: BeamMethod, folders: SearchFolders) -> None:
         super().__init__(model, method)
         self._size, self._nbest = method.sizes()
-        self.pooled_utterances = _POOLED_PREFIXES // self._size
         self._lm, self._hotwords = load_fusion(self, method, folders.lm)
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
