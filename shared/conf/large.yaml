@@ -6,6 +6,7 @@
 # - Its att-rate is 0.7, against 0.8.
 # - Its layers are this project's Conformer, with rotary positions and no BatchNorm.
 # - It mixes in noise only if MUSAN is prepared.
+encoder: conformer
 attention-dim: 512
 nhead: 8
 feedforward-dim: 2048
@@ -14,8 +15,21 @@ cnn-module-kernel: 31
 num-decoder-layers: 6
 att-rate: 0.7
 
+optimizer: adamw
+lr: 0.001
+schedule: cosine
+warmup-steps: 10000
+
 num-epochs: 60
 max-duration: 500
 num-workers: 8
-lr: 0.001
-warmup-steps: 10000
+
+# icefall's large size, of 147M parameters, as a CTC model under the optimiser above. For icefall's
+# ScaledAdam, Eden, Balancer and Whiten, give these sizes to zipformer/train.py.
+if encoder is zipformer:
+  num-encoder-layers: 2,2,4,5,4,2
+  feedforward-dim: 512,768,1536,2048,1536,768
+  encoder-dim: 192,256,512,768,512,256
+  encoder-unmasked-dim: 192,192,256,320,256,192
+  cnn-module-kernel: 31,31,15,15,15,31
+  att-rate: 0

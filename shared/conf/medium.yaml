@@ -18,6 +18,7 @@ num-workers: 8
 
 # The optimiser and the schedule are icefall's. Its --lr-epochs is 3.5 epochs of three passes.
 optimizer: scaled-adam
+lr: 0.045
 schedule: eden
 warmup-steps: 500
 warmup-start: 0.1

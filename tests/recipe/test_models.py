@@ -11,7 +11,6 @@ import torch
 import yaml
 
 from helpers import (
-    MICRO,
     RECIPE,
     ROOT,
     cuts_by_epoch,
@@ -201,21 +200,6 @@ def test_named_tokenizers_travel_in_the_checkpoint(work, monkeypatch):
     assert [t.vocab_size for t in task.tokenizers] == [50, 3 + 26 + 1]
 
 
-def test_a_models_variant_of_a_config_lies_between_it_and_what_builds_on_it(tmp_path, capsys):
-    def printed(config, *flags):
-        assert train_here(tmp_path, "--config", config, *flags, "--print-config") == 0
-        return yaml.safe_load(capsys.readouterr().out)
-
-    variant = yaml.safe_load((ROOT / "shared/conf/tiny-deepspeech.yaml").read_text())
-    del variant["base"]
-    assert printed("tiny", "--model", "deepspeech") == printed("tiny") | variant
-    assert printed("tiny-deepspeech") == printed("tiny") | variant
-    (tmp_path / "mine.yaml").write_text("base: tiny\nmodel: deepspeech\nlr: 0.5\n")
-    changes = {"lr": 0.5, "rnn-dim": 7}
-    assert printed(tmp_path / "mine.yaml", "--rnn-dim", 7) == printed("tiny") | variant | changes
-    assert printed(MICRO, "--model", "deepspeech")["rnn-dim"] == ModelConfig().rnn_dim
-
-
 @pytest.mark.parametrize(
     ("flags", "optimizer", "rate"),
     [
@@ -244,7 +228,9 @@ def test_each_optimiser_gets_its_own_rate(
 CONFIGS = [
     recipe / "conf" / name
     for recipe in sorted(ROOT.glob("egs/*/ASR"))
-    for name in sorted({p.name for p in [*recipe.glob("conf/*.yaml"), *ROOT.glob("shared/conf/*")]})
+    for name in sorted(
+        {p.name for p in [*recipe.glob("conf/*.yaml"), *ROOT.glob("shared/conf/*.yaml")]}
+    )
 ]
 
 

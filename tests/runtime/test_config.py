@@ -8,7 +8,7 @@ import pytest
 
 from nunatak.config import Parser, Settings, option, resolve
 from nunatak.errors import UserError
-from nunatak.runtime.config_files import read_config
+from nunatak.runtime.config_files import config_layers
 from nunatak.runtime.ranks.config import LaunchConfig
 
 
@@ -27,8 +27,8 @@ class Options:
 
 
 def load(path, *flags):
-    layers = read_config(path, [Options], path.parent).values()
-    return Settings([Options], *layers, Parser([Options], None).read(flags))
+    given = Parser([Options], None).read(flags)
+    return Settings([Options], *config_layers(path, [Options], path.parent, given), given)
 
 
 CLEAN = "lr: 1e-3\nuse-noise: true\nname: 007\nsets: [dev, test]\n"
@@ -62,6 +62,11 @@ def test_config_as_people_save_it(tmp_path, saved):
         ("lr: 1\nlr: 2", "c.yaml:2: lr is set twice"),
         ("kind: cubic", "none, sqrt"),
         ("name:\n  inner: 1", "nested"),
+        ("if nme is a:\n  lr: 1", r"c.yaml:1: unknown key 'nme'. Did you mean name\?"),
+        ("if kind is cubic:\n  lr: 1", "c.yaml:1: kind is 'cubic'"),
+        ("if name is b:\nlr: 1", "c.yaml:1: `if name is b:` needs indented"),
+        ("if name is b:\n  lr: x", "c.yaml:2: lr is 'x'"),
+        ("if name is b:\n  if name is c:\n    lr: 1", "c.yaml:2: .* nested"),
         ("lr = 1", "key: value"),
         ("lr: [1", "not valid YAML"),
         ("base: c.yaml", "its own base"),
@@ -82,6 +87,36 @@ def test_flags_win_over_a_config_and_that_over_its_base(tmp_path):
     options = load(tmp_path / "c.yaml", "--name=flag", "--use_noise", "TRUE")[Options]
     assert options == Options(2, None, 7, True, "flag", "none")
     assert load(tmp_path / "c.yaml", "--epochs", "5")[Options].steps is None
+
+
+SECTIONS = """
+if folder is not none:
+  kind: none
+if kind is none:
+  lr: 2
+If --use_noise is YES:
+  lr: 3
+lr: 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "lr"),
+    [
+        ("", "", 1),
+        ("", "--kind none", 2),
+        ("kind: none", "", 2),
+        ("", "--folder a", 2),
+        ("", "--folder a --kind sqrt", 1),
+        ("", "--kind none --use-noise 1", 3),
+        ("lr: 4", "--kind none", 4),
+        ("", "--kind none --lr 5", 5),
+    ],
+)
+def test_a_section_applies_when_its_condition_holds(tmp_path, own, flags, lr):
+    (tmp_path / "base.yaml").write_text(SECTIONS)
+    (tmp_path / "c.yaml").write_text(f"base: base\n{own}")
+    assert load(tmp_path / "c.yaml", *flags.split())[Options].lr == lr
 
 
 def test_written_settings_read_back_the_same(tmp_path):

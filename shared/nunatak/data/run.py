@@ -1,11 +1,11 @@
 """What a recipe's `build` function is given: the settings, the corpus and this process's rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nunatak.config import Settings, option, options_of
+from nunatak.config import Flags, Settings, option, options_of
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import Manifests, WorkDir
 
@@ -19,16 +19,16 @@ Config = TypeVar("Config")
 class Folders:
     """Folders and config."""
 
-    work_dir: Path | None = option(
-        None, "The folder that holds data/ and exp/. The default is the recipe's.", scope="call"
-    )
+    work_dir: Path | None = option(None, "Folder that holds data/ and exp/.", scope="call")
     exp_dir: Path | None = option(
-        None, "The folder for checkpoints and results. The default is exp/.", scope="call"
+        None, "Checkpoints and results. (default: WORK_DIR/exp)", scope="call"
     )
-    manifest_dir: Path | None = option(None, "The cuts. The default is data/fbank.", scope="call")
-    lang_dir: Path | None = option(None, "The tokens. The default is stage 2's.", scope="call")
+    manifest_dir: Path | None = option(
+        None, "Cut manifests. (default: WORK_DIR/data/fbank)", scope="call"
+    )
+    lang_dir: Path | None = option(None, "Tokenizer folder. (default: stage 2's)", scope="call")
     config: str | None = option(
-        None, "A config's name, such as tiny, small or large, or a YAML file.", scope="call"
+        None, "tiny, small, large, another name, or a YAML file.", scope="call"
     )
 
     @property
@@ -43,7 +43,7 @@ class Folders:
         return Manifests(self.manifest_dir or self.work.fbank, module.corpus)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
     """One rank's view of a run. `run[SomeConfig]` gives the values of that group of options.
 
@@ -51,11 +51,11 @@ class Run:
     """
 
     settings: Settings
-    flags: Mapping[str, Any]  # These are the options that the command line gave.
+    flags: Flags
     data_module: DataModule
     recipe: Path
     group: "Group"
-    starting_model: tuple[dict[str, Any], Path] | None = None  # This is --init-from's checkpoint.
+    starting_model: tuple[dict[str, Any], Path] | None = None  # --init-from's checkpoint
     # The trial of the fast paths calls this in a process of its own, to get the same trainer there.
     rebuild: Callable[["Group"], Any] | None = None
     options_read: set[str] = field(default_factory=set)
@@ -71,4 +71,4 @@ class Run:
 
     @property
     def seed(self) -> int:
-        return self.settings.plain("result")["seed"]
+        return self.settings.values["seed"]

@@ -90,7 +90,7 @@ def evaluate(run: Run, methods: Sequence[type[Method]], check_model: CheckModel)
             group=group,
             loader=run[LoaderConfig],
             batch_size=config.batch_size,
-            on_the_fly=run[OnTheFlyConfig].computes_features,
+            on_the_fly=run[OnTheFlyConfig].on_the_fly_feats,
             normalize=module.normalize,
         )
         tuning = _tune(sets, {part: cuts[part] for part in dev}, module.metric, config)
@@ -202,7 +202,7 @@ def _other_settings(run: Run) -> dict[str, Any]:
     precision = run[PrecisionConfig].precision
     facts = {
         "precision": precision != "auto" and precision,
-        "on_the_fly_feats": run[OnTheFlyConfig].computes_features,
+        "on_the_fly_feats": run[OnTheFlyConfig].on_the_fly_feats,
         "manifest_dir": run.folders.manifest_dir,
     }
     return {name: value for name, value in facts.items() if value}

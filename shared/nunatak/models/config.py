@@ -27,9 +27,7 @@ def check_heads(attention_dim: int, heads: int) -> None:
 class EncoderConfig:
     """The choice of encoder."""
 
-    encoder: str | None = option(
-        None, "conformer, zipformer, deepspeech or deepspeech2. (default: conformer)"
-    )
+    encoder: str | None = option("conformer", "conformer, zipformer, deepspeech or deepspeech2.")
 
 
 @dataclass(frozen=True, kw_only=True)

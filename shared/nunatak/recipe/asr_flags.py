@@ -15,8 +15,10 @@ from nunatak.data.batching.config import (
 from nunatak.errors import UserError
 from nunatak.models.config import MODEL_GROUPS
 from nunatak.models.heads.config import LossConfig
-from nunatak.recipe.flags import LOOP_RULES, TRAIN_ADVICE, Script
+from nunatak.recipe.flags import LOOP_RULES, Script
+from nunatak.recipe.icefall.data_flags import IcefallInputFlags, IcefallSamplerFlags, data_values
 from nunatak.recipe.icefall.train_flags import (
+    TRAIN_ADVICE,
     IcefallModelFlags,
     IcefallTrainingFlags,
     NoamConfig,
@@ -62,7 +64,6 @@ RECIPE_GROUPS = (
 TRAIN_GROUPS = (
     TrainConfig,
     *RECIPE_GROUPS,
-    NoamConfig,
     InitConfig,
     LoaderConfig,
     BatchingConfig,
@@ -72,6 +73,9 @@ TRAIN_GROUPS = (
     PrecisionConfig,
     SpeedConfig,
     LaunchConfig,
+    NoamConfig,
+    IcefallInputFlags,
+    IcefallSamplerFlags,
 )
 TRAIN_SCRIPT = Script(
     groups=TRAIN_GROUPS,
@@ -85,6 +89,7 @@ TRAIN_SCRIPT = Script(
         asr.settle_model,
         asr.check_loss_flags,
         asr.absolute_paths,
+        data_values,
         noam_values,
         *LOOP_RULES,
     ),

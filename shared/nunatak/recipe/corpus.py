@@ -6,7 +6,7 @@ import re
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.features import Features
-from nunatak.config import Settings
+from nunatak.config import Flags
 from nunatak.data.batching.augment import SpecAugment, SpeedPerturb, Transform
 from nunatak.data.batching.config import AugmentConfig
 from nunatak.data.batching.planned_data import Source
@@ -53,15 +53,29 @@ class _Corpus:
             )
         self.train_cuts = CutIndex([manifests.path(part) for part in train])
         self.valid_cuts = CutIndex([manifests.path(part) for part in valid]) if valid else None
-        validation = ", ".join(valid) or "nothing, as no dev part is prepared"
-        logger.info(f"Training on {', '.join(train)}; validating on {validation}.")
+        self._parts = ", ".join(train), ", ".join(valid) or "nothing, as no dev part is prepared"
 
     def train_sources(self) -> list[Source]:
         """The training cuts that the data module keeps, as one source of weight 1."""
+        logger.info("Training on %s; validating on %s.", *self._parts)
         cuts = self._run.data_module.train_cuts(self.train_cuts)
         if len(cuts) != len(self.train_cuts):
             logger.info(f"The recipe's filter keeps {len(cuts)} of {len(self.train_cuts)} cuts.")
         return [Source(cuts)]
+
+
+def _stored_passes(cuts: CutIndex) -> int:
+    """icefall stores each cut at three speeds, so two thirds of its ids end in a speed."""
+    rows = random.Random(0).sample(range(len(cuts)), min(len(cuts), 50))
+    has_copies = any(re.search(r"_sp\d\.\d+$", cuts[row]["id"]) for row in rows)
+    return _STORED_SPEEDS if has_copies else 1
+
+
+def lr_passes_in_epochs(run: Run) -> Flags:
+    if not (lr_passes := run.settings[ScheduleConfig].lr_passes):
+        return {}
+    stored = _stored_passes(_Corpus(run).train_cuts)
+    return {"lr_epochs": lr_passes / max(run.settings[AugmentConfig].passes_per_epoch, stored)}
 
 
 class AsrCorpus(_Corpus):
@@ -81,19 +95,15 @@ class AsrCorpus(_Corpus):
         self._text = TrainingText(
             lambda: (text for index in indexes for text in index.texts()), sum(map(len, indexes))
         )
-        self._stored_passes = _STORED_SPEEDS if self._has_speed_copies() else 1
-        if lr_passes := run.settings[ScheduleConfig].lr_passes:
-            passes = max(run.settings[AugmentConfig].passes_per_epoch, self._stored_passes)
-            run.settings = Settings(
-                run.settings.groups, *run.settings.layers, {"lr_epochs": lr_passes / passes}
-            )
 
     def train_sources(self) -> list[Source]:
         """The training cuts that the data module keeps, weighted by --passes-per-epoch.
 
         The corpora of --mix follow, each with the weight that gives it its share.
         """
-        passes = max(1.0, self._run[AugmentConfig].passes_per_epoch / self._stored_passes)
+        passes = max(
+            1.0, self._run[AugmentConfig].passes_per_epoch / _stored_passes(self.train_cuts)
+        )
         own = [source._replace(weight=passes) for source in super().train_sources()]
         return mixed_sources(own, self._mixed)
 
@@ -176,7 +186,7 @@ class AsrCorpus(_Corpus):
         if listed is None:
             listed = AsrDataModule.transforms(self._module, config, noise) or []
         transforms = list(listed)
-        if config.speed_perturb and self._stored_passes > 1:
+        if config.speed_perturb and _stored_passes(self.train_cuts) > 1:
             logger.info(
                 "The cuts are stored at several speeds, so their speed is not changed again."
             )
@@ -211,12 +221,6 @@ class AsrCorpus(_Corpus):
             logger.info("Training with noise from %s.", path)
         self._run.group.check_agreement({"the noise data": noise and noise.fingerprint})
         return noise
-
-    def _has_speed_copies(self) -> bool:
-        """icefall stores each cut at three speeds, so two thirds of its ids end in a speed."""
-        cuts = self.train_cuts
-        rows = random.Random(0).sample(range(len(cuts)), min(len(cuts), 50))
-        return any(re.search(r"_sp\d\.\d+$", cuts[row]["id"]) for row in rows)
 
 
 class TtsCorpus(_Corpus):

@@ -9,7 +9,8 @@ from nunatak.data.batching.config import LoaderConfig, OnTheFlyConfig
 from nunatak.decoding.config import ChunkConfig, DecodeConfig, Method
 from nunatak.decoding.methods import choose_methods, search_groups
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
-from nunatak.recipe.flags import TRAIN_ADVICE, Script
+from nunatak.recipe.flags import Script
+from nunatak.recipe.icefall.data_flags import IcefallInputFlags, data_values
 from nunatak.recipe.icefall.decode_flags import (
     DECODE_ADVICE,
     IcefallDecodeFlags,
@@ -20,16 +21,6 @@ from nunatak.recipe.icefall.train_flags import IcefallModelFlags
 from nunatak.runtime.checkpoints.config import AverageConfig, TrustConfig, WeightsConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
-
-_DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
-_IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."
-_ADVICE = (
-    TRAIN_ADVICE
-    | dict.fromkeys(("att_rate", "num_decoder_layers", "attention_dim", "nhead"), _IN_CHECKPOINT)
-    | dict.fromkeys(("bucketing_sampler", "num_buckets", "shuffle", "drop_last"), _DECODES_ALL)
-    | dict.fromkeys(("enable_spec_aug", "spec_aug_time_warp_factor", "enable_musan"), _DECODES_ALL)
-    | {"concatenate_cuts": _DECODES_ALL, "iter": "Give --checkpoint exp/checkpoint-STEP.pt."}
-)
 
 
 def _check_method(methods: Sequence[type[Method]], settings: Settings, flags: Flags) -> None:
@@ -55,6 +46,7 @@ DECODE_GROUPS = (
     DecodeConfig,
     LoaderConfig,
     OnTheFlyConfig,
+    IcefallInputFlags,
     PrecisionConfig,
     LaunchConfig,
 )
@@ -66,9 +58,9 @@ def decode_script(methods: Sequence[type[Method]] = ()) -> Script:
         groups=[*dict.fromkeys([*DECODE_GROUPS, *search_groups(methods)])],
         common="method epoch avg use_averaged_model checkpoint test_sets config work_dir exp_dir "
         "world_size max_duration precision chunk_size left_context_frames",
-        rules=(partial(_check_method, methods), _chunks_of_flags),
+        rules=(partial(_check_method, methods), _chunks_of_flags, data_values),
         chosen=partial(_chosen, methods),
-        advice=_ADVICE | DECODE_ADVICE,
+        advice=DECODE_ADVICE,
         spellings=(IcefallDecodeFlags,),
         unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags),
         translate=translate_decode_flags,

@@ -10,33 +10,20 @@ from nunatak.config import (
     Parser,
     Rule,
     Settings,
-    from_values,
     options_of,
     refuse_all,
     refuse_idle_flags,
     resolve,
 )
-from nunatak.data.batching.config import NO_CONCATENATION, BatchingConfig
+from nunatak.data.batching.config import BatchingConfig
 from nunatak.data.corpus import DataModule
 from nunatak.data.run import Folders
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.recipe.find import recipe_folder
 from nunatak.runtime.config_files import config_layers, find_config
-from nunatak.training.checkpointing.history import trained_config
 from nunatak.training.config import SpeedConfig
 from nunatak.training.optim.config import check_optimizer_flags, fit_learning_rate
-
-TRAIN_ADVICE = {
-    "duration_factor": NO_CONCATENATION,
-    "gap": NO_CONCATENATION,
-    "return_cuts": "To see which cuts a step used, give --log-cut-ids true.",
-    "use_fp16": "GPUs train in bf16 or fp16 by default. See --precision.",
-    "inf_check": "Every step is checked, and one that is not finite is skipped. Leave it out.",
-    "print_diagnostics": "metrics.jsonl has the gradient's norm, and --profile writes a trace.",
-    "start_batch": "The same command resumes from the newest checkpoint by itself.",
-}
-
 
 _SWITCHES = {
     "--help": "Show the common flags, with the values in force, and exit.",
@@ -69,7 +56,6 @@ class Script:
         *,
         own_groups: Sequence[type] = (),
         other_groups: Sequence[type] = (),
-        keeps_adamw: bool | None = None,
     ) -> tuple[Settings, Flags]:
         """Resolve the settings: the defaults, then the config, the flags and `rules`.
 
@@ -89,8 +75,7 @@ class Script:
         library_flags, flags = flags, flags | own_flags
         name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
         path, all_groups = find_config(name, recipe / "conf"), [*groups, *other_groups]
-        keeps_adamw = _keeps_adamw(flags) if keeps_adamw is None else keeps_adamw
-        layers = config_layers(path, all_groups, recipe / "conf", flags, keeps_adamw=keeps_adamw)
+        layers = config_layers(path, all_groups, recipe / "conf", flags)
         settings = resolve(Settings(groups, *layers, flags), library_flags, self.rules)
         if flags["help"] or flags["help_all"]:
             print(self._help(settings, own, description, name, flags["help_all"]), end="")
@@ -120,14 +105,6 @@ def _with_switches(parser: Parser) -> Parser:
         names = ["-h", name] if name == "--help" else [name]
         parser.last_section.add_argument(*names, action="store_true", help=text)
     return parser
-
-
-def _keeps_adamw(flags: Flags) -> bool:
-    """Muon is the default of new runs from scratch. One that began with AdamW must resume."""
-    exp = from_values(Folders, flags).exp
-    if "optimizer" in flags or flags.get("init_from"):
-        return "optimizer" not in flags
-    return any(exp.glob("*.pt")) and "optimizer: adamw" in trained_config(exp).splitlines()
 
 
 def default_config(work: WorkDir, module: type[DataModule]) -> str:

@@ -30,7 +30,7 @@ class MixedCorpus(NamedTuple):
 def open_mixed(run: Run, features: Features, own: CutIndex) -> list[MixedCorpus]:
     """Each folder's own recipe chooses its parts. `own` has the run's own training cuts."""
     corpora: list[MixedCorpus] = []
-    on_the_fly = run[OnTheFlyConfig].computes_features or run.starting_model is not None
+    on_the_fly = run[OnTheFlyConfig].on_the_fly_feats or run.starting_model is not None
     for folder, share in run[MixConfig].shares():
         work = WorkDir(folder)
         if not work.fbank.is_dir():

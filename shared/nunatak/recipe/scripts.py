@@ -23,7 +23,6 @@ from nunatak.recipe.task_spec import task_of
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.startup import heavy_imports
-from nunatak.training.optim.config import OptimizerConfig
 
 if TYPE_CHECKING:
     from nunatak.runtime.ranks.group import Group
@@ -35,12 +34,11 @@ def parse_train_flags(
     description: str | None,
     argv: Sequence[str] | None,
     options: Sequence[type] = (),
-    keeps_adamw: bool | None = None,
 ) -> tuple[Settings, Flags]:
     task = task_of(module)
     script, others = task.train, task.evaluation.groups if task.evaluation else ()
     settings, flags = script.parse(
-        module, description, argv, own_groups=options, other_groups=others, keeps_adamw=keeps_adamw
+        module, description, argv, own_groups=options, other_groups=others
     )
     for group in {*script.groups, *options} - {*asr_flags.MODEL_GROUPS}:
         settings[group]  # Building a group checks its values, before any process starts.
@@ -67,21 +65,6 @@ def _on_rank(
     return work(make_run(module, settings, flags, group))
 
 
-def _train_on_rank(
-    work: Callable[[Run], int],
-    module: type[DataModule],
-    settings: Settings,
-    flags: Flags,
-    parse: Callable[..., tuple[Settings, Flags]],
-    group: "Group",
-) -> int:
-    """The default optimiser depends on what exp/ holds, and perhaps only the leader sees that."""
-    own = settings[OptimizerConfig].optimizer
-    if (leaders := group.broadcast(own)) != own:
-        settings, flags = parse(keeps_adamw=leaders == "adamw")
-    return _on_rank(work, module, settings, flags, group)
-
-
 def train_main(
     module: type[DataModule],
     description: str | None = None,
@@ -97,15 +80,13 @@ def train_main(
     """
     with report_errors():
         log_to_terminal()
-        words = list(sys.argv[1:] if argv is None else argv)
-        parse = functools.partial(parse_train_flags, module, description, words, options)
-        settings, flags = parse()
+        settings, flags = parse_train_flags(module, description, argv, options)
         with heavy_imports():
             from nunatak.recipe.train import train
             from nunatak.runtime.ranks.launch import launch
 
         work = functools.partial(train, build=build, options=options)
-        on_rank = functools.partial(_train_on_rank, work, module, settings, flags, parse)
+        on_rank = functools.partial(_on_rank, work, module, settings, flags)
         sys.exit(launch(on_rank, settings[LaunchConfig], stops_cleanly=True))
 
 

@@ -11,7 +11,7 @@ from nunatak.data.batching.plan import Shape
 from nunatak.models.config import HeadsConfig
 from nunatak.models.encoders.registry import encoder_class
 from nunatak.recipe.asr_flags import TRAIN_GROUPS
-from nunatak.runtime.config_files import SHARED_CONFIGS, find_config, read_config
+from nunatak.runtime.config_files import SHARED_CONFIGS, config_layers, find_config
 from nunatak.tasks.asr.flags import chosen_encoder
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
@@ -21,8 +21,8 @@ TOKENS_PER_SECOND = 3
 
 
 def settings_of(config: str, **changes: Any) -> Settings:
-    layers = read_config(find_config(config), TRAIN_GROUPS, SHARED_CONFIGS)
-    return Settings(TRAIN_GROUPS, *layers.values(), changes)
+    layers = config_layers(find_config(config), TRAIN_GROUPS, SHARED_CONFIGS, {})
+    return Settings(TRAIN_GROUPS, *layers, changes)
 
 
 def untrained_task(settings: Settings, vocabulary: int) -> AsrTask:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nunatak.config import options_of
+from nunatak.config import Flags, options_of
 from nunatak.data.corpus import DataModule
+from nunatak.data.run import Run
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import decode_script
 from nunatak.recipe.flags import LOOP_RULES, Script
@@ -42,6 +43,12 @@ def _suggest_fine_tuning(trainer: Any) -> None:
         )
 
 
+def _asr_corpus_values(run: Run) -> Flags:
+    from nunatak.recipe.corpus import lr_passes_in_epochs  # It brings torch.
+
+    return lr_passes_in_epochs(run)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
     """A kind of task, which a data module names as its `task`. See docs/reference/new-task.md."""
@@ -55,6 +62,8 @@ class TaskSpec:
     evaluation_inherits: Sequence[str] = ("manifest_dir",)
     exports: bool = False  # true if run.sh has a stage 5, `nunatak export`
     after_training: Callable[[Any], None] = _write_report  # rank 0 calls it with the Trainer
+    # Settings that depend on the prepared data. Each rank asks for them before `build`.
+    corpus_values: Callable[[Run], Flags] = lambda run: {}
 
     @property
     def train(self) -> Script:
@@ -77,6 +86,7 @@ _SHIPPED = {
         evaluation_inherits=("manifest_dir", "device", "lang_dir", "num_workers"),
         exports=True,
         after_training=_suggest_fine_tuning,
+        corpus_values=_asr_corpus_values,
     ),
     "tts": TaskSpec(
         name="tts",

@@ -1,12 +1,13 @@
 """What each rank does around a recipe's `build`: seed it, check what it built, and train."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
-from nunatak.config import Settings, flag, options_of
+from nunatak.config import Flags, Settings, flag, options_of
 from nunatak.data.run import Run
 from nunatak.errors import UserError
 from nunatak.recipe import asr_flags
@@ -15,11 +16,18 @@ from nunatak.recipe.scripts import make_run
 from nunatak.recipe.task_spec import task_of
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.asr.flags import OPTIONAL_PARTS
+from nunatak.training.checkpointing.resume import kept_optimizer
 from nunatak.training.config import InitConfig
 from nunatak.training.loop import Trainer
 from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 
+logger = logging.getLogger(__name__)
+
 Build = Callable[[Run], Trainer]
+
+
+def _with(run: Run, values: Flags) -> Run:
+    return replace(run, settings=Settings(run.settings.groups, *run.settings.layers, values))
 
 
 def _rebuild(
@@ -30,7 +38,9 @@ def _rebuild(
 
 def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Trainer:
     """Call `build`, and refuse a flag for any part that the recipe has replaced with its own."""
-    alone = Settings(run.settings.groups, *run.settings.layers, {"num_workers": 0})
+    task = task_of(type(run.data_module))
+    run = _with(run, task.corpus_values(run))
+    alone = _with(run, {"num_workers": 0}).settings
     same_run = functools.partial(make_run, type(run.data_module), alone, run.flags)
     run = replace(run, rebuild=functools.partial(_rebuild, same_run, build, options))
     if init_from := run[InitConfig].init_from:
@@ -38,7 +48,7 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
         run.options_read.update(options_of(asr_flags.MODEL_GROUPS))  # They were checked against it.
     torch.manual_seed(run.seed)
     trainer = build(run)
-    groups = [*task_of(type(run.data_module)).groups, OptimizerConfig, ScheduleConfig, *options]
+    groups = [*task.groups, OptimizerConfig, ScheduleConfig, *options]
     given = run.flags.keys() & options_of(groups)
     if unread := sorted(given - run.options_read - {*OPTIONAL_PARTS}):
         raise UserError(
@@ -49,7 +59,15 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
 
 
 def train(run: Run, build: Build, options: Sequence[type]) -> int:
-    trainer = build_trainer(run, build, options)
+    """A resumed run keeps its optimiser. Perhaps only rank 0 sees exp/, so it tells the others."""
+    kept = kept_optimizer(run.settings, run.folders.exp) if run.group.is_leader else {}
+    kept = run.group.broadcast(kept)
+    trainer = build_trainer(_with(run, kept), build, options)
+    if kept and trainer.checkpoints.would_restart():
+        del trainer
+        trainer = build_trainer(run, build, options)
+    elif kept:
+        logger.info(f"The run keeps the optimiser that it began with, {kept['optimizer']}.")
     status = trainer.run()
     if not status and run.group.is_leader:
         task_of(type(run.data_module)).after_training(trainer)

@@ -6,7 +6,9 @@ from nunatak.config import Flags, Settings, option, options_of, refuse_idle_flag
 from nunatak.data.batching.config import BatchingConfig, FeedConfig, LoaderConfig
 from nunatak.inference.synthesis.config import HeldOutConfig, SynthesisConfig, TextConfig
 from nunatak.models.tts.config import TtsModelConfig
-from nunatak.recipe.flags import LOOP_RULES, TRAIN_ADVICE, Script
+from nunatak.recipe.flags import LOOP_RULES, Script
+from nunatak.recipe.icefall.data_flags import IcefallSamplerFlags, data_values
+from nunatak.recipe.icefall.train_flags import TRAIN_ADVICE
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
@@ -57,12 +59,13 @@ TRAIN_GROUPS = (
     PrecisionConfig,
     SpeedConfig,
     LaunchConfig,
+    IcefallSamplerFlags,
 )
 TRAIN_SCRIPT = Script(
     groups=TRAIN_GROUPS,
     common="config work_dir exp_dir world_size num_epochs max_steps max_duration optimizer lr "
     "schedule warmup_steps precision num_workers seed",
-    rules=LOOP_RULES,
+    rules=(data_values, *LOOP_RULES),
     chosen=lambda settings: {TtsModelConfig: options_of([TtsModelConfig])},
     advice=TRAIN_ADVICE,
 )

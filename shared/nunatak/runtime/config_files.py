@@ -1,15 +1,21 @@
-"""Finding and reading YAML configs, whose keys are flags without the leading dashes."""
+"""Finding and reading YAML configs, whose keys are flags without the leading dashes.
 
-from collections import ChainMap
+A config may build on a `base`, and may hold sections such as `if encoder is zipformer:`.
+"""
+
+import logging
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from nunatak.config import options_of, suggestion
+from nunatak.config import Flags, Option, Settings, as_text, options_of, suggestion
 from nunatak.errors import UserError
 from nunatak.files import read_lines
+
+logger = logging.getLogger(__name__)
 
 MAX_CONFIG_LINES = 10_000
 _PACKAGE = Path(__file__).parents[1]
@@ -17,14 +23,32 @@ _PACKAGE = Path(__file__).parents[1]
 SHARED_CONFIGS = (
     _PACKAGE / "_tree/shared" if (_PACKAGE / "_tree").is_dir() else _PACKAGE.parent
 ) / "conf"
+_FORMER_CONFIGS = SHARED_CONFIGS / "former"  # Stored configs and commands may name these.
+_CONDITION = re.compile(r"if\s+(.+?)\s+is\s+(not\s+)?(\S+)", re.IGNORECASE)
+_MODEL_CHOICES = ("encoder", "model", "use_transducer")
+
+
+class SharedValues(dict[str, Any]):
+    """A layer from shared/conf: our choices, as opposed to the user's."""
+
+
+class _Section(NamedTuple):
+    """A file's plain keys, or those under `if OPTION [or OPTION] is [not] VALUE:`."""
+
+    path: Path
+    values: dict[str, Any]
+    names: frozenset[str] = frozenset()
+    value: Any = None
+    is_negated: bool = False
 
 
 def find_config(name: str, *folders: Path, other_than: Collection[Path] = ()) -> Path:
     """A YAML file, by its name in one of `folders` or among the shared configs, or by its path."""
     folders, given = (*folders, SHARED_CONFIGS), Path(name).expanduser()
-    candidates = [*(folder / f"{name}.yaml" for folder in folders), given]
-    if given.parent.name == "conf" and (given.parents[1] / "train.py").is_file():
-        candidates.append(SHARED_CONFIGS / given.name)  # Each recipe once had its own copy.
+    candidates = [*(folder / f"{name}.yaml" for folder in (*folders, _FORMER_CONFIGS)), given]
+    is_of_recipe = given.parent.name == "conf" and (given.parents[1] / "train.py").is_file()
+    if is_of_recipe or given.parent.resolve() == SHARED_CONFIGS.resolve():  # It may have moved.
+        candidates += [SHARED_CONFIGS / given.name, _FORMER_CONFIGS / given.name]
     for path in candidates:
         if path.is_file() and path.resolve() not in other_than:
             return path.absolute()
@@ -32,87 +56,148 @@ def find_config(name: str, *folders: Path, other_than: Collection[Path] = ()) ->
     raise UserError(f"there is no config {name!r}. Give a YAML file or one of: {', '.join(names)}.")
 
 
-def read_config(
-    path: Path, groups: Sequence[type], conf_dir: Path, _users: tuple[Path, ...] = ()
-) -> dict[Path, dict[str, Any]]:
-    """The values that a config and each of its bases set, by file, with the config's own last.
-
-    A base is looked for beside the config, in the recipe's `conf_dir`, and among the shared
-    configs. So `base: tiny` in a recipe's `tiny.yaml` means the shared one.
-    """
-    if path.resolve() in _users:
-        raise UserError(f"{path}: it is its own base. Remove one `base` line.")
-    options, users = options_of(groups), (*_users, path.resolve())
-    layers: dict[Path, dict[str, Any]] = {}
-    values: dict[str, Any] = {}
-    for place, key, text in _read_yaml(path):
-        name = key.lower().lstrip("-").replace("-", "_")
-        if name == "base" and isinstance(text, str):
-            folders = [conf_dir] if path.parent == SHARED_CONFIGS else [path.parent, conf_dir]
-            beside = path.parent / text
-            try:
-                if beside.is_file() or ("/" in text and beside.parent.name == "conf"):
-                    base = find_config(str(beside))
-                else:
-                    base = find_config(text, *folders, other_than=users)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            layers |= read_config(base, groups, conf_dir, users)
-        elif name == "base":
-            raise UserError(f"{place}: base takes one config, as in `base: tiny`.")
-        elif name not in options:
-            raise UserError(f"{place}: unknown key {key!r}. {suggestion(name, options, '')}")
-        elif name in values:
-            raise UserError(f"{place}: {key} is set twice. Remove one.")
-        else:
-            values[name] = options[name].convert(text, f"{place}: {key}")
-    return layers | {path: values}
-
-
 def config_layers(
-    path: Path,
-    groups: Sequence[type],
-    conf_dir: Path,
-    flags: Mapping[str, Any],
-    *,
-    keeps_adamw: bool,
+    path: Path, groups: Sequence[type], conf_dir: Path, flags: Flags
 ) -> list[dict[str, Any]]:
-    """A config's layers, bases first, with `NAME-CHOICE.yaml` laid on top of each `NAME.yaml`.
+    """The layers of a config, for `Settings`: each base's, then its plain keys, then its sections.
 
-    CHOICE is the value of --optimizer, then of --encoder and then of --model, from the flags or
-    else the config. With --use-transducer, `transducer` comes last. With `keeps_adamw`, a shared
-    config's default of Muon gives way to AdamW.
+    A section's condition is tested on the flags, all plain keys and the sections before it.
     """
-    files = read_config(path, groups, conf_dir)
-    for file, values in files.items():
-        is_default = file.parent == SHARED_CONFIGS and not file.stem.endswith("-muon")
-        if keeps_adamw and is_default and values.get("optimizer") == "muon":
-            values["optimizer"] = "adamw"
-    chosen = ChainMap(dict(flags), *reversed(files.values()))
-    models = [chosen.get("optimizer"), chosen.get("encoder"), chosen.get("model", "ctc")]
-    models.append(chosen.get("use_transducer") and "transducer")
-    layers: list[dict[str, Any]] = []
-    waiting: list[Path] = []
-    for file, values in files.items():
-        layers.append(values)
-        waiting += (
-            file.with_stem(f"{file.stem}-{model}") for model in models if model and "/" not in model
+    options = options_of(groups)
+    sections = _read_config(path, options, conf_dir)
+    active = [section for section in sections if not section.names]
+    for each in sections:
+        if each.names:
+            values = Settings(groups, *(s.values for s in active), flags).values
+            if any(values[name] == each.value for name in each.names) != each.is_negated:
+                active = [s for s in sections if s is each or s in active]
+    return [
+        SharedValues(section.values) if section.path.parent == SHARED_CONFIGS else section.values
+        for section in _with_named_variants(active, options, conf_dir, flags)
+    ]
+
+
+def _with_named_variants(
+    sections: list[_Section], options: Mapping[str, Option], conf_dir: Path, flags: Flags
+) -> Iterator[_Section]:
+    """Users' stored configs may keep a section in `NAME-CHOICE.yaml`, beside `NAME.yaml`."""
+    chosen: dict[str, Any] = {"model": "ctc"}
+    for each in sections:
+        is_default = each.path.parent == SHARED_CONFIGS
+        if each.names.isdisjoint(_MODEL_CHOICES):
+            chosen |= {k: v for k, v in each.values.items() if not is_default or v != "conformer"}
+    chosen |= flags
+    files = [section.path for section in sections if not section.names]
+    for index, section in enumerate(sections):
+        yield section
+        if not section.names:
+            path = section.path
+        is_end_of_file = index + 1 == len(sections) or not sections[index + 1].names
+        if not is_end_of_file or SHARED_CONFIGS in path.parents:
+            continue
+        for name in ("optimizer", *_MODEL_CHOICES):
+            value = chosen.get(name)
+            variant = path.parent / f"{path.stem}-{'transducer' if value is True else value}.yaml"
+            if value and variant.is_file() and variant not in files:
+                logger.warning(
+                    f"{variant} applies only because of its name. Move its keys into {path.name}, "
+                    f"under `if {name.replace('_', '-')} is {as_text(value)}:`."
+                )
+                own = next(s for s in _read_config(variant, options, conf_dir) if s.path == variant)
+                yield own._replace(values={k: v for k, v in own.values.items() if k != "model"})
+
+
+def _read_config(
+    path: Path, options: Mapping[str, Option], conf_dir: Path, users: tuple[Path, ...] = ()
+) -> list[_Section]:
+    """The sections of a config and of its bases, in the order in which they apply."""
+    if path.resolve() in users:
+        raise UserError(f"{path}: it is its own base. Remove one `base` line.")
+    users = (*users, path.resolve())
+    bases: list[_Section] = []
+    own = [_Section(path, {})]
+    for place, key, node in _entries(path, _read_yaml(path)):
+        if condition := _CONDITION.fullmatch(key):
+            if not isinstance(node, yaml.MappingNode):
+                raise UserError(f"{place}: `{key}:` needs indented `key: value` lines below it.")
+            names = [_option_name(word, place, options) for word in condition[1].split(" or ")]
+            value = options[names[0]].convert(condition[3], f"{place}: {condition[1]}")
+            own.append(_Section(path, {}, frozenset(names), value, bool(condition[2])))
+            for entry in _entries(path, node):
+                _set(own[-1].values, *entry, options)
+        elif key.lower().lstrip("-") == "base":
+            base = _find_base(_text(place, key, node), place, path, conf_dir, users)
+            bases += [s for s in _read_config(base, options, conf_dir, users) if s not in bases]
+        else:
+            _set(own[0].values, place, key, node, options)
+    # A recipe's edition of a shared config tunes the model that it chooses, so the shared sections
+    # for other models come after its plain keys.
+    late = [
+        section
+        for section in bases
+        if (path.parent, section.path) == (conf_dir, SHARED_CONFIGS / path.name)
+        and section.names.intersection(_MODEL_CHOICES)
+        and section.value not in map(own[0].values.get, section.names)
+    ]
+    return [*(section for section in bases if section not in late), own[0], *late, *own[1:]]
+
+
+def _find_base(name: Any, place: str, path: Path, conf_dir: Path, users: tuple[Path, ...]) -> Path:
+    """Look beside the config, in the recipe's `conf_dir`, and among the shared configs.
+
+    So `base: tiny` in a recipe's `tiny.yaml` means the shared one.
+    """
+    if not isinstance(name, str):
+        raise UserError(f"{place}: base takes one config, as in `base: tiny`.")
+    folders = [conf_dir] if SHARED_CONFIGS in path.parents else [path.parent, conf_dir]
+    beside = path.parent / name
+    try:
+        if beside.is_file() or ("/" in name and beside.parent.name == "conf"):
+            return find_config(str(beside))
+        return find_config(name, *folders, other_than=users)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def _option_name(key: str, place: str, options: Mapping[str, Option]) -> str:
+    name = key.lower().lstrip("-").replace("-", "_")
+    if name not in options:
+        raise UserError(f"{place}: unknown key {key!r}. {suggestion(name, options, '')}")
+    return name
+
+
+def _set(
+    values: dict[str, Any], place: str, key: str, node: yaml.Node, options: Mapping[str, Option]
+) -> None:
+    text, name = _text(place, key, node), _option_name(key, place, options)
+    if name in values:
+        raise UserError(f"{place}: {key} is set twice. Remove one.")
+    values[name] = options[name].convert(text, f"{place}: {key}")
+
+
+def _text(place: str, key: str, node: yaml.Node) -> str | list[str] | None:
+    """Values stay text, so that `1e-3` and `no` mean what they do in a flag."""
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise UserError(
+            f"{place}: {key!r} has nested keys. Keys are flat, as flags are, but for one level "
+            "under a condition such as `if encoder is zipformer:`."
         )
-        # A shared config's variants wait for the recipe's changes to that config, and so win.
-        if file.parent != SHARED_CONFIGS or conf_dir / file.name not in files:
-            for variant in filter(Path.is_file, waiting):
-                if variant not in files:
-                    layers.append(read_config(variant, groups, conf_dir)[variant])
-                    layers[-1].pop("model", None)  # The model is already chosen.
-            waiting.clear()
-    return layers
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value for item in items]
+    return None if node.tag.endswith(":null") else node.value
 
 
-def _read_yaml(path: Path) -> Iterator[tuple[str, str, str | list[str] | None]]:
-    """Yield each key's file and line, the key, and its value.
+def _entries(path: Path, mapping: yaml.Node | None) -> Iterator[tuple[str, str, yaml.Node]]:
+    """Yield each key's file and line, the key, and its value."""
+    for key, node in mapping.value if mapping else []:
+        place = f"{path}:{key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{place}: write one `key: value` a line.")
+        yield place, key.value, node
 
-    Values stay text, so that `1e-3` and `no` mean what they do in a flag.
-    """
+
+def _read_yaml(path: Path) -> yaml.Node | None:
     lines: list[str] = []
     for number, line in read_lines(path):
         if number > MAX_CONFIG_LINES:
@@ -128,12 +213,4 @@ def _read_yaml(path: Path) -> Iterator[tuple[str, str, str | list[str] | None]]:
         ) from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}:{root.start_mark.line + 1}: write one `key: value` a line.")
-    for key, node in root.value if root else []:
-        place = f"{path}:{key.start_mark.line + 1}"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
-            raise UserError(f"{place}: {key.value!r} has nested keys. Keys are flat, as flags are.")
-        if isinstance(node, yaml.SequenceNode):
-            yield place, key.value, [item.value for item in items]
-        else:
-            yield place, key.value, None if node.tag.endswith(":null") else node.value
+    return root

@@ -84,12 +84,12 @@ class Trainer:
         wanted = {"step": init.init_step, "optimizer": init.init_optimizer}
         self._inherited = {key: earlier[key] for key in wanted if earlier and wanted[key]}
         identity = task.identity() | data.identity() | {"optimizer": kind}
-        self._checkpoints = Checkpointer(self.setup, data, identity)
+        self.checkpoints = Checkpointer(self.setup, data, identity)
         self._last_step = math.inf  # estimated from the first step on
 
     def run(self) -> int:
         """Train to the end or until a signal comes, and return the exit status."""
-        config, checkpoints = self._config, self._checkpoints
+        config, checkpoints = self._config, self.checkpoints
         with ExitStack() as stack:
             saved = checkpoints.open(stack)
             self._position = position = checkpoints.position
@@ -121,10 +121,10 @@ class Trainer:
     @property
     def best_valid_error(self) -> float:
         """The lowest value of the task's metric on dev so far. Infinite before the first."""
-        return self._checkpoints.position.best_valid_error[0]
+        return self.checkpoints.position.best_valid_error[0]
 
     def _start(self, saved: tuple[dict[str, Any], Path] | None) -> None:
-        setup, task, data, checkpoints = self.setup, self.task, self.data, self._checkpoints
+        setup, task, data, checkpoints = self.setup, self.task, self.data, self.checkpoints
         state, restore = saved[0] if saved else None, functools.partial(self._restore, saved)
         self._stepper = stepper = startup.make_stepper(setup, task, data, self.optimizer, restore)
         if data.is_auto:
@@ -251,7 +251,7 @@ class Trainer:
 
     def _after_step(self, step: StepBatches, stops: bool) -> bool:
         config, monitor, number = self._config, self._monitor, self._position.step
-        is_last, ends_epoch = self._checkpoints.is_finished, not step.steps_left
+        is_last, ends_epoch = self.checkpoints.is_finished, not step.steps_left
         validates = is_last or _is_due(number, config.valid_interval)
         validates |= ends_epoch and _is_due(step.epoch, config.valid_every_n_epochs)
         saves_epoch = ends_epoch and _is_due(step.epoch, config.save_every_n_epochs)
@@ -267,7 +267,7 @@ class Trainer:
         if not (names or validates or number == 1 or _is_due(number, config.log_interval)):
             return False
         record = monitor.read_back()
-        if is_last and self._checkpoints.health.bad_streak >= min(
+        if is_last and self.checkpoints.health.bad_streak >= min(
             3, number
         ):  # too short for the limit
             monitor.fail_on_bad_steps(number)
@@ -310,10 +310,10 @@ class Trainer:
             names.append(BEST_ERROR_NAME)
         self._schedule.after_validation(is_best=BEST_LOSS_NAME in names)
         self._monitor.report(record | result.figures, result.samples)
-        self._save(names, must_succeed=self._checkpoints.is_finished)
+        self._save(names, must_succeed=self.checkpoints.is_finished)
         return False
 
     def _save(self, names: list[str], *, must_succeed: bool) -> None:
         # Every rank's log of ids is complete by now, since all ranks met in `read_back`.
-        self._checkpoints.save(self._state, names, must_succeed=must_succeed)
+        self.checkpoints.save(self._state, names, must_succeed=must_succeed)
         self._monitor.restart_clock()

@@ -4,3 +4,6 @@ num-epochs: 20
 max-duration: 30
 spec-aug-freq-width: 15
 spec-aug-time-share: 0.15
+
+if model or encoder is deepspeech:
+  num-epochs: 30

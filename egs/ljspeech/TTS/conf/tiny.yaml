@@ -16,6 +16,7 @@ valid-every-n-epochs: 2
 max-duration: 21
 num-buckets: 8
 num-workers: 0
+optimizer: adamw
 lr: 0.002
 lr-scaling: sqrt
 warmup-steps: 100

@@ -9,8 +9,6 @@ from typing import Literal
 from nunatak.config import option
 from nunatak.errors import UserError
 
-NO_CONCATENATION = "Cuts are never concatenated: bucketing keeps padding low. See --num-buckets."
-
 
 @dataclass(frozen=True)
 class LoaderConfig:
@@ -66,13 +64,6 @@ class OnTheFlyConfig:
     """Where features come from."""
 
     on_the_fly_feats: bool = option(False, "Compute features from the audio as it is loaded.")
-    input_strategy: Literal["PrecomputedFeatures", "OnTheFlyFeatures"] | None = option(
-        None, "This is icefall's other spelling of --on-the-fly-feats."
-    )
-
-    @property
-    def computes_features(self) -> bool:
-        return self.on_the_fly_feats or self.input_strategy == "OnTheFlyFeatures"
 
 
 @dataclass(frozen=True)
@@ -97,7 +88,6 @@ class BatchingConfig:
     num_buckets: int = option(
         16, "The number of batch shapes. More of them need less padding.", at_least=1, at_most=512
     )
-    bucketing_sampler: bool = option(True, "Batch cuts of like length. False gives one shape.")
     shuffle: bool = option(True, "Take the cuts in a new order in each epoch.")
     max_left_out_share: float = option(
         0.02,
@@ -106,17 +96,6 @@ class BatchingConfig:
         at_most=1,
         scope="run",
     )
-    drop_last: bool = option(False, "This must be false, as every cut is used in every epoch.")
-    concatenate_cuts: bool = option(False, "This must be false. See --num-buckets.")
-
-    def __post_init__(self) -> None:
-        if self.drop_last:
-            raise UserError(
-                "--drop-last true has no meaning here: short batches are filled up, and every cut "
-                "is used. Leave the flag out."
-            )
-        if self.concatenate_cuts:
-            raise UserError(f"--concatenate-cuts true has no meaning here. {NO_CONCATENATION}")
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ class PlannedData(PlannedItems):
             tokenizers=task.tokenizers,
             transforms=[each for each in transforms if not isinstance(each, SpeedPerturb)],
             seed=run.seed,
-            on_the_fly=run[OnTheFlyConfig].computes_features,
+            on_the_fly=run[OnTheFlyConfig].on_the_fly_feats,
             on_device=run[DeviceFeaturesConfig].device_features,
             memory_bytes=feed.memory_gb * 1e9,
         )
@@ -122,7 +122,7 @@ class PlannedData(PlannedItems):
         run.group.check_agreement({"the tokenizer": digest([t.state() for t in task.tokenizers])})
 
         def plain(index: CutIndex) -> SpeechDataset:
-            on_the_fly = run[OnTheFlyConfig].computes_features
+            on_the_fly = run[OnTheFlyConfig].on_the_fly_feats
             return replace(train, index=index, transforms=(), on_the_fly=on_the_fly, memory_bytes=0)
 
         other_valid = {s.name: plain(s.valid_cuts) for s in sources if s.name and s.valid_cuts}
@@ -131,7 +131,7 @@ class PlannedData(PlannedItems):
         max_frames = round(loader.max_duration * self.frames_per_second)
         settings = PlanSettings(
             max_size=_NO_FRAME_LIMIT if batching.batch_size else max_frames,
-            num_buckets=batching.num_buckets if batching.bucketing_sampler else 1,
+            num_buckets=batching.num_buckets,
             speeds=tuple(perturbations[0].speeds) if perturbations else (1.0,),
             seed=run.seed,
             shuffle=batching.shuffle,

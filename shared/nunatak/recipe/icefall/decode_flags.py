@@ -6,7 +6,7 @@ from typing import Any
 
 from nunatak.config import flag, option, options_of
 from nunatak.decoding.methods import METHODS
-from nunatak.recipe.icefall.train_flags import give
+from nunatak.recipe.icefall.train_flags import TRAIN_ADVICE, give
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,14 @@ _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _LOOPED = ("num_paths", "nbest_scale", "beam_size", "lm_dir")
 _NO_NEURAL_LM = "Neural language models are not used. Give an n-gram with --lm."
-DECODE_ADVICE = {
+_DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
+_IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."
+DECODE_ADVICE = TRAIN_ADVICE | {
+    **dict.fromkeys(("att_rate", "num_decoder_layers", "attention_dim", "nhead"), _IN_CHECKPOINT),
+    **dict.fromkeys(("bucketing_sampler", "num_buckets", "shuffle", "drop_last"), _DECODES_ALL),
+    **dict.fromkeys(("enable_spec_aug", "spec_aug_time_warp_factor", "enable_musan"), _DECODES_ALL),
+    "concatenate_cuts": _DECODES_ALL,
+    "iter": "Give --checkpoint exp/checkpoint-STEP.pt.",
     **dict.fromkeys(
         ("nnlm_type", "nnlm_scale", "use_shallow_fusion", "lm_type", "backoff_id", "tokens_ngram"),
         _NO_NEURAL_LM,

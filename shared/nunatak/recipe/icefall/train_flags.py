@@ -9,12 +9,22 @@ from typing import Any
 from nunatak.config import Flags, Settings, flag, option, options_of, refuse_idle_flags
 from nunatak.models.config import ConformerConfig
 from nunatak.models.heads.config import LossConfig
+from nunatak.recipe.icefall.data_flags import NO_CONCATENATION
 from nunatak.training.optim.config import ScheduleConfig
 
 logger = logging.getLogger(__name__)
 
-# These are icefall's defaults.
+# icefall's defaults
 _CTC_LOSS_SCALE, _CR_WARMUP_STEPS, _EDEN_WARMUP_STEPS = 0.2, 2000, 500
+TRAIN_ADVICE = {
+    "duration_factor": NO_CONCATENATION,
+    "gap": NO_CONCATENATION,
+    "return_cuts": "To see which cuts a step used, give --log-cut-ids true.",
+    "use_fp16": "GPUs train in bf16 or fp16 by default. See --precision.",
+    "inf_check": "Every step is checked, and one that is not finite is skipped. Leave it out.",
+    "print_diagnostics": "metrics.jsonl has the gradient's norm, and --profile writes a trace.",
+    "start_batch": "The same command resumes from the newest checkpoint by itself.",
+}
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ class Checkpointer:
     def is_finished(self) -> bool:
         return self._setup.train.is_finished(self.position.step, self.position.epochs_done)
 
+    def would_restart(self) -> bool:
+        """Whether `open` would move another run out of exp/. All ranks call this."""
+        group = self._group
+        return group.broadcast(group.is_leader and self._experiment.would_restart(self._facts))
+
     def open(self, stack: ExitStack) -> tuple[dict[str, Any], Path] | None:
         """Lock exp/ until `stack` closes, and return the checkpoint to resume from, if any.
 

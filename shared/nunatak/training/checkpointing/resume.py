@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nunatak.config import flag
+from nunatak.config import Settings, flag, from_keywords
 from nunatak.errors import UserError
 from nunatak.files import locked, read_records, remove_unfinished_writes
 from nunatak.files.ownership import LEDGER_NAME, is_own, refuse_foreign
@@ -25,9 +25,12 @@ from nunatak.runtime.checkpoints.file import (
     serialize,
 )
 from nunatak.runtime.checkpoints.provenance import changed
+from nunatak.runtime.config_files import SharedValues
 from nunatak.training.checkpointing.divergence import health_of
+from nunatak.training.checkpointing.history import trained_config
 from nunatak.training.checkpointing.saving import write_checkpoint
 from nunatak.training.config import TrainConfig
+from nunatak.training.optim.config import OptimizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +77,26 @@ def _changed_identity(saved: Saved, facts: RunFacts) -> str:
     if original := facts.identity.get("the first release's audio"):
         identity.setdefault("the training audio", original)  # That release did not record it.
     return _changes(identity, facts.identity)
+
+
+def kept_optimizer(settings: Settings, exp: Path) -> dict[str, Any]:
+    """The optimiser and learning rate of the run in `exp`, where they override a shared config's.
+
+    The shared configs choose between AdamW and Muon for new runs. A run that began with the other
+    one keeps it, but flags and the user's own configs still win.
+    """
+
+    def is_shared(name: str) -> bool:
+        setters = [layer for layer in settings.layers if name in layer]
+        return bool(setters) and isinstance(setters[-1], SharedValues)
+
+    if not (is_shared("optimizer") and any(exp.glob("*.pt"))):
+        return {}
+    stored = dict(re.findall(r"^(optimizer|lr): (\S+)$", trained_config(exp), re.MULTILINE))
+    if {stored.get("optimizer"), settings.values["optimizer"]} != {"adamw", "muon"}:
+        return {}
+    kept = {name: text for name, text in stored.items() if is_shared(name)}
+    return from_keywords([OptimizerConfig], kept)
 
 
 def _free_name(folder: Path, stem: str) -> Path:
@@ -138,6 +161,10 @@ class Experiment:
             state = {key: value for key, value in saved.state.items() if key != "optimizer"}
             return Saved(saved.path, bytes(serialize(state)), state)
         return saved
+
+    def would_restart(self, facts: RunFacts) -> bool:
+        saved = self._newest() if self._config.if_changed == "restart" else None
+        return bool(saved and self._conflict(saved, facts))
 
     def _rescue_step(self, saved: Saved, facts: RunFacts) -> int | None:
         """The step to go back to, if the run was stopped while it diverged and --lr is lower."""

@@ -27,7 +27,7 @@ def _cosine(start: float, end: float, share: float) -> float:
 def _eden(config: ScheduleConfig, progress: Progress) -> float:
     """Eden (Yao et al., 2024) does not depend on the run's length. It counts whole epochs."""
     by_steps = (1 + (progress.step / config.lr_batches) ** 2) ** -0.25
-    # `AsrCorpus` turns --lr-passes into epochs. Any other corpus has one pass in an epoch.
+    # ASR has turned --lr-passes into epochs. Any other task has one pass in an epoch.
     by_epochs = (1 + ((progress.epoch - 1) / (config.lr_passes or config.lr_epochs)) ** 2) ** -0.25
     warmed = min(1.0, progress.step / config.warmup_steps)
     return by_steps * by_epochs * (config.warmup_start + (1 - config.warmup_start) * warmed)

@@ -1,0 +1,3 @@
+# Stored configs and commands may use this name for --config large --encoder zipformer.
+base: large
+encoder: zipformer

@@ -1,0 +1,3 @@
+# Stored configs and commands may use this name for --config tiny --encoder zipformer.
+base: tiny
+encoder: zipformer
