@@ -119,8 +119,8 @@ def test_a_run_on_a_config_whose_default_is_now_muon_resumes_with_adamw(expected
 
 
 @pytest.mark.parametrize("config", ["tiny", "small"])
-def test_a_begun_run_gets_the_released_values_of_a_shared_config(config, expected):
-    flags = ["--work-dir", "asr", "--exp-dir", exp_of("ctc"), "--config", config, "--print-config"]
+def test_a_shared_config_has_its_released_values_with_adamw(config, expected):
+    flags = ["--work-dir", "asr", "--optimizer", "adamw", "--config", config, "--print-config"]
     printed = yaml.safe_load(run_script(recipe_of(ROOT, "ctc") / "train.py", *flags))
     wanted = expected["configs"][f"egs/librispeech/ASR/conf/{config}.yaml"]
     changed = {key for key in wanted if printed.get(key) != wanted[key]}

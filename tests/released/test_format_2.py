@@ -47,6 +47,8 @@ def changed_values(script, flags, wanted):
     """The keys of `wanted` to which --print-config gives another value, with both values."""
     printed = yaml.safe_load(run_script(script, *flags, "--print-config"))
     pairs = {key: (value, printed.get(key, "missing")) for key, value in wanted.items()}
+    if pairs.get("encoder") == (None, "conformer"):  # null stood for the Conformer.
+        del pairs["encoder"]
     return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 
