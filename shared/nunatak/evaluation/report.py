@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from nunatak.evaluation.error_analysis import CutFacts, analyse_errors
-from nunatak.evaluation.results import read_recogs, result_notes, results_by_version
+from nunatak.evaluation.results import read_recogs, result_notes, versions_by_key
 from nunatak.files import read_records
 from nunatak.reporting.page import write_page
 from nunatak.text.scoring import align, scoring_units
@@ -20,7 +20,7 @@ def write_report(exp_dir: Path, title: str) -> Path:
     def cuts_of(manifest: str | None) -> CutFacts:
         return CutFacts(Path(os.path.normpath(exp_dir.resolve() / manifest)) if manifest else None)
 
-    versions = results_by_version(exp_dir)
+    versions = list(versions_by_key(exp_dir).values())
     current = {(version[0]["set"], version[0]["metric"]): version for version in versions}
     earlier = [version for version in reversed(versions) if version not in current.values()]
     sets = []

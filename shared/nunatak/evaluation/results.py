@@ -115,17 +115,12 @@ def record_result(
     return result
 
 
-def results_by_version(exp_dir: Path) -> list[list[Result]]:
+def versions_by_key(exp_dir: Path) -> dict[str, list[Result]]:
     """The results in groups that can be compared: one set, metric, references and audio.
 
-    A result is left out once a later decode has replaced its files. The results of a group are
-    oldest first, and the groups are in the order of their newest results.
+    A group's key is the same in every run. A result is left out once a later decode has replaced
+    its files. A group's results are oldest first, and groups are ordered by their newest.
     """
-    return list(versions_by_key(exp_dir).values())
-
-
-def versions_by_key(exp_dir: Path) -> dict[str, list[Result]]:
-    """The groups of `results_by_version`, each under a key that is the same in every run."""
     return _grouped(exp_dir, read_records(exp_dir / "results.jsonl"))
 
 
