@@ -111,7 +111,7 @@ def test_seed_decides_the_dropout(say, tmp_path):
         (["--text", "a", "--checkpoint", "gone.pt"], "no such checkpoint"),
         (["--text-file", "lines.txt"], "must name a folder"),
         (["--text-file", "gone.txt", "--output", "out"], "gone.txt: cannot be read"),
-        ([], "give what to say"),
+        ([], "give the input with"),
     ],
 )
 def test_bad_input_writes_nothing(say, tmp_path, flags, message):
@@ -143,8 +143,8 @@ def test_unknown_symbols_can_be_skipped(say, tmp_path, capsys, voice, text):
 
 def test_each_task_refuses_the_others_checkpoint(say, tmp_path):
     say("--text", "a", "--output", "a.wav")
-    with pytest.raises(UserError, match="tts model, which recognises no speech"):
+    with pytest.raises(UserError, match="tts model, which is no ASR model"):
         transcribe.main(["--checkpoint", "model.pt", "a.wav"])
     save_task(make_task(), tmp_path / "model.pt")
-    with pytest.raises(UserError, match="ctc model, which cannot speak"):
+    with pytest.raises(UserError, match="ctc model, which is no TTS model"):
         say("--text", "a", "--output", "a.wav")

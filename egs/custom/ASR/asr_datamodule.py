@@ -28,18 +28,18 @@ class CustomAsrDataModule(AsrDataModule):
         """Your corpus."""
 
         metric: Metric | None = option(
-            None, "Score words or characters. The text's script decides by default.", scope="run"
+            None, "Error rate to report (default: cer for unspaced scripts, else wer)", scope="run"
         )
 
     @dataclass(frozen=True)
     class PrepareOptions(CorpusOptions):
         """The flags that this recipe adds to prepare.sh."""
 
-        text_case: Case = option("upper", "Put all text into this letter case.")
-        punctuation: Punctuation = option("remove", "Do this with the punctuation in all text.")
+        text_case: Case = option("upper", "Letter case of the normalised text.")
+        punctuation: Punctuation = option("remove", "How normalisation treats punctuation.")
         sample_rate: int = option(
             16000,
-            "Compute the features at this sample rate. 8000 suits telephone speech.",
+            "Sample rate of the features. Use 8000 for telephone speech.",
             at_least=8000,
             at_most=48000,
         )

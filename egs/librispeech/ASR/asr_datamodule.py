@@ -34,8 +34,10 @@ class LibriSpeechAsrDataModule(AsrDataModule):
     class Options:
         """LibriSpeech."""
 
-        full_libri: bool | None = option(None, "Train on 960 hours, or on 100 (default: all)")
-        mini_libri: bool = option(False, "Use Mini LibriSpeech, though more is prepared")
+        full_libri: bool | None = option(
+            None, "Train on 960 hours, or if false on 100 (default: all)"
+        )
+        mini_libri: bool = option(False, "Train on Mini LibriSpeech, even if more is prepared.")
 
     def archives(self, parts: Sequence[str]) -> Iterator[Archive]:
         for part in parts or [*MINI, "test-clean"]:

@@ -18,9 +18,9 @@ from nunatak.prepare.importers.table import split_cells
 from nunatak.reporting.media import Sound
 
 DEMO_RATE = 22050
-DEMO_SIZES = {"metadata.csv": 2000, "test.csv": 200}  # Each table gets so many sentences.
+DEMO_SIZES = {"metadata.csv": 2000, "test.csv": 200}  # sentences in each table
 _HEADERS = ("id", "file", "filename", "file_name", "name", "path", "audio", "audio_file", "wav")
-# These quotes are as unbalanced as those of LJSpeech. None of these marks is heard.
+# These quotes are as unbalanced as those of LJSpeech. None of these marks is spoken.
 _DEMO_FORMS = ("{}", "{}.", "{}.", '"{}.', '{}."')
 
 
@@ -28,7 +28,7 @@ def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Yield each line's file:line and its fields."""
     separator, width = "", 0
     for number, line in read_lines(path):
-        if not separator and re.fullmatch("sep=.?", line):  # This is a hint for Excel.
+        if not separator and re.fullmatch("sep=.?", line):  # Excel's separator hint
             continue
         if not separator:
             found = re.search(r"\|", line) or re.search("[\t;,]", line)

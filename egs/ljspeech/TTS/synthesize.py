@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Speak a text, a file of lines, or else the held-out sentences of LJSpeech.
+"""Synthesise a text, a file of lines, or else the held-out sentences of LJSpeech.
 
 ./synthesize.py --text "Happy yellow monkey." --output speech.wav
 """

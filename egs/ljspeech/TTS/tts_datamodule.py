@@ -17,7 +17,7 @@ LAYOUT = "metadata.csv and wavs/"
 
 
 class LJSpeechTtsDataModule(TtsDataModule):
-    """Reads LJSpeech, or any corpus of one voice in its layout."""
+    """Reads LJSpeech, or any single-speaker corpus in its layout."""
 
     corpus, folder, language = "ljspeech", "LJSpeech-1.1", "English"
     text_rule, espeak_voice = "english", "en-us"
@@ -27,9 +27,9 @@ class LJSpeechTtsDataModule(TtsDataModule):
     class PrepareOptions:
         """The flags that this recipe adds to prepare.sh."""
 
-        split_seed: int = option(42, "This seed decides which clips are held out.", at_least=0)
+        split_seed: int = option(42, "Seed of the train/valid split.", at_least=0)
         valid_share: float = option(
-            0.1, "Hold out this share of the clips for validation.", at_least=0.0001, at_most=0.5
+            0.1, "Fraction of the clips held out for validation.", at_least=0.0001, at_most=0.5
         )
 
     prepare_options = PrepareOptions()

@@ -27,7 +27,7 @@ class MlsAsrDataModule(AsrDataModule):
     class Options:
         """MLS."""
 
-        metric: Metric = option("wer", "Score words or characters.", scope="run")
+        metric: Metric = option("wer", "Error rate to report.", scope="run")
 
     @dataclass(frozen=True)
     class PrepareOptions:
@@ -35,12 +35,12 @@ class MlsAsrDataModule(AsrDataModule):
 
         language: Literal[
             "german", "polish", "dutch", "english", "french", "italian", "portuguese", "spanish"
-        ] = option("german", "Prepare this language.")
+        ] = option("german", "Language to prepare.")
         subset: Literal["full", "10h", "9h", "1h", "10min"] = option(
-            "full", "Train on all the audio, or on one of the limited sets."
+            "full", "Training set: all the audio, or a limited-supervision subset."
         )
         audio_format: Literal["opus", "flac"] = option(
-            "opus", "Download this edition, and prefer it if both are there."
+            "opus", "Edition to download, and to prefer if both are present."
         )
 
     prepare_options = PrepareOptions()

@@ -10,7 +10,7 @@ from nunatak.errors import UserError
 from nunatak.prepare.demo import PART_SIZES, VOICES, append_line, demo_utterances
 
 _LAYOUT = "mls_LANGUAGE/ or mls_LANGUAGE_opus/"
-_ONE_HOUR = [f"1hr/{number}" for number in range(6)]  # Each of these has ten minutes.
+_ONE_HOUR = [f"1hr/{number}" for number in range(6)]  # ten minutes each
 _HANDLES = {"10min": _ONE_HOUR[:1], "1h": _ONE_HOUR, "9h": ["9hr"], "10h": [*_ONE_HOUR, "9hr"]}
 
 
@@ -76,7 +76,7 @@ def write_demo(
         name = f"{speaker}_{book}_{utterance.number:06}"
         seconds = len(utterance.samples) / utterance.sample_rate
         path = folder / "audio" / str(speaker) / str(book) / f"{name}.opus"
-        # This is about 60 kbit/s, where Opus encodes twice as fast as at the real 35.
+        # About 60 kbit/s, where Opus encodes twice as fast as at the real 35.
         utterance.save(path, format="OGG", subtype="OPUS", compression_level=0.8)
         append_line(folder / "transcripts.txt", f"{name}\t{' '.join(utterance.words)}")
         append_line(folder / "segments.txt", f"{name}\tsynthetic\t0.00\t{seconds:.2f}")

@@ -1,4 +1,4 @@
-"""What a recipe tells the library about its corpus."""
+"""The contract between a recipe's corpus and the library."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.text.scoring import Metric
 
-# This part holds the utterances that a model has labelled. None of them is ever held out.
+# The part that holds pseudo-labelled utterances. None of them is ever held out.
 MODEL_LABELLED = "train-model-labelled"
 
 
@@ -24,21 +24,21 @@ class Split(NamedTuple):
     shares: Mapping[str, float]  # of each part to draw
     seed: int
     options: Mapping[str, float]  # prepare.sh's flags for it; other values start another split
-    is_proposed: bool = False  # true if the recipe has drawn, and stage 1 only mends that draw
+    is_proposed: bool = False  # true if the recipe has drawn, and stage 1 only repairs that draw
 
 
 class StatedLength(NamedTuple):
     """The duration that a table gives for a whole file, which may be only a part of it."""
 
     seconds: float
-    tolerance: float  # The audio may be longer by so many seconds of rounding.
+    tolerance: float  # seconds by which the audio may be longer, for rounding
     is_limit: bool  # true if longer audio is cut there, as NeMo does; otherwise it is a fault
 
 
 class Utterance(NamedTuple):
-    """One stretch of speech and its transcript, as a recipe's `scan` names it."""
+    """One segment of speech and its transcript, as a recipe's `scan` yields it."""
 
-    part: str  # its role follows from how it begins: train, dev or test
+    part: str  # its prefix gives its role: train, dev or test
     id: str
     audio: Path
     text: str | None  # None if the audio has no transcript
@@ -62,10 +62,10 @@ class NoOptions:
 
 
 class DataModule:
-    """What a recipe says of its corpus, whatever the task."""
+    """A recipe's corpus and task. Subclass this directly only for a task of your own."""
 
     task: ClassVar[Any]  # "asr", "tts" or a `nunatak.TaskSpec`
-    corpus: ClassVar[str]  # begins the names of its manifests
+    corpus: ClassVar[str]  # prefix of its manifests' names
     folder: ClassVar[str] = "corpus"  # the corpus's folder inside download/ and demo/
     language: ClassVar[str | None] = None
     default_config: ClassVar[str] = "small"
@@ -85,7 +85,7 @@ class DataModule:
         raise NotImplementedError
 
     def normalize(self, text: str) -> str:
-        """The text rule, applied to transcripts and to text for language models."""
+        """Text normalisation, applied to transcripts and to text for language models."""
         return " ".join(text.split())
 
     def feature_config(self, work: WorkDir) -> FeatureConfig:
@@ -93,7 +93,7 @@ class DataModule:
         raise NotImplementedError
 
     def recall(self, work: WorkDir, cuts: Manifests) -> None:
-        """This is called before training and decoding, to look up how the data was prepared."""
+        """Called before training and decoding, to look up how the data was prepared."""
 
     def archives(self, parts: Sequence[str]) -> Iterable[Archive]:
         """What stage 0 downloads."""

@@ -1,4 +1,4 @@
-"""What a text-to-speech recipe tells the library about its corpus."""
+"""The contract between a TTS recipe's corpus and the library."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -30,7 +30,7 @@ class TtsDataModule(DataModule):
         return TEXT_RULES[self.text_rule](text)
 
     def feature_config(self, work: WorkDir) -> FeatureConfig:
-        """At the rate that most recordings have."""
+        """Mel settings for the most common sample rate."""
         from nunatak.audio.mel import MelConfig  # brings torch, which takes seconds
 
         recordings = Manifests(work.manifests, self.corpus, "recordings")
@@ -56,5 +56,5 @@ def stored_mel_config(cuts: CutIndex) -> "MelConfig":
 
 
 def hold_out(ids: Collection[str], share: float, seed: int) -> set[str]:
-    """That share of the ids, and at least one. Their order changes nothing."""
+    """A fraction `share` of the ids, at least one, independent of their order."""
     return set(sorted(ids, key=lambda name: digest(seed, name))[: max(1, round(share * len(ids)))])

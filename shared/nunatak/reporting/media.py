@@ -1,4 +1,4 @@
-"""Pictures and sounds, as a task hands them to the logs."""
+"""Images and audio that a task logs at validation."""
 
 import io
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Picture:
 
     suffix: ClassVar[str] = ".png"
 
-    pixels: np.ndarray  # They are (height, width, 3), in uint8.
+    pixels: np.ndarray  # (height, width, 3), uint8
     caption: str = ""
 
     def save(self, path: Path) -> None:
@@ -38,7 +38,7 @@ class Sound:
 
     suffix: ClassVar[str] = ".wav"
 
-    samples: np.ndarray  # They lie in [-1, 1].
+    samples: np.ndarray  # in [-1, 1]
     sample_rate: int
     caption: str = ""
 

@@ -94,7 +94,7 @@ def embedded(path: Path) -> str:
 
 
 def _validations(exp_dir: Path) -> list[dict[str, Any]]:
-    """Choose the validations to show: the newest, and others spaced evenly back to the first."""
+    """Select the validations to show: the newest, and others spaced evenly back to the first."""
     records = read_records(exp_dir / MEDIA_LOG)
     places = {n * (len(records) - 1) // (VALIDATIONS_SHOWN - 1) for n in range(VALIDATIONS_SHOWN)}
     shown = [record for place, record in enumerate(records) if place in places]

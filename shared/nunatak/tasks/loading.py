@@ -21,8 +21,8 @@ Kind = TypeVar("Kind", bound=Task)
 
 TASKS: dict[str, type[Task]] = {"ctc": AsrTask, "tts": TtsTask}
 _REFUSALS: dict[type[Task], str] = {
-    AsrTask: "recognises no speech. Use a checkpoint of a speech-recognition recipe",
-    TtsTask: "cannot speak. Use a checkpoint of a text-to-speech recipe, such as ljspeech",
+    AsrTask: "is no ASR model. Use a checkpoint of a speech-recognition recipe",
+    TtsTask: "is no TTS model. Use a checkpoint of a text-to-speech recipe, such as ljspeech",
 }
 
 
@@ -45,7 +45,7 @@ def load_task(
         name = state["task"]
         if name == "encoder":
             raise UserError(
-                f"{path} is only an encoder, which writes no text until it is fine-tuned. Give it "
+                f"{path} is an encoder with no head, so it needs fine-tuning first. Give it "
                 "to train.py as --init-from, and use that run's checkpoint."
             )
         known = TASKS | {class_path(wanted): wanted}

@@ -25,10 +25,10 @@ class RunningAverage:
             or (tensor.is_floating_point() and not isinstance(tensor, nn.Parameter))
         }
         self._means = {name: tensor.clone() for name, tensor in self._weights.items()}
-        self.count = 0  # The mean is of so many samples.
+        self.count = 0  # samples in the mean
 
     def add(self) -> None:
-        """Take the model's present weights into the mean."""
+        """Add the model's current weights to the mean."""
         self.count += 1
         means, weights = [*self._means.values()], [*self._weights.values()]
         if self.count == 1:  # A copy keeps nothing of the last mean, not even its rounding.
@@ -41,7 +41,7 @@ class RunningAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Give the model the mean for a while. No tensor moves, so CUDA graphs stay valid."""
+        """Swap the mean into the model temporarily. It is in place, so CUDA graphs stay valid."""
         self._swap()
         try:
             yield
@@ -49,7 +49,7 @@ class RunningAverage:
             self._swap()
 
     def _swap(self) -> None:
-        # Tied weights have several names, and must change places only once.
+        # Tied weights have several names, and must be swapped only once.
         pairs = {w.data_ptr(): (w, self._means[name]) for name, w in self._weights.items()}
         for weights, mean in pairs.values():
             before = weights.clone()
@@ -60,7 +60,7 @@ class RunningAverage:
         return {"count": self.count, "weights": self._means}
 
     def load(self, checkpoint: dict[str, Any]) -> None:
-        """Go on from a checkpoint's average. One from a run that kept none starts it afresh."""
+        """Resume from a checkpoint's average, or start a new one if it has none."""
         saved = averaged_weights(checkpoint)
         self.count = checkpoint["average"]["count"] if "average" in checkpoint else 0
         for name, mean in self._means.items():

@@ -33,7 +33,7 @@ from nunatak.training.progress.monitor import Monitor, StepRecord
 from nunatak.training.progress.profile import Profile
 from nunatak.training.setup import TrainSetup
 from nunatak.training.stepper import Stepper
-from nunatak.training.validation import OutOfMemory, validate
+from nunatak.training.validation import Interrupted, OutOfMemory, validate
 
 logger = logging.getLogger(__name__)
 
@@ -289,8 +289,8 @@ class Trainer:
         try:
             if not stops:
                 result = validate(self._stepper, self.data, self._average, self._group)
-        except OutOfMemory:
-            fits = False
+        except Interrupted as cause:
+            fits = not isinstance(cause, OutOfMemory)
         position.unvalidated = record if result is None else None
         if result is None:
             self._save(list({*names, f"checkpoint-{position.step}.pt"}), must_succeed=True)

@@ -8,12 +8,12 @@ import torch.distributed as distributed
 from torch import Tensor
 
 FIRST_SCALE, LEAST_SCALE, MOST_SCALE = 2.0**12, 1.0, 2.0**24
-GROWTH_INTERVAL = 500  # After so many steps without overflow the scale doubles.
-OVERFLOW = -math.inf  # This is reported as the gradient norm of a step that only overflowed.
+GROWTH_INTERVAL = 500  # steps without overflow after which the scale doubles
+OVERFLOW = -math.inf  # reported as the gradient norm of a step that only overflowed
 
 
 class LossScale:
-    """The factor on the loss. It lies on the device, so the host never waits to adjust it."""
+    """The loss scale. It lives on the device, so adjusting it needs no sync."""
 
     def __init__(self, device: torch.device) -> None:
         self.value = torch.full((), FIRST_SCALE, device=device)

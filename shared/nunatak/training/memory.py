@@ -15,8 +15,8 @@ from nunatak.runtime.ranks.group import Group
 from nunatak.training.speed.cuda_graphs import pool_bytes
 from nunatak.training.stepper import Stepper
 
-FEWEST_STEPS = 10  # in an epoch
-USED_SHARE = 0.9  # the rest is for fragmentation and device features
+FEWEST_STEPS = 10  # per epoch, which bounds `auto` on a small corpus
+USED_SHARE = 0.9  # of the memory; the rest is for fragmentation and device features
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def seed_device(device: torch.device, *entropy: int) -> None:
-    """Seed dropout from the batch's place in the run, so a checkpoint needs no random state."""
+    """Seed dropout from the batch's position in the run, so a checkpoint needs no RNG state."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
@@ -42,7 +42,7 @@ def seed_device(device: torch.device, *entropy: int) -> None:
 def _data_parallel(task: Task) -> DistributedDataParallel:
     # A depthwise kernel's gradient differs from it only in the strides of its axes of size one.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-    # Buffers are constants, so no step needs to send them. Newer torch renames the switch.
+    # Buffers are constants, so no step needs to broadcast them. Newer torch renames the argument.
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     switch: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
     return DistributedDataParallel(task, **switch)
@@ -76,7 +76,7 @@ class Stepper:
         self._graphs: cuda_graphs.BatchGraphs | None = None
         self._ddp = self._gradients = None
         self.wants_graphs = GRAPHS in paths.taken
-        # If one rank has graphs, all sum one buffer, so that their collectives stay the same.
+        # If any rank uses graphs, all ranks all-reduce one flat buffer, so their collectives match.
         if any(group.gather(self.wants_graphs)) or gradient_sum == "bf16":
             self._gradients = GradientBuffer(self._parameters, sends_bf16=gradient_sum == "bf16")
         self._times_sum = gradient_sum == "auto" and number_format == "bf16"
@@ -91,7 +91,7 @@ class Stepper:
                         tensor.copy_(shared)
 
     def speed_up(self, batches: Iterable[BaseBatch], batches_per_step: int = 1) -> None:
-        """Switch the fast paths on. `batches` has the widest batch of each shape."""
+        """Enable the fast paths. `batches` has the widest batch of each shape."""
         started, taken, group = time.monotonic(), self._paths.taken, self._group
         with group.apart():
             batches = list(batches) if taken or self._gradients else []
@@ -115,7 +115,7 @@ class Stepper:
                 self.backward(batch, self.task.counts(batch), syncs=False, alone=True)
         except PathFailed:
             raise
-        except Exception as error:  # The backward pass is compiled apart, and may fail apart.
+        except Exception as error:  # The backward pass is compiled separately, and may fail.
             parts.give_up(describe(error))
 
     def _capture(self, batches: Sequence[BaseBatch]) -> None:
@@ -134,7 +134,7 @@ class Stepper:
                 each.use_graph(replay)
             logger.info("Captured graphs for %d batch shapes.", len(self._graphs))
             return
-        self.drop_graphs(fault)  # Only out here has the error let go of the capture's tensors.
+        self.drop_graphs(fault)  # Out here, the exception no longer holds the capture's tensors.
 
     def drop_graphs(self, reason: str) -> None:
         """Free the graphs' memory and go on without them, unless the user has required them."""
@@ -147,7 +147,7 @@ class Stepper:
 
     @contextmanager
     def varying_shapes(self) -> Iterator[None]:
-        """Put this around batches whose shapes do not recur, so that cuDNN tunes for none."""
+        """Disable cuDNN autotuning, for batches whose shapes do not recur."""
         self.precision.tune(self.device, few_shapes=False)
         try:
             yield
@@ -156,7 +156,7 @@ class Stepper:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Put this around `evaluate`."""
+        """Evaluation mode without gradients, for `evaluate`."""
         self.task.eval()
         try:
             with torch.no_grad(), self.varying_shapes():
@@ -182,18 +182,18 @@ class Stepper:
             self._gradients.values.zero_()
 
     def _losses(self, module: torch.nn.Module, batch: BaseBatch) -> tuple[Tensor, Tensor]:
-        """Return the batch's summed losses, and the one number whose gradient is wanted."""
+        """Return the batch's summed losses, and the scalar to differentiate."""
         with self.precision.autocast(self.device):
             losses, ramps = module(batch), self.task.ramps()
         names = self.task.loss_weights
         ramped = [losses[name] * ramps[name] if name in ramps else losses[name] for name in names]
         total = (torch.stack(ramped) * self._scales).sum()
-        # A non-finite loss may have finite gradients. This spoils them, so that all ranks see it.
+        # A non-finite loss may have finite gradients. This makes them NaN, so all ranks skip.
         total = total * ((self.loss_scale.value if self.loss_scale else 1) + 0 * total.detach())
         return torch.stack([losses[name].detach() for name in names]), total
 
     def _add_gradients(self, batch: BaseBatch) -> Tensor:
-        """This is what a graph holds. It adds up gradients in a few kernels, not one for each."""
+        """The body of a CUDA graph. It accumulates all gradients in a few fused kernels."""
         losses, total = self._losses(self.task, batch)
         found = torch.autograd.grad(total, self._parameters, allow_unused=True)
         totals, parts = [], []
@@ -202,7 +202,7 @@ class Stepper:
             if part is not None and part.stride() == parameter.stride():
                 totals.append(parameter.grad)
                 parts.append(part)
-            elif part is not None:  # In the list it would cost every tensor a kernel of its own.
+            elif part is not None:  # In the list it would force `_foreach_add_` onto its slow path.
                 parameter.grad.add_(part)
         torch._foreach_add_(totals, parts)
         return losses
@@ -212,7 +212,7 @@ class Stepper:
     ) -> Tensor:
         """Add one batch's gradient, and return its summed losses.
 
-        `counts` is that of the whole step. `syncs` sums the gradients over the ranks afterwards.
+        `counts` is that of the whole step. `syncs` all-reduces the gradients afterwards.
         `alone` is for a batch that the other ranks do not match with one of theirs.
         """
         # DDP takes the mean over ranks, and the world size turns that back into the sum.
@@ -278,5 +278,5 @@ class Stepper:
             self.skip_step()
 
     def skip_step(self) -> None:
-        """Run the optimiser as after a bad step: it takes its memory, and changes nothing."""
+        """Run a skipped optimiser step, which allocates its state and changes no weight."""
         self._update(0.0, skip=torch.ones((), dtype=torch.bool, device=self.device))

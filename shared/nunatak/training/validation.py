@@ -27,31 +27,26 @@ class Validation(NamedTuple):
     prefers_average: bool = False
 
 
-class OutOfMemory(Exception):
-    """A rank ran out of memory in validation. All ranks raise this, so that they can still save."""
+class Interrupted(Exception):
+    """A rank was asked to stop during validation. All ranks raise this, and can still save."""
+
+
+class OutOfMemory(Interrupted):
+    """A rank ran out of memory in validation."""
 
 
 def validate(
     stepper: Stepper, data: TrainData, average: RunningAverage | None, group: Group
-) -> Validation | None:
-    """Score the weights on every validation set, and then their running average on dev.
-
-    If any rank is asked to stop meanwhile, all return None, so that the run can save at once.
-    """
+) -> Validation:
+    """Score the weights on every validation set, and then their running average on dev."""
     plain = _score(stepper, data, "", group, "valid")
-    if plain is None:
-        return None
     for name in data.valid_names[1:]:
         other = _score(stepper, data, name, group, "valid")
-        if other is None:
-            return None
         plain.figures.update({f"{key}/{name}": value for key, value in other.figures.items()})
     if average is None or average.count < 2:
         return plain
     with average.applied():
         averaged = _score(stepper, data, "", group, "valid_averaged")
-    if averaged is None:
-        return None
     return Validation(
         figures=plain.figures | averaged.figures,
         samples=plain.samples,
@@ -62,7 +57,7 @@ def validate(
 
 def _score(
     stepper: Stepper, data: TrainData, set_name: str, group: Group, prefix: str
-) -> Validation | None:
+) -> Validation:
     is_first = prefix == "valid"
     task, batches = stepper.task, data.valid_batches(set_name)
     sums: Counter[str] = Counter()
@@ -94,7 +89,7 @@ def _score(
 
     stops, failures = group.sum([group.stop_requested, not fits])
     if stops:
-        return None
+        raise Interrupted
     if failures:
         raise OutOfMemory
     shares = group.gather((sums, counts, items))

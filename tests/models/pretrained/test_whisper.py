@@ -145,7 +145,7 @@ def test_flags_that_do_not_fit_are_refused(work, small_whisper, flags, message):
 
 
 def test_the_encoder_alone_does_not_decode(small_whisper):
-    with pytest.raises(UserError, match=r"only an encoder.*--init-from"):
+    with pytest.raises(UserError, match=r"encoder with no head.*--init-from"):
         Recognizer(small_whisper)
     safetensors.torch.save_file({"other": torch.zeros(1)}, small_whisper / "model.safetensors")
     with pytest.raises(UserError, match="no Whisper encoder"):

@@ -1,4 +1,4 @@
-"""Augmentation of log-mel features. A recipe's `asr_datamodule.py` lists its transforms."""
+"""Augmentation of log-mel features. A data module's `transforms` lists what is applied."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +14,11 @@ from nunatak.data.index import CutIndex
 
 MAX_TIME_MASK_FRAMES = 100
 MAX_TIME_MASKS = 10
-LHOTSE_PROBABILITY = 0.9  # lhotse's SpecAugment leaves the other cuts as they are.
+LHOTSE_PROBABILITY = 0.9  # that lhotse's SpecAugment is applied to a cut
 
 
 class Transform:
-    """One step of augmentation, written once for the loader's workers and for the GPU.
+    """One augmentation, which runs either in a loader worker or on the GPU.
 
     `draw` makes the random choices for one cut, and `apply` carries them out on a whole batch.
     The choices depend only on the seed, the epoch and the cut, which keeps a resumed run exact.
@@ -41,9 +41,9 @@ class Transform:
 
 @dataclass(frozen=True)
 class SpeedPerturb(Transform):
-    """Plays each cut at one of `speeds`, in steps of 0.01, which is drawn anew for each epoch.
+    """Speed perturbation by one of `speeds` (multiples of 0.01), drawn per cut and epoch.
 
-    The batch plan draws the speed, because it changes a cut's length, so this always acts first.
+    It changes a cut's length, so the batch plan draws the speed, and it is always applied first.
     Audio is resampled. Stored features are stretched in time and shifted in frequency instead.
     """
 
@@ -52,7 +52,7 @@ class SpeedPerturb(Transform):
 
 @dataclass(frozen=True)
 class MixNoise(Transform):
-    """Adds a stretch of a random noise cut, at a signal-to-noise ratio within `snr_db`."""
+    """Additive noise: a segment of a random noise cut, at an SNR within `snr_db`."""
 
     noise: CutIndex
     probability: float = 0.5
@@ -102,7 +102,7 @@ class SpecAugment(Transform):
 
         config = self.config
         times, warp = np.arange(frames, dtype=float), config.spec_aug_time_warp_factor
-        margin, fewest_masks = 2 * warp, 2  # This at most doubles the speed of either side.
+        margin, fewest_masks = 2 * warp, 2  # Neither side more than doubles its speed.
         if config.spec_aug_style == "lhotse":
             margin, fewest_masks = warp + 1, 1
             if rng.random() > LHOTSE_PROBABILITY:
@@ -128,7 +128,7 @@ class SpecAugment(Transform):
 
 
 def real_frames(features: Tensor, lengths: Tensor) -> Tensor:
-    """A (rows, frames, 1) mask that is true on real frames and false on padding."""
+    """A (rows, frames, 1) mask that is false on padding."""
     return (torch.arange(features.size(1), device=features.device) < lengths[:, None])[:, :, None]
 
 
@@ -146,7 +146,7 @@ def frames_at(features: Tensor, times: Tensor, lengths: Tensor) -> Tensor:
 
 
 def pitch_sources(speeds: Sequence[float], bin_frequencies: np.ndarray) -> np.ndarray:
-    """For each speed, the fractional bin that each bin comes from when audio is played so fast."""
+    """For each speed factor, the fractional source bin of each output bin."""
     wanted = bin_frequencies / np.array(speeds)[:, None]
     return np.interp(wanted, bin_frequencies, range(len(bin_frequencies))).astype(np.float32)
 

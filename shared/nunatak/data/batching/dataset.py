@@ -52,9 +52,9 @@ class SpeechDataset(Items):
     tokenizers: Sequence[Tokenizer] = ()
     transforms: Sequence[Transform] = ()
     seed: int = 0
-    on_the_fly: bool = False  # It is also turned on if the stored features do not fit the model.
-    on_device: bool = False  # True leaves the batch raw, for the loader to finish on the device.
-    memory_bytes: float = 0  # The cuts stay in memory once read, if all of them fit in this.
+    on_the_fly: bool = False  # also set if the stored features do not match the model's
+    on_device: bool = False  # whether to return a RawBatch, for `finish` to complete on the device
+    memory_bytes: float = 0  # cache the cuts in memory, if all of them fit in this
 
     def __post_init__(self) -> None:
         self.lengths, self.fingerprint = self.index.frames, self.index.fingerprint
@@ -71,7 +71,7 @@ class SpeechDataset(Items):
         self._reader = CutReader(self.index, self.features, self.on_the_fly, self.memory_bytes)
 
     def _check_audio(self) -> None:
-        """Stored features of another kind may have outlived their audio, which is needed now."""
+        """Stored features of another kind must be recomputed, so check that the audio exists."""
         cut, folder = self.index[0], self.index.folder_of(0)
         if (kind := cut.get("features", {}).get("type")) in (None, *KALDI_FBANKS):
             return
@@ -114,7 +114,7 @@ class SpeechDataset(Items):
         return batch.to(device).finish(self.transforms) if isinstance(batch, RawBatch) else batch
 
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
-        """A batch of examples as they are, which still has every tensor that the others have."""
+        """A batch with no augmentation, but with the same tensor fields as an augmented one."""
         batch = collate(examples, shape, self.features.width, len(self.tokenizers[1:]))
         has_two_views = any(transform.views > 1 for transform in self.transforms)
         return replace(batch, second_view=batch.features if has_two_views else None)
@@ -174,14 +174,14 @@ class SpeechDataset(Items):
         )
 
     def sample_frames(self) -> Tensor:
-        """Frames (frames, bins) from cuts all over the corpus, for the statistics of features."""
+        """Frames (frames, bins) from cuts all over the corpus, for the CMVN statistics."""
         matrices, error = [], None
         for row in np.unique(np.linspace(0, len(self.index) - 1, _STATISTICS_CUTS).astype(int)):
             try:
                 matrices.append(
                     self._read(row, 1.0, self.index.frames[row], as_samples=False).features
                 )
-            except UserError as unreadable:  # Training names the cut when it gets there.
+            except UserError as unreadable:  # Training reports the cut when it loads it.
                 error = unreadable
         if error and not matrices:
             raise error

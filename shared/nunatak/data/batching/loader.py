@@ -92,13 +92,13 @@ class _Requests:
 def copy_aside(batch: Any, stream: torch.cuda.Stream) -> Any:
     """Copy a batch to the GPU on `stream`, and make later work on that GPU wait for the copy.
 
-    The host is ahead of the GPU, which still works on the last backward pass during the copy.
+    The host runs ahead of the GPU, so the copy overlaps the previous backward pass.
     """
     computing = torch.cuda.current_stream(stream.device)
     with torch.cuda.stream(stream):
         moved = batch.to(stream.device)
     computing.wait_stream(stream)
-    for tensor in _tensors(moved):  # Otherwise the next copy could take their memory too soon.
+    for tensor in _tensors(moved):  # Otherwise the next copy could reuse their memory too soon.
         if tensor.is_cuda:
             tensor.record_stream(computing)
     return moved
@@ -124,7 +124,7 @@ class BatchLoader:
                 pin_memory=device.type == "cuda",
                 worker_init_fn=functools.partial(_start_worker, os.getpid()),
                 multiprocessing_context="fork" if has_workers and sys.platform == "linux" else None,
-                generator=torch.Generator(),  # leaves the global one to the model
+                generator=torch.Generator(),  # leaves the global RNG to the model
             )
 
     def load(self, requests: Sequence[BatchRequest]) -> Iterator[Any]:

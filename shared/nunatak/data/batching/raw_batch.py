@@ -19,14 +19,14 @@ class RawBatch:
     """`finish` turns this into a `Batch`, in a loader worker or, with --device-features, on a GPU.
 
     The tensors have a row for each real cut. `inputs` holds `source`, which is samples or features,
-    its `source_lengths`, the wanted `lengths` in frames, and what changing the speed needs.
+    its `source_lengths`, the wanted `lengths` in frames, and the speed perturbation's inputs.
     """
 
-    batch: Batch  # This has everything but the features.
+    batch: Batch  # complete but for the features
     features: Features
-    speeds: tuple[int, ...]  # These are the speeds that occur, in per cent.
+    speeds: tuple[int, ...]  # the distinct speed factors, in per cent
     inputs: dict[str, Tensor]
-    drawn: list[list[dict[str, Tensor]]]  # These are the choices for each transform and view.
+    drawn: list[list[dict[str, Tensor]]]  # random choices, by transform and view
 
     def _moved(self, batch: Batch, move: Callable[[Tensor], Tensor]) -> "RawBatch":
         inputs, drawn = tree_map_only(Tensor, move, (self.inputs, self.drawn))
@@ -61,6 +61,6 @@ class RawBatch:
             counts = ((counts + shift // 2) // shift).clamp(min=1)
         elif "pitch_sources" in inputs:
             x = shift_pitch(x, inputs["pitch_sources"])
-        longest = int(self.batch.feature_lengths.max())  # These lengths lie on the host.
+        longest = int(self.batch.feature_lengths.max())  # on the host, so no sync
         steps = torch.arange(longest, device=x.device, dtype=torch.float64)
         return frames_at(x, (steps + 0.5) * counts[:, None] / lengths[:, None] - 0.5, counts)

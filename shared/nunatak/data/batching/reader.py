@@ -17,11 +17,11 @@ from nunatak.files import file_state
 
 
 class _SharedArrays:
-    """Room for a float32 array for each cut. What one forked worker stores, all of them find."""
+    """A cache of one float32 array per cut, shared by the forked workers."""
 
     def __init__(self, sizes: np.ndarray) -> None:
         self._starts = np.concatenate([[0], np.cumsum(sizes)])
-        # Taking all pages now shows the whole cost at start-up, and charges it to no worker.
+        # Populate all pages now, so that the whole cost shows at start-up and in no worker.
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         memory = mmap.mmap(-1, 12 * len(sizes) + 4 * int(self._starts[-1]), flags)
         self._versions = np.frombuffer(memory, np.int64, len(sizes))
@@ -40,7 +40,7 @@ class _SharedArrays:
         start, end = self._starts[row : row + 2]
         if array.dtype == np.float32 and array.size <= end - start:
             self._values[start : start + array.size] = array.ravel()
-            # Last, since these tell the others that they may read.
+            # Written last, since these publish the entry to the other workers.
             self._counts[row], self._versions[row] = array.size, version
 
 
@@ -73,7 +73,7 @@ class CutReader:
         return values
 
     def _version(self, cut: Cut, folder: Path) -> int:
-        """A number that changes with the cut's file, so that damage is noticed at once."""
+        """A hash of the file's state, so that a changed or damaged file invalidates the cache."""
         if self._audio:
             sources = cut.get("recording", {}).get("sources") or [{"source": ""}]
             path = os.path.join(folder.parent.parent, sources[0]["source"])
@@ -82,7 +82,7 @@ class CutReader:
         return hash(file_state(Path(path)) or ())
 
     def _stored_features(self, cut: Cut, folder: Path) -> np.ndarray:
-        """Read what stage 1 wrote directly. `load_features` reads all else, and names faults."""
+        """A fast path for stage 1's archives. `load_features` reads the rest and reports errors."""
         stored = cut.get("features", {})
         is_whole = stored.get("duration") == cut["duration"]
         if is_whole and stored.get("storage_type") == LilcomChunkyReader.name:

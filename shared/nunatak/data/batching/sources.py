@@ -1,6 +1,6 @@
 """The sources of training data, and the two rules that hold for all of them.
 
-No source keeps audio that the run is scored on, and none loses much of itself to the batch plan.
+No source may contain dev or test audio, and the batch plan may drop only a little of any source.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class HeldOutFilter:
     """Removes the audio of a run's dev and test parts, and of its sources' dev sets."""
 
     def __init__(self, run: Run, valid_sets: Sequence[CutIndex | None]) -> None:
-        self.leaks: dict[str, str] = {}  # For each removed cut, a held-out cut with its audio.
+        self.leaks: dict[str, str] = {}  # removed cut -> held-out cut with the same audio
         manifests, own = run.folders.cuts(run.data_module), []
         with suppress(UserError):  # A recipe may build its sources from manifests of its own.
             own = [*map(manifests.path, held_out_parts(run.data_module, manifests.parts()))]
@@ -60,7 +60,7 @@ class HeldOutFilter:
         return cuts
 
     def source(self, source: Source) -> Source:
-        """A source with a name has a share of the epoch, which its weight goes on giving it."""
+        """Filter a source. A named one's weight grows, so that it keeps its share of the epoch."""
         cuts = self._cuts(source.cuts)
         growth = float(source.cuts.frames.sum() / cuts.frames.sum()) if source.name else 1
         return source._replace(cuts=cuts, weight=min(MAX_WEIGHT, source.weight * growth))

@@ -1,1 +1,1 @@
-"""Turns text into sound with a trained model."""
+"""Speech synthesis with a trained TTS model."""

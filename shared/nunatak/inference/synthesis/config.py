@@ -8,8 +8,8 @@ from nunatak.config import option
 from nunatak.errors import UserError
 
 BATCH_SIZE = 32
-MOST_TOKENS = 2000
-# A text may be so many times as long as any in training. Far beyond, attention loses its place.
+MAX_TOKENS = 2000
+# Length limit, relative to the longest training text. Far beyond it, attention loses alignment.
 LONG_TEXT_FACTOR = 1.5
 
 
@@ -18,49 +18,43 @@ class SynthesisConfig:
     """Synthesis."""
 
     batch_size: int | None = option(
-        None, f"Speak so many sentences at once. The default is {BATCH_SIZE}.", at_least=1
+        None, f"Sentences per batch (default: {BATCH_SIZE})", at_least=1
     )
     max_tokens: int | None = option(
         None,
-        f"Refuse a longer text. The default is {LONG_TEXT_FACTOR} times the longest in training.",
+        f"Maximum input length (default: {LONG_TEXT_FACTOR} times the longest in training)",
         at_least=1,
-        at_most=MOST_TOKENS,
+        at_most=MAX_TOKENS,
     )
     max_seconds: float | None = option(
         None,
-        "Fail if a sentence lasts longer. The default is twice its expected length, plus 1 s.",
+        "Maximum duration of a sentence (default: twice the expected one, plus 1 s)",
         at_least=0.1,
         at_most=600,
     )
     unknown: Literal["refuse", "skip"] = option(
-        "refuse", "Refuse a text with characters that the model never saw, or skip those."
+        "refuse", "What to do with out-of-vocabulary characters."
     )
     gate_threshold: float = option(
-        0.5, "End a sentence when the stop gate's probability exceeds this.", at_least=0, at_most=1
+        0.5, "Stop-gate probability that ends a sentence.", at_least=0, at_most=1
     )
     use_prenet_dropout: bool = option(False, "Keep the pre-net's dropout on, as Tacotron does.")
-    seed: int = option(
-        42, "This seed decides the pre-net's dropout.", at_least=0, at_most=2**32 - 1
-    )
-    use_cache: bool = option(
-        True, "Keep attention's keys and values between steps. false computes them anew."
-    )
-    griffin_lim_iterations: int = option(
-        32, "Estimate the waveform's phase in so many rounds.", at_least=0, at_most=1000
-    )
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Compute on this device.", scope="call")
+    seed: int = option(42, "Seed of the pre-net's dropout.", at_least=0, at_most=2**32 - 1)
+    use_cache: bool = option(True, "Use a KV cache in the decoder.")
+    griffin_lim_iterations: int = option(32, "Griffin-Lim iterations.", at_least=0, at_most=1000)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Device to run on.", scope="call")
 
 
 @dataclass(frozen=True)
 class TextConfig:
     """Text and output."""
 
-    text: str | None = option(None, "Speak this text.", scope="call", verbatim=True)
+    text: str | None = option(None, "Text to synthesise.", scope="call", verbatim=True)
     text_file: Path | None = option(
-        None, "Speak this file, which has a sentence on each line.", scope="call"
+        None, "Text file to synthesise, one sentence per line.", scope="call"
     )
     output: Path | None = option(
-        None, "Write to this WAV file, or with --text-file into this folder.", scope="call"
+        None, "Output WAV file, or a folder with --text-file.", scope="call"
     )
     save_mel: bool = option(
         False, "Also write the mel spectrogram, as a .npy file beside each WAV file.", scope="call"
@@ -82,8 +76,6 @@ class TextConfig:
 
 @dataclass(frozen=True)
 class HeldOutConfig:
-    """Speaking the corpus, if no text is given."""
+    """Synthesis of held-out sets, if no text is given."""
 
-    test_sets: tuple[str, ...] = option(
-        (), "Speak these parts. The default is the test part, or else the valid part."
-    )
+    test_sets: tuple[str, ...] = option((), "Parts to synthesise (default: test, or else valid)")

@@ -1,4 +1,4 @@
-"""Speaks a prepared part that training never saw, and adds the result to `report.html`."""
+"""Synthesis of held-out sets, and their section of `report.html`."""
 
 import glob
 import logging
@@ -32,7 +32,7 @@ from nunatak.runtime.checkpoints.select import choose_checkpoint
 
 logger = logging.getLogger(__name__)
 
-EXAMPLES_SHOWN = 3  # The report plays so many sentences of each set.
+EXAMPLES_SHOWN = 3  # audio examples of each set in the report
 _FIX = "Move it away or rename it."
 
 
@@ -52,7 +52,7 @@ def synthesize_set(
         try:
             sentences.append(voice.tokens(cut_text(cut), f"{name}, {cut['id']}"))
             spoken.append(cut)
-        except UserError as error:  # One rare character must not cost the whole set.
+        except UserError as error:  # One rare character must not fail the whole set.
             logger.warning("%s Left out.", error)
     audio = [f"{name}/{quote(cut['id'], safe='')}.wav" for cut in spoken]
     outputs = [*audio, f"{name}.jsonl", "results.jsonl"]
@@ -109,7 +109,7 @@ def write_report(exp_dir: Path, title: str) -> Path:
 
 
 def speak_held_out(module: TtsDataModule, settings: Settings, recipe: Path) -> None:
-    """Speak the parts that --test-sets names, print each one's result and write the report."""
+    """Synthesise the parts that --test-sets names, print each one's result and write the report."""
     folders = settings[Folders]
     manifests = folders.cuts(module)
     prepared = manifests.parts()
@@ -118,7 +118,7 @@ def speak_held_out(module: TtsDataModule, settings: Settings, recipe: Path) -> N
     )
     if not names or set(names) - set(prepared):
         raise UserError(
-            f"{manifests.folder} has no {', '.join(names) or 'held-out part'} to speak. Give "
+            f"{manifests.folder} has no {', '.join(names) or 'held-out part'} to synthesise. Give "
             f"--text, or --test-sets with some of: {', '.join(prepared)}."
         )
     checkpoint = local_checkpoint(choose_checkpoint(folders.exp, settings[WeightsConfig]))

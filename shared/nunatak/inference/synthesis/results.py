@@ -1,4 +1,4 @@
-"""Keeps `exp/synthesis/results.jsonl`, which has a line for each set's newest synthesis."""
+"""`exp/synthesis/results.jsonl`, which has a line for each set's newest synthesis."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from nunatak.files import json_line, read_records, write_text
 
-FOLDER = "synthesis"  # This folder lies in exp/.
+FOLDER = "synthesis"  # in exp/
 
 
 def read_results(exp_dir: Path) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Speaks the text that a user gives, on the command line or in a file."""
+"""Synthesis of --text or --text-file."""
 
 import glob
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nunatak.errors import UserError
+from nunatak.errors import UserError, first_few
 from nunatak.files import atomic_write, read_lines
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
@@ -16,22 +16,22 @@ from nunatak.inference.synthesis.config import TextConfig
 from nunatak.inference.synthesis.voice import Voice
 from nunatak.logs import progress_bar
 
-MOST_LINES = 100_000
+MAX_LINES = 100_000
 FAULTS_SHOWN = 10
 _BY, _FIX = "synthesize", "Give another --output, or --overwrite true."
 
 
 @dataclass(frozen=True)
 class _Line:
-    """One sentence to speak, with where it came from and the file that it goes to."""
+    """One input sentence and its output file."""
 
     text: str
-    place: str  # Messages name the line by this.
+    place: str  # file:line, for messages
     output: Path
 
 
 def lines_to_speak(config: TextConfig) -> list[_Line]:
-    """Read the sentences, and give each an output file that nothing is in the way of."""
+    """Read the sentences, and give each an output file that overwrites none of the user's."""
     lines = _read_lines(config)
     outputs = [line.output for line in lines]
     outputs += [path.with_suffix(".npy") for path in outputs if config.save_mel]
@@ -44,16 +44,16 @@ def _read_lines(config: TextConfig) -> list[_Line]:
     output = config.output
     if config.text_file is None:
         if config.text is None:
-            raise UserError("give what to say with --text TEXT or --text-file FILE.")
+            raise UserError("give the input with --text TEXT or --text-file FILE.")
         if output is None or output.suffix.lower() != ".wav" or output.is_dir():
             raise UserError("with --text, --output must name a WAV file, such as speech.wav.")
         return [_Line(text=config.text, place="--text", output=output)]
     if output is None or output.suffix.lower() == ".wav" or output.is_file():
-        raise UserError("with --text-file, --output must name a folder. It gets a file a line.")
+        raise UserError("with --text-file, --output must name a folder. It gets a file per line.")
     lines: list[_Line] = []
     for number, text in read_lines(config.text_file):
-        if len(lines) == MOST_LINES:
-            raise UserError(f"{config.text_file} has over {MOST_LINES:,} sentences. Split it.")
+        if len(lines) == MAX_LINES:
+            raise UserError(f"{config.text_file} has over {MAX_LINES:,} sentences. Split it.")
         place = f"{config.text_file}:{number}"
         lines.append(_Line(text=text, place=place, output=output / f"{len(lines) + 1:05}.wav"))
     if not lines:
@@ -62,7 +62,7 @@ def _read_lines(config: TextConfig) -> list[_Line]:
 
 
 def _listed(faults: list[str]) -> str:
-    return "\n  ".join(faults[:FAULTS_SHOWN] + (["..."] if faults[FAULTS_SHOWN:] else []))
+    return first_few(faults, FAULTS_SHOWN, "\n  ")
 
 
 def _checked_tokens(voice: Voice, lines: Sequence[_Line]) -> list[list[int]]:
@@ -83,16 +83,16 @@ def _checked_tokens(voice: Voice, lines: Sequence[_Line]) -> list[list[int]]:
 
 
 def speak_lines(lines: Sequence[_Line], voice: Voice, config: TextConfig) -> None:
-    """Write all lines' speech together, then print the path and text of each that is complete."""
+    """Write all outputs atomically, then print the path and text of each that is complete."""
     sentences = _checked_tokens(voice, lines)
     first, cut_off = lines[0].output, {}
-    # A folder keeps no speech of an earlier, longer text, and no WAV file keeps another's mel.
-    stems = ["[0-9]" * 5, str(MOST_LINES)] if config.text_file else [glob.escape(first.stem)]
+    # Remove the outputs of an earlier, longer text, and any stale mel spectrogram.
+    stems = ["[0-9]" * 5, str(MAX_LINES)] if config.text_file else [glob.escape(first.stem)]
     stale = [stem + suffix for stem in stems for suffix in (".wav", ".npy")]
     has_bar = len(lines) > 1 and sys.stderr.isatty()
     with (
         replacing(first.parent, stale=stale, by=_BY, fix=_FIX, overwrite=config.overwrite) as draft,
-        progress_bar("speaking", len(lines), " sentences", shown=has_bar) as bar,
+        progress_bar("synthesis", len(lines), " sentences", shown=has_bar) as bar,
     ):
         for number, speech in voice.speak(sentences):
             path = draft / lines[number].output.name

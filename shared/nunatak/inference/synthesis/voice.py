@@ -11,11 +11,11 @@ import torch
 
 from nunatak import dist
 from nunatak.audio.mel import griffin_lim
-from nunatak.errors import UserError
+from nunatak.errors import UserError, first_few
 from nunatak.inference.synthesis.config import (
     BATCH_SIZE,
     LONG_TEXT_FACTOR,
-    MOST_TOKENS,
+    MAX_TOKENS,
     SynthesisConfig,
 )
 from nunatak.reporting.media import Sound
@@ -25,16 +25,15 @@ from nunatak.tasks.tts.task import TtsTask
 
 logger = logging.getLogger(__name__)
 
-MOST_CHARACTERS = 10_000  # This limits a text before it is normalised.
-UNKNOWN_SHOWN = 5
+MAX_CHARACTERS = 10_000  # of a text, before normalisation
 
 
 class Speech(NamedTuple):
     """One synthesised sentence."""
 
     sound: Sound
-    mel: np.ndarray  # Its shape is (frames, bins).
-    stopped: bool  # This is true if the stop gate ended it, and false if it was cut off.
+    mel: np.ndarray  # (frames, bins)
+    stopped: bool  # whether the stop gate ended it, rather than the length limit
 
     @property
     def seconds(self) -> float:
@@ -42,15 +41,11 @@ class Speech(NamedTuple):
 
 
 def _named(symbols: Sequence[str]) -> str:
-    names = [
-        f"{symbol!r} (U+{ord(symbol):04X} {unicodedata.name(symbol, 'unnamed')})"
-        for symbol in symbols[:UNKNOWN_SHOWN]
-    ]
-    return ", ".join(names) + (" and more" if symbols[UNKNOWN_SHOWN:] else "")
+    return first_few([f"{s!r} (U+{ord(s):04X} {unicodedata.name(s, 'unnamed')})" for s in symbols])
 
 
 class Voice:
-    """A trained text-to-speech model, which checks texts and speaks them in batches."""
+    """A trained TTS model with its text front end and vocoder."""
 
     def __init__(
         self, checkpoint: Path, config: SynthesisConfig, recipe: Path | None = None
@@ -61,26 +56,26 @@ class Voice:
         self.task.to(self._device)
 
     def tokens(self, text: str, place: str) -> list[int]:
-        """Return the text's tokens, or refuse it. `place` tells messages where the text is from."""
-        if len(text) > MOST_CHARACTERS:
+        """Return the text's tokens, or refuse it. `place` names its source in messages."""
+        if len(text) > MAX_CHARACTERS:
             raise UserError(
                 f"{place}: the text is too long: {len(text):,} characters, over the limit of "
-                f"{MOST_CHARACTERS:,}. Put each sentence on a line of a --text-file."
+                f"{MAX_CHARACTERS:,}. Put each sentence on a line of a --text-file."
             )
         try:
             tokenizer, text = self.task.tokenizer, self.task.normalize(text)
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
         if unknown := tokenizer.unknown_characters(text):
-            self._meet_unknown(f"{place}: unknown characters, never seen in training", unknown)
+            self._handle_unknown(f"{place}: unknown characters, never seen in training", unknown)
             text = " ".join(text.translate(dict.fromkeys(map(ord, unknown), " ")).split())
         if not any(map(str.isalnum, text)):
-            raise UserError(f"{place}: the text is empty, or has no word. Give words to speak.")
+            raise UserError(f"{place}: the text is empty, or has no word. Give some words.")
         if unknown := tokenizer.unknown_phonemes(text):
-            self._meet_unknown(f"{place}: unknown phonemes, never seen in training", unknown)
+            self._handle_unknown(f"{place}: unknown phonemes, never seen in training", unknown)
         tokens = [token for token in tokenizer.encode(text) if token != tokenizer.unk_id]
         longest = self.task.text.most_tokens
-        limit = self._config.max_tokens or min(int(LONG_TEXT_FACTOR * longest), MOST_TOKENS)
+        limit = self._config.max_tokens or min(int(LONG_TEXT_FACTOR * longest), MAX_TOKENS)
         if len(tokens) > limit:
             raise UserError(
                 f"{place}: the text is too long: {len(tokens)} tokens, over the limit of {limit}. "
@@ -94,7 +89,7 @@ class Voice:
             )
         return tokens
 
-    def _meet_unknown(self, cause: str, unknown: Sequence[str]) -> None:
+    def _handle_unknown(self, cause: str, unknown: Sequence[str]) -> None:
         if self._config.unknown == "refuse":
             raise UserError(
                 f"{cause}: {_named(unknown)}. Rewrite the text, or give --unknown skip."
@@ -102,7 +97,7 @@ class Voice:
         logger.warning("%s: %s. Skipped.", cause, _named(unknown))
 
     def speak(self, sentences: Sequence[Sequence[int]]) -> Iterator[tuple[int, Speech]]:
-        """Yield each sentence's number and speech. The longest come first, so batches are even."""
+        """Yield each sentence's number and speech. Sorting by length keeps padding low."""
         order = sorted(range(len(sentences)), key=lambda number: -len(sentences[number]))
         size = self._config.batch_size or BATCH_SIZE
         for start in range(0, len(order), size):

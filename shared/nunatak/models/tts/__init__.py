@@ -1,1 +1,1 @@
-"""The networks of text-to-speech."""
+"""Text-to-speech models."""

@@ -13,7 +13,7 @@ KERNEL = 5
 
 
 class Convolutions(nn.Module):
-    """Along time, through the given widths. LayerNorm, not BatchNorm, keeps rows apart."""
+    """A stack of 1-D convolutions. Unlike BatchNorm, LayerNorm keeps the rows independent."""
 
     def __init__(self, widths: Sequence[int], dropout: float) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Convolutions(nn.Module):
         self.activations.append(nn.Identity())
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        """x: (batch, length, width). mask: (batch, length), true where x is real."""
+        """x: (batch, length, width). mask: (batch, length), false on padding."""
         for convolution, activation in zip(self.convolutions, self.activations, strict=True):
             x = x.masked_fill(~mask[..., None], 0)
             x = activation(convolution(x.transpose(1, 2)).transpose(1, 2))
@@ -36,7 +36,7 @@ class Convolutions(nn.Module):
 
 
 class PreNet(nn.Module):
-    """Its heavy dropout blurs the last frame, so the decoder must read the text, not just copy."""
+    """A bottleneck whose heavy dropout keeps the decoder from copying the previous frame."""
 
     def __init__(self, bins: int, hidden_dim: int, dim: int, dropout: float) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class PreNet(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, noise: torch.Generator | None = None) -> Tensor:
-        """With `noise`, it drops out also outside training, the same units in every row."""
+        """With `noise`, dropout applies at inference too, with one mask for all rows."""
         for layer in self.hidden:
             x = F.relu(layer(x))
             if noise is None:
@@ -85,7 +85,7 @@ class DecoderLayer(nn.Module):
         key, value = self.text_attention.keys_and_values(memory)
         attended, query = self.text_attention.attend(x, key, value, memory_mask)
         x = x + attended
-        # The fused kernel keeps its weights to itself, so those of these heads are computed again.
+        # The fused kernel returns no attention weights, so the guided heads' are recomputed.
         query, key = query[:, : self.guided_heads], key[:, : self.guided_heads]
         scores = (query @ key.mT).float() * key.size(-1) ** -0.5
         alignment = scores.masked_fill(~memory_mask[:, None, None, :], -torch.inf).softmax(dim=-1)
@@ -93,13 +93,13 @@ class DecoderLayer(nn.Module):
 
 
 class Cache:
-    """Runs a decoder layer a step at a time, and keeps the keys and values that it has made."""
+    """A decoder layer's KV cache, which runs that layer one step at a time."""
 
-    def __init__(self, layer: DecoderLayer, memory: Tensor, most_steps: int) -> None:
+    def __init__(self, layer: DecoderLayer, memory: Tensor, max_steps: int) -> None:
         self._layer, self._steps = layer, 0
         self._text = layer.text_attention.keys_and_values(memory)
         batch, heads, _, head_dim = self._text[0].shape
-        self._keys, self._values = self._text[0].new_empty(2, batch, heads, most_steps, head_dim)
+        self._keys, self._values = self._text[0].new_empty(2, batch, heads, max_steps, head_dim)
 
     def step(self, x: Tensor, rotation: Rotation, memory_mask: Tensor) -> Tensor:
         """x: (batch, 1, dim), and `rotation` is of this step alone."""

@@ -1,4 +1,4 @@
-"""Transformer TTS (Li et al., 2019): tokens to mel frames, several frames a step."""
+"""Transformer TTS (Li et al., 2019): tokens to mel frames, several frames per step."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, cast
@@ -54,7 +54,7 @@ class TransformerTts(nn.Module):
         return (frames + self.config.reduction_factor - 1) // self.config.reduction_factor
 
     def _positions(self, length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Absolute positions, by which a step finds its place in the text, then rotary ones."""
+        """Absolute position encodings, which help cross-attention align, and then rotary ones."""
         dim = self.config.attention_dim
         cos, sin = rotary_positions(length, dim // self.config.nhead, device)
         return sinusoids(length, dim, device), cos, sin
@@ -87,7 +87,7 @@ class TransformerTts(nn.Module):
     def forward(
         self, tokens: Tensor, token_lengths: Tensor, mel: Tensor, lengths: Tensor
     ) -> Prediction:
-        """Teacher forcing: each step sees the last true frame of the step before."""
+        """Teacher forcing: each step's input is the previous step's last ground-truth frame."""
         factor, frames = self.config.reduction_factor, mel.size(1)
         previous = F.pad(self.norm(mel), (0, 0, 1, 0))[:, :frames:factor]
         memory, mask = self._encode(tokens, token_lengths)
@@ -106,22 +106,22 @@ class TransformerTts(nn.Module):
         dropout_seed: int | None = None,
         cached: bool = True,
     ) -> Generated:
-        """Each row runs until its gate opens, or to its `max_frames` and at least one step.
+        """Decode each row until its stop gate fires or it has `max_frames`, for at least a step.
 
-        With a seed, the pre-net keeps its dropout. All rows then share one mask a step, so that a
+        With a seed, the pre-net keeps its dropout. All rows then share one mask per step, so that a
         sentence still does not depend on its batch.
         """
         memory, mask = self._encode(tokens, token_lengths)
         steps = (max_frames // self.config.reduction_factor).clamp(min=1)
-        most_steps = int(steps.max())
-        absolute, cos, sin = self._positions(most_steps, tokens.device)
+        max_steps = int(steps.max())
+        absolute, cos, sin = self._positions(max_steps, tokens.device)
         layers = cast(Iterable[DecoderLayer], self.decoder if cached else ())
-        caches = [Cache(layer, memory, most_steps) for layer in layers]
+        caches = [Cache(layer, memory, max_steps) for layer in layers]
         noise = None if dropout_seed is None else torch.Generator().manual_seed(dropout_seed)
         stopped = torch.zeros_like(steps, dtype=torch.bool)
         frames = memory.new_zeros(len(tokens), 1, self.bins)
         inputs, outputs = [], []
-        for step in range(most_steps):
+        for step in range(max_steps):
             inputs.append(self.prenet(frames[:, -1:], noise))
             if cached:
                 now = slice(step, step + 1)

@@ -1,4 +1,4 @@
-"""Draws one utterance of a text-to-speech model. Each figure is pixels of (height, width, 3)."""
+"""Validation plots of one TTS utterance, each as (height, width, 3) pixels."""
 
 from collections.abc import Mapping
 
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nunatak.audio.mel import MelConfig
 
-WIDTH = 10  # This is in inches, of 100 pixels each.
-MOST_LABELS = 48  # So many tokens fit beside an axis.
+WIDTH = 10  # inches, at 100 dpi
+MAX_LABELS = 48  # token labels that fit on an axis
 
 
 def _figure(height: float) -> Figure:
@@ -88,7 +88,7 @@ def alignment(heads: Tensor, spelling: str, step_seconds: float) -> np.ndarray:
         axes.set_xlabel("seconds")
     left = figure.axes[0]
     left.set_ylabel("token")
-    is_in_font = all(character < "\u0500" for character in spelling)  # That is up to Cyrillic.
-    if len(spelling) <= MOST_LABELS and is_in_font:
+    is_in_font = all(character < "\u0500" for character in spelling)  # up to Cyrillic
+    if len(spelling) <= MAX_LABELS and is_in_font:
         left.set_yticks(range(len(spelling)), list(spelling), fontsize=7)
     return _pixels(figure)

@@ -1,4 +1,4 @@
-"""Text to speech: the losses of Transformer TTS, and what a checkpoint needs to speak."""
+"""Text to speech: the losses of Transformer TTS, and what a checkpoint needs for synthesis."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,14 +20,14 @@ from nunatak.tasks.tts.config import TtsLossConfig
 from nunatak.text.tokenizer.tts import SpokenTokenizer
 from nunatak.text.tts_rules import TEXT_RULES
 
-# Without a stop, a sentence may run to this many times its expected length, and these seconds.
+# If the stop gate never fires, synthesis ends at this multiple of the expected length, plus this.
 CAP_FACTOR, CAP_EXTRA_SECONDS = 2, 1
 _FREE_TO_CHANGE = ("dropout", "prenet_dropout", "guided_heads")  # No weight depends on these.
 
 
 @dataclass(frozen=True)
 class TextFacts:
-    """What synthesis must know of the training text."""
+    """Statistics of the training text, for the length limits in synthesis."""
 
     rule: str  # a key of TEXT_RULES
     most_tokens: int  # in a sentence
@@ -44,7 +44,7 @@ def guide_penalty(steps: Tensor, tokens: Tensor, shape: torch.Size, sigma: float
 class TtsTask(Task):
     """Trains Transformer TTS to predict mel frames from text.
 
-    The losses `mel` and `postnet` are counted by frames, and `gate` and `guide` by decoder steps.
+    The losses `mel` and `postnet` are per frame, and `gate` and `guide` per decoder step.
     """
 
     model: TransformerTts
@@ -130,7 +130,7 @@ class TtsTask(Task):
         return {name: loss.where(real, 0).sum(dim=1) for name, (loss, real) in losses.items()}
 
     def preview(self, batch: Batch) -> dict[str, Picture | Sound]:
-        """The batch's first cut: predicted with teacher forcing, and spoken from its text alone."""
+        """The batch's first cut: predicted with teacher forcing, and synthesised from its text."""
         from nunatak.tasks.tts import figures  # matplotlib is slow to import
 
         model, name, text = self.model, batch.ids[0], batch.texts[0]
@@ -140,8 +140,8 @@ class TtsTask(Task):
         predicted = model(tokens, token_lengths, mel, batch.feature_lengths[:1].to(mel.device))
         spoken = model.generate(tokens, token_lengths, self.frame_cap(token_lengths))
         panels = {
-            "True": mel[0],
-            "Predicted, given the true frames so far": model.denormalize(predicted.refined[0]),
+            "Ground truth": mel[0],
+            "Predicted with teacher forcing": model.denormalize(predicted.refined[0]),
             "Synthesised from the text alone": spoken.mel[0],
         }
         step_seconds = model.config.reduction_factor / self.features.frames_per_second
@@ -150,13 +150,13 @@ class TtsTask(Task):
             "spectrogram": Picture(figures.spectrograms(panels, self.features), f"{name}: {text}"),
             "gate": Picture(
                 figures.gate(predicted.gate[0], step_seconds),
-                f"{name}: the gate, given the true frames. It should open at the last step only.",
+                f"{name}: the stop gate, with teacher forcing. Only the last step should fire.",
             ),
             "alignment": Picture(
                 figures.alignment(
                     predicted.alignments[0], self.tokenizer.spell(text), step_seconds
                 ),
-                f"{name}: attention on the text, given the true frames. It should rise steadily.",
+                f"{name}: cross-attention, with teacher forcing. It should be monotonic.",
             ),
             "audio": Sound(
                 griffin_lim(spoken.mel[0], self.features),

@@ -1,7 +1,7 @@
 """Finds the last step before a run diverged, so that a checkpoint from before it is kept.
 
 The weights blow up some time before the loss turns non-finite, so a finite checkpoint need not be
-a sound one. A step's loss shows whether the weights from before that step were sound.
+"sound", that is, from before the divergence. A step's loss judges the weights before that step.
 """
 
 import math
@@ -18,28 +18,28 @@ from nunatak.training.optim.config import SCALED_ADAM_LR, OptimizerConfig
 
 MOST_BAD_SHARE = 0.2  # Above this share of non-finite steps, `Health.bad_score` keeps growing.
 _SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
-_SPIKE_RISE, _DIVERGED_RISE = 2, 10  # These are multiples of the lowest mean loss so far.
+_SPIKE_RISE, _DIVERGED_RISE = 2, 10  # multiples of the lowest mean loss so far
 _LOSS_NOISE = 0.5  # In nats per token. Near a loss of zero, a ratio alone means nothing.
 _WHERE = "(for run.sh, after `--`)"
-_USUAL_LR_FACTOR = 5  # This is icefall's, for the Noam schedule.
+_USUAL_LR_FACTOR = 5  # icefall's, for the Noam schedule
 # Diverging weights give some ordinary losses between the spikes, so those count only after a while.
 _PROBATION_STEPS, _LONG_PROBATION_STEPS = 10, 100
 
 
 class Diverged(UserError):
-    """Training cannot go on from the present weights."""
+    """Training cannot continue from the current weights."""
 
 
 @dataclass
 class Health:
-    """What the losses so far say about the weights. Checkpoints hold it."""
+    """The state of the divergence detector, which checkpoints store."""
 
-    sound_step: int = 0  # The weights after this step are the newest that proved sound.
-    bad_streak: int = 0  # So many steps in a row were not finite.
-    bad_score: float = 0  # It counts non-finite steps, and finite ones wear it down.
-    probation: int = 0  # So many more ordinary steps must pass before one counts as sound.
+    sound_step: int = 0  # the latest step whose weights are known to be sound
+    bad_streak: int = 0  # consecutive non-finite steps
+    bad_score: float = 0  # rises with each non-finite step, and decays with finite ones
+    probation: int = 0  # normal steps still needed before one counts as sound
     mean_loss: float | None = None
-    lowest_loss: float = math.inf  # This is the lowest `mean_loss` so far.
+    lowest_loss: float = math.inf  # the lowest `mean_loss` so far
 
     def add(self, step: int, loss: float | None) -> None:
         """`loss` is None if the step was skipped as non-finite."""
@@ -69,7 +69,7 @@ class Health:
         return self.bad_streak > 1 or (mean is not None and self._has_risen(mean, _DIVERGED_RISE))
 
     def rebase(self) -> None:
-        """Forget the level of the loss, which other settings may rightly raise."""
+        """Reset the baseline loss, which new settings may legitimately raise."""
         self.mean_loss, self.lowest_loss, self.probation = None, math.inf, 0
 
 

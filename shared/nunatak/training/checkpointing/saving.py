@@ -1,4 +1,4 @@
-"""Writing a run's checkpoints, and keeping down the disk space that they take."""
+"""Writing a run's checkpoints, and pruning them to save disk space."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ def _epochs_with_optimizer(state: dict[str, Any], config: TrainConfig) -> int:
 def announce_disk_use(
     folder: Path, state: dict[str, Any], config: TrainConfig, *, steps: int, epochs: int
 ) -> None:
-    """Log the space that a run of so many steps and epochs needs, given one of its checkpoints."""
+    """Log the disk space that the whole run will need, estimated from one checkpoint."""
     epoch_files = epochs // config.save_every_n_epochs if config.save_every_n_epochs else 0
     epoch_files = min(epoch_files, config.keep_last_epochs or epoch_files)
     stripped = max(0, epoch_files - _epochs_with_optimizer(state, config))
@@ -61,7 +61,7 @@ def announce_disk_use(
 
 
 def write_checkpoint(path: Path, data: bytes | memoryview) -> bool:
-    """A failure is only a warning, and the result is then false."""
+    """Write atomically. On failure, warn and return False."""
     try:
         with atomic_write(path) as file:
             file.write(data)
@@ -75,7 +75,7 @@ def write_checkpoint(path: Path, data: bytes | memoryview) -> bool:
 
 
 def numbered_name(names: Sequence[str]) -> str:
-    """Of one step's files, the one to keep for a rescue. A best checkpoint gets overwritten."""
+    """Of one step's files, the one to keep for a rollback. A best checkpoint gets overwritten."""
     return min((name for name in names if name not in BEST_NAMES), default="")
 
 

@@ -46,9 +46,9 @@ class StepRecord(NamedTuple):
 
 
 class Monitor:
-    """Collects the steps' figures, and writes them to the terminal, the logs and the dashboards.
+    """Collects the steps' metrics, and writes them to the terminal, the logs and the dashboards.
 
-    Figures stay on the device until `read_back`, so that no other step makes the host wait.
+    They stay on the device until `read_back`, so that other steps need no sync.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Monitor:
         self._bar.update()
 
     def read_back(self) -> dict[str, Any]:
-        """The figures of the steps since the last call. All ranks call it together."""
+        """The log record of the steps since the last call. All ranks call it together."""
         steps, self._pending = self._pending, []
         with self._group.watch("finishing its steps"):
             figures = torch.stack([step.figures for step in steps]).double().cpu().numpy()

@@ -36,7 +36,7 @@ class StepLog(_Tolerant):
     """A file with one JSON line for each logged step."""
 
     def rewind(self, step: int) -> None:
-        """Drop what a crashed run wrote after its last checkpoint, so each step stands once."""
+        """Drop what a crashed run wrote after its last checkpoint, so no step is logged twice."""
         if is_own(self._path):
             kept = [record for record in read_records(self._path) if record["step"] <= step]
             text = "".join(map(json_line, kept))
@@ -56,7 +56,7 @@ def texts_of(samples: Mapping[str, Sample]) -> dict[str, str]:
 
 
 class MediaLog(_Tolerant):
-    """Saves pictures and sounds as files in `media/`, and shows them in `report.html`."""
+    """Saves images and audio as files in `media/`, and shows them in `report.html`."""
 
     def __init__(self, exp_dir: Path, start_step: int) -> None:
         super().__init__(exp_dir / "media")

@@ -22,13 +22,13 @@ from nunatak.training.speed.randomness import Randomness
 logger = logging.getLogger(__name__)
 
 BACKEND = "inductor"
-_MOST_VARIANTS = 128  # With torch's limit of 8 for each class, further shapes would run uncompiled.
+_MAX_VARIANTS = 128  # With torch's limit of 8 for each class, further shapes would run uncompiled.
 
 
 def compilable_parts(module: nn.Module) -> list[nn.Module]:
     """The outermost modules that lie in an `nn.ModuleList` or that set `is_compiled = True`.
 
-    torch's own modules are passed over, because each of them is a single kernel already.
+    torch's own modules are skipped, because each of them is a single kernel already.
     """
     found = []
     for child in module.children():
@@ -44,7 +44,7 @@ def _variant(part: nn.Module) -> tuple[Any, ...]:
 
 
 def count_variants(task: nn.Module) -> int:
-    """How many compilations the task needs, at the least."""
+    """A lower bound on the number of compilations that the task needs."""
     return len(set(map(_variant, compilable_parts(task))))
 
 
@@ -58,13 +58,13 @@ class CompiledParts:
 
     def __init__(self, task: nn.Module, paths: FastPaths, device: torch.device) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(code_folder(paths.compile_cache))
-        # Only sizes vary. Left to find that out of dropout rates, torch traces each layer twice.
+        # Only sizes vary. With symbolic dropout rates, torch would trace each layer twice.
         torch._dynamo.config.specialize_float = True
-        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+        torch._dynamo.config.recompile_limit = _MAX_VARIANTS
         self._parts, self._paths = compilable_parts(task), paths
         self._randomness = Randomness(device, is_on=True)
         self._variants = {part: _variant(part) for part in self._parts}
-        self._waiting = set(self._variants.values())  # These have not yet been compiled.
+        self._waiting = set(self._variants.values())  # not yet compiled
         kinds = {type(part) for part in self._parts}
         compiled = {k: torch.compile(k.forward, backend=BACKEND, dynamic=True) for k in kinds}
         for part in self._parts:
@@ -96,7 +96,7 @@ class CompiledParts:
         )
 
     def give_up(self, reason: str) -> None:
-        """Go back to the plain code, unless the user has required the compiled one."""
+        """Fall back to eager mode, unless the user has required the compiled one."""
         self._paths.drop(COMPILE, reason)
         while self._parts:
             del self._parts.pop().forward

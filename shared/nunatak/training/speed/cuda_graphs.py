@@ -28,9 +28,9 @@ def pool_bytes(work: Callable[[], object]) -> int:
 
 
 def _warm_up(work: Work) -> int:
-    """Let kernels be compiled and chosen, and return `pool_bytes` of a run after that."""
+    """Compile and autotune kernels, and return `pool_bytes` of a run after that."""
     work()
-    # A capture that fails can leave CUDA unusable. This finds the usual cause without one.
+    # A capture that fails can leave CUDA unusable. This finds the usual cause, a sync, first.
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,7 +1,7 @@
-"""The sum of the gradients over the ranks, for steps that DDP cannot follow.
+"""The gradient all-reduce for steps that bypass DDP.
 
-A CUDA graph fills all gradients at once, unseen by DDP's hooks. So they lie in one buffer, which
-the ranks sum after a step's last batch. That sum overlaps nothing, so its cost matters.
+A CUDA graph fills all gradients at once, unseen by DDP's hooks. So they share one flat buffer,
+which is all-reduced after a step's last batch. That overlaps no compute, so its cost matters.
 """
 
 import logging
@@ -16,8 +16,8 @@ from nunatak.runtime.ranks.group import Group
 
 logger = logging.getLogger(__name__)
 
-MOST_SHARE = 0.1  # A sum that takes more of a step than this is sent in half the bytes.
-_ALIGNMENT = 64  # Fused kernels are faster on tensors that start at a multiple of so many values.
+MOST_SHARE = 0.1  # An all-reduce that takes a larger fraction of a step is done in bf16.
+_ALIGNMENT = 64  # in elements; fused kernels are faster on aligned tensors
 
 
 def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
@@ -48,7 +48,7 @@ class GradientBuffer:
             self.values.copy_(sent)
 
     def choose_format(self, compute_seconds: float, group: Group) -> None:
-        """Time the sum, and send bf16 from now on if it is slow beside a step's computing.
+        """Time the all-reduce, and switch it to bf16 if it is slow relative to the compute.
 
         Every rank calls this, and all reach the same answer.
         """
@@ -61,4 +61,4 @@ class GradientBuffer:
         outcome = "are sent in bf16" if self.sends_bf16 else "stay in fp32"
         logger.info(f"Summing fp32 gradients takes {share:.0%} of a step, so they {outcome}.")
         if share / (2 - share) > MOST_SHARE:
-            logger.info("A larger --max-duration or --accum-grad would lower that share further.")
+            logger.info("A larger batch size or --accum-grad would lower that share further.")
