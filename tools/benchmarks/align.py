@@ -2,7 +2,7 @@
 """Benchmark forced alignment on concatenated LibriSpeech utterances, with a corrupted transcript.
 
 Some sentences are deleted, and foreign ones from the training set are inserted. With --hours,
-the model's output and the text are repeated, to time the alignment alone on so much audio.
+the model's output and the text are repeated, to time the alignment alone on that length of audio.
 """
 
 import itertools

@@ -67,7 +67,7 @@ class AudioDecoder:
     """An open recording. Reading it from front to back decodes it once; other reads seek.
 
     `sample_rate` and `channels` are those of its first frame, and later audio is converted to them.
-    `seconds` is its length, if stage 1 has measured it, which can spare a pass over the file.
+    `seconds` is its length, if stage 1 has measured it, which can spare a scan of the file.
     """
 
     _end: int  # Decoding has reached this position.

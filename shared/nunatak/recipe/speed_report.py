@@ -16,9 +16,9 @@ from nunatak.training.speed.trial import Trial
 from nunatak.training.speed.trial_process import TrialProcess
 from nunatak.training.speed.verdicts import describe_setup
 
-VOCABULARY = 4300  # AISHELL-1 has about so many characters.
+VOCABULARY = 4300  # about the number of characters in AISHELL-1
 CUT_SECONDS = 5
-# For each kind of device, this gives a config's name and the seconds of audio in the batch.
+# Device type -> config name, and batch size in seconds of audio.
 SIZES = {"cuda": ("large", 200), "cpu": ("tiny", 20)}
 
 
@@ -31,11 +31,12 @@ def _make_trial(config: str, batch_seconds: int, group: Group) -> Trial:
 
 def describe_speed(group: Group) -> Iterator[tuple[str, str]]:
     """Yield the name of each path and its verdict, as the trial reaches them. None is cached."""
-    config, batch_seconds = SIZES[group.device.type]
+    device = group.device
+    config, batch_seconds = SIZES[device.type]
     with torch.device("meta"):
         task = untrained_task(settings_of(config), VOCABULARY)
-    number_format = PrecisionConfig().for_training(group.device).format_on(group.device)
-    yield "trial on", describe_setup(group.device)
+    number_format = PrecisionConfig().for_training(device).format_on(device)
+    yield "trial on", describe_setup(device)
     yield (
         "trial of",
         f"--config {config} in {number_format}, {VOCABULARY} tokens, {batch_seconds} s of "
@@ -51,9 +52,7 @@ def describe_speed(group: Group) -> Iterator[tuple[str, str]]:
         kept: tuple[str, ...] = ()
         for path in all_paths(task):
             name = title(path).removeprefix("the ")
-            if reason := obstacle(path, task, group.device) or toolchain_fault(
-                path, task, group.device
-            ):
+            if reason := obstacle(path, task, device) or toolchain_fault(path, task, device):
                 yield name, f"not tried: {reason}"
                 continue
             verdict = trial.judge((*kept, path))

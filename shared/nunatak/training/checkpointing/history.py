@@ -1,6 +1,6 @@
 """A run's history: its settings, code and versions, and each change of them with its step.
 
-Checkpoints hold it, so a run that goes back forgets the changes that it has undone.
+Checkpoints hold it, so resuming from an earlier one also rolls the history back.
 `exp/history.jsonl` is a copy, for people and for `nunatak compare`.
 """
 
@@ -21,7 +21,7 @@ Entry = dict[str, Any]
 
 
 def parts_of(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """What a recipe may build by itself, whatever the flags say."""
+    """The components that a recipe may build itself, whatever the flags say."""
     names = {
         "encoder": "encoder class",
         "optimizer": "optimizer class",

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def files_to_write(setup: TrainSetup) -> list[Path]:
-    """The files besides checkpoints that no file of a user's may be in the way of."""
+    """The run's output files other than checkpoints, to check for users' files in the way."""
     exp, given = setup.exp, setup.settings[Folders].config
     paths = [exp / "inputs.json", exp / HISTORY_NAME, exp / "metrics.jsonl", exp / MEDIA_LOG]
     if setup.train.log_cut_ids:
@@ -39,7 +39,7 @@ def files_to_write(setup: TrainSetup) -> list[Path]:
 
 
 class RunRecord:
-    """The leader's record of a run that starts, or that resumes from the checkpoint `state`."""
+    """Rank 0's record of a run that starts, or that resumes from the checkpoint `state`."""
 
     def __init__(
         self,
@@ -79,9 +79,9 @@ class RunRecord:
             write_text(path, "".join(map(json_line, entries)))
 
     def _inputs(self, data: TrainData) -> dict[str, str | None]:
-        """What tells runs apart beyond their configs, for `nunatak compare`."""
+        """What distinguishes runs beyond their configs, for `nunatak compare`."""
         start = self._settings[InitConfig].init_from
-        if start and not start.exists():  # This is a model's name, which its flag made absolute.
+        if start and not start.exists():  # a Hub name, which the flag's parser made absolute
             start = Path(os.path.relpath(start))
         return {
             "init-from": str(start) if start else None,

@@ -1,4 +1,4 @@
-"""What ScaledAdam and Muon share: work on stacks of tensors, and steps skipped on the device."""
+"""The base of ScaledAdam and Muon: updates on stacked tensors, and skipping without a host sync."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def by_shape(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Sort the tensors into lists of one shape each, in the order in which the shapes appear."""
+    """Group the tensors by shape, in order of first appearance."""
     lists: dict[torch.Size, list[Tensor]] = {}
     for parameter in parameters:
         lists.setdefault(parameter.shape, []).append(parameter)
@@ -21,7 +21,7 @@ def gradient_of(parameter: Tensor) -> Tensor:
 
 
 def stacked_gradients(parameters: Sequence[Tensor], is_good: Tensor) -> Tensor:
-    """Return (tensors, values of each). After a bad step it is all zeros, so no NaN gets in."""
+    """Return (tensors, numel). After a bad step it is all zeros, so no NaN reaches the state."""
     stack = torch.stack([gradient_of(parameter) for parameter in parameters])
     return stack.reshape(len(parameters), -1).masked_fill_(~is_good, 0)
 
@@ -32,15 +32,15 @@ def add_to_each(parameters: list[Tensor], changes: Tensor) -> None:
 
 
 class BatchedOptimizer(torch.optim.Optimizer):
-    """An optimiser that never reads a tensor on the host, not even to skip a bad step.
+    """An optimiser with no host sync, not even to skip a bad step.
 
     A stack's state is kept under its first parameter. torch moves that state to the parameter's
     device, counters included, as long as none of them is named `step`.
     """
 
-    name: str  # This is its value of --optimizer.
+    name: str  # its value of --optimizer
     _step_supports_amp_scaling = True  # With this, Updater and GradScaler set `found_inf`.
-    # All that changes from step to step lies on the device, where a CUDA graph can read it.
+    # Everything that changes between steps is on the device, where a CUDA graph can read it.
     _inputs: Tensor | None = None  # (1 + groups,): `found_inf`, then each learning rate
     _replay: Callable[[], None] | None = None
 

@@ -1,7 +1,7 @@
-"""Muon (Jordan et al., 2024): momentum whose singular values are all set to about one.
+"""Muon (Jordan et al., 2024): SGD with orthogonalised momentum.
 
-Its update is scaled to the size of AdamW's (Liu et al., 2025, arXiv:2502.16982), so that one rate
-and one weight decay serve both, and AdamW can train whatever is no hidden layer's matrix.
+The update is scaled to AdamW's RMS (Liu et al., 2025, arXiv:2502.16982), so one learning rate and
+weight decay serve both. AdamW trains everything but the hidden layers' matrices.
 """
 
 import math
@@ -23,7 +23,7 @@ from nunatak.training.optim.batched import (
 
 # Each Newton-Schulz step maps a singular value s to a * s + b * s**3 + c * s**5.
 COEFFICIENTS, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
-ADAMW_UPDATE_RMS = 0.2  # AdamW's updates have about this root mean square, at a rate of one.
+ADAMW_UPDATE_RMS = 0.2  # typical RMS of AdamW's update at a learning rate of 1
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -67,16 +67,16 @@ class Muon(BatchedOptimizer):
         if not group["orthogonal"]:
             return self._update_as_adamw(group, parameters, is_good)
         taken = is_good.to(parameters[0].dtype)
-        rate, gradient_share = group["lr"] * taken, (1 - group["momentum"]) * taken
-        torch._foreach_mul_(parameters, 1 - rate * group["weight_decay"])
+        lr, gradient_weight = group["lr"] * taken, (1 - group["momentum"]) * taken
+        torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
         for stack in by_shape(parameters):
             gradient = stacked_gradients(stack, is_good).view(len(stack), len(stack[0]), -1)
             momentum = self._state_of(stack[0], momentum=gradient.shape)["momentum"]
-            momentum.lerp_(gradient, gradient_share)
+            momentum.lerp_(gradient, gradient_weight)
             direction = orthogonalize(gradient.lerp_(momentum, group["momentum"]))  # Nesterov's
             # An orthogonal matrix has an RMS of one over the root of its longer side.
             size = ADAMW_UPDATE_RMS * math.sqrt(max(direction.shape[1:]))
-            add_to_each(stack, direction.mul_(-size * rate))
+            add_to_each(stack, direction.mul_(-size * lr))
 
     def _update_as_adamw(
         self, group: dict[str, Any], parameters: list[Tensor], is_good: Tensor

@@ -13,7 +13,7 @@ from nunatak.training.optim.scaled_adam import ScaledAdam
 
 Groups = list[dict[str, Any]]
 
-# These layers have a row or a column for each token or mel bin, and rare ones must stay rare.
+# Output layers are not orthogonalised, which would inflate the updates of rare tokens' rows.
 _OUTPUT_LAYER = re.compile(
     r"(.*\.)?(output|inter_outputs|feedbacks?|simple_frames|simple_context|to_frames)(\.\d+)?"
 )
@@ -36,8 +36,8 @@ def hidden_matrices(task: nn.Module) -> set[Tensor]:
     }
 
 
-def _with_head_rate(groups: Groups, task: nn.Module, config: OptimizerConfig) -> Groups:
-    """Split each group, so that all but the encoder learns at --head-lr-scale times the rate."""
+def _with_head_lr(groups: Groups, task: nn.Module, config: OptimizerConfig) -> Groups:
+    """Split each group, so that the heads get --head-lr-scale times the encoder's learning rate."""
     if config.head_lr_scale == 1:
         return groups
     encoder = {p for name, p in task.named_parameters() if name.startswith("model.encoder.")}
@@ -55,8 +55,9 @@ def _with_head_rate(groups: Groups, task: nn.Module, config: OptimizerConfig) ->
 def make_optimizer(task: torch.nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """An optimiser over the task's trainable parameters, with weight decay on matrices only."""
     trained = [parameter for parameter in task.parameters() if parameter.requires_grad]
-    if config.optimizer == "scaled-adam":  # It learns each tensor's size, and so needs no decay.
-        return ScaledAdam(_with_head_rate([{"params": trained}], task, config), config.lr)
+    # It learns each tensor's scale, so needs no weight decay.
+    if config.optimizer == "scaled-adam":
+        return ScaledAdam(_with_head_lr([{"params": trained}], task, config), config.lr)
     hidden = hidden_matrices(task) if config.optimizer == "muon" else set()
     others = [parameter for parameter in trained if parameter not in hidden]
     groups: Groups = [
@@ -64,14 +65,12 @@ def make_optimizer(task: torch.nn.Module, config: OptimizerConfig) -> torch.opti
         {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
     ]
     if config.optimizer == "muon":
-        matrices: dict[str, Any] = {
-            "params": [parameter for parameter in trained if parameter in hidden]
-        }
+        matrices: dict[str, Any] = {"params": [p for p in trained if p in hidden]}
         groups = [matrices, *(group | {"orthogonal": False} for group in groups)]
-    groups = _with_head_rate(groups, task, config)
+    groups = _with_head_lr(groups, task, config)
     if config.optimizer == "muon":
         return Muon(groups, config.lr, config.weight_decay)
-    # A fused optimiser is the fastest, and skips a bad step without making the host wait.
+    # A fused optimiser is the fastest, and skips a bad step without a host sync.
     if config.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, config.lr, momentum=0.9, fused=True)
         for parameter in trained:  # a skipped first step would leave these uninitialised

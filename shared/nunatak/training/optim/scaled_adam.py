@@ -1,8 +1,8 @@
 """ScaledAdam (Yao et al., 2024, arXiv:2310.11230, section 3.5), with icefall's constants.
 
-A tensor's step is Adam's, times the root mean square (RMS) of that tensor, so that all tensors
-change by the same share. A second, smaller step learns the RMS itself. Every counter lies on the
-device, so what falls due only on some steps is computed on all, and chosen with `where`.
+A tensor's update is Adam's times that tensor's RMS, so all tensors have the same relative change. A
+second, smaller update learns the RMS itself. The step counters are on the device, so periodic
+updates are computed at every step and selected with `where`.
 """
 
 from typing import Any
@@ -18,11 +18,11 @@ from nunatak.training.optim.batched import (
     stacked_gradients,
 )
 
-SCALAR_RATE = 0.1  # A tensor's size, and a parameter of one value, learn at this share of the rate.
+SCALAR_LR_SCALE = 0.1  # learning-rate multiplier for scalars and for each tensor's RMS
 MIN_RMS, MAX_RMS, MAX_SCALAR = 1e-5, 3.0, 10.0
-MAX_GROWTH = 0.1  # One update changes a tensor's size by at most this share.
-SIZE_PERIOD = 4  # Sizes are measured and updated every so many steps.
-CLIP_PERIOD = 100  # The clipping threshold is renewed every so many steps, from their norms.
+MAX_GROWTH = 0.1  # maximum relative change of a tensor's RMS in one update
+SIZE_PERIOD = 4  # steps between updates of the RMS
+CLIP_PERIOD = 100  # steps between updates of the clipping threshold, from their gradient norms
 EARLY_CLIP_STEPS = (10, 20, 40)  # These steps set a first threshold, which is twice as lenient.
 
 
@@ -53,29 +53,29 @@ class ScaledAdam(BatchedOptimizer):
         steps, is_scalar = state["steps"], state["num_values"] == 1
         rms_now = torch.cat([each.norm(dim=1) for each in weights]) / state["num_values"].sqrt()
         norms = torch.cat([each.norm(dim=1) for each in gradients])
-        scaled_norm = (norms * state["rms"].where(~is_scalar, SCALAR_RATE)).norm()
+        scaled_norm = (norms * state["rms"].where(~is_scalar, SCALAR_LR_SCALE)).norm()
         torch._foreach_mul_(gradients, _clipping(group, state, scaled_norm, is_good))
 
         resizes = is_good & (steps % SIZE_PERIOD == SIZE_PERIOD - 1)
         state["rms"].copy_(rms_now.where(resizes | (is_good & (steps == 0)), state["rms"]))
         size_gradient = torch.cat(list(map(torch.linalg.vecdot, weights, gradients)))
         growth = _growth(group, state, size_gradient, resizes).where(~is_scalar, 0)
-        rates = group["lr"] * state["rms"].clamp(min=MIN_RMS).where(~is_scalar, SCALAR_RATE)
+        rates = group["lr"] * state["rms"].clamp(min=MIN_RMS).where(~is_scalar, SCALAR_LR_SCALE)
 
-        # A bad step weighs nothing in the running means, which therefore stay as they are.
+        # A bad step has weight zero in the moving averages, which leaves them unchanged.
         taken = is_good.to(steps.dtype)
-        momentum_share, square_share = (taken * (1 - beta) for beta in group["betas"])
-        # The first moment is not corrected for its start at zero, and the second only at first.
+        momentum_weight, square_weight = (taken * (1 - beta) for beta in group["betas"])
+        # No bias correction for the first moment, and only early on for the second.
         correction = 1 - group["betas"][1] ** (steps + 1)
         correction = correction.where(correction < 0.99, 1)
         for stack, weight, gradient, rate, grows_by in zip(
             stacks, weights, gradients, rates.split(counts), growth.split(counts), strict=True
         ):
             moments = self._state_of(stack[0], mean_square=weight.shape, momentum=weight.shape)
-            moments["mean_square"].lerp_(gradient.square(), square_share)
+            moments["mean_square"].lerp_(gradient.square(), square_weight)
             gradient /= (moments["mean_square"] / correction).sqrt_().add_(group["eps"])
             change = weight.mul_(grows_by[:, None]).addcmul_(gradient, rate[:, None], value=-1)
-            add_to_each(stack, moments["momentum"].lerp_(change, momentum_share) * taken)
+            add_to_each(stack, moments["momentum"].lerp_(change, momentum_weight) * taken)
             if stack[0].numel() == 1:
                 _limit_scalars(stack, is_good)
         steps += taken
@@ -100,7 +100,7 @@ class ScaledAdam(BatchedOptimizer):
 def _clipping(
     group: dict[str, Any], state: dict[str, Tensor], norm: Tensor, is_good: Tensor
 ) -> Tensor:
-    """Note this step's norm, and return the factor for its gradients. The first step has none."""
+    """Record this step's gradient norm, and return the clipping factor. Step 0 is not clipped."""
     steps, recent, threshold = state["steps"], state["recent_norms"], state["clip_threshold"]
     counts = is_good & (steps > 0)
     is_slot = torch.arange(CLIP_PERIOD, device=steps.device) == steps % CLIP_PERIOD
@@ -117,16 +117,16 @@ def _clipping(
 def _growth(
     group: dict[str, Any], state: dict[str, Tensor], size_gradient: Tensor, resizes: Tensor
 ) -> Tensor:
-    """Return the share by which each tensor grows, which is zero unless `resizes` is true.
+    """Return each tensor's relative growth, which is zero unless `resizes` is true.
 
-    This is Adam without momentum on the logarithm of the size, over the steps since its last turn.
+    It is Adam without momentum on the log of the RMS, over the steps since the last such update.
     """
     total = state["size_gradient_sum"].add_(size_gradient)
     squares = state["size_gradient_squares"].add_(size_gradient.square())
     beta = group["betas"][1] ** SIZE_PERIOD
     mean_square = state["size_mean_square"].lerp_(squares / SIZE_PERIOD, resizes * (1 - beta))
     correction = 1 - beta ** ((state["steps"] + 1) / SIZE_PERIOD)
-    rate = group["lr"] * SCALAR_RATE * correction.sqrt()
+    rate = group["lr"] * SCALAR_LR_SCALE * correction.sqrt()
     growth = (-rate * total / (mean_square.sqrt() + group["eps"])).clamp(-MAX_GROWTH, MAX_GROWTH)
     growth = growth.where(state["rms"] >= MIN_RMS, 0).minimum(MAX_RMS / state["rms"] - 1)
     total.masked_fill_(resizes, 0)

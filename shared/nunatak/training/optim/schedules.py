@@ -1,23 +1,24 @@
-"""How the learning rate moves over a run."""
+"""Learning-rate schedules."""
 
 import math
 from typing import Any, NamedTuple
 
 from nunatak.training.optim.config import ScheduleConfig
 
-MAX_WARMUP_SHARE = 0.2  # The warm-up ends by this share of a run, so a short run reaches its peak.
-FINAL_LR_SHARE = 0.01
-# OneCycle (Smith and Topin, 2017) with torch's defaults: the rise, and the first and last rates.
+MAX_WARMUP_FRACTION = 0.2  # of the run, so that a short run still reaches the peak learning rate
+FINAL_LR_FRACTION = 0.01
+# OneCycle (Smith and Topin, 2017), with torch's defaults: the fraction of the run spent rising, and
+# the initial and final learning rates over the peak.
 ONE_CYCLE_RISE, ONE_CYCLE_START, ONE_CYCLE_END = 0.3, 1 / 25, 1 / 25e4
 
 
 class Progress(NamedTuple):
-    """How far a run has come, at the middle of the step that is about to be taken."""
+    """Training progress, at the middle of the next step."""
 
     step: int  # Steps count from 1.
-    epochs: float  # So many epochs are done, with the fraction of the current one.
-    share: float  # This is the share of the whole run that is done, from 0 to 1.
-    epoch: int  # The step belongs to this epoch. Epochs count from 1.
+    epochs: float  # epochs completed, with the fraction of the current one
+    share: float  # fraction of the run completed, from 0 to 1
+    epoch: int  # the current epoch, counted from 1
 
 
 def _cosine(start: float, end: float, share: float) -> float:
@@ -34,9 +35,9 @@ def _eden(config: ScheduleConfig, progress: Progress) -> float:
 
 
 class Schedule:
-    """A schedule gives the factor by which each parameter group's own rate is multiplied.
+    """A learning-rate schedule, as a multiplier of each parameter group's peak learning rate.
 
-    This one has the shapes that --schedule names. Override `factor` for a shape of your own.
+    This class has the schedules that --schedule names. Override `factor` for one of your own.
     """
 
     def __init__(self, config: ScheduleConfig) -> None:
@@ -44,11 +45,11 @@ class Schedule:
         self._reductions = self._validations_without_gain = 0
 
     def factor(self, progress: Progress) -> float:
-        """The share of the peak rate that this step gets."""
+        """This step's learning rate as a fraction of the peak."""
         config, step, share = self.config, progress.step, progress.share
-        warm = min(1.0, max(step / config.warmup_steps, share / MAX_WARMUP_SHARE))
+        warm = min(1.0, max(step / config.warmup_steps, share / MAX_WARMUP_FRACTION))
         if config.schedule == "cosine":
-            return warm * _cosine(1, FINAL_LR_SHARE, share)
+            return warm * _cosine(1, FINAL_LR_FRACTION, share)
         if config.schedule == "plateau":
             return warm * config.plateau_factor**self._reductions
         if config.schedule == "eden":
@@ -60,7 +61,7 @@ class Schedule:
         return _cosine(1, ONE_CYCLE_END, (share - ONE_CYCLE_RISE) / (1 - ONE_CYCLE_RISE))
 
     def scale(self, batch_size: float, batches_per_step: int) -> float:
-        """A further factor for the whole run, which --lr-scaling takes from the size of a step."""
+        """A constant multiplier, by which --lr-scaling follows the effective batch size."""
         growth = batch_size * batches_per_step / (self.config.base_batch_size or batch_size)
         return growth ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.config.lr_scaling]
 

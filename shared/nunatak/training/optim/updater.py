@@ -1,4 +1,4 @@
-"""Driving any torch optimiser: scheduled rates, skipped steps, and state that survives a resume."""
+"""Drives any torch optimiser: the learning-rate schedule, skipped steps and resuming."""
 
 from typing import Any
 
@@ -15,17 +15,17 @@ class Updater:
         self.optimizer = optimizer
         optimizer.load_state_dict(optimizer.state_dict())  # Its state follows the parameters.
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        # These are each group's settings as the recipe gave them. Their `lr` is the peak rate.
+        # Each group's hyperparameters as the recipe set them. Their `lr` is the peak.
         self._given = [
             {k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups
         ]
         self.peak_rate = float(self._given[0]["lr"])
 
     def update(self, factor: float, skip: Tensor) -> None:
-        """Step at `factor` times each group's own rate. If `skip` is true, nothing changes.
+        """Step at `factor` times each group's peak learning rate, unless `skip` is true.
 
         An optimiser that supports torch's GradScaler, as the fused ones do, reads `skip` on the
-        device. For any other the host must read it, which makes it wait for a GPU once a step.
+        device. Any other costs one host sync per step.
         """
         for group, given in zip(self.optimizer.param_groups, self._given, strict=True):
             group["lr"] = given["lr"] * factor
