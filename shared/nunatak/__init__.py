@@ -3,8 +3,8 @@
     recognizer = nunatak.Recognizer("exp/best-valid-error.pt")
     recognizer.transcribe("talk.mp3").text
 
-`__init__.pyi` lists the stable names, and docs/python-api.md describes them. Each is imported when
-it is first used, since torch takes seconds to import.
+`__init__.pyi` lists the stable names, and docs/reference/python-api.md describes them. Each is
+imported when it is first used, since torch takes seconds to import.
 """
 
 import os

@@ -6,7 +6,7 @@ import pytest
 
 from helpers import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("egs/*/*/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("egs/*/*/*.md")])
 
 
 def prose(page):
@@ -28,3 +28,10 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_the_pages_that_code_names_exist():
+    patterns = ("shared/**/*.py", "egs/*/*/*.py", "egs/*/*/*.sh", "shared/conf/*.yaml", "*.txt")
+    sources = [path.read_text() for pattern in patterns for path in ROOT.glob(pattern)]
+    named = {page for text in sources for page in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named and {page for page in named if not (ROOT / page).is_file()} == set()

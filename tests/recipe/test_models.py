@@ -39,7 +39,7 @@ from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import load_asr_task, make_asr_task
 
 # The example in the manual, so that it is known to work.
-USER_MODEL = (ROOT / "docs/models.md").read_text().split("```python\n")[1].split("```")[0]
+USER_MODEL = (ROOT / "docs/reference/models.md").read_text().split("```python\n")[-1].split("```")[0]
 DEEP = ["--num-encoder-layers", 3]
 NARROW = ["--rnn-dim", 12, "--rnn-stride", 3]
 ZIPFORMER = ["--encoder", "zipformer", "--downsampling-factor", "1,2", "--encoder-dim", "12,16"]
@@ -183,7 +183,7 @@ def test_flags_that_cannot_work_are_refused(work, flags, message):
 
 @pytest.mark.skipif(importlib.util.find_spec("k2") is not None, reason="k2 is installed")
 def test_k2s_loss_without_k2_is_refused_at_start_up(tmp_path):
-    assert "docs/graphs.md" in train_here(tmp_path, "--ctc-loss", "k2")
+    assert "docs/decoding.md" in train_here(tmp_path, "--ctc-loss", "k2")
 
 
 def test_named_tokenizers_travel_in_the_checkpoint(work, monkeypatch):

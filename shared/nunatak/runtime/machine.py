@@ -25,7 +25,7 @@ REQUIRED: tuple[str, ...] = (
 )
 REQUIRED += ("huggingface-hub", "safetensors")
 OPTIONAL = {
-    "k2": "lattices and n-best rescoring; see docs/graphs.md",
+    "k2": "lattices and n-best rescoring; see docs/decoding.md",
     "tokenizers": "Hugging Face tokenizer.json files",
     "transformers": "wav2vec 2.0, HuBERT and similar encoders",
     "wandb": "Weights & Biases",

@@ -144,6 +144,6 @@ def import_class(name: str, base: type) -> Any:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(
             f"{place} has no subclass of nunatak.{base.__name__} named {class_name!r}. "
-            "See docs/models.md."
+            "See docs/reference/models.md."
         )
     return found

@@ -149,7 +149,7 @@ def k2_device(k2: K2, wanted: torch.device) -> str:
 def _warn_of_cpu_search() -> None:
     logger.warning(
         "This k2 was not built for this GPU, so its search runs on the CPU. For more speed, "
-        "install a k2 that was: see docs/graphs.md."
+        "install a k2 that was: see docs/decoding.md."
     )
 
 

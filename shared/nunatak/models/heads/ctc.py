@@ -24,7 +24,7 @@ def load_k2_loss() -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     except (ImportError, OSError) as error:
         raise UserError(
             f"--ctc-loss k2 needs k2 in this Python, built for its torch ({describe(error)}). "
-            "See docs/graphs.md, or use --ctc-loss torch, which gives the same loss."
+            "See docs/decoding.md, or use --ctc-loss torch, which gives the same loss."
         ) from None
     return ctc_loss
 

@@ -56,7 +56,7 @@ class Vocabulary:
             if len(tables) > 1:
                 logger.warning(
                     f"{self._path} lists {len(tables)} languages, and the model is set to "
-                    f"{language}. For another, see 'Hugging Face models' in docs/fine-tuning.md."
+                    f"{language}. For another, see 'MMS' in docs/reference/models.md."
                 )
             return tables[language]
         raise UserError(
