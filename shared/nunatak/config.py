@@ -129,9 +129,11 @@ class Option:
             raise UserError(f"{source} is {text}. It must be {bound}.")
         return self.kind(value)
 
-    def help(self, value: Any) -> str:
-        """The help text, ending with `value` or else the default."""
-        text, value = self.metadata["help"], self.default if value is None else value
+    def help(self, values: Mapping[str, Any]) -> str:
+        """The help text, ending with the value in force: that in `values`, or else the default."""
+        text, value = self.metadata["help"], values.get(self.name, self.initial)
+        if value == self.initial:
+            value = self.default
         if value is None or value == ():
             return text
         shown = ",".join(map(as_text, value if isinstance(value, tuple) else [value]))
@@ -326,7 +328,7 @@ class Parser(argparse.ArgumentParser):
             section = self.add_argument_group(heading.rstrip("."))
             for name in filter(waiting.__contains__, names):
                 entry, is_listed = waiting.pop(name), listed is None or name in listed
-                text = entry.help(values.get(name)) if is_listed else argparse.SUPPRESS
+                text = entry.help(values) if is_listed else argparse.SUPPRESS
                 entry.add_to(section, text)
         self.last_section = self.add_argument_group("Information")
         self.last_section.add_argument("-h", "--help", action="help", help="Show this and exit.")

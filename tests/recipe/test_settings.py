@@ -4,11 +4,13 @@ import re
 import shutil
 
 import pytest
+import torch
 import yaml
 
 from helpers import ROOT, run_main, same_weights
 from nunatak.files import read_records
 from nunatak.recipe.scripts import decode_main, synthesize_main, train_main
+from nunatak.runtime.checkpoints.file import load_checkpoint
 
 FSDD = ROOT / "egs/fsdd/ASR"
 
@@ -48,6 +50,7 @@ def defaults_in(help_text):
             {"lr": "0.003", "cnn-module-kernel": "15,7,15", "encoder-dim": "96"},
             "nhead",
         ),
+        ("--max-steps 9", train_main, {"max-steps": "9", "num-epochs": None}, "rnn-dim"),
         ("--config medium", train_main, {"optimizer": "scaled-adam", "lr": "0.045"}, "drop-last"),
         ("--method modified_beam_search", decode_main, {"beam-size": "4"}, "num-paths"),
         ("--config tiny --max-seconds 3", synthesize_main, {"max-seconds": "3.0"}, "lang-dir"),
@@ -122,6 +125,14 @@ def test_only_causal_implies_an_encoder(printed):
 def test_icefalls_data_flags_become_ours(printed):
     settings = printed("--bucketing-sampler 0 --input-strategy OnTheFlyFeatures")
     assert (settings["num-buckets"], settings["on-the-fly-feats"]) == (1, True)
+
+
+def test_a_released_checkpoint_with_icefalls_data_flags_reads_as_a_new_one(tmp_path):
+    old = {"bucketing_sampler": False, "num_buckets": 16, "input_strategy": "OnTheFlyFeatures"}
+    state = {"format_version": 2, "settings": old | {"on_the_fly_feats": False}, "model": {}}
+    torch.save(state, tmp_path / "old.pt")
+    settings = load_checkpoint(tmp_path / "old.pt")["settings"]
+    assert (settings["num_buckets"], settings["on_the_fly_feats"]) == (1, True)
 
 
 def test_a_run_keeps_its_optimiser_and_a_new_one_takes_the_configs(work, printed, tmp_path):

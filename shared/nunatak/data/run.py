@@ -19,7 +19,9 @@ Config = TypeVar("Config")
 class Folders:
     """Folders and config."""
 
-    work_dir: Path | None = option(None, "Folder that holds data/ and exp/.", scope="call")
+    work_dir: Path | None = option(
+        None, "Folder that holds data/ and exp/. (default: the recipe's)", scope="call"
+    )
     exp_dir: Path | None = option(
         None, "Checkpoints and results. (default: WORK_DIR/exp)", scope="call"
     )

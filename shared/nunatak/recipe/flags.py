@@ -71,14 +71,16 @@ class Script:
         own_flags = {name: flags.pop(name) for name in options_of(own) if name in flags}
         self.translate(flags, faults)
         refuse_all(faults)
-        flags["work_dir"] = flags.get("work_dir") or recipe
+        work_dir = flags.get("work_dir")
+        flags["work_dir"] = work_dir or recipe
         library_flags, flags = flags, flags | own_flags
         name = flags.get("config") or default_config(WorkDir(flags["work_dir"]), module)
         path, all_groups = find_config(name, recipe / "conf"), [*groups, *other_groups]
         layers = config_layers(path, all_groups, recipe / "conf", flags)
         settings = resolve(Settings(groups, *layers, flags), library_flags, self.rules)
         if flags["help"] or flags["help_all"]:
-            print(self._help(settings, own, description, name, flags["help_all"]), end="")
+            values = {**settings.values, "config": name, "work_dir": work_dir}
+            print(self._help(settings, values, own, description, flags["help_all"]), end="")
         elif flags["print_config"]:
             print(settings.to_yaml(), end="")
         else:
@@ -86,7 +88,7 @@ class Script:
         sys.exit(0)
 
     def _help(
-        self, settings: Settings, own: list[type], about: str | None, config: str, lists_all: bool
+        self, settings: Settings, values: Flags, own: list[type], about: str | None, lists_all: bool
     ) -> str:
         chosen, common = self.chosen(settings), self.common.split()
         listed = {*common, *options_of(own), *(name for each in chosen.values() for name in each)}
@@ -95,7 +97,7 @@ class Script:
             about,
             common=common,
             listed=None if lists_all else listed,
-            values={**settings.values, "config": config},
+            values=values,
         )
         return _with_switches(parser).format_help()
 

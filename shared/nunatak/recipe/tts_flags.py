@@ -19,10 +19,10 @@ from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 
 @dataclass(frozen=True)
 class TtsFeedConfig(FeedConfig):
-    """Feeding the device."""
+    """Caching."""
 
     memory_gb: float = option(  # The default holds all of LJSpeech.
-        3.0, "A training set up to this size stays in each rank's memory.", at_least=0, scope="host"
+        3.0, "Cache a training set up to this size in each rank's RAM.", at_least=0, scope="host"
     )
 
 
@@ -32,7 +32,7 @@ class TtsTrainConfig(TrainConfig):
 
     average_period: int = option(  # A lower loss need not sound better, so this is off by default.
         0,
-        "Take the weights into their running average every so many steps; 0 keeps no average.",
+        "Steps between updates of the model average; 0 is off.",
         at_least=0,
         scope="run",
     )

@@ -3,7 +3,6 @@
 A config may build on a `base`, and may hold sections such as `if encoder is zipformer:`.
 """
 
-import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,11 +10,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from nunatak.config import Flags, Option, Settings, as_text, options_of, suggestion
+from nunatak.config import Flags, Option, Settings, options_of, suggestion
 from nunatak.errors import UserError
 from nunatak.files import read_lines
-
-logger = logging.getLogger(__name__)
+from nunatak.runtime.migrations.configs import named_variants
 
 MAX_CONFIG_LINES = 10_000
 _PACKAGE = Path(__file__).parents[1]
@@ -80,29 +78,18 @@ def config_layers(
 def _with_named_variants(
     sections: list[_Section], options: Mapping[str, Option], conf_dir: Path, flags: Flags
 ) -> Iterator[_Section]:
-    """Users' stored configs may keep a section in `NAME-CHOICE.yaml`, beside `NAME.yaml`."""
-    chosen: dict[str, Any] = {"model": "ctc"}
+    """Follow each of the user's files with the variants that are stored beside it."""
+    chosen: dict[str, Any] = {}
     for each in sections:
-        is_default = each.path.parent == SHARED_CONFIGS
         if each.names.isdisjoint(_MODEL_CHOICES):
-            chosen |= {k: v for k, v in each.values.items() if not is_default or v != "conformer"}
-    chosen |= flags
-    files = [section.path for section in sections if not section.names]
-    for index, section in enumerate(sections):
-        yield section
-        if not section.names:
-            path = section.path
-        is_end_of_file = index + 1 == len(sections) or not sections[index + 1].names
-        if not is_end_of_file or SHARED_CONFIGS in path.parents:
-            continue
-        for name in ("optimizer", *_MODEL_CHOICES):
-            value = chosen.get(name)
-            variant = path.parent / f"{path.stem}-{'transducer' if value is True else value}.yaml"
-            if value and variant.is_file() and variant not in files:
-                logger.warning(
-                    f"{variant} applies only because of its name. Move its keys into {path.name}, "
-                    f"under `if {name.replace('_', '-')} is {as_text(value)}:`."
-                )
+            is_shared = each.path.parent == SHARED_CONFIGS  # Its Conformer selects no variant.
+            chosen |= {k: v for k, v in each.values.items() if not is_shared or v != "conformer"}
+    starts = [index for index, section in enumerate(sections) if not section.names]
+    files = [sections[index].path for index in starts]
+    for path, start, end in zip(files, starts, [*starts[1:], None], strict=True):
+        yield from sections[start:end]
+        if SHARED_CONFIGS not in path.parents:
+            for variant in named_variants(path, chosen | dict(flags), files):
                 own = next(s for s in _read_config(variant, options, conf_dir) if s.path == variant)
                 yield own._replace(values={k: v for k, v in own.values.items() if k != "model"})
 

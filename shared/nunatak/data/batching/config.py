@@ -12,17 +12,16 @@ from nunatak.errors import UserError
 
 @dataclass(frozen=True)
 class LoaderConfig:
-    """Loading."""
+    """Data loading."""
 
     max_duration: float = option(
         200.0,
-        "The seconds of audio in each rank's batch, padding included. With auto, training takes "
-        "what the GPU holds, and decoding takes the default.",
+        "Seconds of padded audio per batch and rank. In training, auto fills the GPU.",
         at_least=0.01,
         takes_auto=True,
         replaces="batch_size",
     )
-    num_workers: int = option(2, "The loader processes of each rank.", at_least=0, scope="host")
+    num_workers: int = option(2, "Data loader processes per rank.", at_least=0, scope="host")
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,7 @@ class MixConfig:
 
     mix: tuple[str, ...] = option(
         (),
-        "Add prepared corpora, each as WORK_DIR:SHARE, such as ../calls:0.3. A share is of an "
-        "epoch's audio, and the run's own corpus has the rest.",
+        "Other prepared corpora, each as WORK_DIR:SHARE of an epoch's audio, such as ../calls:0.3.",
         verbatim=True,
     )
 
@@ -63,15 +61,15 @@ class MixConfig:
 class OnTheFlyConfig:
     """Where features come from."""
 
-    on_the_fly_feats: bool = option(False, "Compute features from the audio as it is loaded.")
+    on_the_fly_feats: bool = option(False, "Compute features from the audio in the loader.")
 
 
 @dataclass(frozen=True)
 class FeedConfig:
-    """Feeding the device."""
+    """Caching."""
 
     memory_gb: float = option(
-        1.0, "A training set up to this size stays in each rank's memory.", at_least=0, scope="host"
+        1.0, "Cache a training set up to this size in each rank's RAM.", at_least=0, scope="host"
     )
 
 
@@ -80,18 +78,18 @@ class BatchingConfig:
     """Batches."""
 
     batch_size: int | None = option(
-        None, "The number of cuts in each rank's batch, in place of --max-duration.", at_least=1
+        None, "Cuts per batch and rank, in place of --max-duration.", at_least=1
     )
     sampler: Literal["plan", "dynamic-bucketing"] = option(
-        "plan", "Make batches by the plan, or by lhotse's DynamicBucketingSampler."
+        "plan", "Our batch plan, or lhotse's DynamicBucketingSampler."
     )
     num_buckets: int = option(
-        16, "The number of batch shapes. More of them need less padding.", at_least=1, at_most=512
+        16, "Length buckets. More give less padding, and more shapes.", at_least=1, at_most=512
     )
-    shuffle: bool = option(True, "Take the cuts in a new order in each epoch.")
+    shuffle: bool = option(True, "Shuffle the cuts in each epoch.")
     max_left_out_share: float = option(
         0.02,
-        "Leave out at most this share of a corpus's audio as too long or too short.",
+        "Limit on the fraction of audio dropped as too long or short.",
         at_least=0,
         at_most=1,
         scope="run",
@@ -102,23 +100,23 @@ class BatchingConfig:
 class AugmentConfig:
     """Augmentation, as asr_datamodule.py lists it."""
 
-    speed_perturb: bool = option(True, "Play each cut at a speed that is drawn for each epoch.")
+    speed_perturb: bool = option(True, "Speed perturbation, redrawn in each epoch.")
     passes_per_epoch: int = option(
         1,
-        "Use each cut so many times in an epoch. icefall's epoch has 3.",
+        "Passes over the audio per epoch. icefall makes 3.",
         at_least=1,
         at_most=1000,
     )
-    enable_musan: bool | None = option(None, "Mix in noise. By default it is used if prepared.")
+    enable_musan: bool | None = option(None, "Mix in MUSAN noise. (default: if prepared)")
     enable_spec_aug: bool = option(True, "Apply SpecAugment.")
     spec_aug_style: Literal["nunatak", "lhotse"] = option(
-        "nunatak", "lhotse is icefall's: it skips one cut in ten, and warps shorter cuts too."
+        "nunatak", "lhotse is icefall's: it skips one cut in ten, and warps short cuts too."
     )
-    spec_aug_time_warp_factor: int = option(80, "The largest time warp in frames; under 1 is none.")
-    spec_aug_freq_masks: int = option(2, "The number of frequency masks.", at_least=0)
-    spec_aug_freq_width: int = option(27, "The widest frequency mask, in bins.", at_least=0)
+    spec_aug_time_warp_factor: int = option(80, "Maximum time warp in frames; under 1 is off.")
+    spec_aug_freq_masks: int = option(2, "Number of frequency masks.", at_least=0)
+    spec_aug_freq_width: int = option(27, "Maximum frequency mask width, in bins.", at_least=0)
     spec_aug_time_share: float = option(
-        0.15, "The largest share of the frames that time masks cover.", at_least=0, at_most=1
+        0.15, "Maximum fraction of frames under time masks.", at_least=0, at_most=1
     )
 
 
@@ -127,5 +125,5 @@ class DeviceFeaturesConfig:
     """Where augmentation runs."""
 
     device_features: bool = option(
-        False, "Compute features and augmentation on the GPU, not in the loader.", scope="run"
+        False, "Compute features and augmentation on the GPU.", scope="run"
     )

@@ -1,4 +1,4 @@
-"""The flags of icefall's zipformer/ctc_decode.py and decode.py that are spelled otherwise here."""
+"""The flags of icefall's zipformer/ctc_decode.py and decode.py that differ from ours."""
 
 import logging
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ DECODE_ADVICE = TRAIN_ADVICE | {
     ),
     "context_file": "Give --hotwords FILE, with a beam search.",
     "context_score": "Give --hotword-boost.",
-    "skip_scoring": "`nunatak transcribe` writes texts without scoring them.",
+    "skip_scoring": "`nunatak transcribe` writes transcripts without scoring them.",
     "num_decode_streams": "--chunk-size gives the text of live streams, in batches of any size.",
 }
 
@@ -63,13 +63,11 @@ class IcefallDecodeFlags:
     """icefall's flags. Those for the model's sizes and heads are checked against the checkpoint."""
 
     decoding_method: str | None = option(
-        None, "This is --method with icefall's settings. It also takes icefall's other names."
+        None, "--method, under any of icefall's names and with its defaults."
     )
-    max_sym_per_frame: int | None = option(
-        None, "A transducer's searches take one token a frame.", at_least=1, at_most=1
-    )
+    max_sym_per_frame: int | None = option(None, "Must be 1.", at_least=1, at_most=1)
     hlg_scale: float | None = option(
-        None, "This is --lm-scale, for 1best and nbest.", at_least=0, at_most=100
+        None, "Same as --lm-scale, for 1best and nbest.", at_least=0, at_most=100
     )
 
 
@@ -77,24 +75,24 @@ class IcefallDecodeFlags:
 class RepeatedHeadFlags:
     """The flags of training for the heads, which icefall repeats at decoding."""
 
-    use_ctc: bool | None = option(None, "The model has a CTC output.")
+    use_ctc: bool | None = option(None, "The model has a CTC head.")
     use_transducer: bool | None = option(None, "The model has a transducer.")
-    ctc_loss_scale: float | None = option(None, "The weight that CTC had in training.", at_least=0)
-    context_size: int | None = option(None, "The tokens that the predictor sees.", at_least=1)
-    decoder_dim: int | None = option(None, "The width of the predictor.", at_least=1)
-    joiner_dim: int | None = option(None, "The width of the joiner.", at_least=1)
+    ctc_loss_scale: float | None = option(None, "CTC weight in training.", at_least=0)
+    context_size: int | None = option(None, "Predictor context, in tokens.", at_least=1)
+    decoder_dim: int | None = option(None, "Predictor dimension.", at_least=1)
+    joiner_dim: int | None = option(None, "Joiner dimension.", at_least=1)
 
 
 def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
-    """Replace icefall's flags by ours."""
+    """Replace icefall's flags with ours."""
     name, hlg_scale = flags.pop("decoding_method", None), flags.pop("hlg_scale", None)
-    flags.pop("max_sym_per_frame", None)  # It can only have the value that always holds.
+    flags.pop("max_sym_per_frame", None)  # The parser accepts only 1.
     defaults: dict[str, Any] = {}
     if name in _METHODS:
         method, defaults = _METHODS[name]
         give(flags, "method", method, "decoding_method", faults)
         if _NO_LM.items() <= defaults.items() and (flags.get("lm") or flags.get("lm_scale")):
-            # Fusion with an n-gram is not icefall's search, so its scales are tuned as ours are.
+            # Shallow fusion is not icefall's search, so its scales are tuned as usual.
             defaults = {key: defaults[key] for key in defaults.keys() - {*_NO_LM, "length_norm"}}
     elif name:
         nearest = "modified_beam_search" if "beam_search" in name else "greedy_search"

@@ -46,8 +46,7 @@ def check_repeated_flags(
                 f"{flag(name)} is {as_text(flags[name])}, and {model.path} has {has}. Leave the "
                 "flag out, or name another checkpoint."
             )
-    if (path := flags.get("bpe_model")) and read_sentencepiece(
-        path
-    ).symbols != model.tokenizer.symbols:
+    path = flags.get("bpe_model")
+    if path and read_sentencepiece(path).symbols != model.tokenizer.symbols:
         faults.append(f"--bpe-model {path} has other tokens than {model.path}. Leave the flag out.")
     refuse_all(faults)

@@ -1,4 +1,4 @@
-"""The flags of icefall's zipformer/train.py that are spelled or weighed otherwise here."""
+"""The flags of icefall's zipformer/train.py that are spelled or scaled differently here."""
 
 import logging
 import math
@@ -31,32 +31,30 @@ TRAIN_ADVICE = {
 class IcefallModelFlags:
     """icefall's flags for the heads. A config takes the flags that they stand for."""
 
-    use_attention_decoder: bool | None = option(
-        None, "Add an attention decoder, as --att-rate does."
-    )
+    use_attention_decoder: bool | None = option(None, "Add an attention decoder; see --att-rate.")
     use_cr_ctc: bool | None = option(
-        None, "This is --cr-ctc with icefall's ramp, and --cr-loss-scale as a share of the total."
+        None, "--cr-ctc with icefall's ramp, and --cr-loss-scale as an absolute weight."
     )
     attention_decoder_loss_scale: float | None = option(
-        None, "This is --att-rate.", at_least=0.01, at_most=0.99
+        None, "Same as --att-rate.", at_least=0.01, at_most=0.99
     )
     attention_decoder_num_layers: int | None = option(
-        None, "This is --num-decoder-layers.", at_least=1
+        None, "Same as --num-decoder-layers.", at_least=1
     )
-    bpe_model: Path | None = option(None, "This is --tokenizer, for a SentencePiece model.")
+    bpe_model: Path | None = option(None, "Same as --tokenizer.")
 
 
 @dataclass(frozen=True)
 class IcefallTrainingFlags:
-    """icefall's flags for the rate, the transducer's loss and the arithmetic."""
+    """icefall's flags for the learning rate, the RNN-T loss and mixed precision."""
 
     base_lr: float | None = option(
-        None, "This is --lr, with --optimizer scaled-adam and --schedule eden.", at_least=0
+        None, "--lr, with --optimizer scaled-adam and --schedule eden.", at_least=0
     )
-    lm_scale: float | None = option(None, "This is --lm-only-scale.", at_least=0)
-    am_scale: float | None = option(None, "This is --am-only-scale.", at_least=0)
-    use_fp16: bool | None = option(None, "True is --precision auto, and false is fp32.")
-    use_bf16: bool | None = option(None, "True is --precision bf16.")
+    lm_scale: float | None = option(None, "Same as --lm-only-scale.", at_least=0)
+    am_scale: float | None = option(None, "Same as --am-only-scale.", at_least=0)
+    use_fp16: bool | None = option(None, "true is --precision auto, and false is fp32.")
+    use_bf16: bool | None = option(None, "true is --precision bf16.")
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def give(flags: dict[str, Any], name: str, value: Any, source: str, faults: list
 
 
 def translate_train_flags(flags: dict[str, Any], faults: list[str]) -> None:
-    """Replace icefall's flags by ours."""
+    """Replace icefall's flags with ours."""
     theirs = {name: flags.pop(name, None) for name in options_of([IcefallModelFlags])}
     _translate_heads(IcefallModelFlags(**theirs), flags, faults)
     theirs = {name: flags.pop(name, None) for name in options_of([IcefallTrainingFlags])}
@@ -122,7 +120,7 @@ def _translate_heads(theirs: IcefallModelFlags, flags: dict[str, Any], faults: l
 def _translate_weights(theirs: IcefallModelFlags, flags: dict[str, Any], faults: list[str]) -> None:
     attention = theirs.attention_decoder_loss_scale
     if theirs.use_attention_decoder:
-        # Beside a transducer, CTC's weight is an option of ours too, and no share of the decoder's.
+        # With a transducer, --ctc-loss-scale is our own flag, and not 1 - --att-rate.
         ctc = None if flags.get("use_transducer") else flags.pop("ctc_loss_scale", None)
         rate = attention or flags.get("att_rate") or round(1 - (ctc or _CTC_LOSS_SCALE), 9)
         if rate <= 0 or (ctc and not math.isclose(ctc + rate, 1)):

@@ -14,7 +14,7 @@ import torch
 
 from nunatak.errors import UserError, describe
 from nunatak.files import atomic_write
-from nunatak.runtime.migrations.checkpoints import from_format_1
+from nunatak.runtime.migrations.checkpoints import from_format_1, resolve_icefall_settings
 
 FORMAT_VERSION = 2
 BEST_ERROR_NAME, BEST_LOSS_NAME = "best-valid-error.pt", "best-valid-loss.pt"
@@ -122,6 +122,8 @@ def deserialize(data: bytes, path: Path) -> dict[str, Any]:
             f"{path}: it has format {state['format_version']}, and this release reads formats up "
             f"to {FORMAT_VERSION}. Upgrade nunatak."
         )
+    for record in (state, *state.get("history", ())):
+        resolve_icefall_settings(record.get("settings", {}))
     return state
 
 

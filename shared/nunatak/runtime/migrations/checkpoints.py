@@ -38,3 +38,11 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
             "without_gain": before["validations_without_gain"],
         }
     return state
+
+
+def resolve_icefall_settings(settings: dict[str, Any]) -> None:
+    """Released runs recorded icefall's spellings without the settings that they stand for."""
+    if settings.get("bucketing_sampler") is False:
+        settings["num_buckets"] = 1
+    if settings.get("input_strategy") == "OnTheFlyFeatures":
+        settings["on_the_fly_feats"] = True

@@ -12,14 +12,14 @@ class TokenizerConfig:
 
     tokenizer: str | None = option(
         None,
-        "Train on other tokens than stage 2's: char, a number of pieces, or a SentencePiece "
-        "model, tokens.txt or Hugging Face tokenizer.json.",
+        "char, a vocabulary size, or a SentencePiece model, tokens.txt or tokenizer.json. "
+        "(default: stage 2's)",
     )
     piece_model: Literal["bpe", "unigram"] | None = option(
         None,
-        "The kind of SentencePiece model that --tokenizer N learns, and that stage 2 must have "
-        "made. By default bpe is learned, and any is taken.",
+        "SentencePiece type that --tokenizer N trains, and that stage 2 must have made. (default:"
+        " train bpe, accept any)",
     )
     inter_tokenizers: tuple[str, ...] = option(
-        (), "The tokens of hc_ctc's inner layers, lowest first, each written as for --tokenizer."
+        (), "Tokenizers of hc_ctc's intermediate layers, lowest first, as for --tokenizer."
     )

@@ -1,4 +1,4 @@
-"""Finding the checkpoint in `exp/` from which a run goes on. Only the leader does this."""
+"""Finding the checkpoint in `exp/` from which a run resumes. Only rank 0 does this."""
 
 import itertools
 import logging
@@ -54,8 +54,8 @@ class Saved(NamedTuple):
 class RunFacts:
     """What a checkpoint records of its run, to be compared when the run resumes."""
 
-    identity: dict[str, Any]  # A run cannot go on if its model, tokens or data change.
-    settings: dict[str, Any]  # These are all the other options that affect the result.
+    identity: dict[str, Any]  # Model, tokenizer and data, which a resumed run must keep.
+    settings: dict[str, Any]  # All other options that affect the result.
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
@@ -123,7 +123,7 @@ class Experiment:
             yield
 
     def find_start(self, facts: RunFacts) -> Saved | None:
-        """The checkpoint to go on from. Nothing in the folder changes unless the run may start."""
+        """The checkpoint to resume from. Nothing in the folder changes unless the run may start."""
         saved = self._newest()
         start_epoch = self._config.start_epoch
         # A rerun of a command with --start-epoch must not throw away its own progress.

@@ -5,7 +5,7 @@ from typing import Literal
 
 from nunatak.config import Flags, Settings, option, refuse_idle_flags
 
-SCALED_ADAM_LR = 0.045  # Its rate is a share of each tensor's size, and so far above the others'.
+SCALED_ADAM_LR = 0.045  # ScaledAdam's learning rate is relative to each tensor's RMS.
 
 
 @dataclass(frozen=True)
@@ -14,20 +14,17 @@ class OptimizerConfig:
 
     optimizer: Literal["adamw", "adam", "sgd", "muon", "scaled-adam"] = option(
         "adamw",
-        "The optimiser. muon leaves embeddings, outputs and vectors to AdamW. sgd has a momentum "
-        "of 0.9.",
+        "Optimiser. muon uses AdamW for embeddings, outputs and vectors; sgd has momentum 0.9.",
     )
     lr: float = option(
         1e-3,
-        f"The peak learning rate. For scaled-adam the default is {SCALED_ADAM_LR}.",
+        "Peak learning rate.",
         at_least=0,
         replaces="lr_factor",
     )
-    head_lr_scale: float = option(
-        1.0, "All but the encoder learns at so many times --lr, as new heads need to.", at_least=0
-    )
+    head_lr_scale: float = option(1.0, "Learning-rate multiplier for the heads.", at_least=0)
     weight_decay: float = option(
-        0.01, "The weight decay of matrices. Biases and norms get none.", at_least=0
+        0.01, "Weight decay of matrices; biases and norms have none.", at_least=0
     )
 
 
@@ -36,42 +33,40 @@ class ScheduleConfig:
     """The learning-rate schedule."""
 
     schedule: Literal["cosine", "noam", "onecycle", "plateau", "eden"] = option(
-        "cosine", "How the rate moves. All but onecycle begin with the warm-up."
+        "cosine", "Learning-rate schedule."
     )
-    warmup_steps: int = option(1000, "The steps that it takes to reach the peak rate.", at_least=1)
+    warmup_steps: int = option(1000, "Warm-up steps.", at_least=1)
     warmup_start: float = option(
-        0.5, "With --schedule eden, begin at this share of the rate.", at_least=0, at_most=1
+        0.5, "Eden: fraction of --lr at which the warm-up starts.", at_least=0, at_most=1
     )
-    lr_batches: float = option(
-        7500.0, "With --schedule eden, the rate falls markedly after so many steps.", at_least=1
-    )
+    lr_batches: float = option(7500.0, "Eden: steps after which the decay sets in.", at_least=1)
     lr_epochs: float = option(
         3.5,
-        "With --schedule eden, it also falls markedly after so many epochs.",
+        "Eden: epochs after which the decay sets in.",
         at_least=0.01,
         replaces="lr_passes",
     )
     lr_passes: float | None = option(
         None,
-        "This is --lr-epochs in passes over the audio, however many an epoch has. icefall's has 3.",
+        "--lr-epochs, counted in passes over the audio. An icefall epoch has 3.",
         at_least=0.01,
     )
     plateau_patience: int = option(
-        2, "With --schedule plateau, sit out so many validations without a gain.", at_least=0
+        2, "Plateau: validations without improvement before a decay.", at_least=0
     )
     plateau_factor: float = option(
         0.5,
-        "With --schedule plateau, multiply the rate by this when validation stops improving.",
+        "Plateau: learning-rate multiplier at each decay.",
         at_least=0,
         at_most=1,
     )
     lr_scaling: Literal["none", "sqrt", "linear"] = option(
-        "none", "Scale --lr by the size of a step over all ranks, against --base-batch-size."
+        "none", "Scale --lr by the global batch size over --base-batch-size."
     )
     base_batch_size: float | None = option(
         None,
-        "The size of the step that --lr is meant for, in seconds, or in cuts with --batch-size. "
-        "The default is one batch.",
+        "Global batch size that --lr was tuned for, in seconds, or in cuts with --batch-size. "
+        "(default: one batch)",
         at_least=0.01,
     )
 
