@@ -17,6 +17,7 @@ from .data.index import CutIndex as CutIndex
 from .data.run import Run as Run
 from .decoding.config import Method as Method
 from .decoding.config import scale as scale
+from .decoding.ctc.decoder import CtcDecoder as CtcDecoder
 from .decoding.hypothesis import Hypothesis as Hypothesis
 from .decoding.rescoring import Rescorer as Rescorer
 from .decoding.search import Search as Search

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +45,10 @@ class Search(ABC):
     def __call__(self, outputs: Outputs) -> Lists:
         """Search at the scales in force."""
         return self.search(outputs, self.scales)
+
+    def submit(self, outputs: Outputs) -> Iterable[list[Hypothesis]]:
+        """Like a call, but the search may go on in the background until its lists are read."""
+        return self(outputs)
 
     @abstractmethod
     def search(self, outputs: Outputs, scales: Scales) -> Lists:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -62,10 +63,12 @@ class SetDecoder:
         keep = self.search.method.nbest or 1
         decoded: list[Decoded] = []
         with self.group.apart():
-            for encoded in self.encode(name, cuts, np.arange(len(cuts))):
-                ranked = self.ranked(self.search(encoded.outputs), encoded.references, metric)
-                lists = (found[:keep] for found in ranked)
-                decoded += map(Decoded, encoded.ids, encoded.references, lists)
+            batches = self.encode(name, cuts, np.arange(len(cuts)))
+            started = ((b.ids, b.references, self.search.submit(b.outputs)) for b in batches)
+            # A batch's lists are read only after the model has run on the next batch.
+            for (ids, references, lists), _ in pairwise(chain(started, [((), (), ())])):
+                ranked = self.ranked(list(lists), list(references), metric)
+                decoded += map(Decoded, ids, references, (found[:keep] for found in ranked))
         shares = self.group.gather(decoded)
         return sorted((row for share in shares for row in share), key=lambda row: row[:2])
 

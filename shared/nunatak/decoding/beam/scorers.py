@@ -145,7 +145,7 @@ def _add_to_word(lm: LmTables, old: Record, new: Record, token: int, breaks: boo
         if later == NO_PART:
             break
         # Inside a token, a word goes on for as long as some word of the LM begins so.
-        if _walk(lexicon, new.word_node, later) == OUTSIDE:
+        if lexicon.parts[later].follows_space or _walk(lexicon, new.word_node, later) == OUTSIDE:
             _end_word(lm, new, new)
         _spell(lexicon, new, later)
     return True

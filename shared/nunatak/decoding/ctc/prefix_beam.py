@@ -1,8 +1,8 @@
 """The CTC prefix beam search over a batch: its settings, its threads and its results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -56,34 +56,41 @@ class BeamSearch:
 
         self._ctc, self._trace_back = ctc, hypotheses.trace_back
         self._tokenizer, self._nbest, size = tokenizer, nbest, tokenizer.vocab_size
-        self._pruning = beam_size, tokens_per_frame, token_beam
+        self._pruning, self._blank = (beam_size, tokens_per_frame, token_beam), tokenizer.blank_id
         self._scorers = scorers.make_scorers(lm, hotwords, lm_scale, length_bonus, size)
         self._tokens = np.arange(size, dtype=np.int32)
         self._tokens[list(tokenizer.special_ids - {tokenizer.unk_id})] = hypotheses.NONE
 
     def __call__(self, log_probs: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
         """Up to `nbest` hypotheses for each utterance, which differ in their text."""
+        return list(self.submit(log_probs, lengths))
+
+    def submit(self, log_probs: Tensor, lengths: Tensor) -> Iterator[list[Hypothesis]]:
+        """Start on a batch, and return at once. The iterator waits for each utterance's result.
+
+        A GPU keeps each frame's likely tokens, so that only those are copied to the host.
+        """
         if log_probs.size(2) != self._tokenizer.vocab_size:
             raise ValueError(f"{log_probs.size(2)} outputs for {self._tokenizer.vocab_size} tokens")
-        utterances = self._emissions(log_probs.detach().float(), lengths.tolist())
-        if (threads := min(torch.get_num_threads(), len(lengths))) <= 1:
-            return list(map(self._search, utterances))
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(self._search, utterances))
-
-    def _emissions(self, log_probs: Tensor, lengths: list[int]) -> Iterator["Emissions"]:
-        """A GPU keeps each frame's likely tokens, so that only those are copied to the host."""
-        blanks = log_probs[..., self._tokenizer.blank_id].contiguous().cpu().numpy()
+        log_probs, rows = log_probs.detach().float(), list(enumerate(lengths.tolist()))
         if log_probs.is_cpu:
-            scores, tokens = log_probs.contiguous().numpy(), [self._tokens[None]] * len(lengths)
-        else:
-            # The tokens that are never written may be among the best.
-            _, count, token_beam = self._pruning
-            count += int((self._tokens < 0).sum())
-            best, columns = _best_columns(log_probs, count, token_beam)
-            scores, tokens = best.cpu().numpy(), list(self._tokens[columns.cpu().numpy()])
-        for row, length in enumerate(lengths):
-            yield self._ctc.Emissions(scores[row, :length], tokens[row], blanks[row, :length])
+            return self.search_each([log_probs[i, :n].contiguous().numpy() for i, n in rows])
+        _, count, token_beam = self._pruning
+        count += int((self._tokens < 0).sum())  # Tokens that are never written may be the best.
+        pruned = *_best_columns(log_probs, count, token_beam), log_probs[..., self._blank]
+        scores, columns, blanks = (each.contiguous().cpu().numpy() for each in pruned)
+        tokens, emissions = self._tokens[columns], self._ctc.Emissions
+        utterances = [emissions(scores[i, :n], tokens[i, :n], blanks[i, :n]) for i, n in rows]
+        return _on_threads(self._search, utterances)
+
+    def search_each(self, utterances: Sequence[np.ndarray]) -> Iterator[list[Hypothesis]]:
+        threaded = len(utterances) > 1 and torch.get_num_threads() > 1
+        return (_on_threads if threaded else map)(self.search_one, utterances)
+
+    def search_one(self, log_probs: np.ndarray) -> list[Hypothesis]:
+        """Search one utterance's (frames, tokens), in contiguous float32, on this thread."""
+        blanks = log_probs[:, self._blank].copy()
+        return self._search(self._ctc.Emissions(log_probs, self._tokens[None], blanks))
 
     def _search(self, emissions: "Emissions") -> list[Hypothesis]:
         beam, links = self._ctc.search(emissions, self._scorers, *self._pruning)
@@ -99,6 +106,15 @@ class BeamSearch:
             if len(found) == self._nbest:
                 break
         return list(found.values())
+
+
+def _on_threads(
+    search: Callable[[Any], list[Hypothesis]], utterances: Sequence[Any]
+) -> Iterator[list[Hypothesis]]:
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    results = pool.map(search, utterances)
+    pool.shutdown(wait=False)
+    return results
 
 
 def _best_columns(log_probs: Tensor, count: int, token_beam: float) -> tuple[Tensor, Tensor]:

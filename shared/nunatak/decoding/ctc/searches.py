@@ -1,7 +1,7 @@
 """The searches over a CTC output, and the word times and seams that it lends to any search."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.ctc.alignment import align_words
@@ -70,7 +70,13 @@ class PrefixBeam(Search):
         self._lm, self._hotwords = load_fusion(self, method, folders.lm)
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
-        search = BeamSearch(
+        return self._search(scales)(outputs["log_probs"], outputs.lengths)
+
+    def submit(self, outputs: Outputs) -> Iterator[list[Hypothesis]]:
+        return self._search(self.scales).submit(outputs["log_probs"], outputs.lengths)
+
+    def _search(self, scales: Scales) -> BeamSearch:
+        return BeamSearch(
             self.model.tokenizer,
             beam_size=self._size,
             nbest=self._nbest,
@@ -79,7 +85,6 @@ class PrefixBeam(Search):
             lm_scale=scales.get("lm_scale", 0),
             length_bonus=scales["length_bonus"],
         )
-        return search(outputs["log_probs"], outputs.lengths)
 
 
 class ThroughGraph(Search):

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,9 +48,7 @@ def read_hotwords(
             f"--hotword-boost {default_boost} is out of range. "
             f"Use a value from -{MAX_BOOST} to {MAX_BOOST}."
         )
-    alphabet = Alphabet(tokenizer)
-    boosts: dict[str, float] = {}
-    lines_with_threshold = []
+    entries, lines_with_threshold = [], []
     for number, line in read_lines(path):
         if line.lstrip().startswith("#"):
             continue
@@ -63,7 +61,27 @@ def read_hotwords(
         line, thresholds = _THRESHOLD.subn("", line)
         if thresholds:
             lines_with_threshold.append(place)
-        text, boost = _read_line(line, default_boost, place)
+        entries.append((place, *_read_line(line, default_boost, place)))
+    boosts = spell_hotwords(entries, tokenizer)
+    if lines_with_threshold:
+        logger.warning(
+            "%s: a #threshold is for keyword spotting, and has no effect on this search.",
+            lines_with_threshold[0],
+        )
+    if not boosts:
+        logger.warning("%s holds no phrases, so nothing is boosted", path)
+    return boosts
+
+
+def spell_hotwords(
+    entries: Iterable[tuple[str, str, float]], tokenizer: Tokenizer
+) -> dict[str, float]:
+    """Write each phrase as the tokenizer does. An entry is its source, its text and its boost."""
+    alphabet = Alphabet(tokenizer)
+    boosts: dict[str, float] = {}
+    for place, text, boost in entries:
+        if not abs(boost) <= MAX_BOOST:
+            raise UserError(f"{place}: the boost must be from -{MAX_BOOST} to {MAX_BOOST}. Try 2.")
         phrase = ""
         for word in split_words(text):
             if phrase and tokenizer.has_words and not is_script_break(phrase, word):
@@ -73,13 +91,6 @@ def read_hotwords(
             raise UserError(f"{place}: there is a boost but no phrase. {_FORMAT}")
         if boosts.setdefault(phrase, boost) != boost:
             raise UserError(f"{place}: '{phrase}' is listed above with another boost. Keep one.")
-    if lines_with_threshold:
-        logger.warning(
-            "%s: a #threshold is for keyword spotting, and has no effect on this search.",
-            lines_with_threshold[0],
-        )
-    if not boosts:
-        logger.warning("%s holds no phrases, so nothing is boosted", path)
     return boosts
 
 
@@ -105,8 +116,6 @@ def _split_boost(line: str, default_boost: float, place: str) -> tuple[str, floa
         boost = float(match[2].replace(",", "."))  # No boost is so large that 1,000 is meant.
     except ValueError:
         raise UserError(f"{place}: the boost '{match[2]}' is not a number. {_FORMAT}") from None
-    if abs(boost) > MAX_BOOST:
-        raise UserError(f"{place}: the boost must be from -{MAX_BOOST} to {MAX_BOOST}. Try 2.")
     return match[1], boost
 
 
@@ -152,7 +161,7 @@ class Hotwords:
                     spelling += [letters[" "], letters.get(c, _OTHER_UNSPACED)]
                 else:
                     spelling.append(letters.get(c, _OTHER))
-            return tuple(spelling)
+            return (*spelling, letters[" "]) if symbol[1:].endswith(WORD_START) else (*spelling,)
 
         spellings = [read(s, tokenizer.letters([i])) for i, s in enumerate(tokenizer.symbols)]
         columns = {spelling: i for i, spelling in enumerate(dict.fromkeys(spellings))}

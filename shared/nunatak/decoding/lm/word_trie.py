@@ -56,7 +56,7 @@ def spelling_model(words: Sequence[str], tokenizer: Tokenizer) -> Callable[[str]
 def make_word_trie(word_ids: dict[str, int], ngrams: NgramTable, tokenizer: Tokenizer) -> WordTrie:
     texts, later_parts = _parts(tokenizer)
     follows_space = [symbol.startswith(WORD_START) for symbol in tokenizer.symbols]
-    follows_space += [False] * (len(texts) - len(follows_space))
+    follows_space += [not text for text in texts[tokenizer.vocab_size :]]
     spelling = spelling_model(list(word_ids), tokenizer)
     parts = [
         (spelling(text), follows, has_unspaced(text), bool(text))
@@ -91,6 +91,9 @@ def make_word_trie(word_ids: dict[str, int], ngrams: NgramTable, tokenizer: Toke
 def _parts(tokenizer: Tokenizer) -> tuple[list[str], NDArray[np.int32]]:
     """Each part's text, and each token's later parts, padded with NO_PART."""
     split = [split_words(tokenizer.letters([token])) for token in range(tokenizer.vocab_size)]
+    for words, symbol in zip(split, tokenizer.symbols, strict=True):
+        if words and symbol.endswith(WORD_START):
+            words.append("")  # A space after a piece is a part of its own.
     later = dict.fromkeys(word for words in split for word in words[1:])
     numbers = {word: i for i, word in enumerate(later, len(split))}
     later_parts = np.full((len(split), max(map(len, split)) - 1), NO_PART, np.int32)

@@ -51,4 +51,5 @@ def words_of_spans(
                 word = AlignedWord(head.text + text, head.start, word.end, least)
             words.append(word)
             follows_space = False
+        follows_space |= piece[-1:].isspace()
     return words

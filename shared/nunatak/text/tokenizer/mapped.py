@@ -13,6 +13,16 @@ MAPPED_NAME = "mapped.json"
 _MAX_CACHED_WORDS = 200_000
 
 
+def split_by_longest_match(text: str, ids: dict[str, int], longest: int, unk_id: int) -> list[int]:
+    tokens = []
+    while text:
+        sizes = range(min(len(text), longest), 0, -1)
+        size = next((size for size in sizes if text[:size] in ids), 1)
+        tokens.append(ids.get(text[:size], unk_id))
+        text = text[size:]
+    return tokens
+
+
 class MappedTokenizer(Tokenizer):
     """The library's id i is i + 3 here, and the characters that it lacks come last.
 
@@ -77,22 +87,15 @@ class MappedTokenizer(Tokenizer):
         ids = [self._ids.get(symbol, self.unk_id) for symbol in symbols if symbol]
         return ids if self.unk_id not in ids and "".join(symbols) == self._space + word else None
 
-    def _split_by_longest_match(self, word: str) -> list[int]:
-        rest, ids = self._space + word, []
-        while rest:
-            sizes = range(min(len(rest), self._longest), 0, -1)
-            size = next((size for size in sizes if rest[:size] in self._ids), 1)
-            ids.append(self._ids.get(rest[:size], self.unk_id))
-            rest = rest[size:]
-        return ids
-
     def encode_verbatim(self, text: str) -> list[int]:
         if len(self._words) > _MAX_CACHED_WORDS:
             self._words.clear()
         ids = []
         for word in text.split():
             if word not in self._words:
-                self._words[word] = self.split_as_source(word) or self._split_by_longest_match(word)
+                self._words[word] = self.split_as_source(word) or split_by_longest_match(
+                    self._space + word, self._ids, self._longest, self.unk_id
+                )
             ids += self._words[word]
         return ids
 

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from nunatak.text.words import close_up, has_unspaced
 
 MODEL_NAME, BYTE_MODEL_NAME = "bpe.model", "bbpe.model"  # icefall's names, for unigram models too.
 PieceModel = Literal["bpe", "unigram"]
+BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -88,16 +90,16 @@ class SentencePieceTokenizer(Tokenizer):
         return [lang_dir / self._file_name, *super().save(lang_dir)]
 
 
-class ByteFallbackTokenizer(SentencePieceTokenizer):
+class ByteFallback(Tokenizer):
     """Encodes a character that has no piece as its bytes, such as <0xE5> <0x86> <0xB7>."""
 
     splits_characters = True
 
-    def __init__(self, model: bytes) -> None:
-        super().__init__(model)
+    def _spell_bytes(self) -> None:
         self._whole = {" ", *self.symbols}  # A character among these is never split.
-        for i in filter(self._processor.is_byte, range(self.vocab_size)):
-            self._spellings[i] = byte_pieces.to_letters(bytes.fromhex(self.symbols[i][3:-1]))
+        for i, symbol in enumerate(self.symbols):
+            if BYTE_PIECE.fullmatch(symbol):
+                self._spellings[i] = byte_pieces.to_letters(bytes.fromhex(symbol[3:-1]))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Incomplete UTF-8 is dropped, so that a stream's text only grows."""
@@ -109,6 +111,12 @@ class ByteFallbackTokenizer(SentencePieceTokenizer):
 
     def as_letters(self, text: str) -> str:
         return "".join(c if c in self._whole else byte_pieces.to_letters(c.encode()) for c in text)
+
+
+class ByteFallbackTokenizer(ByteFallback, SentencePieceTokenizer):
+    def __init__(self, model: bytes) -> None:
+        super().__init__(model)
+        self._spell_bytes()
 
 
 class ByteLevelTokenizer(ByteFallbackTokenizer):
