@@ -39,7 +39,9 @@ from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import load_asr_task, make_asr_task
 
 # The example in the manual, so that it is known to work.
-USER_MODEL = (ROOT / "docs/reference/models.md").read_text().split("```python\n")[-1].split("```")[0]
+USER_MODEL = (
+    (ROOT / "docs/reference/models.md").read_text().split("```python\n")[-1].split("```")[0]
+)
 DEEP = ["--num-encoder-layers", 3]
 NARROW = ["--rnn-dim", 12, "--rnn-stride", 3]
 ZIPFORMER = ["--encoder", "zipformer", "--downsampling-factor", "1,2", "--encoder-dim", "12,16"]

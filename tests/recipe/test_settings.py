@@ -100,6 +100,28 @@ def test_a_recipes_edition_of_a_shared_config_tunes_the_model_that_it_chooses(pr
     assert values("encoder: zipformer") == (0.5, [64])
 
 
+OWN_METHOD = """
+import dataclasses
+import nunatak
+
+@dataclasses.dataclass(frozen=True)
+class Sampling(nunatak.Method):
+    name, head = "sampling", "ctc"
+    temperature: float = nunatak.option(1.0, "Temperature.")
+
+METHODS = [Sampling]
+"""
+
+
+def test_train_py_accepts_a_configs_keys_for_the_recipes_own_method(printed, tmp_path):
+    recipe = shutil.copytree(FSDD, tmp_path / "own/ASR", ignore=shutil.ignore_patterns("data"))
+    (recipe / "decode.py").write_text(OWN_METHOD)
+    (recipe / "conf/warm.yaml").write_text("temperature: 2\nseed: 3")
+    (recipe / "conf/typo.yaml").write_text("temprature: 2")
+    assert printed("--config warm", recipe=recipe)["seed"] == 3
+    assert "Did you mean temperature?" in run_main(train_main, ["--config", "typo"], recipe)
+
+
 def test_a_stored_variant_beside_a_users_config_applies_with_a_warning(tmp_path, capsys):
     def seed_and_log(*flags):
         words = ["--config", tmp_path / "mine.yaml", "--print-config", *flags]

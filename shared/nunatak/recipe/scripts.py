@@ -13,6 +13,7 @@ from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.run import Folders, Run
 from nunatak.data.tts_corpus import TtsDataModule
 from nunatak.decoding.config import Method
+from nunatak.decoding.methods import recipe_methods
 from nunatak.errors import report_errors
 from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal
@@ -21,6 +22,7 @@ from nunatak.recipe.decode_flags import decode_script
 from nunatak.recipe.find import recipe_folder
 from nunatak.recipe.task_spec import task_of
 from nunatak.runtime.checkpoints.config import WeightsConfig
+from nunatak.runtime.config_files import UnknownKey
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.startup import heavy_imports
 
@@ -37,9 +39,11 @@ def parse_train_flags(
 ) -> tuple[Settings, Flags]:
     task = task_of(module)
     script, others = task.train, task.evaluation.groups if task.evaluation else ()
-    settings, flags = script.parse(
-        module, description, argv, own_groups=options, other_groups=others
-    )
+    parse = functools.partial(script.parse, module, description, argv, own_groups=options)
+    try:
+        settings, flags = parse(other_groups=others)
+    except UnknownKey:  # It may be for a method of decode.py, which is not imported without need.
+        settings, flags = parse(other_groups=[*others, *recipe_methods(recipe_folder(module))])
     for group in {*script.groups, *options} - {*asr_flags.MODEL_GROUPS}:
         settings[group]  # Building a group checks its values, before any process starts.
     return settings, flags

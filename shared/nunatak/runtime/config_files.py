@@ -26,6 +26,10 @@ _CONDITION = re.compile(r"if\s+(.+?)\s+is\s+(not\s+)?(\S+)", re.IGNORECASE)
 _MODEL_CHOICES = ("encoder", "model", "use_transducer")
 
 
+class UnknownKey(UserError):
+    """A config has a key that none of the option groups declares."""
+
+
 class SharedValues(dict[str, Any]):
     """A layer from shared/conf: our choices, as opposed to the user's."""
 
@@ -149,7 +153,7 @@ def _find_base(name: Any, place: str, path: Path, conf_dir: Path, users: tuple[P
 def _option_name(key: str, place: str, options: Mapping[str, Option]) -> str:
     name = key.lower().lstrip("-").replace("-", "_")
     if name not in options:
-        raise UserError(f"{place}: unknown key {key!r}. {suggestion(name, options, '')}")
+        raise UnknownKey(f"{place}: unknown key {key!r}. {suggestion(name, options, '')}")
     return name
 
 
