@@ -16,7 +16,7 @@ from nunatak.files.ownership import is_own, refuse_foreign
 from nunatak.recipe.find import find_recipe, load_datamodule
 from nunatak.recipe.pipeline.steps import StepPlace, module_for_preparation
 
-USUAL_PARTS = ("train*", "dev*", "valid*", "test*")  # The true ones are known only after stage 0.
+USUAL_PARTS = ("train*", "dev*", "valid*", "test*")  # The real ones are known after stage 0.
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from nunatak.recipe.pipeline.steps import StepPlace, module_for_preparation, run
 class Options(StageOneOptions):
     """Features."""
 
-    musan_dir: Path | None = option(None, "Take noise from MUSAN or any folder of recordings.")
-    features: str = option("all", "Compute all features, or share I of N as I/N.")
+    musan_dir: Path | None = option(None, "MUSAN, or any folder of noise recordings.")
+    features: str = option("all", "Features to compute: all, or I/N for job I of N.")
 
 
 def compute(module: DataModule, work: WorkDir, options: Options) -> None:
@@ -31,7 +31,7 @@ def compute(module: DataModule, work: WorkDir, options: Options) -> None:
 
 
 def compute_share(place: StepPlace, options: Options) -> None:
-    """Tasks run side by side, so each locks its shards and not the work folder."""
+    """Jobs run in parallel, so each locks its shards and not the work folder."""
     share = re.fullmatch(r"([0-9]+)/([0-9]+)", options.features)
     if not share or not 1 <= int(share[1]) <= int(share[2]):
         raise UserError(f"--features is {options.features!r}. Use all, or I/N with I from 1 to N.")

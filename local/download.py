@@ -18,7 +18,7 @@ class Options:
     """Download."""
 
     parts: tuple[str, ...] = option((), "Parts to fetch (default: the recipe's choice)")
-    mirror: str | None = option(None, "A server with the same paths as the corpus's home")
+    mirror: str | None = option(None, "Download server with the same paths as the original.")
     musan: bool = option(False, "Fetch MUSAN, 11 GB of noise, instead of the corpus")
 
 

@@ -12,12 +12,13 @@ from nunatak.data.workdir import WorkDir
 from nunatak.decoding.graph.build import cached_graph, estimate_build_bytes
 from nunatak.decoding.lm.arpa import MAX_ORDER, count_ngrams
 from nunatak.decoding.lm.files import LmFiles, write_listing
-from nunatak.decoding.lm.text import first_release_misread, read_lm_text
+from nunatak.decoding.lm.text import read_lm_text
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.files.ownership import refuse_foreign
 from nunatak.prepare.manifests import training_texts
+from nunatak.prepare.migrations import WORDS_BY_SCRIPT, lm_had_other_words
 from nunatak.recipe.pipeline.steps import run_step
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer
@@ -32,21 +33,19 @@ AUTO_GRAPH_BYTES = 2.5e9  # With room for the estimate's error, stage 2 stays un
 class Options:
     """Language model."""
 
-    lm: str | None = option(
-        None, "Use this ARPA file as it is. With none, have no model.", verbatim=True
-    )
-    lm_text: Path | None = option(None, "Train on this text, and not on the transcripts.")
-    lm_order: int = option(3, "Train a model of this order.", at_least=1, at_most=MAX_ORDER)
+    lm: str | None = option(None, "ARPA file to use, or none for no LM.", verbatim=True)
+    lm_text: Path | None = option(None, "LM training text (default: the transcripts)")
+    lm_order: int = option(3, "Order of the n-gram LM.", at_least=1, at_most=MAX_ORDER)
     hlg: Literal["auto", "true", "false"] = option(
-        "auto", "Build the graph now. With auto, do so if that takes under 3 GB of memory."
+        "auto", "Build the HLG; auto does so if it needs under 3 GB."
     )
-    fetch: tuple[str, ...] = option((), "Download this model, as URL#MD5, and a second to rescore.")
-    must_fetch: bool = option(False, "Fail if a download does, and train no model in its place.")
-    mirror: str | None = option(None, "Download from this server, and not from the models' home.")
+    fetch: tuple[str, ...] = option((), "LMs to download, as URL#MD5. A second one rescores.")
+    must_fetch: bool = option(False, "Fail if a download fails, and train no LM instead.")
+    mirror: str | None = option(None, "Download server with the same paths as the original.")
 
 
 def fetch(options: Options, lm_dir: Path) -> LmFiles | None:
-    """Download the published models. Stage 2 can do without those that nobody asked for."""
+    """Download the published models. A failure is only a warning without --must-fetch."""
     paths: list[Path] = []
     for url, _, md5 in (source.partition("#") for source in options.fetch):
         path = lm_dir / url.rsplit("/", 1)[1]
@@ -77,10 +76,10 @@ def train(module: AsrDataModule, work: WorkDir, tokenizer: Tokenizer, options: O
         return Stamp(path.with_name(f".{path.name}.done"), text, tokenizer.state(), *revisions)
 
     stamp, cause = make_stamp(), "its text or the tokens have changed"
-    if first_release_misread(None if isinstance(source, Path) else source, tokenizer):
+    if lm_had_other_words(None if isinstance(source, Path) else source, tokenizer):
         if stamp.is_current():
             cause = "it was made with wrong word boundaries"
-        stamp = make_stamp("words by script")
+        stamp = make_stamp(WORDS_BY_SCRIPT)
     if not stamp.is_current():
         refuse_foreign([path], f"To use it as it is, give --lm {path}. Or else delete it.")
         if path.exists():

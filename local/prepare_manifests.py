@@ -14,10 +14,10 @@ from nunatak.recipe.pipeline.steps import run_step
 class Options(StageOneOptions):
     """Manifests."""
 
-    corpus_dir: Path | None = option(None, "Read this corpus, and not the one that stage 0 made.")
-    demo: bool = option(False, "Read the demo that stage 0 made, and not its download.")
-    parts: tuple[str, ...] = option((), "Prepare only these parts, and not all that are there.")
-    exclude: Path | None = option(None, "Leave out the training utterances that this file lists.")
+    corpus_dir: Path | None = option(None, "Corpus folder (default: the one from stage 0)")
+    demo: bool = option(False, "Read stage 0's demo corpus in place of its download.")
+    parts: tuple[str, ...] = option((), "Corpus parts to prepare (default: all)")
+    exclude: Path | None = option(None, "File of training ids to drop.")
 
 
 def prepare(module: DataModule, work: WorkDir, options: Options) -> None:

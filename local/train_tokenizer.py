@@ -1,4 +1,4 @@
-"""Stage 2: make the tokens from the training text, in data/lang_char/ or data/lang_bpe_N/.
+"""Stage 2: train a tokenizer on the transcripts, in data/lang_char/ or data/lang_bpe_N/.
 
 With --tokenizer, fit that file to the text instead, in data/lang_given/.
 """
@@ -28,14 +28,14 @@ logger = logging.getLogger("nunatak")
 
 @dataclass(frozen=True)
 class Options:
-    """Which tokens to make."""
+    """Tokenizer."""
 
     units: Literal["char", "bpe", "unigram", "auto"] = option(
-        "bpe", "Kind of token; auto goes by the script"
+        "bpe", "Token type; auto chooses by the script."
     )
-    vocab_size: int = option(500, "Most pieces to learn", at_least=4)
+    vocab_size: int = option(500, "Maximum vocabulary size.", at_least=4)
     tokenizer: Path | None = option(
-        None, "Use this SentencePiece model, tokens.txt or Hugging Face tokenizer.json instead"
+        None, "SentencePiece model, tokens.txt or tokenizer.json to use."
     )
 
 

@@ -15,6 +15,7 @@ import pytest
 
 from helpers import MICRO, ROOT, environment, refused, run, train_command
 from nunatak.files import read_records
+from support import text_task
 
 RUN = ROOT / "run.sh"
 
@@ -100,3 +101,11 @@ def test_install_from_a_git_url(tmp_path, need, corpus):
     flags = ["--corpus-dir", corpus, "--stop-stage", 1]
     run(tmp_path / "env/bin/nunatak", "run", *flags, cwd=tmp_path, env={"PYTHONPATH": ""})
     assert (tmp_path / "data/fbank/librispeech_cuts_test-clean.jsonl.gz").is_file()
+
+
+def test_a_recipe_with_its_own_task_and_no_prepare_sh_runs(tmp_path, monkeypatch):
+    recipe = text_task.write_recipe(tmp_path / "LM", monkeypatch)
+    output = run(RUN, "--recipe", recipe, "--", *text_task.SMALL)
+    assert re.findall(r"== Stage (\d)", output) == ["3"] and (recipe / "exp/report.html").is_file()
+    assert "nothing to do" in run(RUN, "--work-dir", recipe)
+    assert "has no prepare.sh" in refused(RUN, "--recipe", recipe, "--corpus-dir", tmp_path)

@@ -16,6 +16,7 @@ from nunatak.audio.io import AudioError, read_channels, resample, to_mono
 from nunatak.data import shar
 from nunatak.errors import UserError, describe
 from nunatak.files import digest, read_lines, read_records
+from nunatak.runtime.migrations.checkpoints import format_1_audio
 
 Cut = dict[str, Any]  # a line of a manifest; lhotse's objects are built only where needed
 # lhotse's names for Kaldi's filterbanks, as it, kaldifeat and torchaudio compute them.
@@ -47,17 +48,12 @@ def audio_checksums_path(manifest: Path) -> Path:
 def audio_fingerprints(manifests: Sequence[Path]) -> dict[str, str]:
     """Entries for a run's identity that change with the content of the audio, and only with that.
 
-    There are none if stage 1 left no checksums, as in a folder that icefall wrote. If the first
-    release prepared this folder, a second entry describes the audio that its runs were trained on.
+    There are none if stage 1 left no checksums, as in a folder that icefall wrote.
     """
     parts = [record for path in manifests for record in read_records(audio_checksums_path(path))]
     if len(parts) < len(manifests):
         return {}
-    entries = {"the training audio": digest([part["now"] for part in parts])}
-    if any("first_release" in part for part in parts):
-        original = [part.get("first_release", part["now"]) for part in parts]
-        entries["the first release's audio"] = digest(original)
-    return entries
+    return {"the training audio": digest([part["now"] for part in parts]), **format_1_audio(parts)}
 
 
 def cut_text(cut: Cut) -> str:

@@ -13,6 +13,7 @@ from nunatak.files import digest, json_line, locked, read_lines, read_records, w
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
 from nunatak.runtime.checkpoints.provenance import code_changes
+from nunatak.runtime.migrations.results import manifest_with_speakers, set_fingerprint
 from nunatak.text.scoring import (
     Metric,
     Scored,
@@ -126,18 +127,11 @@ def versions_by_key(exp_dir: Path) -> dict[str, list[Result]]:
 
 def _grouped(exp_dir: Path, results: Sequence[Result]) -> dict[str, list[Result]]:
     newest = {result["recogs"]: result for result in results}
-    # A result with no fingerprint counts as having the first one recorded for its references.
-    first_audio: dict[tuple[str, str | None], Any] = {}
-    for result in results:
-        if "set_fingerprint" in result:
-            first_audio.setdefault(
-                (result["set"], result.get("references")), result["set_fingerprint"]
-            )
     versions: dict[str, list[Result]] = {}
     for result in results:
         if newest[result["recogs"]] is result:
             references = result.get("references") or _references_from_recogs(exp_dir, result)
-            audio = result.get("set_fingerprint", first_audio.get((result["set"], references)))
+            audio = set_fingerprint(result, references, results)
             key = digest(result["set"], result["metric"], references, audio)
             versions[key] = [*versions.pop(key, []), result]  # moves the group to the end
     return versions
@@ -179,10 +173,8 @@ def speakers_of(recogs: Path) -> dict[str, str]:
         for speakers in read_records(path):
             return speakers
         raise UserError(f"{path} is missing, so the speakers are unknown. Decode again.")
-    if "manifest" in result and "speakers" not in result:  # A result of format 2 has no copy.
-        manifest = Path(os.path.normpath(recogs.parent.resolve() / result["manifest"]))
-        return manifest_speakers(manifest) if manifest.is_file() else {}
-    return {}
+    manifest = manifest_with_speakers(result, recogs.parent)
+    return manifest_speakers(manifest) if manifest else {}
 
 
 def result_notes(result: Result) -> str:

@@ -29,7 +29,7 @@ _TRANSCRIBE_LEDGER_NAME = ".nunatak-transcribed.jsonl"  # Releases up to format 
 DRAFT_PREFIX = ".nunatak-draft-"
 DEFAULT_FIX = "Move it away, or give another folder."
 
-_END_BYTES = 8 << 20  # Of a larger file, only so much at each end is hashed.
+_END_BYTES = 8 << 20  # Hashed at each end of a larger file.
 _HEAD_BYTES = 64
 # Bookkeeping and caches, which hold nothing of a user's, need no ledger. Paths must end like this.
 _INTERNAL = re.compile(

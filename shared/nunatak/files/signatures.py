@@ -34,7 +34,7 @@ def _tail(path: Path) -> bytes:
 
 
 def _checkpoint_keys(path: Path) -> set[str] | None:
-    """Which of the telling keys a file of torch.save's holds. None if it is damaged."""
+    """The identifying keys in a file from torch.save. None if it is damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
             name = next((n for n in archive.namelist() if n.endswith("/data.pkl")), None)

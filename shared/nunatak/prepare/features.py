@@ -1,4 +1,4 @@
-"""The second half of stage 1 computes features, in shards that survive an interruption."""
+"""Feature extraction for stage 1, in shards that survive an interruption."""
 
 import functools
 import logging
@@ -28,7 +28,7 @@ from nunatak.prepare.shards import Shard, extract_shards
 
 logger = logging.getLogger(__name__)
 
-SHARD_SECONDS = 1800  # So much audio takes a few seconds of work, and about 17 MB on disk.
+SHARD_SECONDS = 1800  # A few seconds of work, and about 17 MB on disk.
 NOISE_WINDOW_SECONDS = 10
 
 
@@ -54,10 +54,10 @@ def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) 
 
 
 def _pending(shards: Iterable[Shard]) -> list[Shard]:
-    """Choose the shards to compute. The first release's are kept, unless it misread their audio."""
+    """Choose the shards to compute. Those of format 1 are kept, unless it misread their audio."""
     stale = [shard for shard in shards if not shard.stamp.is_current()]
     refuse_foreign((shard.archive for shard in stale), FOREIGN_DATA_FIX)
-    released = [shard for shard in stale if shard.first_release_stamp.is_current()]
+    released = [shard for shard in stale if shard.format_1_stamp.is_current()]
     with progress_bar("checking features", len(released), " shards", shown=bool(released)) as bar:
         for shard in released:
             if path := shard.adopt():
@@ -104,7 +104,7 @@ def _feature_folder(work: WorkDir, corpus: str, part: str) -> Path:
 def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_jobs: int) -> None:
     """Compute one machine's share of the shards, which `extract_corpus` later joins.
 
-    The shards are dealt out to `tasks` tasks. This one is number `task`, counted from 1.
+    Shards are assigned round-robin to `tasks` jobs. This one is number `task`, counted from 1.
     """
     corpus, config = module.corpus, module.feature_config(work)
     groups = (

@@ -1,4 +1,4 @@
-"""The first half of stage 1 checks a recipe's utterances, and writes lhotse manifests."""
+"""Checks a recipe's utterances in stage 1, and writes lhotse manifests."""
 
 import logging
 from collections import defaultdict
@@ -28,6 +28,7 @@ from nunatak.prepare.faults import (
     read_faults,
     write_faults,
 )
+from nunatak.prepare.migrations import stamped_fields
 from nunatak.prepare.piped_audio import run_commands
 from nunatak.prepare.records import all_channels, audio_path, recording_record, write_manifest
 from nunatak.prepare.split_history import SplitHistory
@@ -36,8 +37,8 @@ from nunatak.text.sample import Transcripts
 
 logger = logging.getLogger(__name__)
 
-READER_VERSION = 2  # Raise this if audio is read in a new way. The first release's stamps lack it.
-END_TOLERANCE = 0.1  # A rounded time may pass the audio's end by so many seconds.
+READER_VERSION = 2  # Raise this if audio is read in a new way. Stamps of format 1 lack it.
+END_TOLERANCE = 0.1  # Seconds by which a rounded end time may exceed the recording.
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class StageOneOptions:
     """Checking a corpus and computing its features."""
 
     max_bad_share: float = option(
-        0.02, "Leave out at most this share of a training part as unusable.", at_least=0, at_most=1
+        0.02, "Largest fraction of a training part to drop as unusable.", at_least=0, at_most=1
     )
-    num_jobs: int = option(1, "Run stage 1 in this many processes.", at_least=1)
+    num_jobs: int = option(1, "Processes for stage 1.", at_least=1)
 
 
 def prepare_manifests(
@@ -99,8 +100,7 @@ def prepare_manifests(
     pending = []
     for part, utterances in sorted(by_part.items()):
         utterances.sort(key=lambda utterance: utterance.id)
-        # Earlier releases lacked the last fields, and their stamps must stay current.
-        states = [(u[:-2] if u.in_shar else u[:-3], file_state(u.audio)) for u in utterances]
+        states = [(stamped_fields(u), file_state(u.audio)) for u in utterances]
         lengths = [[u.stated for u in utterances]] if any(u.stated for u in utterances) else []
         stamp_path = out_dir / f".{module.corpus}_{part}.done"
         stamp = Stamp(stamp_path, states, module.language, READER_VERSION, *lengths)
@@ -172,7 +172,7 @@ def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
 def _first_difference(
     usable: Sequence[tuple[Utterance, AudioInfo]], recordings: Path, supervisions: Path
 ) -> str | None:
-    """Describe one way in which a part now reads otherwise than its manifests say, if any."""
+    """The first difference between a part's scan and its stored manifests, if any."""
     try:
         lengths = {audio_path(r): r["duration"] for r in read_manifest(recordings) if r["sources"]}
         segments = {record["id"]: record for record in read_manifest(supervisions)}

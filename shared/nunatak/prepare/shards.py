@@ -8,16 +8,15 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.audio.io import AudioError, channels_cancel
+from nunatak.audio.io import AudioError
 from nunatak.data.corpus import MODEL_LABELLED
 from nunatak.data.cut_fingerprints import store_fingerprints
-from nunatak.data.cuts import Cut, load_channels, load_features, load_samples, read_manifest
+from nunatak.data.cuts import Cut, load_samples, read_manifest
 from nunatak.data.workdir import FOREIGN_DATA_FIX
 from nunatak.errors import UserError
 from nunatak.files import (
@@ -35,15 +34,15 @@ from nunatak.files.draft import replacing
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import SILENT, Fault, write_faults
 from nunatak.prepare.manifests import READER_VERSION
+from nunatak.prepare.migrations import cancelling_file, holds_features
 from nunatak.prepare.records import audio_path, features_record, write_manifest
+from nunatak.runtime.migrations.checkpoints import FORMAT_1_CHECKSUM
 from nunatak.runtime.ranks.process import die_with_parent, stop_signals_held
 from nunatak.runtime.ranks.shared_memory import needs_shared_memory
 
-# Features of the same audio differ by less than this on average. Storing them adds 0.008.
-_SAME_FEATURES = 0.05
-# So many cuts are decoded in a row. Taking turns, FFmpeg and torch would spoil the CPU's cache.
+# Cuts decoded before their features are computed. Alternating FFmpeg and torch thrashes the cache.
 _CUTS_AT_ONCE = 32
-_LEAST_SWING_OF_SPEECH = 1.4  # This is in the natural log of power, and equals 6 dB.
+_LEAST_SWING_OF_SPEECH = 1.4  # Dynamic range in the natural log of power: 6 dB.
 
 
 class Shard:
@@ -61,7 +60,7 @@ class Shard:
         self._fbank = folder.parent
         inputs = (cuts, [file_state(audio_path(cut["recording"])) for cut in cuts], config)
         self.stamp = Stamp(folder / f".feats-{number}.done", *inputs, READER_VERSION)
-        self.first_release_stamp = Stamp(folder / f".feats-{number}.done", *inputs)
+        self.format_1_stamp = Stamp(folder / f".feats-{number}.done", *inputs)
 
     def extract(self) -> int:
         """Compute the features unless they are current, and return the number of cuts."""
@@ -72,14 +71,11 @@ class Shard:
         return len(self.cuts)
 
     def adopt(self) -> Path | None:
-        """Mark the first release's features as current, or return a file that it misread."""
-        for cut in _in_reading_order(self.cuts):
-            with suppress(AudioError):  # It is among the faults already.
-                is_mixed = not isinstance(cut["channel"], int)
-                if is_mixed and channels_cancel(load_channels(cut, self._fbank)[0]):
-                    return audio_path(cut["recording"])
+        """Mark features of format 1 as current, or return a file that it misread."""
+        if path := cancelling_file(_in_reading_order(self.cuts), self._fbank):
+            return path
         checksum = _audio_checksum(list(read_manifest(self.manifest)))
-        write_text(self.checksums, json_line({"now": checksum, "first_release": checksum}))
+        write_text(self.checksums, json_line({"now": checksum, FORMAT_1_CHECKSUM: checksum}))
         self._finish()
         return None
 
@@ -87,13 +83,12 @@ class Shard:
         self.stamp.clear()
         matrices, faults = self._compute()
         cuts = [cut for cut in self.cuts if cut["id"] in matrices]
-        # The first release's checkpoints hold no checksum, so the one that they would have held is
-        # kept for them. If their audio has already been replaced, 0 stands for it.
         checksums = {"now": _audio_checksum(cuts)}
         if earlier := read_records(self.checksums):
             checksums = earlier[0] | checksums
-        elif self.manifest.exists():
-            checksums["first_release"] = checksums["now"] if self._holds(matrices) else 0
+        elif self.manifest.exists():  # A shard of format 1. 0 stands for audio that is gone.
+            is_same = holds_features(self.manifest, self._fbank, matrices)
+            checksums[FORMAT_1_CHECKSUM] = checksums["now"] if is_same else 0
         write_text(self.checksums, json_line(checksums))
         stored = self._store(cuts, matrices)
         store_fingerprints(self.archive, stored, matrices, self.config)
@@ -115,7 +110,7 @@ class Shard:
                     faults.append(Fault(part=self.part, id=cut["id"], place=place, cause=cause))
             matrices |= {name: self.config.extract(samples) for name, samples in audio.items()}
         for cut in cuts if self.part == MODEL_LABELLED else ():
-            # A model may be sure of a word where there is no sound at all.
+            # A pseudo-label can have a high confidence even on silence.
             if cut["id"] in matrices and _is_steady(matrices[cut["id"]]):
                 del matrices[cut["id"]]
                 place = str(audio_path(cut["recording"]))
@@ -124,15 +119,6 @@ class Shard:
 
     def _finish(self) -> None:
         self.stamp.write([self.archive, self.manifest, self.faults, self.checksums])
-
-    def _holds(self, matrices: dict[str, np.ndarray]) -> bool:
-        """Tell whether the archive has these features, as it does if files were only copied."""
-        with suppress(UserError):  # A damaged archive does not show that the audio has changed.
-            for cut in read_manifest(self.manifest):
-                old, new = load_features(cut, self._fbank), matrices.get(cut["id"])
-                if new is None or old.shape != new.shape or abs(old - new).mean() > _SAME_FEATURES:
-                    return False
-        return True
 
     def _store(self, cuts: list[Cut], matrices: dict[str, np.ndarray]) -> list[Cut]:
         """Write the archive, and return the cuts with the place of their features."""
@@ -156,7 +142,7 @@ class Shard:
 
 
 def _is_steady(features: np.ndarray) -> bool:
-    """Tell whether the loudness of log-mel frames never rises and falls as that of speech does."""
+    """Whether log-mel frames have less dynamic range than speech."""
     levels = np.convolve(np.logaddexp.reduce(features, axis=1), np.ones(5) / 5, "valid")
     return bool(np.ptp(levels) < _LEAST_SWING_OF_SPEECH)
 

@@ -1,4 +1,4 @@
-"""Remembers the part that each utterance was drawn into, by its audio and by its id and text.
+"""The split that each utterance was assigned to, keyed by its audio and by its id and text.
 
 A work folder has one history for each choice of seed and shares. A new work folder for the same
 corpus starts from the last one's, since its run may well start from that one's model.
@@ -6,15 +6,14 @@ corpus starts from the last one's, since its run may well start from that one's 
 
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from nunatak.data import shar
 from nunatak.data.corpus import Split, Utterance
-from nunatak.data.cuts import read_manifest
-from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.data.workdir import Manifests
 from nunatak.errors import UserError
 from nunatak.files import (
     cache_folder,
@@ -25,10 +24,11 @@ from nunatak.files import (
     read_records,
     write_text,
 )
+from nunatak.prepare.migrations import split_of_manifests
 
 TRAIN = "train"
 _LOSSLESS = (".wav", ".flac", ".aif", ".aiff", ".au", ".caf", ".sph", ".w64")
-_PROBE = 2048  # So many samples from the middle of a recording, with its length, identify it.
+_PROBE = 2048  # Samples from the middle of a recording that, with its length, identify it.
 
 
 class Entry(NamedTuple):
@@ -56,7 +56,7 @@ def _content(path: Path) -> str:
         with suppress(RuntimeError, UnicodeError), soundfile.SoundFile(path) as file:
             file.seek(max(0, file.frames - _PROBE) // 2)
             samples = file.read(_PROBE, "float32")
-            if len(samples) and samples.min() == samples.max():  # Digital silence tells nothing.
+            if len(samples) and samples.min() == samples.max():  # Digital silence is not unique.
                 file.seek(0)
                 samples = file.read(dtype="float32")
             if len(samples):
@@ -76,9 +76,10 @@ class SplitHistory:
         self.source, self.entries = manifests.folder, _read(self._path)
         self._contents = {entry.file: entry.audio for entry in self.entries}
         self._saved = list(self.entries)
-        if not self.entries and _was_prepared_with(manifests.folder, split):
-            with suppress(UserError):  # Stage 1 did not finish.
-                self.entries = list(self._of_manifests(manifests))
+        with suppress(UserError, ValueError):  # Stage 1 did not finish, or a flag is no number.
+            if not self.entries and (drawn := list(split_of_manifests(manifests, split))):
+                pairs = zip(self.entries_of(drawn), drawn, strict=True)
+                self.entries = [entry._replace(part=utterance.part) for entry, utterance in pairs]
         for record in read_records(self._pointer) if not self.entries else ():
             self.source, self.entries = Path(record["path"]).parent, _read(Path(record["path"]))
 
@@ -112,34 +113,6 @@ class SplitHistory:
             with suppress(OSError):  # Without a cache, only this folder knows its split.
                 write_text(self._pointer, json_line(record))
 
-    def _of_manifests(self, recordings: Manifests) -> Iterator[Entry]:
-        """Releases up to format 2 kept no history, so their manifests stand for it."""
-        supervisions = Manifests(recordings.folder, recordings.corpus, "supervisions")
-        for part in recordings.parts():
-            sources = {r["id"]: r["sources"] for r in read_manifest(recordings.path(part))}
-            role = TRAIN if part.startswith(TRAIN) else part
-            utterances = (
-                Utterance(
-                    part=role,
-                    id=s["id"],
-                    audio=Path(next((f["source"] for f in sources[s["recording_id"]]), s["id"])),
-                    text=s["text"],
-                    speaker=s.get("speaker", ""),
-                    start=s["start"],
-                    end=s["start"] + s["duration"],
-                )
-                for s in read_manifest(supervisions.path(part))
-            )
-            yield from (entry._replace(part=role) for entry in self.entries_of(utterances))
-
 
 def _read(path: Path) -> list[Entry]:
     return [Entry(**record) for record in read_records(path)]
-
-
-def _was_prepared_with(manifests: Path, split: Split) -> bool:
-    """While stage 1 runs, the work folder still remembers the flags of the run before."""
-    flags = WorkDir(manifests.parent.parent).remembered()
-    with suppress(ValueError):
-        return bool(flags) and all(float(flags.get(k) or v) == v for k, v in split.options.items())
-    return False

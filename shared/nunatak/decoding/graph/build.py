@@ -14,7 +14,7 @@ import kaldifst
 
 from nunatak.decoding.graph.fst import Fst, read_fst, write_fst
 from nunatak.decoding.graph.grammar import make_grammar
-from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst, revisions
+from nunatak.decoding.graph.lexicon import Lexicon, make_lexicon, make_lexicon_fst
 from nunatak.decoding.graph.topology import add_ctc_topology
 from nunatak.decoding.lm.arpa import count_ngrams, read_arpa, read_words
 from nunatak.decoding.lm.units import Alphabet
@@ -29,6 +29,7 @@ from nunatak.files import (
     remove_unfinished_writes,
     write_text,
 )
+from nunatak.prepare.migrations import graph_revisions
 from nunatak.text.tokenizer import Tokenizer
 
 HLG_FILE, GRAMMAR_FILE = "HLG.fst", "G.fst"
@@ -143,7 +144,9 @@ def _cached(
     arpa_path: Path,
     cache_dir: Path,
 ) -> Path:
-    key = digest(_FORMAT_VERSION, tokenizer.state(), content_hash(arpa_path), *revisions(tokenizer))
+    key = digest(
+        _FORMAT_VERSION, tokenizer.state(), content_hash(arpa_path), *graph_revisions(tokenizer)
+    )
     build_in = partial(build, tokenizer, arpa_path)
     try:
         return _build_once(build_in, cache_dir / f"{name}-{key}", key, arpa_path)

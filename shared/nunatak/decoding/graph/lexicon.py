@@ -36,12 +36,6 @@ class Lexicon:
     tokenizer: Tokenizer
 
 
-def revisions(tokenizer: Tokenizer) -> list[str]:
-    """What a graph's cache key must add, for tokens whose graph the first release got wrong."""
-    is_plain = tokenizer.is_characters and not tokenizer.has_words
-    return ["words by script"] if tokenizer.has_unspaced and not is_plain else []
-
-
 def require_blank_0(tokenizer: Tokenizer) -> None:
     """k2 takes label 0 for the blank, and L takes it for epsilon."""
     if tokenizer.blank_id != 0:

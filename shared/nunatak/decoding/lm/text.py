@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nunatak.decoding.lm.units import Alphabet
@@ -11,23 +11,10 @@ from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.text.annotations import TAG
 from nunatak.text.sample import MAX_WORDS, count_words, in_blocks
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
+from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.words import split_words
 
 _SPECIAL_WORD = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # Text for other toolkits holds these.
-
-
-def first_release_misread(texts: Iterable[str] | None, tokenizer: Tokenizer) -> bool:
-    """True if a model that the first release trained has other words than `split_words` finds.
-
-    It split at spaces if the tokens had one, and else into characters. `texts` are the training
-    transcripts, or None for a text that is too long to read only to find this out.
-    """
-    if tokenizer.has_words:
-        return tokenizer.has_unspaced
-    if texts is None:
-        texts = ["".join(tokenizer.symbols[len(SPECIAL_SYMBOLS) :])]
-    return any(len(word) > 1 for text in texts for word in split_words(text))
 
 
 def check_text_size(path: Path) -> None:

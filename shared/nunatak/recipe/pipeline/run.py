@@ -11,6 +11,7 @@ import yaml
 
 from nunatak.config import Parser, as_text, flag, options_of
 from nunatak.data.workdir import WorkDir
+from nunatak.decoding.config import ChunkConfig
 from nunatak.errors import UserError
 from nunatak.recipe.find import DEFAULT_RECIPE, find_recipe, recipe_name
 from nunatak.recipe.pipeline.prepare_flags import HELP_FLAGS, is_same
@@ -28,18 +29,11 @@ from nunatak.recipe.pipeline.run_flags import (
     words_of,
 )
 from nunatak.recipe.pipeline.training_flags import TrainingFlags
+from nunatak.runtime.checkpoints.config import AverageConfig, TrustConfig, WeightsConfig
 from nunatak.runtime.config_files import SHARED_CONFIGS, find_config
 
 # These flags of stage 4 choose the weights and the chunks, so stage 5 exports the same.
-_SHARED_WITH_EXPORT = (
-    "checkpoint",
-    "epoch",
-    "avg",
-    "use_averaged_model",
-    "trust_model",
-    "chunk_size",
-    "left_context_frames",
-)
+_SHARED_WITH_EXPORT = tuple(options_of([WeightsConfig, AverageConfig, TrustConfig, ChunkConfig]))
 
 
 def _announce(stage: int, title: str) -> None:

@@ -13,8 +13,7 @@ class AverageConfig:
 
     use_averaged_model: bool | None = option(
         None,
-        "Use the checkpoint's running average of the weights. By default it is used if it was "
-        "better on dev.",
+        "Use the running average of the weights; auto does so if it was better on dev.",
         takes_auto=True,
     )
 
@@ -33,10 +32,10 @@ class WeightsConfig:
     """The weights to use."""
 
     checkpoint: Path | None = option(
-        None, "A checkpoint file, or a Hugging Face name or folder. The default is the run's best."
+        None, "Checkpoint file, or Hugging Face name or folder (default: the run's best)"
     )
     epoch: int | None = option(None, "Use epoch-N.pt. Epochs count from 1.")
-    avg: int = option(1, "Average this many epochs, ending at --epoch or the last.", at_least=1)
+    avg: int = option(1, "Number of epochs to average, ending at --epoch or the last.", at_least=1)
 
     def __post_init__(self) -> None:
         if self.checkpoint and (self.epoch is not None or self.avg > 1):

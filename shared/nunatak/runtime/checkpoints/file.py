@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
-from nunatak.errors import UserError, describe
+from nunatak.errors import UserError, describe, first_few
 from nunatak.files import atomic_write
 from nunatak.runtime.migrations.checkpoints import from_format_1, resolve_icefall_settings
 
@@ -43,14 +44,6 @@ def serialize(state: Mapping[str, Any]) -> memoryview:
     return buffer.getbuffer()
 
 
-def _safetensors() -> Any:
-    try:
-        import safetensors.torch
-    except ImportError:
-        raise UserError("the safetensors format needs: pip install safetensors") from None
-    return safetensors.torch
-
-
 def _split_safetensors(data: bytes) -> tuple[bytes, str]:
     """Return a file's header, and a checksum of its tensors, which the format itself lacks."""
     end = 8 + int.from_bytes(data[:8], "little")
@@ -60,9 +53,9 @@ def _split_safetensors(data: bytes) -> tuple[bytes, str]:
 def serialize_weights(description: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> bytes:
     """A safetensors file that loads as a checkpoint does, though training cannot resume from it."""
     tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
-    checksum = _split_safetensors(_safetensors().save(tensors))[1]
+    checksum = _split_safetensors(safetensors.torch.save(tensors))[1]
     facts = {**description, "format_version": FORMAT_VERSION, "sha256": checksum}
-    return _safetensors().save(tensors, {"nunatak": json.dumps(facts)})
+    return safetensors.torch.save(tensors, {"nunatak": json.dumps(facts)})
 
 
 def _load_safetensors(data: bytes) -> dict[str, Any] | None:
@@ -73,7 +66,7 @@ def _load_safetensors(data: bytes) -> dict[str, Any] | None:
     state = json.loads(facts)
     if state.pop("sha256") != checksum:
         raise ValueError("its checksum is wrong")
-    return {**state, "model": _safetensors().load(data)}
+    return {**state, "model": safetensors.torch.load(data)}
 
 
 def _load_torch(data: bytes) -> Any:
@@ -137,9 +130,8 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], pa
         elif tensor.shape != wanted[name].shape:
             faults.append(f"{name} is {tuple(tensor.shape)}, not {tuple(wanted[name].shape)}")
     if faults:
-        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UserError(
-            f"{path}: the weights do not fit the model: {'; '.join(faults[:3])}{more}. "
+            f"{path}: the weights do not fit the model: {first_few(faults, 3, '; ')}. "
             "Use an unedited checkpoint."
         )
     model.load_state_dict(weights)

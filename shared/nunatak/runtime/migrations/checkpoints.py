@@ -1,7 +1,13 @@
 """Reading the checkpoints of earlier releases as if this one had written them."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nunatak.files import digest
+
+# Checkpoints of format 1 hold no checksum of their audio, so stage 1 keeps one under this key.
+FORMAT_1_CHECKSUM = "first_release"
+_FORMAT_1_AUDIO = "the first release's audio"
 _OWN_ENCODER = ("deepspeech", "deepspeech2", "icefall_conformer", "huggingface")
 
 
@@ -46,3 +52,16 @@ def resolve_icefall_settings(settings: dict[str, Any]) -> None:
         settings["num_buckets"] = 1
     if settings.get("input_strategy") == "OnTheFlyFeatures":
         settings["on_the_fly_feats"] = True
+
+
+def format_1_audio(checksums: Sequence[Mapping[str, int]]) -> dict[str, str]:
+    """An identity entry for the audio that runs of format 1 in this work folder trained on."""
+    if not any(FORMAT_1_CHECKSUM in part for part in checksums):
+        return {}
+    return {_FORMAT_1_AUDIO: digest([p.get(FORMAT_1_CHECKSUM, p["now"]) for p in checksums])}
+
+
+def with_training_audio(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's identity, with `format_1_audio` in place of a checksum that it lacks."""
+    audio = {"the training audio": now[_FORMAT_1_AUDIO]} if _FORMAT_1_AUDIO in now else {}
+    return {**audio, **stored}

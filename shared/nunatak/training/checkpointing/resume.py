@@ -26,6 +26,7 @@ from nunatak.runtime.checkpoints.file import (
 )
 from nunatak.runtime.checkpoints.provenance import changed
 from nunatak.runtime.config_files import SharedValues
+from nunatak.runtime.migrations.checkpoints import with_training_audio
 from nunatak.training.checkpointing.divergence import health_of
 from nunatak.training.checkpointing.history import trained_config
 from nunatak.training.checkpointing.saving import write_checkpoint
@@ -73,10 +74,7 @@ def _changed_settings(saved: Saved, facts: RunFacts) -> str:
 
 
 def _changed_identity(saved: Saved, facts: RunFacts) -> str:
-    identity = dict(saved.state["identity"])
-    if original := facts.identity.get("the first release's audio"):
-        identity.setdefault("the training audio", original)  # That release did not record it.
-    return _changes(identity, facts.identity)
+    return _changes(with_training_audio(saved.state["identity"], facts.identity), facts.identity)
 
 
 def kept_optimizer(settings: Settings, exp: Path) -> dict[str, Any]:
