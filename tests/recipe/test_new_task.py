@@ -74,6 +74,12 @@ def test_two_ranks_share_each_epoch_and_match_one_rank_that_accumulates(recipe):
     torch.testing.assert_close(*(last_checkpoint(exp)["model"] for exp in (one, recipe / "exp")))
 
 
+def test_a_data_module_must_name_a_task(recipe):
+    path = recipe / "text_datamodule.py"
+    path.write_text(path.read_text().partition("    task = ")[0] + '    task = "lm"\n')
+    assert "TextDataModule.task is 'lm'. Set it to a nunatak.TaskSpec" in train(recipe)
+
+
 def test_lines_that_fit_no_batch_and_an_empty_file_are_refused(recipe):
     assert "too long for --max-chars 20. Split them, or raise it to 2" in train(
         recipe, *SMALL, "--max-chars", 20

@@ -108,7 +108,7 @@ class AsrCorpus(_Corpus):
         return mixed_sources(own, self._mixed)
 
     def tokenizers(self, encoder: Encoder | WholeModel) -> list[Tokenizer]:
-        """The final tokenizer, and then one for each inner layer that has its own vocabulary."""
+        """The final tokenizer, and then one for each intermediate layer with its own vocabulary."""
         run, text = self._run, self._text
         final = kept_tokenizer(run, text) or self._new_tokenizer(encoder)
         check_characters(self._mixed, final)
@@ -135,7 +135,7 @@ class AsrCorpus(_Corpus):
         return [final, *inner]
 
     def _check_coverage(self, tokenizer: Tokenizer) -> None:
-        """A model that trains on unknown tokens learns to write them."""
+        """Refuse a high OOV rate, since a model that trains on <unk> learns to emit it."""
         counts = self.train_cuts.token_counts(tokenizer)
         if counts.has_many_unknown:
             characters = (c for c, _ in self._text.characters.most_common() if c != WORD_START)
@@ -164,7 +164,7 @@ class AsrCorpus(_Corpus):
         return self._text.char_tokenizer()
 
     def _prepared_tokenizer(self, piece_model: str | None) -> Tokenizer:
-        """Pieces of another kind than --piece-model are taken only if the user has named them."""
+        """Stage 2's tokenizer. It must match --piece-model, unless the user has named it."""
         folders = self._run.folders
         lang_dir = folders.lang_dir or folders.work.lang_dir()
         tokenizer = load_tokenizer(lang_dir)
@@ -179,7 +179,7 @@ class AsrCorpus(_Corpus):
         return tokenizer
 
     def transforms(self) -> list[Transform]:
-        """The data module's transforms, fitted to cuts stored at several speeds and to CR-CTC."""
+        """The data module's transforms, adapted to offline speed perturbation and to CR-CTC."""
         config, loss = self._run[AugmentConfig], self._run[LossConfig]
         noise = self._noise(config)
         listed = self._module.transforms(config, noise)
@@ -224,7 +224,7 @@ class AsrCorpus(_Corpus):
 
 
 class TtsCorpus(_Corpus):
-    """A corpus for text-to-speech, with its mel settings, its tokens and facts about its text."""
+    """A corpus for text-to-speech, with its mel settings, its tokenizer and its text statistics."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)

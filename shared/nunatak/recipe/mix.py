@@ -41,7 +41,7 @@ def open_mixed(run: Run, features: Features, own: CutIndex) -> list[MixedCorpus]
         recipe = recipe_of(work)
         module = load_datamodule(recipe)() if recipe else run.data_module
         if not isinstance(module, AsrDataModule):
-            raise UserError(f"--mix: {folder} is prepared for synthesis. Use the custom recipe.")
+            raise UserError(f"--mix: {folder} is not prepared for ASR. Use the custom recipe.")
         manifests = Manifests(work.fbank, module.corpus)
         prepared = manifests.parts()
         train, valid = module.train_parts(prepared), module.valid_parts(prepared)
@@ -70,7 +70,7 @@ def open_mixed(run: Run, features: Features, own: CutIndex) -> list[MixedCorpus]
 
 
 def mixed_sources(own: Sequence[Source], corpora: Sequence[MixedCorpus]) -> list[Source]:
-    """An epoch still takes the run's own corpus once, and as much of the others as their shares."""
+    """An epoch covers the run's own corpus once, and the others in proportion to their shares."""
     frames = sum(float(source.cuts.frames.sum()) * source.weight for source in own)
     total, sources = frames / (1 - sum(corpus.share for corpus in corpora)), list(own)
     for corpus in corpora:

@@ -79,7 +79,7 @@ def train_main(
 ) -> None:
     """Train on the module's corpus as the command line says, then exit.
 
-    Every rank calls `build` to put the run together. `options` lists the recipe's own dataclasses
+    Every rank calls `build` to assemble the run. `options` lists the recipe's own dataclasses
     of flags, whose values `build` reads as `run[TheDataclass]`.
     """
     with report_errors():
@@ -130,7 +130,7 @@ def synthesize_main(
     *,
     train_options: Sequence[type] = (),
 ) -> None:
-    """Speak the text that the command line gives, or else the corpus's held-out sentences."""
+    """Synthesise the text that the command line gives, or else the corpus's held-out sentences."""
     with report_errors():
         log_to_terminal()
         others = [*train_options, *tts_flags.TRAIN_GROUPS]

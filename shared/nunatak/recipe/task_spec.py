@@ -9,6 +9,7 @@ from typing import Any
 from nunatak.config import Flags, options_of
 from nunatak.data.corpus import DataModule
 from nunatak.data.run import Run
+from nunatak.errors import UserError
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import decode_script
 from nunatak.recipe.flags import LOOP_RULES, Script
@@ -102,4 +103,12 @@ _SHIPPED = {
 
 def task_of(module: type[DataModule]) -> TaskSpec:
     """The data module's task: its own `TaskSpec`, or the shipped one that it names."""
-    return _SHIPPED[module.task] if isinstance(module.task, str) else module.task
+    task = getattr(module, "task", None)
+    if isinstance(task, TaskSpec):
+        return task
+    if task not in list(_SHIPPED):
+        raise UserError(
+            f"{module.__name__}.task is {task!r}. Set it to a nunatak.TaskSpec, or subclass "
+            "AsrDataModule or TtsDataModule. See docs/reference/new-task.md."
+        )
+    return _SHIPPED[str(task)]

@@ -180,7 +180,7 @@ class PlannedData(PlannedItems):
         return facts | cuts.audio_fingerprints
 
     def sample_frames(self) -> Tensor:
-        """Frames (frames, bins) from all over the training set, for the statistics of features."""
+        """A sample (frames, bins) of the training set, for the CMVN statistics."""
         return self._train.sample_frames()
 
     @property
@@ -229,7 +229,7 @@ class PlannedData(PlannedItems):
                 logger.info("nunatak align cuts long recordings by their text.")
 
     def _report_shares(self, path: Path) -> None:
-        """Log each source's true share of the first epoch, and record the dev sets for decoding."""
+        """Log each source's share of the first epoch, and record the dev sets for decoding."""
         planner, records = self._planner, []
         used = self._train.index.frames * (
             planner.usable & ~self._skipped(planner.settings.seed, 1)
