@@ -10,7 +10,7 @@ import sentencepiece
 import torch
 
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, UNKNOWN_ID, WORD_START
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer, tokenizer_from_state
 from nunatak.text.tokenizer.make import (
@@ -114,7 +114,7 @@ def test_a_foreign_tokenizer_writes_the_text_exactly_and_marks_its_words(tmp_pat
     copies = [load_tokenizer(tmp_path / "lang"), stored]
     for text in texts:
         ids = tokenizer.encode(text)
-        assert min(ids) > UNKNOWN_ID and tokenizer.decode(ids) == text
+        assert min(ids) > tokenizer.unk_id and tokenizer.decode(ids) == text
         assert sum(symbols[i].startswith(WORD_START) for i in ids) == len(text.split())
         assert [copy.encode(text) for copy in copies] == [ids, ids]
     assert tokenizer.decode(tokenizer.encode(case("th中n"))) == case("th⁇n")

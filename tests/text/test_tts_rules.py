@@ -4,7 +4,6 @@ import re
 import pytest
 
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import UNKNOWN_ID
 from nunatak.text.tokenizer.pieces import SentencePieceTokenizer
 from nunatak.text.tokenizer.tts import SpokenTokenizer, phonemize
 from nunatak.text.tts_rules import basic, english
@@ -97,7 +96,7 @@ def test_tokens_come_back_from_their_folder_and_from_a_checkpoint(voice, tmp_pat
     learned.save(tmp_path)
     for tokenizer in (SpokenTokenizer.load(tmp_path), SpokenTokenizer(**learned.state())):
         ids = tokenizer.encode("the cat sat.")
-        assert UNKNOWN_ID not in ids and ids == learned.encode("the cat sat.")
+        assert learned.unk_id not in ids and ids == learned.encode("the cat sat.")
         assert tokenizer.decode(ids) == ("ðə kˈæt sˈæt." if voice else "the cat sat.")
         assert tokenizer.unknown_characters("cat? ▁ 猫?") == ["?", "▁", "猫"]
 

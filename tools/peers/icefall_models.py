@@ -29,7 +29,7 @@ from nunatak.models.encoders.base import AfterLayer
 from nunatak.models.encoders.zipformer.config import PER_STACK, ZipformerConfig
 from nunatak.models.layers import length_mask
 from nunatak.tasks.base import Task
-from nunatak.text.tokenizer import SOS_EOS_ID
+from nunatak.text.tokenizer import SOS_EOS, SPECIAL_SYMBOLS
 
 ZIPFORMER_RECIPE = "egs/librispeech/ASR/zipformer"
 ZIPFORMER_MODULES = ("encoder_interface", "scaling", "subsampling", "zipformer", "decoder", "optim")
@@ -219,7 +219,8 @@ class Icefall:
             log_probs, memory, mask = self.model(features, spans)
             losses = [(1 - self._att_rate) * self._ctc(log_probs.float(), frames // 4, tokens)]
             if self._att_rate:
-                attention = self.model.decoder_forward(memory, mask, tokens, SOS_EOS_ID, SOS_EOS_ID)
+                sos_eos = SPECIAL_SYMBOLS.index(SOS_EOS)
+                attention = self.model.decoder_forward(memory, mask, tokens, sos_eos, sos_eos)
                 losses.append(self._att_rate * attention)
         for loss in losses:
             loss.item()

@@ -36,6 +36,10 @@ class _DropoutConfig:
 
     dropout: float = option(0.1, "Dropout rate.", at_least=0, at_most=0.9)
 
+    def idle_options(self, *, has_decoder: bool) -> list[str]:
+        """The encoder's and heads' options that have no effect with this encoder."""
+        return []
+
 
 @dataclass(frozen=True, kw_only=True)
 class _AttentionConfig(_DropoutConfig):

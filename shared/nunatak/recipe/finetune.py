@@ -11,12 +11,11 @@ from torch import nn
 from nunatak.config import Flags, Settings, as_text, flag, from_values, options_of
 from nunatak.data.run import Folders, Run
 from nunatak.errors import UserError
-from nunatak.models.asr.model import AsrModel
 from nunatak.models.config import INNER_CTC_MODELS, MODEL_GROUPS, TRANSDUCER_SIZES, HeadsConfig
 from nunatak.models.pretrained.family import State, lacks_heads
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.registry import family_of
-from nunatak.runtime.checkpoints.file import load_checkpoint, load_weights
+from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.asr.transfer import freeze, shared_tokens, transfer_weights
@@ -144,61 +143,55 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
     """Copy the starting model's weights into `task`, and freeze what the flags name."""
     assert run.starting_model
     (state, path), config = run.starting_model, run[InitConfig]
-    if lacks_heads(state):
-        return _take_over_encoder(task, run, state, path)
     # An optimiser's state belongs to the plain weights.
     averaged = False if config.init_optimizer else None
-    old = load_task(state, path, AsrTask, run.recipe, averaged=averaged)
-    if not _has_same_encoder(old, task):
-        raise UserError(
-            f"{path} has another encoder than {run.recipe / 'train.py'} builds. Start from a "
-            "checkpoint of this recipe, with the same sizes."
-        )
-    if old.model.heads != task.model.heads:
-        heads = (" and ".join(each.model.heads) for each in (old, task))
-        logger.info("The heads of %s are %s, and this run trains %s.", path, *heads)
-    transfer_weights(old, task)
-    freeze(task.model, config.freeze_layers, config.freeze)
-    if config.init_optimizer:
-        before = state["settings"]
-        freeze(old.model, before.get("freeze_layers"), before.get("freeze", ()))
-        is_other = before.get("optimizer", "adamw") != run.settings[OptimizerConfig].optimizer
-        if (
-            is_other
-            or old.tokenizer.symbols != task.tokenizer.symbols
-            or _trained(old) != _trained(task)
-        ):
-            raise UserError(
-                f"the optimiser state of {path} fits only the same tokens, heads, frozen layers "
-                "and --optimizer. Give those and --init-vocabulary checkpoint, or drop "
-                "--init-optimizer."
-            )
-    logger.info(
-        f"A new run starts from {path}: {len(shared_tokens(old.tokenizer, task.tokenizer))} of "
-        f"{task.tokenizer.vocab_size} tokens keep their weights, and "
-        f"{sum(_trained(task).values()) / 1e6:.2f}M parameters are trained at a learning rate of "
-        f"{run.settings[OptimizerConfig].lr:g}."
+    old = (
+        None
+        if lacks_heads(state)
+        else load_task(state, path, AsrTask, run.recipe, averaged=averaged)
     )
-    task.origin = _fingerprint(old.model)
-
-
-def _take_over_encoder(task: AsrTask, run: Run, state: dict[str, Any], path: Path) -> None:
-    config, rates = run[InitConfig], run.settings[OptimizerConfig]
-    model = task.model
-    if not isinstance(model, AsrModel) or model.encoder.settings() != state["encoder"]["settings"]:
+    weights = (
+        old.model.state_dict() if old else {f"encoder.{k}": t for k, t in state["model"].items()}
+    )
+    if _encoder_shapes(weights) != _encoder_shapes(task.model.state_dict()):
         raise UserError(
             f"{path} has another encoder than {run.recipe / 'train.py'} builds. Build it with "
-            "nunatak.make_encoder, or leave out --init-from."
+            "nunatak.make_encoder, or start from a checkpoint of this recipe with the same sizes."
         )
-    load_weights(model.encoder, state["model"], path)
-    freeze(model, config.freeze_layers, config.freeze)
-    logger.info(
-        f"A new run puts new heads for {task.tokenizer.vocab_size} tokens on the encoder of "
-        f"{path}. {sum(_trained(task).values()) / 1e6:.2f}M parameters are trained, at a "
-        f"learning rate of {rates.lr:g} in the encoder and {rates.lr * rates.head_lr_scale:g} in "
-        "the heads."
+    freeze(task.model, config.freeze_layers, config.freeze)
+    if old:
+        transfer_weights(old, task)
+        if config.init_optimizer:
+            _check_optimizer_fits(old, task, state["settings"], run, path)
+    else:
+        task.model.load_state_dict(weights, strict=False)
+    rates, kept = (
+        run.settings[OptimizerConfig],
+        shared_tokens(old.tokenizer, task.tokenizer) if old else {},
     )
-    task.origin = _fingerprint(model.encoder)
+    logger.info(
+        f"A new run starts from {path}. Heads: {', '.join(old.model.heads) if old else 'none'} "
+        f"before, {', '.join(task.model.heads)} now. {len(kept)} of {task.tokenizer.vocab_size} "
+        f"tokens keep their weights. {sum(_trained(task).values()) / 1e6:.2f}M parameters are "
+        f"trained, at a learning rate of {rates.lr:g} in the encoder and "
+        f"{rates.lr * rates.head_lr_scale:g} in the heads."
+    )
+    task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
+
+
+def _check_optimizer_fits(old: AsrTask, new: AsrTask, before: State, run: Run, path: Path) -> None:
+    """`before` has the settings with which `old` was trained."""
+    freeze(old.model, before.get("freeze_layers"), before.get("freeze", ()))
+    is_same = before.get("optimizer", "adamw") == run.settings[OptimizerConfig].optimizer
+    if (
+        not is_same
+        or old.tokenizer.symbols != new.tokenizer.symbols
+        or _trained(old) != _trained(new)
+    ):
+        raise UserError(
+            f"the optimiser state of {path} fits only the same tokens, heads, frozen layers and "
+            "--optimizer. Give those and --init-vocabulary checkpoint, or drop --init-optimizer."
+        )
 
 
 def _fingerprint(model: nn.Module) -> str:
@@ -208,12 +201,8 @@ def _fingerprint(model: nn.Module) -> str:
     return checksum.hexdigest()[:16]
 
 
-def _has_same_encoder(old: AsrTask, new: AsrTask) -> bool:
-    before, now = (
-        {k: t.shape for k, t in task.model.state_dict().items() if k.startswith("encoder.")}
-        for task in (old, new)
-    )
-    return before == now
+def _encoder_shapes(weights: State) -> dict[str, Any]:
+    return {name: tensor.shape for name, tensor in weights.items() if name.startswith("encoder.")}
 
 
 def _trained(task: AsrTask) -> dict[str, int]:

@@ -63,22 +63,20 @@ def _check_model(task: AsrTask) -> None:
     own: Any = model.encoder if isinstance(model, AsrModel) else model
     if type(own).__module__.startswith("nunatak."):
         return
-    wanted = (2, int(model.output_lengths(lengths).max()), task.tokenizer.vocab_size)
+    frames = int(model.output_lengths(lengths).max())
     encoded = model.eval()(torch.zeros(2, 101, task.features.width), lengths)
     model.train()
+    log_probs, wanted = getattr(encoded, "log_probs", None), (2, frames, task.tokenizer.vocab_size)
     if not isinstance(encoded, Encoded):
         fault = f"forward returns a {type(encoded).__name__}, not an Encoded"
-    elif encoded.log_probs is None and encoded.hidden.shape[:2] != wanted[:2]:
-        fault = f"for 101 frames it returns {encoded.hidden.size(1)}, and not output_lengths'"
-    elif encoded.log_probs is not None and encoded.log_probs.shape != wanted:
+    elif log_probs is None and encoded.hidden.size(1) != frames:
+        fault = f"for 101 frames it gives {encoded.hidden.size(1)}, but output_lengths {frames}"
+    elif log_probs is not None and log_probs.shape != wanted:
         fault = (
-            f"for 101 frames its log_probs are {tuple(encoded.log_probs.shape)}, but by "
-            f"output_lengths and vocab_size they should be {wanted}"
+            f"for 101 frames its log_probs are {tuple(log_probs.shape)}, but by output_lengths "
+            f"and vocab_size they should be {wanted}"
         )
-    elif (
-        encoded.log_probs is not None
-        and not encoded.log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2
-    ):
+    elif log_probs is not None and not log_probs[0].logsumexp(dim=-1).abs().max() < 1e-2:
         fault = "its log_probs are not normalised, as log_softmax makes them"
     elif own is not model and not _can_be_rebuilt(own, task.features):
         fault = (

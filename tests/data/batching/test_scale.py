@@ -20,7 +20,6 @@ from nunatak.errors import UserError
 from nunatak.files import file_state
 from nunatak.prepare import features as extract
 from nunatak.prepare.manifests import StageOneOptions
-from nunatak.text.tokenizer import UNKNOWN_ID
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer
 
@@ -63,7 +62,7 @@ def test_token_counts_are_those_of_whole_transcripts(generated, tmp_path, units)
     tokenizer = load_tokenizer(generated / "data/lang_generated")
     tokenizer = CharTokenizer.train(texts[:300]) if units == "char" else tokenizer
     wanted = [
-        [len(ids), np.count_nonzero(np.diff(ids) == 0), ids.count(UNKNOWN_ID)]
+        [len(ids), np.count_nonzero(np.diff(ids) == 0), ids.count(tokenizer.unk_id)]
         for ids in map(tokenizer.encode, texts)
     ]
     assert np.transpose(CutIndex([path]).token_counts(tokenizer)).tolist() == wanted

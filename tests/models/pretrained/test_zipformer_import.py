@@ -185,6 +185,6 @@ def test_a_repository_on_a_hub(repository, tmp_path):
         options = {"env": hub | {"HF_HUB_CACHE": tmp_path / "cache"}, "cwd": tmp_path}
         command = [*NUNATAK, "import-icefall", "--output", "ours.pt"]
         assert "Its heads are: ctc." in run(*command, "someone/digits", **options)
-        assert "did not give it" in refused(*command, "someone/else", **options)
+        assert "from Hugging Face failed" in refused(*command, "someone/else", **options)
         server.shutdown()
     assert PLAIN in fetched and "exp/epoch-30.pt" not in fetched

@@ -9,12 +9,8 @@ from torch import Tensor, nn
 from nunatak.models.base import Lengths
 from nunatak.models.config import ConformerConfig, HeadsConfig
 from nunatak.models.encoders.base import Encoder
-from nunatak.models.layers import (
-    CrossAttention,
-    FeedForward,
-    length_mask,
-    position_angles,
-)
+from nunatak.models.heads.attention_decoder import AttentionDecoder
+from nunatak.models.layers import CrossAttention, FeedForward, length_mask, position_angles
 
 SUBSAMPLING_REACH = 7  # input frames behind one output frame
 
@@ -141,18 +137,10 @@ class DecoderLayer(nn.Module):
         return x + self.feed_forward(x)
 
 
-class IcefallDecoder(nn.Module):
-    """icefall's attention decoder, with the interface of `AttentionDecoder`."""
+class IcefallDecoder(AttentionDecoder):
+    """icefall's attention decoder, with absolute positions on the tokens only."""
 
-    def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(vocab_size, dim)
-        self.layers = nn.ModuleList(
-            DecoderLayer(dim, config.nhead, config.feedforward_dim, config.dropout)
-            for _ in range(config.num_decoder_layers)
-        )
-        self.norm = nn.LayerNorm(dim)
-        self.output = nn.Linear(dim, vocab_size)
+    layer_class = DecoderLayer
 
     def forward(self, tokens: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
         dim = memory.size(2)

@@ -32,6 +32,8 @@ class DecoderLayer(nn.Module):
 class AttentionDecoder(nn.Module):
     """Predicts each token from the previous ones and the encoder's output."""
 
+    layer_class: type[nn.Module] = DecoderLayer
+
     def __init__(self, vocab_size: int, dim: int, config: HeadsConfig) -> None:
         super().__init__()
         if dim % (2 * config.nhead):
@@ -42,7 +44,7 @@ class AttentionDecoder(nn.Module):
         self.head_dim = dim // config.nhead
         self.embedding = nn.Embedding(vocab_size, dim)
         self.layers = nn.ModuleList(
-            DecoderLayer(dim, config.nhead, config.feedforward_dim, config.dropout)
+            self.layer_class(dim, config.nhead, config.feedforward_dim, config.dropout)
             for _ in range(config.num_decoder_layers)
         )
         self.norm = nn.LayerNorm(dim)

@@ -16,7 +16,6 @@ from nunatak.models.config import (
     HeadsConfig,
     ModelConfig,
 )
-from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.models.heads.config import TRANSDUCER_LOSS_OPTIONS, LossConfig
 from nunatak.runtime.user_code import import_class, is_import_path, with_absolute_file
 from nunatak.tasks.asr.config import TokenizerConfig
@@ -73,10 +72,9 @@ def _options_in_use(settings: Settings) -> list[str]:
                 f"{', '.join(known)}, start from an imported model with --init-from, or see "
                 "docs/changing-a-recipe.md."
             )
-    names = ["encoder", *vars(settings[ENCODER_CONFIGS[encoder]]), *heads.options_in_use]
-    if encoder == "zipformer":  # Its attention decoder has sizes of its own.
-        idle = ["nhead", *settings[ZipformerConfig].idle_options(has_decoder=heads.has_decoder)]
-        names = [name for name in names if name not in idle]
+    config = settings[ENCODER_CONFIGS[encoder]]
+    idle = config.idle_options(has_decoder=heads.has_decoder)
+    names = [name for name in ("encoder", *vars(config), *heads.options_in_use) if name not in idle]
     return [*names, "inter_tokenizers"] if heads.model == "hc_ctc" else names
 
 
@@ -108,8 +106,9 @@ def settle_model(settings: Settings, flags: Flags) -> Flags | None:
                 f"{flag(name)} does not apply to --model {model}{on}. "
                 f"{_instead_of(name, encoder, in_use)}. --help lists this model's flags."
             )
-    if encoder == "zipformer":  # The sizes that it shares with the Conformer are lists.
-        return vars(settings[ZipformerConfig])
+    group = ENCODER_CONFIGS[encoder]
+    if any(own.is_list for own in options_of([group]).values()):
+        return vars(settings[group])  # Its per-stack lists replace the sizes that encoders share.
     for name, own in options_of([ModelConfig]).items():
         value = settings.values[name]
         if name in in_use and not own.is_list and isinstance(value, tuple) and len(value) != 1:

@@ -8,7 +8,6 @@ from typing import Any
 from nunatak.files import write_text
 from nunatak.text.words import close_up, has_unspaced
 
-BLANK_ID, SOS_EOS_ID, UNKNOWN_ID = 0, 1, 2
 WORD_START = "▁"
 NO_TOKEN = -1  # The id of a special token that a vocabulary lacks, as in SentencePiece.
 BLANK, SOS_EOS, UNK = "<blk>", "<sos/eos>", "<unk>"

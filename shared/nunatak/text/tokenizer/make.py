@@ -3,13 +3,13 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nunatak.errors import UserError, describe
+from nunatak.errors import UserError, describe, first_few
 from nunatak.files import read_lines
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
 from nunatak.text.tokenizer.characters import ByteTokenizer, CharTokenizer
@@ -189,7 +189,7 @@ def _map(
             f"not {' '.join(lacking[:8])}. Use a tokenizer made for this language."
         )
     in_case = "" if tokenizer.case == "same" else f", in {tokenizer.case} case"
-    additions = f"; added {_some(added)}" if added else ""
+    additions = f"; added {first_few(added, 12, ' ')}" if added else ""
     usable = f"{sum(map(bool, symbols))} of its {len(symbols)} tokens"
     logger.info(f"{path}: {usable} suit the training text{in_case}{additions}.")
     if vocabulary.split and kept < 0.9 * len(words):
@@ -198,7 +198,3 @@ def _map(
             "They are split by longest match."
         )
     return tokenizer
-
-
-def _some(symbols: Sequence[str]) -> str:
-    return " ".join(symbols[:12]) + (f" and {len(symbols) - 12} more" if symbols[12:] else "")

@@ -179,9 +179,9 @@ class ZipformerConfig:
         ]
 
     def idle_options(self, *, has_decoder: bool) -> list[str]:
-        """The fields that have no effect with the other choices."""
+        """The options that have no effect. Its attention decoder has its own number of heads."""
         causal_only = ["chunk_size", "left_context_frames", "tail_frames", "train_on_tail"]
-        names = [] if self.causal else causal_only
+        names = ["nhead"] if self.causal else ["nhead", *causal_only]
         return names if has_decoder else [*names, *DECODER_OPTIONS]
 
 
