@@ -159,7 +159,9 @@ def test_a_released_checkpoint_with_icefalls_data_flags_reads_as_a_new_one(tmp_p
 
 def test_a_run_keeps_its_optimiser_and_a_new_one_takes_the_configs(work, printed, tmp_path):
     config = tmp_path / "mine.yaml"
-    config.write_text("base: tiny\nnum-encoder-layers: 1\nschedule: noam\nlog-interval: 1\n")
+    config.write_text(
+        "base: tiny\nnum-encoder-layers: 1\nschedule: noam\nif optimizer is muon:\n  lr: 0.01\n"
+    )
 
     def train(exp, steps, *flags):
         words = ["--work-dir", work, "--config", config, "--exp-dir", work / exp, *flags]
@@ -176,4 +178,4 @@ def test_a_run_keeps_its_optimiser_and_a_new_one_takes_the_configs(work, printed
     assert train("exp", 2, "--if-changed", "restart") == 0
     assert optimizer() == ("adamw", 0.003) and same_weights(work / "exp", work / "straight")
     assert train("exp", 1, "--if-changed", "restart", "--nhead", 2) == 0
-    assert optimizer() == ("muon", 0.008)
+    assert optimizer() == ("muon", 0.01)

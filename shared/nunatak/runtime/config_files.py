@@ -30,8 +30,8 @@ class UnknownKey(UserError):
     """A config has a key that none of the option groups declares."""
 
 
-class SharedValues(dict[str, Any]):
-    """A layer from shared/conf: our choices, as opposed to the user's."""
+class ForNewRuns(dict[str, Any]):
+    """A layer that yields to a resumed run: from shared/conf, or written for one optimiser."""
 
 
 class _Section(NamedTuple):
@@ -74,7 +74,9 @@ def config_layers(
             if any(values[name] == each.value for name in each.names) != each.is_negated:
                 active = [s for s in sections if s is each or s in active]
     return [
-        SharedValues(section.values) if section.path.parent == SHARED_CONFIGS else section.values
+        ForNewRuns(section.values)
+        if section.path.parent == SHARED_CONFIGS or "optimizer" in section.names
+        else section.values
         for section in _with_named_variants(active, options, conf_dir, flags)
     ]
 
@@ -93,9 +95,10 @@ def _with_named_variants(
     for path, start, end in zip(files, starts, [*starts[1:], None], strict=True):
         yield from sections[start:end]
         if SHARED_CONFIGS not in path.parents:
-            for variant in named_variants(path, chosen | dict(flags), files):
+            for name, variant in named_variants(path, chosen | dict(flags), files):
                 own = next(s for s in _read_config(variant, options, conf_dir) if s.path == variant)
-                yield own._replace(values={k: v for k, v in own.values.items() if k != "model"})
+                own.values.pop("model", None)  # The model is already chosen.
+                yield _Section(variant, own.values, frozenset([name]))
 
 
 def _read_config(

@@ -9,8 +9,10 @@ from nunatak.config import Flags, as_text
 logger = logging.getLogger(__name__)
 
 
-def named_variants(path: Path, chosen: Flags, in_use: Collection[Path]) -> Iterator[Path]:
-    """The files `NAME-CHOICE.yaml` that apply on top of a user's `NAME.yaml`, in order."""
+def named_variants(
+    path: Path, chosen: Flags, in_use: Collection[Path]
+) -> Iterator[tuple[str, Path]]:
+    """Each `NAME-CHOICE.yaml` that applies on top of a user's `NAME.yaml`, after its option."""
     for name in ("optimizer", "encoder", "model", "use_transducer"):
         value = chosen.get(name, "ctc" if name == "model" else None)
         variant = path.parent / f"{path.stem}-{'transducer' if value is True else value}.yaml"
@@ -19,4 +21,4 @@ def named_variants(path: Path, chosen: Flags, in_use: Collection[Path]) -> Itera
                 f"{variant} applies only because of its name. Move its keys into {path.name}, "
                 f"under `if {name.replace('_', '-')} is {as_text(value)}:`."
             )
-            yield variant
+            yield name, variant

@@ -25,7 +25,7 @@ from nunatak.runtime.checkpoints.file import (
     serialize,
 )
 from nunatak.runtime.checkpoints.provenance import changed
-from nunatak.runtime.config_files import SharedValues
+from nunatak.runtime.config_files import ForNewRuns
 from nunatak.runtime.migrations.checkpoints import with_training_audio
 from nunatak.training.checkpointing.divergence import health_of
 from nunatak.training.checkpointing.history import trained_config
@@ -84,16 +84,16 @@ def kept_optimizer(settings: Settings, exp: Path) -> dict[str, Any]:
     one keeps it, but flags and the user's own configs still win.
     """
 
-    def is_shared(name: str) -> bool:
+    def yields(name: str) -> bool:
         setters = [layer for layer in settings.layers if name in layer]
-        return bool(setters) and isinstance(setters[-1], SharedValues)
+        return bool(setters) and isinstance(setters[-1], ForNewRuns)
 
-    if not (is_shared("optimizer") and any(exp.glob("*.pt"))):
+    if not (yields("optimizer") and any(exp.glob("*.pt"))):
         return {}
     stored = dict(re.findall(r"^(optimizer|lr): (\S+)$", trained_config(exp), re.MULTILINE))
     if {stored.get("optimizer"), settings.values["optimizer"]} != {"adamw", "muon"}:
         return {}
-    kept = {name: text for name, text in stored.items() if is_shared(name)}
+    kept = {name: text for name, text in stored.items() if yields(name)}
     return from_keywords([OptimizerConfig], kept)
 
 
