@@ -157,7 +157,7 @@ def test_a_faulty_user_model_is_explained(work, old, new, message):
     ("flags", "message"),
     [
         ("--model transducer", "Use one of ctc, inter_ctc"),
-        ("--model missing.py:Net", "no such model file"),
+        ("--model missing.py:Net", "missing.py: there is no such file"),
         ("--model missing.package:Net", "PYTHONPATH"),
         ("--num-heads 4", "Use --nhead, or give --encoder zipformer"),
         ("--encoder zipformer --nhead 4", "Use --num-heads, or give --encoder conformer"),

@@ -122,22 +122,20 @@ def import_class(name: str, base: type) -> Any:
     try:
         is_file = place.endswith(".py")
         if is_file and not Path(place).is_file():
-            raise UserError(
-                f"{Path(place).resolve()}: there is no such model file. Check the path."
-            )
+            raise UserError(f"{Path(place).resolve()}: there is no such file. Check the path.")
         module = import_file(Path(place).resolve()) if is_file else importlib.import_module(place)
     except UserError:
         raise
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise UserError(
-                f"the model {name}: there is no module {place}. Install it, add its folder to "
+                f"{name}: there is no module {place}. Install it, add its folder to "
                 f"PYTHONPATH, or name its file, as in path/to/model.py:{class_name}."
             ) from None
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = "" if isinstance(error, SyntaxError) else f"{frame.filename}:{frame.lineno}: "
         raise UserError(
-            f"the model {name} cannot be imported: {where}{type(error).__name__}: "
+            f"{name} cannot be imported: {where}{type(error).__name__}: "
             f"{describe(error)}. Fix that, and run again."
         ) from None
     found = getattr(module, class_name, None)

@@ -61,7 +61,7 @@ _NUMBER, _ID = (
 _FOREIGN_LINES = {
     "XML or HTML": r".*</\w+>|.*/>|\s*<\w+ [\w:]+=",
     "CTM, STM or RTTM": rf"\S+ +\S+ +(?:\S+ +)?\d+\.\d+ +{_NUMBER}(?: |$)",
-    "timed text of an unknown form": (
+    "timed text in an unknown format": (
         rf"\W*(?:\d+\W+)?{_EXACT_CLOCK}\W+{_EXACT_CLOCK}|\{{\d+\}}\{{\d*\}}|\[\d+\]\[\d*\]"
         rf"|\s*{_NUMBER} +{_NUMBER} +\D"
     ),

@@ -16,7 +16,7 @@ MAX_CHARACTERS = 3_000_000
 _MAX_WORDS_IN_A_SENTENCE = 100  # With longer sentences on average, a text counts as unpunctuated.
 
 _SPOKEN = r"[\p{L}\p{N}\p{Sc}\p{Sm}%&#@§°]"
-# A word is one unspaced letter, or a run of other signs that ends at a space or after a dash.
+# A word is one unspaced letter, or a run of other symbols that ends at a space or after a dash.
 # A footnote's mark in square brackets, or a verse number, needs no space to set it apart.
 _WORD = regex.compile(
     rf"[{UNSPACED}--\p{{P}}]\p{{M}}*"
