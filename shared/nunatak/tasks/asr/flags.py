@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from nunatak.config import Flags, Settings, flag, options_of, refuse_idle_flags
 from nunatak.data.batching.config import AugmentConfig, MixConfig
@@ -72,7 +73,7 @@ def _options_in_use(settings: Settings) -> list[str]:
                 f"{', '.join(known)}, start from an imported model with --init-from, or see "
                 "docs/changing-a-recipe.md."
             )
-    config = settings[ENCODER_CONFIGS[encoder]]
+    config: Any = settings[ENCODER_CONFIGS[encoder]]
     idle = config.idle_options(has_decoder=heads.has_decoder)
     names = [name for name in ("encoder", *vars(config), *heads.options_in_use) if name not in idle]
     return [*names, "inter_tokenizers"] if heads.model == "hc_ctc" else names
