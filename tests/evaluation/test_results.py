@@ -66,7 +66,8 @@ def test_labels_differ_when_the_text_can(tmp_path):
 def test_report_shows_intervals_and_escapes_text(tmp_path):
     scored = [align("<i>id", ["<script>alert(1)</script>", "A"], ["<img", "A"])]
     details = {"rtfx": 10, "lm_scale": 0.3, "tuned_on": ["<u>dev"], "fallbacks": ["<i>id"]}
-    result = record_result(tmp_path, "<b>", "1best", "x", tmp_path / "a.pt", "wer", scored, details)
+    path, label = tmp_path / "a.pt", "1best-a-lm_scale_0.3"
+    result = record_result(tmp_path, "<b>", "1best", label, path, "wer", scored, details)
     (tmp_path / "config.yaml").write_text("name: </pre><script>")
     page = write_report(tmp_path, "<script>").read_text("utf-8")
     assert not any(tag in page for tag in ("<script", "<img", "<i>", "<u>", "<td><b></td>"))
