@@ -11,8 +11,8 @@ TIMEOUT = 10
 SLOW_AND_APART = f"""
 import os, sys, time
 from pathlib import Path
-from nunatak.cli.decode import decode_main
-from nunatak.cli.recipes import load_datamodule
+from nunatak import decode_main
+from nunatak.recipe.find import load_datamodule
 from nunatak.decoding.ctc.searches import PrefixBeam
 
 if os.environ["RANK"] == "1":

@@ -338,7 +338,8 @@ def choose_methods(
     named = next((kind for kind in reads if kind.name.lower() == name.lower()), None)
     if named is None:
         known = ", ".join(kind.name for kind in reads)
-        raise UserError(f"--method is {name!r}. Use one of: {known}; or the --recipe's own.")
+        hint = "" if own else " For a recipe's own method, give --recipe."
+        raise UserError(f"--method is {name!r}. Use one of: {known}.{hint}")
     kinds = _DEFAULTS if named is CtcDecoding and "method" not in flags else [named]
     if not (kinds := [kind for kind in kinds if flagged <= reads[kind]]):
         unread = min(flagged - reads[named])
