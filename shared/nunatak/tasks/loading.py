@@ -15,13 +15,15 @@ from nunatak.runtime.checkpoints.provenance import (
 from nunatak.runtime.user_code import class_path, import_class, trusted_name
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
+from nunatak.tasks.lm.task import LmTask
 from nunatak.tasks.tts.task import TtsTask
 
 Kind = TypeVar("Kind", bound=Task)
 
-TASKS: dict[str, type[Task]] = {"ctc": AsrTask, "tts": TtsTask}
+TASKS: dict[str, type[Task]] = {"ctc": AsrTask, "lm": LmTask, "tts": TtsTask}
 _REFUSALS: dict[type[Task], str] = {
     AsrTask: "is no ASR model. Use a checkpoint of a speech-recognition recipe",
+    LmTask: "is no language model. Use a checkpoint of nunatak train-lm",
     TtsTask: "is no TTS model. Use a checkpoint of a text-to-speech recipe, such as ljspeech",
 }
 

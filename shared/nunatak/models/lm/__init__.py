@@ -1,0 +1,1 @@
+"""Neural language models over a recipe's tokens: an LSTM and a Transformer."""

@@ -1,0 +1,1 @@
+"""Language modelling: its flags, its text and its loss."""
