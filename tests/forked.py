@@ -15,7 +15,7 @@ from helpers import RECIPE, STARTED, free_port, train_flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "lhotse", "nunatak.recipe.train", "nunatak.recipe.scripts"]
+    ["torch._dynamo", "lhotse", "scipy.signal", "nunatak.recipe.train", "nunatak.recipe.scripts"]
 )
 
 

@@ -24,7 +24,7 @@ import sitecustomize as client
 
 # None of these may start a thread, since a fork copies only one.
 PRELOADED = ("torch", "torch._dynamo", "torch.utils.tensorboard", "lhotse", "av", "sentencepiece")
-PRELOADED += ("jinja2", "matplotlib.figure")
+PRELOADED += ("jinja2", "matplotlib.figure", "scipy.signal", "numba")
 STATE = client.inherited_state()
 
 

@@ -10,7 +10,7 @@ import sys
 
 # Variables that Python, the loader or a preloaded package reads once, at start-up.
 READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "OMP_", "GOMP_", "MKL_", "LHOTSE_", "TORCHDYNAMO_")
-READ_AT_START += ("TORCH_LOGS", "TORCH_COMPILE", "TORCHINDUCTOR_")
+READ_AT_START += ("TORCH_LOGS", "TORCH_COMPILE", "TORCHINDUCTOR_", "NUMBA_")
 HARMLESS = ("PYTHONPATH", "PYTHONUNBUFFERED", "TORCHINDUCTOR_CACHE_DIR")
 RELAYED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
 MAX_FILES = 64
