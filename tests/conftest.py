@@ -11,7 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and com
 import pytest
 
 from helpers import NUNATAK, RECIPE, ROOT, STARTED, run, write_librispeech
-from nunatak.files import locked
+from nunatak.files import cache_folder, locked
 from nunatak.runtime.ranks.process import STOP_SIGNALS
 
 
@@ -131,6 +131,16 @@ def trained(build_once):
 @pytest.fixture
 def trained_copy(trained, tmp_path):
     return Path(shutil.copytree(trained, tmp_path / "trained"))
+
+
+@pytest.fixture
+def private_cache(tmp_path, monkeypatch):
+    """An empty user cache in tmp_path/cache. Only the compiled beam searches stay shared."""
+    compiled = cache_folder("numba")
+    compiled.mkdir(parents=True, exist_ok=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    cache_folder("").mkdir(parents=True)
+    cache_folder("numba").symlink_to(compiled)
 
 
 @pytest.fixture(autouse=True)

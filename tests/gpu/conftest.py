@@ -30,9 +30,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def own_verdicts(monkeypatch, tmp_path):
+def own_verdicts(request, tmp_path):
     if not HAS_GPU:  # On a real GPU the tests share their compiled code.
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        request.getfixturevalue("private_cache")
 
 
 def _call_on_simulated_gpu(test, arguments, card, report):

@@ -28,9 +28,8 @@ VOCABULARY = ["|", *"abcdeghiklmnoprstuvw", "[UNK]", "[PAD]"]  # the corpus also
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def own_cache(private_cache):
     """Only for converted models: the hub's client has read its settings by now."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture

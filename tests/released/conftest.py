@@ -42,13 +42,12 @@ def point_at_own_model(folder):
 
 
 @pytest.fixture
-def stored(unpacked, tmp_path, monkeypatch):
+def stored(unpacked, tmp_path, monkeypatch, private_cache):
     """This test's own copy of what a user stored with the release. It is the current folder."""
     folder = shutil.copytree(unpacked, tmp_path / "stored")
     point_at_own_model(folder)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("NUNATAK_ROOT", str(ROOT))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return folder
 
 
@@ -99,11 +98,10 @@ def relocate(folder, old):
 
 
 @pytest.fixture
-def stored_2(unpacked_2, expected_2, tmp_path, monkeypatch):
+def stored_2(unpacked_2, expected_2, tmp_path, monkeypatch, private_cache):
     """This test's own copy of what a user stored in format 2. It is the current folder."""
     folder = shutil.copytree(unpacked_2, tmp_path / "stored")
     relocate(folder, expected_2["folder"])
     monkeypatch.chdir(folder)
     monkeypatch.setenv("NUNATAK_ROOT", str(ROOT))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return folder

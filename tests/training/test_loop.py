@@ -1,5 +1,6 @@
 import copy
 import math
+import shutil
 
 import pytest
 import torch
@@ -114,6 +115,14 @@ def test_no_usable_cut_is_the_error(work):
     assert "leave out 41 of 41 cuts" in message and "41 are too long" in message
 
 
+@pytest.fixture(scope="session")
+def baseline(build_once, prepared):
+    def build(folder):
+        assert train_here(shutil.copytree(prepared, folder), "--max-steps", 2) == 0
+
+    return build_once("two-steps", build) / "exp"
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -132,11 +141,14 @@ def test_no_usable_cut_is_the_error(work):
     ],
     ids=lambda flags: flags[0],
 )
-def test_flag_changes_what_is_learned(work, flags):
-    assert train_here(work, "--max-steps", 2) == 0
-    assert train_here(work, "--max-steps", 2, *flags, "--exp-dir", work / "other") == 0
-    assert not same_weights(work / "exp", work / "other")
-    assert all(t.isfinite().all() for t in last_checkpoint(work / "other")["model"].values())
+def test_flag_changes_what_is_learned(work, baseline, flags):
+    assert train_here(work, "--max-steps", 2, *flags) == 0
+    assert not same_weights(work / "exp", baseline)
+    assert all(t.isfinite().all() for t in last_checkpoint(work / "exp")["model"].values())
+
+
+def test_the_same_flags_in_another_folder_give_the_same_weights(work, baseline):
+    assert train_here(work, "--max-steps", 2) == 0 and same_weights(work / "exp", baseline)
 
 
 @pytest.mark.parametrize(
