@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and compare bit for bit
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")  # a bad index in a beam search raises IndexError
 
 import pytest
 
