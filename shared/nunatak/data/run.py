@@ -9,7 +9,7 @@ from nunatak.config import Flags, Settings, option, options_of
 from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import Manifests, WorkDir
 
-if TYPE_CHECKING:  # It brings torch, for which --help must not wait.
+if TYPE_CHECKING:  # imports torch, which would slow --help
     from nunatak.runtime.ranks.group import Group
 
 Config = TypeVar("Config")

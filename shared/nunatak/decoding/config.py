@@ -86,7 +86,7 @@ class DecodeConfig:
         None, "Batch size in utterances, in place of --max-duration.", at_least=1, scope="host"
     )
     tune_duration: float = option(
-        7200.0, "Most seconds of dev audio on which scales are tuned.", at_least=1
+        7200.0, "Maximum seconds of dev audio for tuning the scales.", at_least=1
     )
 
 

@@ -22,7 +22,7 @@ from nunatak.logs import progress_bar
 from nunatak.runtime.ranks.group import Group
 from nunatak.text.scoring import Metric, count_errors, scoring_units
 
-# The most output values in one call of a search that pools batches.
+# The maximum number of output values in one call of a search that pools batches.
 _POOLED_VALUES = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 # k2 drops alignments this far below the best. Its usual 10 is a visible error in an untrained
-# model's loss; this keeps all that float32 can tell from zero.
+# model's loss; this keeps all that float32 can represent.
 _OUTPUT_BEAM = 1e4
 
 

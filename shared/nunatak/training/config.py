@@ -136,7 +136,7 @@ class SpeedConfig:
     )
     kernels: bool | None = option(
         None,
-        "Use Triton kernels for CTC and the depthwise convolution.",
+        "Use Triton kernels for CTC, RNN-T and the depthwise convolution.",
         scope="run",
         takes_auto=True,
     )

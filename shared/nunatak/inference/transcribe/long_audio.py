@@ -50,7 +50,7 @@ class Stitcher:
         self._waiting: tuple[int, Outputs] | None = None
 
     def add(self, window: Window, outputs: Outputs) -> Iterator[tuple[int, Outputs]]:
-        """The stretches between seams that this window completes, each with its first frame."""
+        """The spans between seams that this window completes, each with its first frame."""
         first = round(window.start / self._search.model.frame_seconds)
         if self._search.find_seam is None:  # `cut_at_pauses` has left no overlap.
             yield first, outputs

@@ -22,7 +22,7 @@ class Word:
     text: str
     start: float
     end: float
-    confidence: float  # The least of its tokens' peak probabilities, from 0 to 1.
+    confidence: float  # The minimum of its tokens' peak probabilities, from 0 to 1.
 
     def ending_by(self, duration: float) -> "Word":
         """The word clipped to its recording. A causal model may emit the last after the end."""
