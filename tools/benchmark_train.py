@@ -54,6 +54,7 @@ from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.asr.flags import chosen_encoder
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.training.config import TrainConfig
 from nunatak.training.loop import Trainer
 from nunatak.training.speed.choice import choose_paths
@@ -188,6 +189,7 @@ def measure(name: Name, options: Options, flags: Sequence[str]) -> dict[str, Any
     started = _clock(device)
     contender: Contender
     if options.icefall_dir and name.startswith("icefall"):
+        assert isinstance(trainer.task, AsrTask)
         peer = IcefallWithZipformer if _is_zipformer(run.settings) else Icefall
         contender = peer(options.icefall_dir, trainer.task, run, name.endswith("bf16"))
     else:

@@ -28,7 +28,7 @@ from nunatak.models.config import ModelConfig
 from nunatak.models.encoders.base import AfterLayer
 from nunatak.models.encoders.zipformer.config import PER_STACK, ZipformerConfig
 from nunatak.models.layers import length_mask
-from nunatak.tasks.base import Task
+from nunatak.tasks.asr.task import AsrTask
 from nunatak.text.tokenizer import SOS_EOS, SPECIAL_SYMBOLS
 
 ZIPFORMER_RECIPE = "egs/librispeech/ASR/zipformer"
@@ -182,7 +182,7 @@ def _import_icefall(checkout: Path) -> dict[str, ModuleType]:
 class Icefall:
     """Its model and optimiser, with the settings and the read-backs of its train.py."""
 
-    def __init__(self, checkout: Path, task: Task, run: Run, bf16: bool) -> None:
+    def __init__(self, checkout: Path, task: AsrTask, run: Run, bf16: bool) -> None:
         modules, config, device = _import_icefall(checkout), run[ModelConfig], run.group.device
         self.model = modules["conformer"].Conformer(
             num_features=task.features.num_mel_bins,
@@ -249,7 +249,7 @@ class Icefall:
 class IcefallWithZipformer:
     """Its Zipformer, CTC output and ScaledAdam, late in a run, when fewest regularisers act."""
 
-    def __init__(self, checkout: Path, task: Task, run: Run, bf16: bool) -> None:
+    def __init__(self, checkout: Path, task: AsrTask, run: Run, bf16: bool) -> None:
         self._device, self._bf16 = run.group.device, bf16
         self.number_format = "bf16" if bf16 else "fp32"
         bins, vocab_size = task.features.num_mel_bins, task.tokenizers[0].vocab_size
