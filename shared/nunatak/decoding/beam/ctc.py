@@ -25,7 +25,7 @@ from nunatak.decoding.beam.hypotheses import (
     start,
 )
 from nunatak.decoding.beam.jit import compiled, inlined
-from nunatak.decoding.beam.scorers import Scorers
+from nunatak.decoding.beam.scorers import Scorers, bonus_ceiling
 
 
 class Emissions(NamedTuple):
@@ -154,11 +154,14 @@ def _extend_prefixes(
         for place in range(len(beam) - 1, -1, -1):  # A heap's best lie near its end.
             if memory.merged_in[place, choice] == frame:
                 continue
-            memory.pool[spare] = beam[place]
             old, new = beam[place], memory.pool[spare]
-            extend(scorers, old, new, 2 * token + (choice & 1), score)
             # A token can follow itself only after a blank.
             am = (old.am_blank if token == old.label >> 1 else old.am) + score
+            is_full = size == len(memory.beam)
+            if is_full and am + bonus_ceiling(scorers, old, token) < memory.heap.scores[0]:
+                continue
+            memory.pool[spare] = old
+            extend(scorers, old, new, 2 * token + (choice & 1), score)
             new.am, new.am_blank, new.am_token = am, -math.inf, am
             if am + new.bonus > -math.inf:
                 spare = offer(memory.heap, size, spare, am + new.bonus)

@@ -88,6 +88,25 @@ def score_token(scorers: Scorers, old: Record, new: Record, token: int, breaks: 
 
 
 @inlined
+def bonus_ceiling(scorers: Scorers, old: Record, token: int) -> float:
+    """A bound on `score_token`'s bonus, which rules most tokens out at a fraction of its cost."""
+    hotwords, lexicon = scorers.hotwords, scorers.lm.lexicon
+    gain = hotwords.moves[old.hotword_state, hotwords.columns[token]].gain
+    most_words = 1 + lexicon.later_parts.shape[1]
+    gain += max(scorers.length_bonus, 0.0) * most_words
+    if not len(lexicon.nodes):
+        return old.bonus + gain
+    part = lexicon.parts[token]
+    may_end_word = part.follows_space or part.is_unspaced or old.ends_unspaced
+    if not (may_end_word or lexicon.needs_breaks or most_words > 1):
+        return old.bonus + gain  # The look-ahead can only fall within a word.
+    length = old.length + (old.word_node != ROOT)
+    return (
+        scorers.lm_scale * old.lm_score + scorers.length_bonus * length + old.hotword_score + gain
+    )
+
+
+@inlined
 def score_end(scorers: Scorers, final: Record) -> None:
     """End the sentence, in place: finish its word, add </s>, and take back a partial boost."""
     lm = scorers.lm
