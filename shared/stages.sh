@@ -13,7 +13,8 @@ set -euo pipefail
 . "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 recipe_dir=$(cd "$(dirname "$0")" && pwd -P) command_line=("$@") declared=() child='' last_saved=''
-help_text='' given_options='' module_options='' has_module_options=false has_memory='' has_stepped=false
+help_text='' given_options='' module_options='' has_memory='' is_saved='' # Python sets these.
+has_module_options=false has_stepped=false
 # The built-in flags. A script that sets one before parse_options changes its default.
 option_names="stage stop_stage work_dir corpus_dir demo config parts mirror num_jobs features \
 max_bad_share exclude musan_dir download_musan tokenizer lm lm_text lm_order hlg"
@@ -48,6 +49,7 @@ parse_options() {
   eval "$_assignments" # Every value in it is quoted.
   if [[ -n $help_text ]]; then printf %s "$help_text"; exit; fi
   if [[ $features != */* ]]; then check_inputs; fi
+  if $is_saved; then script_state; last_saved=${_state[*]}; fi
   # Until a stage has passed, a mistyped flag must not replace what is remembered.
   $has_memory || remember
   trap 'if (($? == 0)); then remember; fi' EXIT

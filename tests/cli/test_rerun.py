@@ -181,6 +181,14 @@ def test_the_three_files_of_format_2_become_one(tmp_path):
     assert WorkDir(tmp_path).remembered()["vocab_size"] == "77" and call(tmp_path, None) == "--lr 2"
 
 
+def test_edited_training_flags_that_are_not_text_are_refused(tmp_path):
+    call(tmp_path, "--lr 1")
+    memory = WorkDir(tmp_path).memory
+    memory.write_text(memory.read_text().replace('"1"', "2"))
+    with pytest.raises(UserError, match='"train" is damaged'):
+        call(tmp_path, None)
+
+
 def test_values_stay_text_in_the_shell_and_an_edited_memory_is_checked(tmp_path):
     text = f"-x $(touch {tmp_path}/ran) `false` 'a' \"b\" \\ * é\n"
     command = [PREPARE, "--work-dir", tmp_path, "--stop-stage", 0]

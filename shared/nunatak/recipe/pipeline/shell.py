@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from nunatak.config import Parser
+from nunatak.config import Parser, as_text
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError, report_errors
 from nunatak.recipe.find import recipe_name
@@ -82,6 +82,11 @@ def _refuse_missing_inputs(values: Texts, corpus_may_be_file: bool) -> None:
         raise UserError(f"{path}: there is no such {kind}. Check --corpus-dir.")
 
 
+def _memory_of(recipe: Path, values: Texts) -> Texts:
+    kept = {name: text for name, text in values.items() if name not in NOT_REMEMBERED}
+    return {"recipe": recipe_name(recipe), **kept}
+
+
 def parse(recipe: Path, state: Sequence[str]) -> Texts:
     """The variables that `parse_options` sets."""
     flags, words = PrepareFlags(recipe, state), tagged(state, "flag")
@@ -104,14 +109,14 @@ def parse(recipe: Path, state: Sequence[str]) -> Texts:
         "option_names": " ".join(values),
         "module_options": " ".join(flags.module_options),
         "given_options": " ".join(fresh),
-        "has_memory": "true" if remembered else "false",
+        "has_memory": as_text(bool(remembered)),
+        "is_saved": as_text(work.remembered() == _memory_of(recipe, values)),
     }
 
 
 def remember(recipe: Path, state: Sequence[str]) -> None:
     values = dict(named(state, "variable"))
-    kept = {name: text for name, text in values.items() if name not in NOT_REMEMBERED}
-    WorkDir(Path(values["work_dir"])).store("prepare", {"recipe": recipe_name(recipe), **kept})
+    WorkDir(Path(values["work_dir"])).store("prepare", _memory_of(recipe, values))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,17 @@ class TrainingFlags:
 
     def _read(self) -> dict[str, Any]:
         stored = self._work.stored().get("train", {})
-        return stored if stored.get("recipe") == self._recipe else {"exp_dir": "exp", "runs": {}}
+        if stored.get("recipe") != self._recipe:
+            return {"exp_dir": "exp", "runs": {}}
+        try:  # Users may edit the file.
+            for record in stored["runs"].values():
+                shlex.join([stored["exp_dir"], *words_of(RunRecord(**record).flags)])
+        except (KeyError, TypeError, AttributeError):
+            raise UserError(
+                f'{self._work.memory}: its section "train" is damaged. Delete that section, and '
+                "give the training flags again."
+            ) from None
+        return stored
 
     @property
     def exp_flags(self) -> list[str]:
