@@ -2,14 +2,18 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nunatak.config import Flags, options_of
 from nunatak.data.corpus import DataModule
 from nunatak.data.run import Run
 from nunatak.errors import UserError
+from nunatak.evaluation.results import result_line
+from nunatak.files import read_records
+from nunatak.inference.synthesis import results as synthesis
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import decode_script
 from nunatak.recipe.flags import LOOP_RULES, Script
@@ -61,6 +65,8 @@ class TaskSpec:
     evaluation_script: str = ""  # the recipe's file that run.sh calls after training
     # run.sh repeats these remembered flags of train.py to `evaluation_script`.
     evaluation_inherits: Sequence[str] = ("manifest_dir",)
+    # A line for each result in an exp/. run.sh repeats them when it skips a finished evaluation.
+    result_lines: Callable[[Path], Iterable[str]] = lambda exp: ()
     exports: bool = False  # true if run.sh has a stage 5, `nunatak export`
     after_training: Callable[[Any], None] = _write_report  # rank 0 calls it with the Trainer
     # Settings that depend on the prepared data. Each rank asks for them before `build`.
@@ -85,6 +91,7 @@ _SHIPPED = {
         evaluation=decode_script(),
         evaluation_script="decode.py",
         evaluation_inherits=("manifest_dir", "device", "lang_dir", "num_workers"),
+        result_lines=lambda exp: map(result_line, read_records(exp / "results.jsonl")),
         exports=True,
         after_training=_suggest_fine_tuning,
         corpus_values=_asr_corpus_values,
@@ -96,6 +103,7 @@ _SHIPPED = {
         evaluation=tts_flags.SYNTHESIS_SCRIPT,
         evaluation_script="synthesize.py",
         evaluation_inherits=("manifest_dir", "device"),
+        result_lines=lambda exp: map(synthesis.result_line, synthesis.read_results(exp)),
         after_training=lambda trainer: None,  # Each validation has written the report.
     ),
 }

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from nunatak.files import Stamp, file_state, write_text
@@ -15,19 +15,17 @@ Command = Sequence[str | Path]
 _DONE = {"decode": "Decoded", "synthesize": "Synthesised", "export": "Exported"}
 
 
-def call(
-    command: Command, *, shown: bool = True, kept: bool = False, folder: str | None = None
-) -> str:
+def call(command: Command, *, shown: bool = True, folder: str | None = None) -> str:
     """Run a script in `folder`. Signals are forwarded to it, and its failure ends the run.
 
-    Its standard output is returned if it is `kept` or not `shown`.
+    If its standard output is not `shown`, it is returned.
     """
     parent = os.getpid()
     child = subprocess.Popen(
         [str(word) for word in command],
         cwd=folder,
         env=script_environment(),
-        stdout=subprocess.PIPE if kept or not shown else None,
+        stdout=None if shown else subprocess.PIPE,
         preexec_fn=lambda: die_with_parent(parent),
     )
     signals: list[int] = []
@@ -38,18 +36,12 @@ def call(
 
     for number in STOP_SIGNALS:
         signal.signal(number, forward)
-    output = ""
-    with child:
-        for line in map(os.fsdecode, child.stdout or ()):
-            output += line
-            if shown:
-                print(line, end="", flush=True)
-    status = child.returncode
+    output, status = child.communicate()[0], child.returncode
     if status < 0 and not signals:
         print(f"error: {command[1]} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
     if status or signals:
         sys.exit(status if status > 0 else 128 + (signals[0] if signals else -status))
-    return output
+    return os.fsdecode(output or b"")
 
 
 def _files_named_by(command: Command) -> Iterable[Path]:
@@ -64,8 +56,14 @@ def _files_named_by(command: Command) -> Iterable[Path]:
             yield from (path for path in named.iterdir() if path.suffix in suffixes)
 
 
-def call_unless_current(name: str, command: Command, result: Path, inputs: Iterable[Path]) -> None:
-    """Run a stage that writes `result` in exp/, or else repeat what it printed last time.
+def call_unless_current(
+    name: str,
+    command: Command,
+    result: Path,
+    inputs: Iterable[Path] = (),
+    result_lines: Callable[[Path], Iterable[str]] = lambda exp: (),
+) -> None:
+    """Run a stage that writes `result` in exp/, or else repeat the lines that it added last time.
 
     It runs again if its command, a checkpoint, an input or a file that it wrote has changed.
     """
@@ -78,8 +76,12 @@ def call_unless_current(name: str, command: Command, result: Path, inputs: Itera
         print(os.fsdecode(printed.read_bytes()), end="")
         return
     before = {path: file_state(path) for path in exp_dir.rglob("[!.]*")}
-    output = call(command, kept=True)
+    earlier = list(result_lines(exp_dir))
+    call(command)
     written = [path for path in exp_dir.rglob("[!.]*") if file_state(path) != before.get(path)]
     if result in written:  # Synthesis of a user's text, for one, leaves the report alone.
-        write_text(printed, output)
+        lines = list(result_lines(exp_dir))
+        # Decoding appends its results, and synthesis replaces them.
+        added = lines[len(earlier) :] if lines[:-1][: len(earlier)] == earlier else lines
+        write_text(printed, "".join(f"{line}\n" for line in added))
         stamp.write([printed, *(p for p in written if p.is_file() and p.parent.name != "log")])

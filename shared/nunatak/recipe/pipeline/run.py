@@ -182,7 +182,9 @@ class Pipeline:
         inputs += [path for folder in folders for path in folder.glob("*.yaml")]
         inputs += [Path(word) for word in named if word and os.path.isfile(word)]
         report = self._training.exp_dir / "report.html"
-        call_unless_current(name, self._decode_command(), report, inputs)
+        call_unless_current(
+            name, self._decode_command(), report, inputs, self._scripts.task.result_lines
+        )
 
     def _export(self) -> None:
         _announce(EXPORT_STAGE, "export")
@@ -192,4 +194,4 @@ class Pipeline:
         )
         command = [sys.executable, "-P", "-m", "nunatak", "export", "--exp-dir", str(exp_dir)]
         command += ["--int8", str(self._config.int8), *words_of(weights)]
-        call_unless_current("export", command, exp_dir / "export", ())
+        call_unless_current("export", command, exp_dir / "export")
