@@ -18,6 +18,7 @@ COMMANDS = {
     "prepare": "Run a recipe's prepare.sh: nunatak prepare [--recipe R] [FLAGS]",
     "train": "Run a recipe's train.py: nunatak train [--recipe R] [FLAGS]",
     "decode": "Run a recipe's decode.py: nunatak decode [--recipe R] [FLAGS]",
+    "train-lm": "Train a neural language model on a recipe's tokens.",
     "transcribe": "Turn audio files into text.",
     "align": "Cut long recordings by their texts, and write word times and subtitles.",
     "audit": "Rank a work folder's utterances by how badly their labels fit a model.",

@@ -39,6 +39,7 @@ class Script:
     groups: Sequence[type]
     common: str  # --help opens with these options, separated by spaces.
     rules: Sequence[Rule] = ()
+    command: str | None = None  # for the usage line (default: the script's name)
     # --help goes on with the options of the chosen model or search, by group.
     chosen: Callable[[Settings], Mapping[type, Iterable[str]]] = lambda settings: {}
     advice: Mapping[str, str] = field(default_factory=dict)  # Answers to flags that we lack.
@@ -95,6 +96,7 @@ class Script:
         parser = Parser(
             [*own, *chosen, *settings.groups, *self.spellings],  # The first declaration counts.
             about,
+            self.command,
             common=common,
             listed=None if lists_all else listed,
             values=values,

@@ -85,13 +85,24 @@ def train_main(
     with report_errors():
         log_to_terminal()
         settings, flags = parse_train_flags(module, description, argv, options)
-        with heavy_imports():
-            from nunatak.recipe.train import train
-            from nunatak.runtime.ranks.launch import launch
+        sys.exit(launch_training(module, settings, flags, build, options))
 
-        work = functools.partial(train, build=build, options=options)
-        on_rank = functools.partial(_on_rank, work, module, settings, flags)
-        sys.exit(launch(on_rank, settings[LaunchConfig], stops_cleanly=True))
+
+def launch_training(
+    module: type[DataModule],
+    settings: Settings,
+    flags: Flags,
+    build: "Callable[[Run], Trainer]",
+    options: Sequence[type] = (),
+) -> int:
+    """Start or join the ranks, train, and return the exit status."""
+    with heavy_imports():
+        from nunatak.recipe.train import train
+        from nunatak.runtime.ranks.launch import launch
+
+    work = functools.partial(train, build=build, options=options)
+    on_rank = functools.partial(_on_rank, work, module, settings, flags)
+    return launch(on_rank, settings[LaunchConfig], stops_cleanly=True)
 
 
 def decode_main(

@@ -14,6 +14,7 @@ from nunatak.text.sample import MAX_WORDS, count_words, in_blocks
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.words import split_words
 
+_CACHED_WORDS = 50_000
 _SPECIAL_WORD = re.compile(r"</?s>|<unk>", re.IGNORECASE)  # Text for other toolkits holds these.
 
 
@@ -35,30 +36,38 @@ def _too_long(path: Path) -> UserError:
     )
 
 
+class LmWords:
+    """Splits a line into words in the tokens' letter case, without punctuation that they lack."""
+
+    def __init__(self, normalize: Callable[[str], str], tokenizer: Tokenizer) -> None:
+        self._normalize = normalize
+        self.spell = functools.lru_cache(_CACHED_WORDS)(Alphabet(tokenizer).spell)
+
+    def _is_mark(self, character: str) -> bool:
+        return unicodedata.category(character)[0] in "PSC" and self.spell(character) is None
+
+    def __call__(self, line: str) -> list[str]:
+        text = self._normalize(_SPECIAL_WORD.sub(" ", line))
+        if marks := set(filter(self._is_mark, set(text))):
+            # Without its brackets, an annotation would count as spoken words.
+            text = TAG.sub(lambda tag: tag[0] if marks.isdisjoint(tag[0]) else " ", text)
+            text = text.translate(dict.fromkeys(map(ord, marks), " "))
+        return [self.spell(unit) or unit for unit in split_words(text)]
+
+
 def read_lm_text(
     path: Path, normalize: Callable[[str], str], tokenizer: Tokenizer
 ) -> Iterator[list[str]]:
-    """Yield each line's words in the tokens' letter case, without punctuation that they lack."""
+    """Yield each line's `LmWords`, for an n-gram LM."""
     check_text_size(path)
-    alphabet = Alphabet(tokenizer)
-
-    @functools.cache
-    def is_mark(character: str) -> bool:
-        return unicodedata.category(character)[0] in "PSC" and alphabet.spell(character) is None
-
-    total = written = 0
+    words_of, total, written = LmWords(normalize, tokenizer), 0, 0
     for _, line in read_lines(path):
-        text = normalize(_SPECIAL_WORD.sub(" ", line))
-        # Without its brackets, an annotation would count as spoken words.
-        text = TAG.sub(lambda tag: " " if any(map(is_mark, tag[0])) else tag[0], text)
-        text = "".join(" " if is_mark(c) else c for c in text)
-        units = split_words(text)
-        spellings = [alphabet.spell(unit) for unit in units]
-        total += len(units)
-        written += sum(spelling is not None for spelling in spellings)
+        words = words_of(line)
+        total += len(words)
+        written += sum(words_of.spell(word) is not None for word in words)
         if total > MAX_WORDS:  # The text rule can split words, as at a hyphen.
             raise _too_long(path)
-        yield [spelling or unit for spelling, unit in zip(spellings, units, strict=True)]
+        yield words
     if 2 * written <= total:
         raise UserError(
             f"{path}: the tokens can write only {written:,} of its {total:,} words. "
