@@ -1,4 +1,4 @@
-"""Convert a Zipformer or a conformer_ctc of icefall's, without running any code from it.
+"""Convert icefall's Zipformer, conformer_ctc or RNN-LM, without running any code from it.
 
 SOURCE is an epoch-N.pt or a pretrained.pt, or a repository that holds one with its tokens: a
 folder, or an OWNER/NAME on Hugging Face.
@@ -35,13 +35,15 @@ def main(argv: Sequence[str]) -> int:
         from nunatak.models.pretrained.icefall.repository import find_files
         from nunatak.runtime.checkpoints.file import serialize
         from nunatak.tasks.asr.task import AsrTask
+        from nunatak.tasks.base import Task
         from nunatak.tasks.loading import load_task
 
     path, lang_dir = find_files(flags["source"].expanduser(), config.lang_dir)
-    task = load_task(convert_checkpoint(path, lang_dir, config), path, AsrTask)
+    task = load_task(convert_checkpoint(path, lang_dir, config), path, Task)
     with atomic_write(config.output, by="import-icefall") as file:
         file.write(serialize({**task.description(), "model": task.model.state_dict()}))
     size = sum(parameter.numel() for parameter in task.parameters()) / 1e6
-    heads = ", ".join(task.model.heads)
-    logger.info(f"{config.output}: {size:.2f}M parameters from {path}. Its heads are: {heads}.")
+    is_asr = isinstance(task, AsrTask)
+    kind = f"Its heads are: {', '.join(task.model.heads)}" if is_asr else "It is an LM"
+    logger.info(f"{config.output}: {size:.2f}M parameters from {path}. {kind}.")
     return 0

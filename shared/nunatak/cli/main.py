@@ -26,7 +26,7 @@ COMMANDS = {
     "compare": "Set runs side by side: settings, curves and results.",
     "synthesize": "Turn text into speech.",
     "export": "Write a model as ONNX or safetensors.",
-    "import-icefall": "Convert a checkpoint of icefall's zipformer or conformer_ctc.",
+    "import-icefall": "Convert a checkpoint of icefall's zipformer, conformer_ctc or rnn_lm.",
     "doctor": "Report devices, back ends and packages, and test the link between ranks.",
 }
 _SCRIPTS = {"prepare": "prepare.sh", "train": "train.py", "decode": "decode.py"}

@@ -56,8 +56,8 @@ def decode_script(methods: Sequence[type[Method]] = ()) -> Script:
     """decode.py's flags, with those of the recipe's own `methods`."""
     return Script(
         groups=[*dict.fromkeys([*DECODE_GROUPS, *search_groups(methods)])],
-        common="method epoch avg use_averaged_model checkpoint test_sets config work_dir exp_dir "
-        "world_size max_duration precision chunk_size left_context_frames",
+        common="method epoch iter avg use_averaged_model checkpoint test_sets config work_dir "
+        "exp_dir world_size max_duration precision chunk_size left_context_frames",
         rules=(partial(_check_method, methods), _chunks_of_flags, data_values),
         chosen=partial(_chosen, methods),
         advice=DECODE_ADVICE,

@@ -41,7 +41,6 @@ DECODE_ADVICE = TRAIN_ADVICE | {
     **dict.fromkeys(("bucketing_sampler", "num_buckets", "shuffle", "drop_last"), _DECODES_ALL),
     **dict.fromkeys(("enable_spec_aug", "spec_aug_time_warp_factor", "enable_musan"), _DECODES_ALL),
     "concatenate_cuts": _DECODES_ALL,
-    "iter": "Give --checkpoint exp/checkpoint-STEP.pt.",
     **dict.fromkeys(
         ("nnlm_type", "nnlm_scale", "use_shallow_fusion", "lm_type", "backoff_id", "tokens_ngram"),
         _NO_NEURAL_LM,

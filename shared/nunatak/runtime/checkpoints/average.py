@@ -45,29 +45,38 @@ def _add(sums: dict[str, Tensor], weights: Mapping[str, Tensor], count: int) -> 
             sums[name] = sums.get(name, 0) + count * tensor.double()
 
 
-def average_checkpoints(paths: Sequence[Path], output: Path) -> None:
-    """Write the mean of the files' weights and, if all have one, of their running averages."""
+def average_checkpoints(
+    paths: Sequence[Path], output: Path, running: Sequence[tuple[Path, int]] | None = None
+) -> None:
+    """Write the mean of the files' weights and, if all have one, of their running averages.
+
+    `running` names other files for the latter, each with the sign of its samples.
+    """
+    signs = dict.fromkeys(paths, 1) if running is None else dict(running)
     last = load_checkpoint(paths[-1])
     plain_sums: dict[str, Tensor] = {}
     running_sums: dict[str, Tensor] = {}
     counts, votes = [], 0
-    for path in paths:
+    for path in dict.fromkeys([*paths, *signs]):
         state = last if path == paths[-1] else load_checkpoint(path)
         shared = state["identity"].keys() & last["identity"].keys()  # Older files hold fewer facts.
         differs = any(state["identity"][name] != last["identity"][name] for name in shared)
         if differs or state["model"].keys() != last["model"].keys():
             raise UserError(f"{path} and {paths[-1]} are of different runs. Lower --avg.")
-        counts.append(state.get("average", {}).get("count", 0))
-        votes += bool(state.get("prefers_average"))
-        _add(plain_sums, state["model"], 1)
-        _add(running_sums, averaged_weights(state), counts[-1])
+        if path in paths:
+            votes += bool(state.get("prefers_average"))
+            _add(plain_sums, state["model"], 1)
+        if path in signs:
+            counts.append(signs[path] * state.get("average", {}).get("count", 0))
+            _add(running_sums, averaged_weights(state), counts[-1])
+    has_average = all(counts) and sum(counts) > 0
 
     def means(sums: dict[str, Tensor], count: int) -> dict[str, Tensor]:
         return {name: (total / count).to(last["model"][name].dtype) for name, total in sums.items()}
 
     result = {key: value for key, value in last.items() if key not in _TRAINING_ONLY}
     result["model"] = {**last["model"], **means(plain_sums, len(paths))}
-    result["prefers_average"] = all(counts) and 2 * votes > len(paths)
-    if all(counts):
+    result["prefers_average"] = has_average and 2 * votes > len(paths)
+    if has_average:
         result["average"] = {"count": sum(counts), "weights": means(running_sums, sum(counts))}
     save_checkpoint(output, {**result, "averaged": [path.name for path in paths]})

@@ -35,9 +35,15 @@ class WeightsConfig:
         None, "Checkpoint file, or Hugging Face name or folder (default: the run's best)"
     )
     epoch: int | None = option(None, "Use epoch-N.pt. Epochs count from 1.")
-    avg: int = option(1, "Number of epochs to average, ending at --epoch or the last.", at_least=1)
+    iter: int = option(0, "Use the last checkpoint-STEP.pt up to this step; 0 is off.", at_least=0)
+    avg: int = option(
+        1, "Checkpoints to average, ending at --iter, --epoch or the last epoch.", at_least=1
+    )
 
     def __post_init__(self) -> None:
+        if self.iter and (self.checkpoint or self.epoch is not None):
+            other = "--checkpoint" if self.checkpoint else "--epoch"
+            raise UserError(f"--iter and {other} both choose a checkpoint. Give one of them.")
         if self.checkpoint and (self.epoch is not None or self.avg > 1):
             raise UserError(
                 "--checkpoint names one file, so --epoch and --avg cannot choose others. Give "

@@ -1,4 +1,4 @@
-"""Which weights to decode with: the run's best, an epoch, or an average of epochs."""
+"""Which weights to decode with: the run's best, an epoch, a step, or an average of several."""
 
 import logging
 from pathlib import Path
@@ -20,6 +20,8 @@ def choose_checkpoint(exp_dir: Path, config: WeightsConfig) -> Path:
     """The file to decode. An average is made and saved here."""
     if config.checkpoint:
         return config.checkpoint
+    if config.iter:
+        return _by_step(exp_dir, config.iter, config.avg)
     if config.epoch is None and config.avg == 1:
         return _best(exp_dir)
     epochs = numbered_checkpoints(exp_dir, "epoch")
@@ -36,6 +38,37 @@ def choose_checkpoint(exp_dir: Path, config: WeightsConfig) -> Path:
     path = exp_dir / f"epoch-{last}-avg-{config.avg}.pt"
     average_checkpoints([epochs[number] for number in wanted], path)
     return path
+
+
+def _by_step(exp_dir: Path, step: int, count: int) -> Path:
+    """As in icefall, the running average spans the steps since the checkpoint before these."""
+    saved = [p for n, p in numbered_checkpoints(exp_dir, "checkpoint").items() if n <= step]
+    if len(saved) < count:
+        raise UserError(
+            f"--iter {step} --avg {count} needs {count} checkpoint-STEP.pt up to that step, and "
+            f"{exp_dir} has {len(saved)}. Change either flag, or train with a higher --keep-last-k."
+        )
+    terms = _running_terms(saved[-count - 1], saved[-1]) if len(saved) > count else []
+    if not terms:
+        logger.info(
+            f"A running average needs the checkpoint before {saved[-count].name}, and every epoch "
+            "file since. One is missing, so only the plain weights are averaged."
+        )
+    path = exp_dir / f"iter-{step}-avg-{count}.pt"
+    average_checkpoints(saved[-count:], path, terms)
+    return path
+
+
+def _running_terms(start: Path, end: Path) -> list[tuple[Path, int]]:
+    """The files whose running sums, with these signs, add up to the steps from `start` to `end`.
+
+    A file's sum begins after the last epoch file. If one of those is gone, the list is empty.
+    """
+    first, last = load_checkpoint(start), load_checkpoint(end)
+    every = last["settings"].get("save_every_n_epochs") or 1
+    restarts = [n for n in range(first["epoch"], last["epoch"]) if n % every == 0]
+    terms = [(start, -1), *((end.with_name(f"epoch-{n}.pt"), 1) for n in restarts), (end, 1)]
+    return terms if all(path.is_file() for path, _ in terms) else []
 
 
 def _best(exp_dir: Path) -> Path:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from nunatak.audio.fbank import FeatureConfig
-from nunatak.config import flag
+from nunatak.config import flag, options_of
 from nunatak.errors import UserError, describe
 from nunatak.models.pretrained.family import State, with_heads
 from nunatak.models.pretrained.icefall.config import ImportConfig
 from nunatak.models.pretrained.icefall.conformer import import_conformer
+from nunatak.models.pretrained.icefall.rnn_lm import import_rnn_lm, is_lm
 from nunatak.models.pretrained.icefall.zipformer import import_zipformer, is_zipformer
+from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer
 
 # icefall stores its flags and its environment beside the weights.
@@ -49,6 +51,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def convert_checkpoint(path: Path, lang_dir: Path, config: ImportConfig) -> State:
     """Our checkpoint for icefall's. Loading it checks that the weights are complete."""
     state, tokenizer = read_checkpoint(path), load_tokenizer(lang_dir)
+    if is_lm(state["model"]):
+        for name in options_of([ImportConfig]).keys() - {"lang_dir", "output"}:
+            if getattr(config, name) != getattr(ImportConfig, name):
+                raise UserError(f"{path} is an LM, so {flag(name)} does not apply. Leave it out.")
+        _check_vocabulary(state["model"]["output_linear.bias"], path, tokenizer, lang_dir)
+        return import_rnn_lm(state["model"], path, tokenizer)
     features = FeatureConfig(config.sample_rate, int(state.get("feature_dim", 80)))
     zipformer = is_zipformer(state["model"])
     only_zipformer = ("num_heads", "attention_decoder_num_heads", "tail_frames")
@@ -58,10 +66,14 @@ def convert_checkpoint(path: Path, lang_dir: Path, config: ImportConfig) -> Stat
             raise UserError(f"{path} is {kind}, so {flag(name)} does not apply. Leave it out.")
     convert = import_zipformer if zipformer else import_conformer
     ours, heads = convert(state, path, features, config)
-    vocab_size = len(ours["model"]["output.bias" if heads.has_ctc else "transducer.output.bias"])
-    if vocab_size != tokenizer.vocab_size:
+    bias = ours["model"]["output.bias" if heads.has_ctc else "transducer.output.bias"]
+    _check_vocabulary(bias, path, tokenizer, lang_dir)
+    return with_heads(ours, heads, tokenizer)
+
+
+def _check_vocabulary(bias: torch.Tensor, path: Path, tokenizer: Tokenizer, lang_dir: Path) -> None:
+    if len(bias) != tokenizer.vocab_size:
         raise UserError(
-            f"{path} has {vocab_size} tokens, and {lang_dir} has {tokenizer.vocab_size}. Give "
+            f"{path} has {len(bias)} tokens, and {lang_dir} has {tokenizer.vocab_size}. Give "
             "the --lang-dir that it was trained with."
         )
-    return with_heads(ours, heads, tokenizer)

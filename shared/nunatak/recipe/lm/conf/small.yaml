@@ -7,8 +7,14 @@ dropout: 0.1
 optimizer: muon
 lr: 0.01
 warmup-steps: 50
-num-epochs: 4
 max-tokens: 2048
+
+# An epoch of a small corpus's transcripts is only a few steps, so this config counts in steps.
+max-steps: 2000
+valid-interval: 100
+valid-every-n-epochs: 0
+save-every-n: 500
+save-every-n-epochs: 0
 
 if lm-type is transformer:
   hidden-dim: 128
