@@ -120,13 +120,9 @@ def test_text_as_people_save_it_loses_only_held_out_and_unwritable_lines(work):
         ("今天，天气 很好。", True),
     ],
 )
-def test_held_out_sentences_are_known_in_any_dress(line, is_held_out):
-    sentences = [
-        "DON'T BE HALF HEARTED",
-        "ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE",
-        "今天天气很好",
-    ]
-    assert (line in HeldOutText(sentences)) == is_held_out
+def test_held_out_sentences_are_known_in_any_case_and_punctuation(line, is_held_out):
+    english = ["DON'T BE HALF HEARTED", "ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE"]
+    assert (line in HeldOutText([*english, "今天天气很好"])) == is_held_out
 
 
 def test_bad_text_and_idle_flags_are_refused(work):
@@ -140,9 +136,9 @@ def test_bad_text_and_idle_flags_are_refused(work):
         text.write_bytes(content)
         with pytest.raises(UserError, match=message):
             train_lm(work, "--lm-text", text)
-    with pytest.raises(UserError, match="missing.txt: cannot be read"):
+    with pytest.raises(UserError, match=r"missing\.txt: cannot be read"):
         train_lm(work, "--lm-text", work / "missing.txt")
-    with pytest.raises(UserError, match="--nhead .* --lm-type rnn"):
+    with pytest.raises(UserError, match=r"--nhead .* --lm-type rnn"):
         train_lm(work, "--nhead", 2)
     with pytest.raises(UserError, match="no prepared work folder"):
         train_lm(work / "data")

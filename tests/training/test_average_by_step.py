@@ -13,6 +13,7 @@ from support.lm_training import train_lm, write_text
 
 def test_it_averages_the_last_files_or_every_step_that_they_span(work):
     flags = ["--num-epochs", 4, "--save-every-n", 1, "--keep-last-k", 99, "--average-period", 1]
+    flags += ["--save-every-n-epochs", 1]
     assert train_lm(work, "--lm-text", write_text(work / "text.txt"), *flags) == 0
     exp, files = work / "exp-lm", numbered_checkpoints(work / "exp-lm", "checkpoint")
     bias = {step: load_checkpoint(path)["model"]["output_bias"] for step, path in files.items()}
@@ -33,7 +34,7 @@ def test_it_averages_the_last_files_or_every_step_that_they_span(work):
     assert "average" not in chosen(13, 4)  # No checkpoint comes before those four.
     (exp / "epoch-1.pt").unlink()
     assert "average" not in chosen(13, 3)
-    with pytest.raises(UserError, match="needs 5 checkpoint-STEP.pt up to that step, and .* has 4"):
+    with pytest.raises(UserError, match=r"needs 5 checkpoint-STEP.* has 4"):
         chosen(13, 5)
     with pytest.raises(UserError, match="--iter and --epoch"):
         WeightsConfig(iter=3, epoch=1)
