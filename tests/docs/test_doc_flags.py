@@ -1,32 +1,29 @@
 """Every flag in the docs' shell blocks is listed in the help of the command that it is given to."""
 
-import functools
 import re
-import sys
 
-from helpers import ROOT, run
+from helpers import ROOT
 
-# The new-* pages add flags of their own, and other tests run them as written.
 PAGES = [ROOT / "README.md", ROOT / "RESULTS.md", *ROOT.glob("egs/*/*/README.md")]
-PAGES += [page for page in ROOT.glob("docs/**/*.md") if not page.name.startswith("new-")]
-DECLARED_IN_A_GUIDE = {"--tdnn-dim"}
+PAGES += [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/reference/*.md")]
+# The new-* pages add flags of their own, and other tests run them as written.
+PAGES = [page for page in PAGES if not page.name.startswith("new-")]
+RECIPES_OWN = {"--tdnn-dim", "--metric"}  # The generated pages are of the LibriSpeech scripts.
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 COMMAND = r"(run\.sh|prepare\.sh|train\.py|decode\.py|synthesize\.py|nunatak [a-z-]+)(?= )(.*)"
 
 
-@functools.cache
 def flags_of(command, recipe):
-    """The flags in a command's help. `run.sh` passes the later stages' flags on."""
-    [folder] = ROOT.glob(f"egs/{recipe}/*/")
-    if command.endswith(".py"):
-        words = [folder / command, "--help-all"]
-    elif command == "run.sh":
-        words = ["-m", "nunatak", "run", "--recipe", recipe, "--help-all"]
-    elif command == "prepare.sh":
-        words = ["-m", "nunatak", "prepare", "--recipe", recipe, "--help"]
-    else:
-        words = ["-m", *command.split(), "--help"]
-    return set(re.findall(FLAG, run(sys.executable, *words)))
+    """A command's flags, from the generated pages, which test_flag_reference.py keeps current."""
+    prepare = f"prepare-{recipe}"
+    names = {
+        "run.sh": ["run", prepare, "decode"],
+        "prepare.sh": [prepare],
+        "nunatak decode": ["decode"],
+        "train.py": ["train-tts"] if recipe == "ljspeech" else ["train", "train-zipformer"],
+    }.get(command, [command.removesuffix(".py").replace(" ", "-")])
+    pages = [(ROOT / f"docs/reference/flags/{name}.md").read_text() for name in names]
+    return set(re.findall(rf"^ +({FLAG})", "".join(pages), re.MULTILINE))
 
 
 def command_lines(page):
@@ -46,13 +43,11 @@ def unknown_flags(line, recipe):
     command, rest = found.groups()
     if named := re.search(r"(?:--recipe |egs/)(\w+)", line):
         recipe = named[1]
-    if command == "nunatak decode":
-        command, recipe = "decode.py", "librispeech"
     own, _, for_training = rest.partition(" -- ")
     unknown = set(re.findall(FLAG, own)) - flags_of(command, recipe)
     if for_training:
         unknown |= set(re.findall(FLAG, for_training)) - flags_of("train.py", recipe)
-    return unknown - DECLARED_IN_A_GUIDE
+    return unknown - RECIPES_OWN
 
 
 def test_a_wrong_flag_is_found():
@@ -61,7 +56,6 @@ def test_a_wrong_flag_is_found():
 
 
 def test_the_flags_exist():
-    """One test for all pages, so that each command's help is read only once."""
     wrong = {}
     for page in PAGES:
         recipe = page.parts[-3] if page.is_relative_to(ROOT / "egs") else "librispeech"
