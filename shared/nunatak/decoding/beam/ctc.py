@@ -41,7 +41,7 @@ class _Memory(NamedTuple):
     pool: Records  # (beam size + 1,): the next beam, and the option that is being scored
     links: Records  # (frames * beam size,); pages that are never written cost no memory
     heap: Heap
-    index: NDArray[np.int32]
+    by_hash: NDArray[np.int32]
     tokens: NDArray[np.int32]  # (tokens per frame,): the frame's candidates, best first
     scores: NDArray[np.float32]
     merged_in: NDArray[np.int32]  # (beam size, 2 * tokens per frame): see `_keep_prefixes`
@@ -56,7 +56,7 @@ def search(
         pool=np.empty(beam_size + 1, HYPOTHESIS),
         links=np.empty(len(emissions.blanks) * beam_size, LINK),
         heap=make_heap(beam_size),
-        index=make_index(beam_size),
+        by_hash=make_index(beam_size),
         tokens=np.empty(tokens_per_frame, np.int32),
         scores=np.empty(tokens_per_frame, np.float32),
         merged_in=np.full((beam_size, 2 * tokens_per_frame), NONE, np.int32),
@@ -71,7 +71,7 @@ def search(
 def _search(emissions: Emissions, scorers: Scorers, memory: _Memory, token_beam: float) -> int:
     size, link_count, skipped, follows_blank = 1, 0, 0.0, False
     for frame in range(len(emissions.blanks)):
-        blank = np.float64(emissions.blanks[frame])
+        blank: float = np.float64(emissions.blanks[frame])
         blank = blank if FLOOR < blank < math.inf else FLOOR
         offered = _candidates(emissions, frame, blank, token_beam, memory)
         if not offered:  # Only a blank is left, which moves every prefix alike.
@@ -123,7 +123,7 @@ def _keep_prefixes(beam: Records, memory: _Memory, frame: int, offered: int, bla
 
     Such an extension is marked with the frame in `merged_in`, so that it is not offered again.
     """
-    index_beam(beam, memory.index)
+    index_beam(beam, memory.by_hash)
     for place in range(len(beam)):
         memory.pool[place] = beam[place]
         old, new = beam[place], memory.pool[place]
@@ -132,7 +132,7 @@ def _keep_prefixes(beam: Records, memory: _Memory, frame: int, offered: int, bla
             if memory.tokens[candidate] != old.label >> 1:
                 continue
             new.am_token = old.am_token
-            source = find_parent(beam, memory.index, old)
+            source = find_parent(beam, memory.by_hash, old)
             if source != NONE:
                 parent = beam[source]
                 is_repeat = parent.label >> 1 == old.label >> 1

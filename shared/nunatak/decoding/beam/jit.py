@@ -10,26 +10,27 @@ import numba
 from nunatak.files import cache_folder, content_hash, digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_config: Any = numba.config  # Its attributes are made at run time.
 
 # numba notices an edit only in a function's own file, and not in what it calls from another. So
 # each version of the sources has its own folder.
 _DECODING = Path(__file__).parents[1]
 _SOURCES = sorted([*_DECODING.glob("beam/*.py"), *_DECODING.glob("lm/*.py")])
-_VERSION = digest([content_hash(path) for path in _SOURCES], numba.config.BOUNDSCHECK)
+_VERSION = digest([content_hash(path) for path in _SOURCES], _config.BOUNDSCHECK)
 # The loops allocate nothing, so they need no reference counts, which cost more than a call does.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
 def inlined(function: Function) -> Function:
     """Compile a function into its callers."""
-    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(function, **_OPTIONS | {"forceinline": True, "no_cpython_wrapper": True})
 
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and checks no array bounds."""
-    dispatcher = numba.njit(function, **_OPTIONS)
-    others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder("numba") / _VERSION)
+    dispatcher: Any = numba.njit(function, **_OPTIONS)
+    others, _config.CACHE_DIR = _config.CACHE_DIR, str(cache_folder("numba") / _VERSION)
     with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
         dispatcher.enable_caching()
-    numba.config.CACHE_DIR = others
+    _config.CACHE_DIR = others
     return dispatcher

@@ -64,7 +64,7 @@ class Memory(NamedTuple):
     places: NDArray[np.int32]  # (places,): both heaps' places, one after the other
     plain: Heap
     extra: Heap
-    index: NDArray[np.int32]
+    by_hash: NDArray[np.int32]
     merged: NDArray[np.bool_]  # (places, 2 * tokens per frame): extensions that have been offered
     hotword_reach: float
 
@@ -77,7 +77,7 @@ def make_memory(beam_size: int, places: int, context_size: int, tokens_per_frame
         places=ranked,
         plain=Heap(scores[:beam_size], ranked[:beam_size]),
         extra=Heap(scores[beam_size:], ranked[beam_size:]),
-        index=make_index(places),
+        by_hash=make_index(places),
         merged=np.empty((places, 2 * tokens_per_frame), bool),
         hotword_reach=float(HOTWORD_REACH),
     )
@@ -129,13 +129,13 @@ def _select(
 ) -> int:
     """Fill the heaps with the best of each hypothesis's blank and tokens. Return their number."""
     blanks, scores, tokens = candidates.blanks[row], candidates.scores[row], candidates.tokens[row]
-    index_beam(beam, memory.index)
+    index_beam(beam, memory.by_hash)
     memory.merged[:] = False
     for place in range(len(beam)):
         memory.pool[place] = beam[place]
         old, new = beam[place], memory.pool[place]
         new.source, new.am = place, old.am + blanks[place]
-        source = find_parent(beam, memory.index, old)
+        source = find_parent(beam, memory.by_hash, old)
         for candidate in range(0 if source == NONE else tokens.shape[1]):
             if tokens[source, candidate] != old.label >> 1:
                 continue

@@ -107,7 +107,7 @@ class CtcDecoder:
     def _checked(self, log_probs: Array) -> np.ndarray:
         if isinstance(log_probs, Tensor):
             log_probs = log_probs.detach().float().cpu().numpy()
-        scores, size = np.require(log_probs, np.float32, "CW"), self._tokenizer.vocab_size
+        scores, size = np.require(log_probs, np.float32, ["C", "W"]), self._tokenizer.vocab_size
         if scores.ndim != 2 or scores.shape[1] != size:
             raise UserError(
                 f"an utterance has the shape {scores.shape}, not (frames, {size}). Give one token "

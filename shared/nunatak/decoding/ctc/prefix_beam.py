@@ -101,7 +101,7 @@ class BeamSearch:
             first, _ = self._trace_back(links, int(best["link"]), path)
             tokens = tuple(path["token"][first:].tolist())
             text = self._tokenizer.decode(tokens)
-            scores = map(float, (totals[place], best["am"], best["lm_score"]))
+            scores = float(totals[place]), float(best["am"]), float(best["lm_score"])
             found.setdefault(text, Hypothesis(text, tokens, *scores))
             if len(found) == self._nbest:
                 break
