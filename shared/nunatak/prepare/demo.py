@@ -14,7 +14,7 @@ from nunatak.files import writing_to
 from nunatak.logs import progress_bar
 
 VOICES = ("m1", "m3", "m7", "f1", "f2", "f4")
-PART_SIZES = {"train": 1500, "dev": 100, "test": 150}  # These count sentences.
+PART_SIZES = {"train": 1500, "dev": 100, "test": 150}  # sentences
 SENTENCE_WORDS = (3, 6)
 NOISE_LEVEL = 1e-3  # No microphone gives digital silence.
 
@@ -22,7 +22,7 @@ NOISE_LEVEL = 1e-3  # No microphone gives digital silence.
 class DemoUtterance(NamedTuple):
     """One spoken sentence of a demo corpus."""
 
-    part: str  # This is train, dev or test.
+    part: str  # train, dev or test
     speaker: int  # Each part has speaker numbers of its own, though the voices are shared.
     number: int  # The sentences of each part are numbered from 0.
     words: tuple[str, ...]

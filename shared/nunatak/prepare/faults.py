@@ -22,7 +22,7 @@ class Fault(NamedTuple):
 
     part: str
     id: str
-    place: str  # This is a file, or file:line.
+    place: str  # a file, or file:line
     cause: str
 
 

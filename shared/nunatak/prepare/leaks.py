@@ -14,7 +14,7 @@ from nunatak.prepare.faults import ALSO_HELD_OUT, Fault, read_faults, write_faul
 
 logger = logging.getLogger(__name__)
 
-PartCuts = Callable[[], Iterable[Cut]]  # This yields a part's cuts, with their features.
+PartCuts = Callable[[], Iterable[Cut]]  # yields a part's cuts, with their features
 
 
 def find_leaks(

@@ -1,10 +1,12 @@
-"""Draws dev and test from a corpus that has none. Shared audio stays in one part, for good."""
+"""Splits dev and test off a corpus that has none. Shared audio stays in one part, on reruns too."""
 
 import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from nunatak.data.corpus import Split, Utterance
 from nunatak.data.held_out import LEAST_OVERLAP
@@ -14,17 +16,17 @@ from nunatak.prepare.split_history import TRAIN, Entry, SplitHistory
 
 logger = logging.getLogger(__name__)
 
-_MOST_OVERSHOOT = 1.5  # Whole speakers may make a held-out part so many times its share.
+_MAX_OVERSHOOT = 1.5  # A held-out part of whole speakers may be this multiple of its target size.
 
-Link = tuple[int, int]  # The places of two entries that must stay together.
+Link = tuple[int, int]  # indices of two entries that must stay in one part
 
 
 def draw_parts(
     utterances: Sequence[Utterance], split: Split, history: SplitHistory, corpus: Path
 ) -> list[Utterance]:
     """Give its part to each utterance that has a `split`, and add it to the history."""
-    places = [place for place, u in enumerate(utterances) if u.split and not u.fault]
-    pool = [utterances[place] for place in places]
+    indices = [index for index, u in enumerate(utterances) if u.split and not u.fault]
+    pool = [utterances[index] for index in indices]
     entries = history.entries_of(pool)
     parts = history.parts_of(entries, [TRAIN, *split.shares])
     if kept := sum(map(bool, parts)):
@@ -48,9 +50,9 @@ def draw_parts(
         )
     history.add(entry._replace(part=part) for entry, part in zip(entries, parts, strict=True))
     result = list(utterances)
-    for place, u, part in zip(places, pool, parts, strict=True):
+    for index, u, part in zip(indices, pool, parts, strict=True):
         is_same = part == TRAIN and u.part.startswith(TRAIN)  # such as train-1
-        result[place] = u if is_same else u._replace(part=part)
+        result[index] = u if is_same else u._replace(part=part)
     return result
 
 
@@ -72,7 +74,8 @@ def _draw(
         for group, part in zip(
             groups, [*known, *(e.part for e in everything[len(pool) :])], strict=True
         ):
-            if part and parts.get(group) != TRAIN:  # What has trained can never be held out.
+            # Audio that was ever trained on is never held out.
+            if part and parts.get(group) != TRAIN:
                 parts[group] = part
         filled = [part or parts.get(group, "") for part, group in zip(known, groups, strict=False)]
         sizes = Counter(str(g) for g, part in zip(groups, filled, strict=False) if not part)
@@ -93,45 +96,40 @@ def _units(
     yield "speaker", [u.speaker for u in pool], [*_equal(e.speaker for e in entries), *overlaps]
     yield "recording", [u.recording or u.id for u in pool], [*_equal(e.audio for e in entries)]
     yield "utterance", ids, overlaps
-    # Here overlapping segments are parted, and stage 1 then takes the training ones out.
+    # Here overlapping segments may be separated, and stage 1 then drops the training ones.
     yield "utterance", ids, [*_equal(entry.span for entry in entries)]
     yield "utterance", ids, []
 
 
 def _equal(values: Iterable[object]) -> Iterator[Link]:
     firsts: dict[object, int] = {}
-    return ((firsts.setdefault(value, place), place) for place, value in enumerate(values))
+    return ((firsts.setdefault(value, index), index) for index, value in enumerate(values))
 
 
 def _overlaps(entries: Sequence[Entry]) -> Iterator[Link]:
     tracks = defaultdict(list)
-    for place, entry in enumerate(entries):
-        tracks[entry.audio, entry.channel].append((entry.start, entry.end or math.inf, place))
+    for index, entry in enumerate(entries):
+        tracks[entry.audio, entry.channel].append((entry.start, entry.end or math.inf, index))
     for spans in tracks.values():
         reach, last = -math.inf, 0
-        for start, end, place in sorted(spans):
+        for start, end, index in sorted(spans):
             if start < reach - LEAST_OVERLAP:
-                yield last, place
+                yield last, index
             if end > reach:
-                reach, last = end, place
+                reach, last = end, index
 
 
 def _groups(labels: Sequence[str], links: Iterable[Link], size: int) -> list[str | None]:
     """Name each entry's connected component after its least label. Later entries have no label."""
-    parents = list(range(size))
+    from scipy.sparse import coo_array, csgraph  # It is slow to import, and a rerun needs none.
 
-    def root(place: int) -> int:
-        while parents[place] != place:
-            parents[place] = parents[parents[place]]
-            place = parents[place]
-        return place
-
-    for first, second in (*_equal(labels), *links):
-        parents[root(second)] = root(first)
+    edges = np.array([*_equal(labels), *links]).T
+    graph = coo_array((np.ones(edges.shape[1]), edges), shape=(size, size))
+    components = csgraph.connected_components(graph, directed=False)[1].tolist()
     names: dict[int, str] = {}
-    for place, label in enumerate(labels):
-        names[root(place)] = min(label, names.get(root(place), label))
-    return [names.get(root(place)) for place in range(size)]
+    for component, label in zip(components, labels, strict=False):
+        names[component] = min(label, names.get(component, label))
+    return [names.get(component) for component in components]
 
 
 def _hold_out(
@@ -148,7 +146,7 @@ def _hold_out(
     for part, share in shares.items():
         target, taken = share * (sizes.total() + settled.total()), settled[part]
         for group in free:
-            if taken < target and taken + sizes[group] <= _MOST_OVERSHOOT * target:
+            if taken < target and taken + sizes[group] <= _MAX_OVERSHOOT * target:
                 parts[group], taken = part, taken + sizes[group]
         if not taken and free:
             parts[min(free, key=sizes.__getitem__)] = part
