@@ -83,10 +83,10 @@ def _graphs(
     exports = {head: export for head in task.model.heads.values() if (export := head.export())}
     unfit = [head for head, export in exports.items() if takes not in export.model_types]
     if unfit or not exports:
-        head = unfit[0] if unfit else task.model.main_head
+        head, where = (unfit[0], f" from {takes}") if unfit else (task.model.main_head, "")
         raise UserError(
-            f"{checkpoint}: its {head.name} head has no ONNX export for a model that takes "
-            f"{takes}. Use --format safetensors."
+            f"{checkpoint}: its {head.name} head has no ONNX export{where}. Use --format "
+            "safetensors."
         )
     rest = f", sample_rate={task.features.sample_rate}, feature_dim={task.features.width}"
     rest = f'tokens="tokens.txt"{"" if encode_samples else rest}'
