@@ -178,7 +178,8 @@ def test_the_trial_compiles_the_very_code_that_trains(monkeypatch, tmp_path):
 
 def test_doctor_prints_each_verdict(tmp_path):
     """With no compiler, --compile fails at once, and the report must say so."""
-    output = run(*NUNATAK, "doctor", "--speed", env={"XDG_CACHE_HOME": tmp_path, "CXX": "/none"})
+    env = {"XDG_CACHE_HOME": tmp_path, "CXX": "/none"}
+    output = run(*NUNATAK, "doctor", "--speed", env=env, warm=False)  # torch reads CXX on import.
     assert re.search(r"^ctc kernel +agrees, and is kept: [\d,]+ s of audio a second", output, re.M)
     assert re.search(r"^--cuda-graphs +not tried: the device is no GPU$", output, re.M)
     assert re.search(r"^--compile +FAILED: .*compiler", output, re.M)
