@@ -71,7 +71,8 @@ def make_stepper(
         paths=FastPaths(taken=tuple(taken)),
         grad_clip=5,
     )
-    stepper.speed_up(batches or [make_batch(shape, 0, tokens=9) for shape in SHAPES])
+    levels = len(task.tokenizers) - 1
+    stepper.speed_up(batches or [make_batch(s, 0, tokens=9, inner_levels=levels) for s in SHAPES])
     return stepper
 
 

@@ -40,7 +40,8 @@ def test_arguments_paths_and_exit_status_are_those_of_a_fresh_process(script, tm
 def test_a_command_is_forked_unless_it_could_differ(script, tmp_path):
     command = script("import sys; print('torch' in sys.modules)")
     assert run(*command) == run("bash", "-c", '"$@"', "bash", *command) == "True\n"
-    assert run(*command, env={"OMP_NUM_THREADS": 3}) == "False\n"
+    for name in ("OMP_NUM_THREADS", "CXX", "TRITON_INTERPRET"):
+        assert run(*command, env={name: 3}) == "False\n"
     (tmp_path / "lhotse.py").touch()
     assert run(*command) == "False\n"
 

@@ -8,10 +8,12 @@ import signal
 import socket
 import sys
 
-# Variables that Python, the loader or a preloaded package reads once, at start-up.
-READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "OMP_", "GOMP_", "MKL_", "LHOTSE_", "TORCHDYNAMO_")
-READ_AT_START += ("TORCH_LOGS", "TORCH_COMPILE", "TORCHINDUCTOR_", "NUMBA_")
+# Prefixes of the variables that Python, the loader or a preloaded package reads at start-up.
+READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "OMP_", "GOMP_", "MKL_", "LHOTSE_", "NUMBA_")
+READ_AT_START += ("TORCH", "PYTORCH_", "TRITON_", "INDUCTOR_", "CXX", "MPL")
+# The fork applies these itself, or they are read when they are used.
 HARMLESS = ("PYTHONPATH", "PYTHONUNBUFFERED", "TORCHINDUCTOR_CACHE_DIR")
+HARMLESS += ("TORCHELASTIC_", "TORCH_NCCL_")
 RELAYED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
 MAX_FILES = 64
 
@@ -21,7 +23,7 @@ def inherited_state():
     names = [name for name in os.environ if name.startswith(READ_AT_START)]
     return (
         sys.prefix,
-        {name: os.environ[name] for name in names if name not in HARMLESS},
+        {name: os.environ[name] for name in names if not name.startswith(HARMLESS)},
         [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "user", "uts")],
         [resource.getrlimit(kind) for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS)],
         (os.getuid(), os.sched_getaffinity(0)),
