@@ -49,7 +49,7 @@ class Utterance(NamedTuple):
     recording: str = ""  # an id for the audio, if several utterances share it
     channel: int | None = None  # None mixes all channels
     command: str = ""  # a shell command that writes the audio; only with the user's consent
-    fault: str = ""  # why it cannot be used, if the scan can tell
+    fault: str = ""  # why it cannot be used, if the scan already knows
     # If `audio` is a tar file of a Shar folder, this has the cut's `recording` and `features`.
     in_shar: Mapping[str, Any] | None = None
     stated: StatedLength | None = None

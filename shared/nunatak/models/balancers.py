@@ -1,8 +1,8 @@
 """Balancer and Whiten (Yao et al., 2024, appendix A.3), in a form that a CUDA graph can replay.
 
 Both leave an activation as it is, and add to its gradient on randomly chosen steps. A Balancer
-keeps each channel's share of positive values and its mean absolute value in range. Whiten keeps a
-few directions from taking most of the variance.
+keeps each channel's fraction of positive values and its mean absolute value in range. Whiten keeps
+a few directions from taking most of the variance.
 
 The limits and the random gates are tensors on the device, so the same kernels run at every step.
 Statistics cover real frames only, and padding gets no gradient.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 # A schedule is a constant, or (first value, last value, the progress at which it is reached).
-# Progress is the share of --regularizer-steps that has passed.
+# Progress is the fraction of --regularizer-steps that has passed.
 Schedule = float | tuple[float, float, float]
 
 
@@ -29,7 +29,7 @@ class _BalancerLimits(NamedTuple):
 
 class _WhitenLimits(NamedTuple):
     max_metric: Schedule
-    strength: float = 0.01  # The penalty's norm, as a share of the gradient's.
+    strength: float = 0.01  # The penalty's norm, as a fraction of the gradient's.
 
 
 # The values are icefall's, by the place where they apply.
@@ -67,10 +67,10 @@ _BALANCER_STRENGTH = 0.04  # The RMS of the relative change to a channel's gradi
 # icefall's rate while the limit is exceeded. Below the limit it checks less often, to save time.
 _WHITEN_PROBABILITY = 0.25
 # For a normal distribution, these give RMS from mean absolute value, and roughly mean over standard
-# deviation from the logit of the share of positive values.
+# deviation from the logit of the fraction of positive values.
 _RMS_PER_ABS, _MEAN_PER_LOGIT = math.sqrt(math.pi / 2), 0.8139535143 / 2
 _TINY = 1e-20
-_LEAST_RELATIVE_VARIANCE = 1e-6  # Below this share of the mean square, a variance is rounding.
+_LEAST_RELATIVE_VARIANCE = 1e-6  # Below this fraction of the mean square, a variance is rounding.
 
 
 def _gate(probability: Tensor | float, device: torch.device) -> Tensor:
@@ -144,7 +144,7 @@ class Balancing(NamedTuple):
     An activation is (rows, frames, channels) or (rows, frames, bins, channels).
     """
 
-    # (places, 5): the least and most mean over deviation, the least and most RMS, the probability
+    # (places, 5): min and max of mean / std, min and max RMS, and the probability
     balancer_limits: Tensor | None = None
     whiten_limits: Tensor | None = None  # (places,)
     is_real: Tensor | None = None  # (rows, frames or 1, 1)
@@ -201,7 +201,7 @@ class BalancingSchedule(nn.Module):
     def forward(self, progress: Tensor | float, is_real: Tensor) -> Balancing:
         """`is_real` marks the rows, (rows, 1, 1), or the frames, (rows, frames, 1), that count."""
         positive, size, probability = _values_at(self.balancers, progress).split([2, 2, 1], dim=1)
-        # A share of 0 or 1 gives icefall's finite bound, at a logit of about 23.
+        # A fraction of 0 or 1 gives icefall's finite bound, at a logit of about 23.
         logit = (positive + 5e-11).log() - (1 - positive + 5e-11).log()
         limits = torch.cat([_MEAN_PER_LOGIT * logit, _RMS_PER_ABS * size, probability], dim=1)
         return Balancing(limits, _values_at(self.whitens, progress), is_real)

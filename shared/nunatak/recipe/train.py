@@ -59,7 +59,7 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
 
 
 def train(run: Run, build: Build, options: Sequence[type]) -> int:
-    """A resumed run keeps its optimiser. Perhaps only rank 0 sees exp/, so it tells the others."""
+    """A resumed run keeps its optimiser. Perhaps only rank 0 sees exp/, so it broadcasts that."""
     kept = kept_optimizer(run.settings, run.folders.exp) if run.group.is_leader else {}
     kept = run.group.broadcast(kept)
     trainer = build_trainer(_with(run, kept), build, options)

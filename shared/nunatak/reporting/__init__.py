@@ -1,1 +1,1 @@
-"""Sends figures, pictures and sounds to logs, TensorBoard, Weights & Biases and report.html."""
+"""Metrics, images and audio for logs, TensorBoard, Weights & Biases and report.html."""

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from nunatak.files import read_records, write_text
 from nunatak.reporting.media import MEDIA_LOG
 
-VALIDATIONS_SHOWN = 4  # The pictures and sounds of each take about a megabyte.
+VALIDATIONS_SHOWN = 4  # The images and audio of each take about a megabyte.
 _MEDIA_TYPES = {".png": "image/png", ".wav": "audio/wav"}
 # For each chart's title: the keys of metrics.jsonl that it plots, and their legends.
 _CHARTS = {
@@ -87,7 +87,7 @@ def draw_chart(title: str, curves: Mapping[str, Sequence[tuple[int, float]]]) ->
 
 
 def embedded(path: Path) -> str:
-    """Return a picture or a sound as a data URL, or "" if its file is gone."""
+    """Return an image or an audio file as a data URL, or "" if its file is gone."""
     if path.suffix not in _MEDIA_TYPES or not path.is_file():
         return ""
     return f"data:{_MEDIA_TYPES[path.suffix]};base64,{base64.b64encode(path.read_bytes()).decode()}"

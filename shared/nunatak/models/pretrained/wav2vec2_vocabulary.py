@@ -75,7 +75,7 @@ class Vocabulary:
 
         transformers trains with the config's `pad_token_id` as the blank, and decodes with the
         tokenizer's pad token. fairseq trains with <s>, and not every conversion swaps the two.
-        The files cannot tell these cases apart, so the model's own output decides.
+        The files do not distinguish these cases, so the model's own output decides.
         """
         names = [*map(self._special, ("pad", "bos", "eos")), *_BLANK_NAMES]
         candidates = [self._rows[name] for name in names if name in self._rows]

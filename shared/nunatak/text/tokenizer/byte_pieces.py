@@ -27,7 +27,7 @@ _BBPE_SPACED = re.compile(
     "\U00020000-\U0002ffff]"
 )
 _TAIL = rb"[\x80-\xbf]"
-# A stretch of UTF-8, which may begin and end inside a character.
+# A run of UTF-8, which may begin and end inside a character.
 _FRAGMENT = re.compile(
     rb"%b{0,3}([\x00-\x7f]|[\xc2-\xdf]%b|[\xe0-\xef]%b{2}|[\xf0-\xf4]%b{3})*([\xc2-\xf4]%b{0,2})?"
     % ((_TAIL,) * 5)

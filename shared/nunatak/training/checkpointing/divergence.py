@@ -16,7 +16,7 @@ from nunatak.runtime.precision import PrecisionConfig
 from nunatak.training.config import InitConfig
 from nunatak.training.optim.config import SCALED_ADAM_LR, OptimizerConfig
 
-MOST_BAD_SHARE = 0.2  # Above this share of non-finite steps, `Health.bad_score` keeps growing.
+MOST_BAD_SHARE = 0.2  # Above this fraction of non-finite steps, `Health.bad_score` keeps growing.
 _SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
 _SPIKE_RISE, _DIVERGED_RISE = 2, 10  # multiples of the lowest mean loss so far
 _LOSS_NOISE = 0.5  # In nats per token. Near a loss of zero, a ratio alone means nothing.
@@ -104,6 +104,6 @@ def _rate_advice(run: Run) -> str:
         usual /= 10
     is_icefalls = any(word.replace("_", "-").startswith("--base-lr") for word in sys.argv)
     name = "--base-lr" if is_icefalls else "--lr"
-    # A rate within reach of the usual one is halved. One far above it is a mistake.
+    # A learning rate near the usual one is halved. One far above it is a mistake.
     lower = config.lr / 2 if config.lr <= 10 * usual else usual
     return f"Run the same command with {name} {lower:g} {_WHERE}, in place of {config.lr:g}."

@@ -1,6 +1,6 @@
 """A switch on the device that turns dropout and other random draws off.
 
-Masks differ between number formats, and between compiled and plain code, so the trial compares
+Masks differ between precisions, and between compiled and plain code, so the trial compares
 steps without them. As the switch is a tensor, the code that it checks is the code that trains, and
 needs compiling only once.
 """

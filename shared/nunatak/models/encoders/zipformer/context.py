@@ -55,7 +55,7 @@ def draw_chunking(
 class ChunkLayout(NamedTuple):
     """Where a stack's frames lie in their chunks, for a convolution that stays inside each."""
 
-    # Each frame's place in a longer sequence, in which half a kernel of zeros parts the chunks.
+    # Each frame's place in a longer sequence, in which half a kernel of zeros separates chunks.
     places: Tensor | None  # (frames,), or None if a live step has only one chunk
     spread_frames: int  # The length of that sequence.
     # One-hot: a frame's place among its chunk's first `kernel` frames, and then among the last.

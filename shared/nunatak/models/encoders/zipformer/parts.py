@@ -61,7 +61,7 @@ def small_linear(inputs: int, outputs: int, scale: float, *, bias: bool = True) 
 
 
 class BiasNorm(nn.Module):
-    """x / RMS(x - bias) * exp(log_scale). Unlike layer norm, it lets some of a length through."""
+    """x / RMS(x - bias) * exp(log_scale). Unlike layer norm, it keeps some scale information."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class BiasNorm(nn.Module):
 
 
 class Bypass(nn.Module):
-    """Mixes a module's input with its output, in a share that each channel learns."""
+    """Mixes a module's input with its output, with a learned weight per channel."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()

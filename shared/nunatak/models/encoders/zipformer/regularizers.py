@@ -13,7 +13,7 @@ from torch import Tensor
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 
 _USUAL_DROPOUT = 0.1  # At this --dropout the rates are icefall's. Below it they shrink with it.
-_WARM_UP = 0.2  # This share of --regularizer-steps is the warm-up, in which most rates fall.
+_WARM_UP = 0.2  # This fraction of --regularizer-steps is the warm-up, in which most rates fall.
 _RETURN_FACTOR = -0.2  # A gradient that would take a parameter further out of range gets this.
 
 
@@ -29,7 +29,7 @@ class Rates(NamedTuple):
     uniform_attention: Tensor  # The non-linear attention takes a plain mean over the frames.
     position_dropout: Tensor
     mask_channels: Tensor  # An utterance loses the channels above --encoder-unmasked-dim.
-    least_bypass: Tensor  # A bypass is pushed to let at least this share of a module through.
+    least_bypass: Tensor  # Lower limit on a bypass's weight of the module's output.
 
 
 def _piecewise_linear(x: Tensor, *points: tuple[float, float]) -> Tensor:
@@ -41,7 +41,7 @@ def _piecewise_linear(x: Tensor, *points: tuple[float, float]) -> Tensor:
 
 
 def progress_at(step: Tensor, config: ZipformerConfig) -> Tensor:
-    """The share of --regularizer-steps that has passed. With 0, all schedules are at their end."""
+    """The fraction of --regularizer-steps that has passed. With 0, all schedules are at their end."""
     steps = config.regularizer_steps
     return step.float() / steps if steps else torch.full_like(step, torch.inf)
 
