@@ -22,6 +22,9 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(session, config, items):
     """Slow tests are deselected, not skipped, so that a skip always means a missing dependency."""
+    for item in items:
+        if "k2_python" in item.fixturenames:
+            item.add_marker("slow")
     if config.getoption("--slow"):
         return
     slow = [i for i in items if i.get_closest_marker("slow") and not session.isinitpath(i.path)]

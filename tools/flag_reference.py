@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Write docs/reference/flags/ from each command's own help. Run it after changing a flag."""
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -72,6 +73,7 @@ def pages() -> dict[str, str]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name, text in pages().items():
         (FOLDER / name).write_text(text, "utf-8")

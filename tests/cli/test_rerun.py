@@ -69,6 +69,7 @@ def test_a_stored_config_never_names_code_to_run(tmp_path):
         training.keep_other_run(lambda: "model: ctc\n")
 
 
+@pytest.mark.slow
 def test_another_language_model_keeps_the_model_and_its_flags(work):
     flags = ["--work-dir", work, "--stop-stage", 3]
     run(RUN, *flags, "--stage", 3, "--", "--max-steps", 2, "--config", MICRO)
@@ -78,6 +79,7 @@ def test_another_language_model_keeps_the_model_and_its_flags(work):
     assert [path.name for path in work.glob("exp*")] == ["exp"]
 
 
+@pytest.mark.slow
 def test_recordings_rewritten_at_the_same_length_make_a_new_run(corpus, work, tmp_path):
     copy = shutil.copytree(corpus, tmp_path / "copy")
     flags = ["--work-dir", work, "--stop-stage", 3]
@@ -90,6 +92,7 @@ def test_recordings_rewritten_at_the_same_length_make_a_new_run(corpus, work, tm
     assert sorted(path.name for path in work.glob("exp*")) == ["exp", "exp.old-1"]
 
 
+@pytest.mark.slow
 def test_a_model_whose_flags_were_never_remembered_is_kept(work):
     WorkDir(work).remember({"config": str(MICRO)})
     assert train_here(work, "--max-steps", 2, "--lr", 0.02) == 0

@@ -54,6 +54,7 @@ def test_bad_call_is_refused_before_any_stage(work, flags, message):
     assert message in output and "== Stage" not in output
 
 
+@pytest.mark.slow
 def test_progress_bar_on_a_terminal(work):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
@@ -78,6 +79,7 @@ def install(folder, source):
     return site
 
 
+@pytest.mark.slow
 def test_wheel_runs_a_users_recipe_outside_the_checkout(tmp_path, corpus):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
@@ -95,6 +97,7 @@ def test_wheel_runs_a_users_recipe_outside_the_checkout(tmp_path, corpus):
     assert "test-clean: WER" in output and (tmp_path / "here/exp/report.html").is_file()
 
 
+@pytest.mark.slow
 def test_install_from_a_git_url(tmp_path, need, corpus):
     need((ROOT / ".git").exists(), "this copy is not a git checkout")
     install(tmp_path / "env", f"git+{ROOT.as_uri()}")

@@ -1,5 +1,6 @@
 """Every flag in the docs' shell blocks is listed in the help of the command that it is given to."""
 
+import functools
 import re
 
 from helpers import ROOT
@@ -13,6 +14,7 @@ FLAG = r"(?<![\w-])--[a-z][\w-]*"
 COMMAND = r"(run\.sh|prepare\.sh|train\.py|decode\.py|synthesize\.py|nunatak [a-z-]+)(?= )(.*)"
 
 
+@functools.cache
 def flags_of(command, recipe):
     """A command's flags, from the generated pages, which test_flag_reference.py keeps current."""
     prepare = f"prepare-{recipe}"

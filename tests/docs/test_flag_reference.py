@@ -1,8 +1,11 @@
 import runpy
 
+import pytest
+
 from helpers import ROOT
 
 
+@pytest.mark.slow
 def test_the_flag_reference_is_current():
     tool = runpy.run_path(str(ROOT / "tools/flag_reference.py"))
     written = {path.name: path.read_text("utf-8") for path in tool["FOLDER"].iterdir()}

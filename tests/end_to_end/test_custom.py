@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from helpers import MICRO, ROOT, refused, run
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.files import read_records
@@ -9,6 +10,7 @@ from nunatak.files import read_records
 RUN = [ROOT / "run.sh", "--recipe", "custom"]
 
 
+@pytest.mark.slow
 def test_a_bare_table_of_chinese_is_split_trained_on_and_scored_by_character(real_data, tmp_path):
     (folder := tmp_path / "Zoë's clips").mkdir()
     rows = ["File;Said (it's $this)"]

@@ -43,6 +43,7 @@ def learned(build_once, trained):
     return build_once("learned-transducer", build)
 
 
+@pytest.mark.slow
 def test_every_search_of_both_heads_recognises_the_words(learned, tmp_path):
     work = shutil.copytree(learned, tmp_path / "work")
     (tmp_path / "hotwords.txt").write_text("YELLOW CHICKEN\n")
@@ -69,6 +70,7 @@ def test_every_search_of_both_heads_recognises_the_words(learned, tmp_path):
     assert max(len(row["hypotheses"]) for row in read_records(work / "exp" / fused["nbest"])) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["greedy_search", "modified_beam_search"])
 def test_a_long_recording_keeps_its_words_and_their_times(learned, trained, method):
     recognizer = nunatak.Recognizer(learned / "exp/best-valid-error.pt", method=method, window=4)
@@ -80,6 +82,7 @@ def test_a_long_recording_keeps_its_words_and_their_times(learned, trained, meth
     assert len(starts) == pytest.approx(alone, rel=0.25) and starts[-1] > joined.duration - 2
 
 
+@pytest.mark.slow
 def test_a_streaming_transducer_resumes_bit_for_bit_on_two_ranks(work):
     flags = [*TRANSDUCER, *CAUSAL, "--cr-ctc", "true", "--max-steps", 6, "--save-every-n", 2]
     Ranks(work, *flags, "--exp-dir", work / "unbroken").succeed()
@@ -90,6 +93,7 @@ def test_a_streaming_transducer_resumes_bit_for_bit_on_two_ranks(work):
     assert "--use-transducer False (was True)" in train_here(work, *CAUSAL, "--max-steps", 8)
 
 
+@pytest.mark.slow
 def test_one_line_trains_decodes_and_exports_for_live_audio(work, corpus):
     stages = ["--stage", 3, "--stop-stage", 5, "--config", ROOT / "tests/conf/micro.yaml"]
     training = [*TRANSDUCER, *CAUSAL, "--max-steps", 2]

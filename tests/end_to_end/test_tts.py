@@ -25,6 +25,8 @@ from nunatak.runtime.checkpoints.file import load_checkpoint
 from support import faults
 from support.tts_helpers import MICRO_TTS, TTS_RECIPE
 
+pytestmark = pytest.mark.slow
+
 STEPS = 120
 
 

@@ -331,6 +331,7 @@ def test_the_command_adds_a_call_to_a_folder(causal_checkpoint, real_data, tmp_p
     assert align("second.wav", "--channel", 1) == [*both, ("second.wav", "1", texts[1])]
 
 
+@pytest.mark.slow
 def test_real_speech_becomes_a_corpus(real_data, tmp_path):
     corpus, folder, out = real_data / "LJSpeech-1.1", tmp_path / "talks", tmp_path / "out"
     rows = [line.split("|") for line in (corpus / "metadata.csv").read_text().splitlines()[3:8]]

@@ -37,6 +37,7 @@ def test_sherpa_onnx_and_safetensors_say_what_the_checkpoint_says(trained_copy):
     assert ours(export_model(checkpoint, folder, ["safetensors"])[-1]) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [(None, None), (16, 64)], ids=["offline", "online"])
 def test_sherpa_onnx_runs_both_heads_of_an_imported_model(
     causal_checkpoint, real_data, tmp_path, limits

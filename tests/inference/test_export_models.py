@@ -77,6 +77,7 @@ def test_a_transducer_alone_has_three_files(tmp_path):
         export_model(tmp_path / "in.pt", tmp_path, ["onnx"], chunk_limits=(16, None))
 
 
+@pytest.mark.slow
 def test_a_live_step_that_loses_its_caches_is_refused(tmp_path, monkeypatch):
     saved(tmp_path / "in.pt", **CAUSAL_ZIPFORMER)
     next_state = Past.next_state

@@ -111,6 +111,7 @@ def test_any_packets_at_any_rate_give_the_simulated_words(causal_checkpoint, rea
                 assert ours.confidence == pytest.approx(theirs.confidence, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_sixty_digits_live_as_a_file_and_under_the_mask(causal_checkpoint, real_data, method):
     rng, paths = np.random.default_rng(0), sorted(real_data.glob("fsdd/recordings/*_0.wav"))
@@ -127,6 +128,7 @@ def test_sixty_digits_live_as_a_file_and_under_the_mask(causal_checkpoint, real_
         assert (found.text, spans(found)) == (wanted.text, spans(wanted))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_streams_share_steps_and_a_bad_packet_harms_none(causal_checkpoint, clips, method):
     recognizer, rng = (
@@ -148,6 +150,7 @@ def test_streams_share_steps_and_a_bad_packet_harms_none(causal_checkpoint, clip
     assert [spans(stream.finish()) for stream in streams] == wanted and max(rows) > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_pauses_end_utterances_and_state_stays_bounded(causal_checkpoint, clips, method):
     recognizer = nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS)
@@ -241,6 +244,7 @@ def live_command(checkpoint, *flags):
     return [*NUNATAK, "transcribe", "--checkpoint", checkpoint, *chunks, *flags, "-"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wav", "raw"])
 def test_the_command_prints_while_its_input_is_open(causal_checkpoint, clips, tmp_path, form):
     pcm = (np.concatenate([clips["digits-01"], np.zeros(24000)]) * 32768).astype("<i2")

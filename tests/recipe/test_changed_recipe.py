@@ -23,6 +23,8 @@ from nunatak.data.cuts import read_manifest
 from nunatak.files import read_records
 from support.doc_pages import apply_diff
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "docs/changing-a-recipe.md").read_text()
 
 

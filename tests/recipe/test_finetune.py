@@ -195,6 +195,7 @@ def test_only_ctc_models_in_safetensors_are_read(tmp_path):
         local_checkpoint(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_real_wav2vec2_by_name(real_data):
     clips = sorted(real_data.glob("LJSpeech-1.1/wavs/LJ001-000[28].*"))
     transcripts = Recognizer("facebook/wav2vec2-base-960h").transcribe_all(clips)

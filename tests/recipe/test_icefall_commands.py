@@ -175,6 +175,7 @@ def test_all_that_cannot_work_is_refused_at_once(tmp_path):
     assert "The nearest is modified_beam_search" in output and "--max-states" in output
 
 
+@pytest.mark.slow
 def test_a_run_trains_and_decodes_with_its_sizes_repeated(work):
     heads = f"{CTC} --use-cr-ctc 1 --use-attention-decoder 1 {SMALL} --max-duration 60"
     heads += f" --bpe-model {work}/data/lang_bpe_80/bpe.model --num-workers 0"

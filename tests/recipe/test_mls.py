@@ -53,6 +53,7 @@ def call(main, *flags):
     assert run_main(main, flags, MLS) == 0
 
 
+@pytest.mark.slow
 def test_from_download_to_score_with_accents_and_a_real_clip(own_copy, real_data, tmp_path):
     root, work = own_copy / "mls_polish_opus", tmp_path / "work"
     for path in root.glob("*/transcripts.txt"):  # as a Mac and Windows may leave them

@@ -98,6 +98,7 @@ def test_no_model_is_left_out():
     assert {*FLAGS} == {*MODELS, "user", "zipformer", "causal"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLAGS)
 def test_two_ranks_exact_resume_and_decoding_in_any_batch(runs, name, work, monkeypatch):
     whole, resumed = runs / name / "whole", runs / name / "resumed"
@@ -122,6 +123,7 @@ def test_two_ranks_exact_resume_and_decoding_in_any_batch(runs, name, work, monk
         assert read_records(work / "exp/results.jsonl")[-1]["utterances"] == 9
 
 
+@pytest.mark.slow
 def test_a_checkpoint_never_chooses_the_code_that_runs(runs, tmp_path, monkeypatch):
     named, mark = tmp_path / "named.py", tmp_path / "ran"
     named.write_text(f"open({str(mark)!r}, 'w').close()\n{USER_MODEL}")

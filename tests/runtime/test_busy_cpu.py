@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from helpers import run
 
 PROGRAM = """
@@ -29,5 +31,6 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_a_busy_machine_gets_the_sleeping_team_and_sums_round_as_before():
     assert run(sys.executable, "-c", PROGRAM).split() == ["True", "2", "True"]

@@ -59,6 +59,7 @@ def machine(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_training_and_doctor_go_on_and_give_the_pip_line(v100, work):
     output = run(*train_command(work, "--max-steps", 2), env=v100)
     assert output.count(f"{sys.executable} {CU126}") == 1 and "Training finished" in output
@@ -67,6 +68,7 @@ def test_training_and_doctor_go_on_and_give_the_pip_line(v100, work):
     assert re.search(rf"^GPU.* cannot use GPU 0: .*{re.escape(CU126)}$", report, re.M)
 
 
+@pytest.mark.slow
 def test_several_ranks_do_not_fall_back(v100):
     output = refused(*NUNATAK, "doctor", "--world-size", 2, env=v100)
     assert output.count(CU126) == 1 and "--device cpu" in output

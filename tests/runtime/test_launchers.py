@@ -60,6 +60,7 @@ def test_ranks_share_each_epoch_in_a_new_order(reference):
     assert [line["step"] for line in first] == [line["step"] for line in second]
 
 
+@pytest.mark.slow
 def test_spawn_survives_ctrl_c_and_a_busy_port(work, reference):
     command = train_command(work, *FLAGS, "--world-size", 2, "--num-workers", 1)
     process = start(*command, start_new_session=True)
@@ -77,6 +78,7 @@ def test_spawn_survives_ctrl_c_and_a_busy_port(work, reference):
     assert same_weights(work / "exp", reference)
 
 
+@pytest.mark.slow
 def test_killed_launcher_takes_its_ranks_along(work):
     flags = ["--num-epochs", 1000, "--world-size", 2, "--num-workers", 1]
     process = start(*train_command(work, *flags), start_new_session=True)
@@ -86,6 +88,7 @@ def test_killed_launcher_takes_its_ranks_along(work):
     assert_no_process_left(process.pid)
 
 
+@pytest.mark.slow
 def test_spawn_ends_a_frozen_rank(work):
     flags = ["--num-epochs", 1000, "--world-size", 2, "--dist-timeout", 12]
     process = start(*train_command(work, *flags), start_new_session=True)
@@ -96,6 +99,7 @@ def test_spawn_ends_a_frozen_rank(work):
     assert_no_process_left(process.pid)
 
 
+@pytest.mark.slow
 def test_torchrun_trusts_its_environment_and_stops_on_sigterm(work, reference):
     launcher = [*TORCHRUN, "--nproc-per-node", 2, "--master-port", free_port(), RECIPE / "train.py"]
     process = start(*launcher, *train_flags(work, *FLAGS, "--use-multi-node", "true"))
@@ -108,6 +112,7 @@ def test_torchrun_trusts_its_environment_and_stops_on_sigterm(work, reference):
     assert cuts_by_epoch(work / "exp") == cuts_by_epoch(reference)
 
 
+@pytest.mark.slow
 def test_elastic_torchrun_resumes_by_itself(work, reference):
     launcher = [*TORCHRUN, "--nproc-per-node", 2, "--max-restarts", 1, "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
@@ -118,6 +123,7 @@ def test_elastic_torchrun_resumes_by_itself(work, reference):
     assert same_weights(work / "exp", reference)
 
 
+@pytest.mark.slow
 def test_two_nodes_of_one_rank_equal_one_node_of_two(work, reference):
     script = [RECIPE / "train.py", *train_flags(work, *FLAGS, "--world-size", 1)]
     meeting = {"MASTER_PORT": free_port()}
@@ -156,6 +162,7 @@ runpy.run_module("nunatak.runtime.ranks.node", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_a_node_passes_sigusr1_on_and_waits_for_a_slow_save(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_SAVE)
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -166,12 +173,14 @@ def test_a_node_passes_sigusr1_on_and_waits_for_a_slow_save(tmp_path):
     assert len(list(tmp_path.glob("saved-*"))) == 2
 
 
+@pytest.mark.slow
 def test_the_gloo_side_group_waits_as_long_as_dist_timeout(work):
     """Rank 0 waits for rank 1's data in that group, for longer than torch's default allows."""
     plan = {0: faults.short_default_timeout(), 1: faults.slow_reader(4)}
     assert "Training finished" in Ranks(work, "--max-steps", 1, faults=plan).succeed()
 
 
+@pytest.mark.slow
 def test_node_that_never_joins_is_named(work):
     script = [RECIPE / "train.py", *train_flags(work, "--dist-timeout", 2)]
     output = refused(LAUNCH_NODE, 0, 2, "cpu:1", *script, env={"MASTER_PORT": free_port()})
@@ -219,6 +228,7 @@ def test_icefalls_helpers_work_as_icefalls_do(tmp_path):
     assert [f"seen {n} {n} 2 3" in finish(rank) for n, rank in enumerate(ranks)] == [True, True]
 
 
+@pytest.mark.slow
 def test_the_store_of_one_machine_listens_on_loopback_only(work):
     port = free_port()
     process = start(*train_command(work, "--world-size", 2, "--master-port", port))

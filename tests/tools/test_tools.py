@@ -18,6 +18,14 @@ def test_every_script_starts(script, tmp_path):
     assert " ".join(summary) in " ".join(run(script, "--help", cwd=tmp_path).split())
 
 
+def test_every_tool_that_a_script_or_page_names_exists():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("egs/*/*/README.md")]
+    pages = [page for page in pages if page.name != "CHANGELOG.md"]
+    text = "".join(path.read_text() for path in [*pages, *SCRIPTS, *TOOLS.glob("*.s*")])
+    named = set(re.findall(r"\btools/([\w/]+\.(?:py|sh|sbatch))", text))
+    assert len(named) > 10 and not {name for name in named if not (TOOLS / name).is_file()}
+
+
 @pytest.mark.slow
 def test_seeded_random_kills_all_resume_to_the_same_bits(work):
     flags = ["--work-dir", work, "--kills", 3, "--steps", 12, "--seed", 5]

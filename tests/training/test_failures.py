@@ -19,6 +19,7 @@ LONG = ["--num-epochs", 1000]
 IMPATIENT = ["--dist-timeout", 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
 @pytest.mark.parametrize("victim", [0, 2])
 def test_lost_rank_is_named(work, victim, number):
@@ -32,12 +33,14 @@ def test_lost_rank_is_named(work, victim, number):
     assert time.monotonic() - started < 6 + 30  # the promised bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [0, 2])
 def test_rank_that_never_joins_is_named(work, absent):
     for message in Ranks(work, "--dist-timeout", 3, world=3, absent=[absent]).fail():
         assert f"rank {absent} did not" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_blocked_reader_is_named(work, workers):
     blocked = {1: faults.slow_reader(3600, 3)}
@@ -45,6 +48,7 @@ def test_blocked_reader_is_named(work, workers):
         assert "rank 1 made no progress for 6 s while loading data" in message
 
 
+@pytest.mark.slow
 def test_slow_rank_is_named_and_the_epoch_runs_whole(work):
     flags = ["--num-epochs", 1, "--log-interval", 100]
     output = Ranks(work, *flags, faults={1: faults.slow_reader(0.5)}).succeed()
@@ -72,6 +76,7 @@ def test_non_finite_step_is_skipped_on_all_ranks(work, kind):
     assert all(name in warning for name in read_records(work / "exp/cuts-rank-1.jsonl")[1]["ids"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [["--max-steps", 40], ["--max-steps", 6]])
 def test_lasting_non_finite_loss_stops_the_run(work, length):
     ranks = Ranks(work, *length, "--save-every-n", 1, faults={0: faults.bad_loss(range(2, 99))})
@@ -90,6 +95,7 @@ def test_learning_rate_that_ruins_the_weights_stops_the_run(work):
     assert "non-finite" in train_here(work, "--lr", 1e30, "--max-steps", 30)
 
 
+@pytest.mark.slow
 def test_memory_probe_gives_a_max_duration_that_fits(work):
     small = {1: faults.small_memory(700)}
     message = Ranks(work, faults=small).fail()[0]
@@ -104,6 +110,7 @@ def test_later_lack_of_memory_names_the_batch_and_stops_all(work):
         assert re.search(r"rank 1: out of memory at step 2, on \d+ cuts \(\d+-1-", message)
 
 
+@pytest.mark.slow
 def test_unreadable_audio_is_named_and_skipped_up_to_a_share(work, corpus, tmp_path):
     from helpers import RECIPE, run
 

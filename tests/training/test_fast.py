@@ -58,6 +58,7 @@ def test_a_step_reads_nothing_back(model, monkeypatch):
     assert figures.is_meta and figures.shape == (len(task.loss_weights) + 1,)
 
 
+@pytest.mark.slow
 def test_a_transducer_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(compiled, "BACKEND", "aot_eager")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
@@ -72,6 +73,7 @@ def test_a_transducer_compiles(monkeypatch, tmp_path, caplog):
     assert_same_steps(fast, take_steps(make_task(**TRANSDUCER), steps))
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_all_layers_and_shapes(monkeypatch, tmp_path):
     traced = []
 
@@ -105,6 +107,7 @@ def test_compiler_that_fails_falls_back_with_the_reason(monkeypatch, caplog):
     assert_same_steps(fast, take_steps(make_task(), steps))
 
 
+@pytest.mark.slow
 def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(work):
     flags = ["--num-epochs", 2, "--accum-grad", 2, "--dropout", 0, "--optimizer", "sgd"]
     flags += ["--precision", "fp32"]
@@ -121,6 +124,7 @@ def test_ranks_keep_one_order_with_other_shapes_a_fall_back_and_a_slow_capture(w
     assert fast["best_valid_loss"] == pytest.approx(plain["best_valid_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_summed_in_bf16_stay_close(work):
     flags = ["--max-steps", 3, "--optimizer", "sgd"]
     Ranks(work, *flags, "--exp-dir", work / "plain").succeed()
@@ -141,6 +145,7 @@ def test_a_sum_that_is_slow_beside_the_step_is_sent_in_bf16(compute_seconds, sen
     assert buffer.sends_bf16 == sends_bf16
 
 
+@pytest.mark.slow
 def test_auto_takes_what_the_smallest_rank_holds_and_keeps_it_on_resume(work):
     def run(*faults_of_ranks):
         ranks = Ranks(work, "--max-duration", "auto", faults=dict(enumerate(faults_of_ranks)))
@@ -154,6 +159,7 @@ def test_auto_takes_what_the_smallest_rank_holds_and_keeps_it_on_resume(work):
     assert [len(ids) for ids in cuts_by_epoch(work / "exp").values()] == [41, 41]
 
 
+@pytest.mark.slow
 def test_ranks_in_fp16_keep_one_loss_scale_and_save_when_one_cannot_validate(work):
     t4 = on_gpu(work, (), capability=(7, 5))
     failing = faults.together(t4, faults.no_memory_to_validate(), faults.bad_loss([2]))

@@ -46,6 +46,7 @@ def test_max_steps_runs_across_epochs_and_writes_the_promised_files(work):
     assert train_here(work, *again) == 0 and same_weights(exp, work / "again")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world", "accumulation"), [(2, 2), (4, 1)])
 def test_ranks_give_the_gradient_of_one_rank(work, world, accumulation):
     # A step of four batches from a plan of three, so one is a filler.

@@ -62,6 +62,7 @@ def test_shar_members_are_read_in_place_as_they_were_written(shar, prepared):
             assert np.allclose(found, wanted, atol=1e-4 if name == "audio" else 0.04)
 
 
+@pytest.mark.slow
 def test_damaged_or_unfitting_shars_get_a_message(shar, tmp_path):
     start = [CUSTOM / "prepare.sh", "--work-dir", tmp_path / "w", "--stop-stage", 1, "--corpus-dir"]
     assert "has no audio" in refused(*start, shar / "features", "--sample-rate", 8000)
@@ -88,6 +89,7 @@ def interrupted(work, *flags, **options):
     return output
 
 
+@pytest.mark.slow
 def test_a_shar_folder_resumes_bit_for_bit_on_two_ranks(shar, tmp_path):
     work = shutil.copytree(shar / "audio: work, 1", tmp_path / "work")
     interrupted(work, *FLAGS, recipe=CUSTOM)
@@ -95,6 +97,7 @@ def test_a_shar_folder_resumes_bit_for_bit_on_two_ranks(shar, tmp_path):
     assert [sorted(ids) for ids in cuts_by_epoch(work / "exp").values()] == [wanted] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.25, 0.7])
 def test_a_mix_keeps_its_shares_and_resumes_bit_for_bit_on_two_ranks(work, shar, share):
     other = shar / "features: work, 1"
@@ -118,6 +121,7 @@ def test_a_mix_keeps_its_shares_and_resumes_bit_for_bit_on_two_ranks(work, shar,
     assert "other data" in train_here(work, "--mix", f"{other}:0.5")
 
 
+@pytest.mark.slow
 def test_mixes_that_cannot_work_get_a_message(work, shar, tmp_path):
     other = tmp_path / "other"
     prepare(shar / "audio", other, "--text-case", "lower", "--stop-stage", 1)

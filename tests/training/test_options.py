@@ -63,6 +63,7 @@ def test_plateau_cuts_the_rate_after_its_patience():
     assert seen == [1, 1, 1, 1, 0.5, 0.5, 0.25]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -39,7 +39,9 @@ def assert_as_unbroken(exp, reference):
     assert not list(exp.glob(".*.tmp"))
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize(
+    "world", [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(3, marks=pytest.mark.slow)]
+)
 def test_kill_twice_and_resume_bit_for_bit(work, unbroken, world):
     for step in (4, 3):
         dying = {rank: faults.signal_at_step(step, signal.SIGKILL) for rank in range(world)}
@@ -48,6 +50,7 @@ def test_kill_twice_and_resume_bit_for_bit(work, unbroken, world):
     assert_as_unbroken(work / "exp", unbroken(world))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "moment"),
     [("checkpoint-4.pt", "writing"), ("epoch-2.pt", "writing"), ("best-valid-loss.pt", "renamed")],
@@ -61,6 +64,7 @@ def test_kill_while_saving(work, unbroken, name, moment):
     assert_as_unbroken(work / "exp", unbroken(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_signal_to_one_rank_saves_on_all(work, unbroken, number):
     ranks = Ranks(work, *FLAGS, *WORKERS, faults={1: faults.signal_at_step(2, number)})
@@ -72,6 +76,7 @@ def test_signal_to_one_rank_saves_on_all(work, unbroken, number):
     assert_as_unbroken(work / "exp", unbroken(2))
 
 
+@pytest.mark.slow
 def test_resume_at_an_epochs_last_batch_reads_nothing_twice(work, unbroken):
     last_step = load_checkpoint(unbroken(1) / "epoch-1.pt")["step"]
     for steps in (last_step - 2, 1):  # a signal in one step stops after the next
@@ -99,6 +104,7 @@ def test_other_world_size_workers_and_batch_size_use_each_cut_once(work):
     assert sorted(epochs[1]) == sorted(epochs[2])
 
 
+@pytest.mark.slow
 def test_checkpoint_reaches_a_node_with_its_own_disk(work, unbroken, tmp_path):
     other = shutil.copytree(work, tmp_path / "other")
     own_disk = {1: ["--work-dir", other]}
@@ -109,6 +115,7 @@ def test_checkpoint_reaches_a_node_with_its_own_disk(work, unbroken, tmp_path):
     assert {p.name for p in (other / "exp").glob("[!.]*")} == {"log", "cuts-rank-1.jsonl"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut short", "one byte", "empty"])
 def test_damaged_newest_checkpoint_is_passed_over(work, unbroken, damage):
     Ranks(work, *FLAGS, world=1, faults={0: faults.signal_at_step(5, signal.SIGKILL)}).wait()
@@ -130,6 +137,7 @@ def test_only_damaged_checkpoints_are_no_reason_to_start_afresh(work):
     assert (work / "exp/epoch-1.pt").read_text() == "junk"
 
 
+@pytest.mark.slow
 def test_full_disk_keeps_the_last_good_checkpoint(work, unbroken):
     ranks = Ranks(work, *FLAGS, faults={0: faults.disk_fills(3)})
     assert all("could not be saved" in message for message in ranks.fail())

@@ -127,6 +127,7 @@ def test_a_hook_sees_every_step_and_is_resumed(work):
     assert last_checkpoint(work / "exp")["hooks/steps"]["seen"] == [[n, False] for n in (1, 2, 3)]
 
 
+@pytest.mark.slow
 def test_a_stop_saves_before_it_validates_and_the_resumed_run_validates(work):
     flags = ["--max-steps", 4, "--valid-interval", 2]
     stop = {0: faults.signal_at_step(2, signal.SIGTERM)}
@@ -145,6 +146,7 @@ def test_a_stop_saves_before_it_validates_and_the_resumed_run_validates(work):
     assert resumed == unbroken and same_weights(work / "exp", work / "unbroken")
 
 
+@pytest.mark.slow
 def test_disk_use_is_announced_and_old_epochs_shrink_or_go(work):
     flags = ["--num-epochs", 5, "--max-duration", 60, "--keep-optimizer-gb", 0]
     assert train_here(work, *flags, "--keep-last-epochs", 3, "--attention-dim", 128) == 0

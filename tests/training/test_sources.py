@@ -84,6 +84,7 @@ def test_whisper_features_do_not_pass_for_kaldis(work, tmp_path):
     assert "holds whisper-fbank features" in train_here(work, "--exp-dir", tmp_path / "exp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free", ["0", "200k"])
 def test_a_full_dev_shm_is_an_error(free, work, need):
     need(subprocess.run(["unshare", "-m", "true"]).returncode == 0, "mount namespaces need root")

@@ -79,6 +79,7 @@ def start(work, recipe, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_ranks_drop_a_wrong_and_a_crashing_path_and_train_as_the_plain_step_does(
     start, recipe, work
 ):
@@ -102,6 +103,7 @@ def test_ranks_drop_a_wrong_and_a_crashing_path_and_train_as_the_plain_step_does
     torch.testing.assert_close(fast, plain, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_verdict_is_remembered_and_true_makes_a_fault_an_error(start, recipe, work):
     (recipe / "fault-0").write_text("wrong")
     assert "without the depthwise kernel" in start().succeed()
@@ -120,6 +122,7 @@ def test_a_verdict_is_remembered_and_true_makes_a_fault_an_error(start, recipe, 
     assert "--cuda-graphs, the depthwise kernel." in start(*required).succeed()
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_the_trial(start, recipe, work):
     (recipe / "fault-0").write_text("hang")
     ranks = start("--cuda-graphs", "false")
@@ -158,6 +161,7 @@ def test_no_random_mask_blinds_the_trial(make, monkeypatch):
     torch.testing.assert_close(vars(trial._plain), vars(trial._exact), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_trial_compiles_the_very_code_that_trains(monkeypatch, tmp_path):
     """So the run finds it in the compiler's cache, and has its dropout all the same."""
     graphs = []
@@ -176,6 +180,7 @@ def test_the_trial_compiles_the_very_code_that_trains(monkeypatch, tmp_path):
     assert steps[0]["figures"][0] != steps[1]["figures"][0]
 
 
+@pytest.mark.slow
 def test_doctor_prints_each_verdict(tmp_path):
     """With no compiler, --compile fails at once, and the report must say so."""
     env = {"XDG_CACHE_HOME": tmp_path, "CXX": "/none"}

@@ -76,6 +76,7 @@ def test_padding_with_fillers_is_under_a_tenth(generated, seconds):
     assert padding(frames, PlanSettings(100 * seconds, 1, speeds)) > 0.2
 
 
+@pytest.mark.slow
 def test_workers_memory_levels_off(generated):
     sizes = benchmark["worker_megabytes"](generated, 400)
     assert sizes[-1] - sizes[0] < 10  # keeping what it read would add 70 MB
@@ -111,6 +112,7 @@ def test_tasks_share_the_shards_and_a_restart_keeps_what_is_done(work, monkeypat
     assert contents() == wanted
 
 
+@pytest.mark.slow
 def test_tasks_of_an_array_run_side_by_side(work):
     wanted = {path.name: path.read_bytes() for path in work.glob("data/fbank/*train*/*.lca")}
     shutil.rmtree(work / "data/fbank")

@@ -197,6 +197,7 @@ def test_a_dead_worker_is_reported(k2_python):
         k2.call("set_graph", arcs=torch.zeros(100_000, 4), words=torch.zeros(1))
 
 
+@pytest.mark.slow
 def test_the_worker_ends_with_a_killed_parent(k2_python):
     # The fork stands for a loader worker. It keeps the request pipe open until k2 has gone.
     program = f"""

@@ -51,6 +51,7 @@ def test_shapes_that_would_lead_a_kernel_astray_are_refused():
         depthwise_convolution(x, weight, bias, 5)
 
 
+@pytest.mark.slow
 def test_the_operators_work_without_triton():
     code = """
 import sys

@@ -16,6 +16,8 @@ from nunatak.models import kernels
 from nunatak.models.kernels import ctc, depthwise, transducer
 from support.kernel_cases import CHECKS, ctc_problem, depthwise_problem
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def triton(need):

@@ -50,6 +50,7 @@ def encoder_of(name):
     return encoder.eval()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_real_encoder_gives_what_transformers_gives_on_30_seconds(speech, tmp_path):
     samples = np.resize(speech, 480_000)
@@ -85,6 +86,7 @@ def test_padding_gain_and_offset_change_nothing_and_length_has_no_limit(small_wh
         assert torch.allclose(alone[0], together[row, : lengths[row]], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_decodes_and_exports(work, corpus, small_whisper, tmp_path):
     flags = ["--init-from", small_whisper, "--att-rate", 0.3, "--model", "inter_ctc"]
     flags += ["--lr", 0.0001, "--max-steps", 4, "--save-every-n", 2, "--keep-last-k", 2]
