@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Compare our own neural LM with a 3-gram of the same text, on a weak acoustic model.
+#
+#   tools/benchmarks/neural_lm.sh LibriSpeech books.txt WORK_DIR
+#
+# It needs train-clean-5 and dev-clean. The text must hold none of the books behind dev-clean, which
+# CHAPTERS.TXT lists. Half of dev-clean's speakers tune the scales, and the others are the test set.
+set -euo pipefail
+corpus=$(realpath "${1:?the LibriSpeech folder}")
+text=${2:?the LM text}
+work=${3:?a work folder}
+
+# Link the first $3 utterances of speaker $1's first chapter into the part $2.
+take() {
+  local transcripts=("$1"/*/*.trans.txt)
+  local chapter=${transcripts[0]%/*}
+  local copy=$work/corpus/$2/${1##*/}/${chapter##*/}
+  mkdir -p "$copy"
+  head -n "$3" "${transcripts[0]}" | tee "$copy/${transcripts[0]##*/}" | while read -r id _; do
+    ln -sf "$chapter/$id.flac" "$copy/"
+  done
+}
+
+for speaker in "$corpus"/train-clean-5/*; do take "$speaker" train-clean-5 20; done
+number=0
+for speaker in "$corpus"/dev-clean/*; do
+  if ((number++ % 2)); then take "$speaker" test-clean 8; else take "$speaker" dev-clean 3; fi
+done
+
+nunatak prepare --work-dir "$work" --corpus-dir "$work/corpus" --vocab-size 200 \
+  --lm-text "$text" --hlg false
+nunatak train --work-dir "$work" --config tiny --init-from openai/whisper-tiny \
+  --init-vocabulary new --freeze-layers 2 --max-steps 450 --valid-every-n-epochs 0 --average-period 0
+nunatak train-lm --work-dir "$work" --lm-text "$text"
