@@ -32,3 +32,10 @@ nunatak prepare --work-dir "$work" --corpus-dir "$work/corpus" --vocab-size 200 
 nunatak train --work-dir "$work" --config tiny --init-from openai/whisper-tiny \
   --init-vocabulary new --freeze-layers 2 --max-steps 450 --valid-every-n-epochs 0 --average-period 0
 nunatak train-lm --work-dir "$work" --lm-text "$text"
+
+# Peak memory, on random sentences of 20 of the text's words.
+for words in 1000000 8000000; do
+  grep -oE '[A-Za-z]+' "$text" | shuf -r -n "$words" | pr -20 -a -t -s' ' -W 1000 > "$work/random.txt"
+  /usr/bin/time -f "$words words: peak %M kB, %U CPU s" nunatak train-lm --work-dir "$work" \
+    --lm-text "$work/random.txt" --exp-dir "$work/exp-lm-$words" --max-steps 10
+done

@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     with atomic_write(config.output, by="import-icefall") as file:
         file.write(serialize({**task.description(), "model": task.model.state_dict()}))
     size = sum(parameter.numel() for parameter in task.parameters()) / 1e6
-    is_asr = isinstance(task, AsrTask)
-    kind = f"Its heads are: {', '.join(task.model.heads)}" if is_asr else "It is an LM"
+    heads = ", ".join(task.model.heads) if isinstance(task, AsrTask) else None
+    kind = f"Its heads are: {heads}" if heads else "It is an LM"
     logger.info(f"{config.output}: {size:.2f}M parameters from {path}. {kind}.")
     return 0

@@ -4,7 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.models.layers import FeedForward, SelfAttention, length_mask, rotary_positions
+from nunatak.models.layers import (
+    FeedForward,
+    Rotation,
+    SelfAttention,
+    length_mask,
+    rotary_positions,
+)
 from nunatak.models.lm.base import LmState, NeuralLm
 from nunatak.models.lm.config import LmConfig
 from nunatak.text.tokenizer import Tokenizer
@@ -16,6 +22,20 @@ class _Layer(nn.Module):
         dim = config.hidden_dim
         self.attention = SelfAttention(dim, config.nhead, config.dropout)
         self.feed_forward = FeedForward(dim, config.feedforward_dim or 4 * dim, config.dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation, past: LmState | None = None) -> Tensor:
+        """With `past`, `x` is one token in each row, and its key and value join the cache."""
+        if past is None:
+            x = x + self.attention(x, rotation, None)
+        else:
+            places, cache = past
+            query, key, value = self.attention.project(x, rotation)
+            rows = torch.arange(len(x), device=x.device)
+            cache[rows, :, :, places] = torch.stack([key, value], dim=1).squeeze(3).to(cache.dtype)
+            mask = length_mask(places + 1, cache.size(3))[:, None, None]
+            attended = F.scaled_dot_product_attention(query, cache[:, 0], cache[:, 1], mask)
+            x = x + self.attention.merge(attended)
+        return x + self.feed_forward(x)
 
 
 class TransformerLm(NeuralLm):
@@ -38,20 +58,13 @@ class TransformerLm(NeuralLm):
     def _read(self, inputs: Tensor) -> Tensor:
         x, rotation = inputs, rotary_positions(inputs.size(1), self.head_dim, inputs.device)
         for layer in self.layers:
-            x = x + layer.attention(x, rotation, None)
-            x = x + layer.feed_forward(x)
+            x = layer(x, rotation)
         return self.norm(x)
 
     def _read_one(self, inputs: Tensor, state: LmState) -> tuple[Tensor, LmState]:
         places, cache = state
-        x, room = inputs[:, None], cache.size(4)
-        rows = torch.arange(len(x), device=x.device)
-        cos, sin = (part[places, None] for part in rotary_positions(room, self.head_dim, x.device))
-        mask = length_mask(places + 1, room)[:, None, None]
-        for layer, past in zip(self.layers, cache.unbind(1), strict=True):
-            query, key, value = layer.attention.project(x, (cos, sin))
-            past[rows, :, :, places] = torch.stack([key, value], dim=1).squeeze(3).to(past.dtype)
-            attended = F.scaled_dot_product_attention(query, *past.unbind(1), mask)
-            x = x + layer.attention.merge(attended)
-            x = x + layer.feed_forward(x)
+        x, table = inputs[:, None], rotary_positions(cache.size(4), self.head_dim, inputs.device)
+        rotation = tuple(part[places, None] for part in table)
+        for number, layer in enumerate(self.layers):
+            x = layer(x, rotation, (places, cache[:, number]))
         return self.norm(x[:, 0]), (places + 1, cache)

@@ -7,7 +7,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from nunatak.data.batching.plan import BatchRequest
 from nunatak.files import json_line
 from nunatak.files.draft import replacing
 from nunatak.logs import progress_bar
+from nunatak.tasks.lm.held_out import HeldOutText
 from nunatak.tasks.lm.task import TextBatch
 from nunatak.text.sample import in_blocks
 from nunatak.text.tokenizer import Tokenizer
@@ -29,7 +30,10 @@ _SUMMARY = "summary.json"
 
 
 def write_tokens(
-    folder: Path, sentences: Iterable[str], tokenizer: Tokenizer, held_out: Container[str] = ()
+    folder: Path,
+    sentences: Iterable[str],
+    tokenizer: Tokenizer,
+    held_out: HeldOutText | None = None,
 ) -> list[Path]:
     """Tokenise the sentences that are not `held_out` and need no <unk>. Return the files."""
     dtype, checksum = np.min_scalar_type(max(tokenizer.vocab_size, _LONGEST)), hashlib.sha256()
@@ -40,7 +44,7 @@ def write_tokens(
         progress_bar("tokenising", None, " lines", delay=5) as bar,
     ):
         for block in in_blocks(filter(None, sentences)):
-            kept = [line for line in block if line not in held_out]
+            kept = [line for line in block if line not in held_out] if held_out else block
             encoded = [ids for ids in tokenizer.encode_many(kept) if tokenizer.unk_id not in ids]
             pieces = [
                 ids[i : i + _LONGEST] for ids in encoded for i in range(0, len(ids), _LONGEST)
