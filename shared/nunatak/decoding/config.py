@@ -51,7 +51,8 @@ class Method:
     stays_unset: ClassVar[bool] = True  # `Settings` holds None for an option until it is set.
 
     given: frozenset[str] = frozenset()  # the options that a flag or a config set
-    nbest = cast("int | None", None)  # It is an option of `NbestMethod`, and no field here.
+    # These are options of `NbestMethod`, and no fields here.
+    nbest, neural_lm = cast("int | None", None), cast("Path | None", None)
 
     @classmethod
     def configured(cls, values: Mapping[str, Any], flags: Collection[str]) -> Self:

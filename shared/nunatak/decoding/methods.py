@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nunatak.config import flag, from_keywords, option, options_of
 from nunatak.decoding.beam import MAX_BEAM_SIZE, check_nbest
-from nunatak.decoding.config import Method, SearchFolders, scale
+from nunatak.decoding.config import Method, Scale, SearchFolders, scale
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.rescoring import Rescored, Rescorer
 from nunatak.errors import UserError
@@ -22,12 +22,53 @@ if TYPE_CHECKING:
     from nunatak.decoding.model import AcousticModel
     from nunatak.decoding.search import Search
 
+NEURAL_NBEST = 32  # the default beam size, and so the list's length, for a neural LM to rescore
+_NEURAL_OPTIONS = {"neural_lm_scale", "rescoring_length_bonus"}
+
 
 @dataclass(frozen=True)
 class NbestMethod(Method):
     """A method whose search returns n-best lists, which can be written and rescored."""
 
     nbest: int | None = option(None, "Also write n-best lists of this length.", at_least=1)
+    neural_lm: Path | None = option(
+        None,
+        "Rescore with a checkpoint of nunatak train-lm, or a Hugging Face causal LM such as "
+        "openai-community/gpt2. Without --method, this selects the model's beam search.",
+    )
+    neural_lm_scale: float = scale(
+        0.3,
+        "Neural LM weight.",
+        grid=(0, 0.05, 0.1, 0.2, 0.4, 0.5, 0.7, 1, 1.4, 2, 3),
+        stage=Rescorer.STAGE,
+        at_least=0,
+        at_most=100,
+    )
+    rescoring_length_bonus: float = scale(
+        0,
+        "Bonus per word in rescoring by --neural-lm.",
+        grid=(-2, -1, 0.5, 1, 2, 3, 4, 6, 8),
+        stage=Rescorer.STAGE,
+        at_least=-100,
+        at_most=100,
+    )
+
+    def __post_init__(self) -> None:
+        if not self.neural_lm and (idle := self.given & _NEURAL_OPTIONS):
+            raise UserError(f"{flag(min(idle))} needs --neural-lm CHECKPOINT_OR_HUB_NAME.")
+        if self.neural_lm and self.is_oracle:
+            raise UserError(f"--method {self.name} picks by the reference. Leave out --neural-lm.")
+
+    def scales(self) -> dict[str, Scale]:
+        unused = set() if self.neural_lm else _NEURAL_OPTIONS
+        return {name: each for name, each in super().scales().items() if name not in unused}
+
+    def rescorers(self, model: AcousticModel) -> list[Rescorer]:
+        if not self.neural_lm:
+            return super().rescorers(model)
+        from nunatak.decoding.neural.rescorers import neural_rescorers
+
+        return [*super().rescorers(model), *neural_rescorers(self, model)]
 
 
 @dataclass(frozen=True)
@@ -65,6 +106,7 @@ class BeamMethod(LmMethod, NbestMethod):
     hotword_boost: float = option(1.5, "Bonus per hotword token.", at_least=-100, at_most=100)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if "hotword_boost" in self.given and self.hotwords is None:
             raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
         if "beam_size" in self.given:
@@ -77,7 +119,8 @@ class BeamMethod(LmMethod, NbestMethod):
         """
         beam, nbest = self.beam_size, self.nbest or 1
         if "beam_size" not in self.given:
-            beam = min(max(beam, nbest, rescored or 1), MAX_BEAM_SIZE)
+            wanted = rescored or (NEURAL_NBEST if self.neural_lm else 1)
+            beam = min(max(beam, nbest, wanted), MAX_BEAM_SIZE)
         if any(each.stage == Rescorer.STAGE for each in self.scales().values()):
             nbest = max(nbest, min(rescored or beam, beam))
         return beam, nbest
@@ -251,6 +294,11 @@ class ModifiedBeamSearch(BeamMethod, TransducerGreedySearch):
     beam_size: int = option(4, "Beam size.", at_least=1, at_most=MAX_BEAM_SIZE)
     length_norm: bool = option(False, "Rank final hypotheses by score per token, as icefall does.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.length_norm and self.neural_lm:
+            raise UserError("rescoring by --neural-lm undoes --length-norm. Leave that out.")
+
     def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
         from nunatak.decoding.transducer.beam_search import TransducerBeam
 
@@ -340,7 +388,11 @@ def choose_methods(
         known = ", ".join(kind.name for kind in reads)
         hint = "" if own else " For a recipe's own method, give --recipe."
         raise UserError(f"--method is {name!r}. Use one of: {known}.{hint}")
-    kinds = _DEFAULTS if named is CtcDecoding and "method" not in flags else [named]
+    kinds: Sequence[type[Method]] = [named]
+    if named is CtcDecoding and "method" not in flags:
+        kinds = _DEFAULTS
+        if given.keys() & {"neural_lm"} or flagged & _NEURAL_OPTIONS:
+            named, kinds = CtcBeamSearch, [ModifiedBeamSearch, CtcBeamSearch]
     if not (kinds := [kind for kind in kinds if flagged <= reads[kind]]):
         unread = min(flagged - reads[named])
         raise UserError(

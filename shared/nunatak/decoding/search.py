@@ -20,6 +20,13 @@ Scales = Mapping[str, float]
 Lists = list[list[Hypothesis]]  # an n-best list for each utterance: never empty, the best first
 
 
+class Source(NamedTuple):
+    """A model that a search loads, as results.jsonl records it."""
+
+    name: str
+    hash: str  # of its content
+
+
 class Search(ABC):
     """Turns a model's outputs into hypotheses. A subclass sets `reads` and defines `search`."""
 
@@ -27,6 +34,7 @@ class Search(ABC):
     backend = "recipe"  # recorded in results.jsonl
     pooled_utterances = 0  # If set, decode.py merges batches up to this size for one call.
     lm_files: LmFiles | None = None
+    sources: Mapping[str, Source] = {}  # by the option that names each
     # Optional: the timed words of each utterance's best hypothesis.
     align: Callable[[Outputs, Sequence[Hypothesis]], list[list[AlignedWord]]] | None = None
     # Optional: the frame at which to switch windows, given each one's outputs in their overlap.
@@ -66,6 +74,7 @@ class Search(ABC):
         names = self.method.given - {*self.method.scales(), "lm_dir", "k2_python"}
         facts = {name: getattr(self.method, name) for name in names}
         facts |= zip(("lm", "rescoring_lm"), self.lm_files or (), strict=False)
+        facts |= {name: source.hash for name, source in self.sources.items()}
         if self.backend.startswith("k2"):
             facts["k2_python"] = "k2"
         return {

@@ -249,6 +249,8 @@ def _record(
         details["latency_ms"] = search.model.latency_ms
     if search.lm_files:
         details["lm"] = str(search.lm_files.first)
+    for name, source in search.sources.items():
+        details |= {name: source.name, f"{name}_hash": source.hash}
     details["fallbacks"] = lost = [row.id for row in decoded if row.hypotheses[0].fallback]
     if lost:
         logger.warning(

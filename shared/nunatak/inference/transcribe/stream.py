@@ -92,6 +92,10 @@ class LiveEngine:
                 f"{model.path} is not causal, so it cannot stream. Transcribe whole "
                 "recordings with it, or train a Zipformer with --causal true."
             )
+        if search.method.neural_lm:
+            raise UserError(
+                "--neural-lm cannot stream. Leave it out, or transcribe whole recordings."
+            )
         if not isinstance(search, LiveSearch):
             raise UserError(
                 f"--method {search.method.name} cannot stream. Use ctc-decoding, or "

@@ -1,0 +1,1 @@
+"""Neural language models in decoding: n-best rescoring, shallow fusion and LODR."""
