@@ -41,7 +41,7 @@ def _piecewise_linear(x: Tensor, *points: tuple[float, float]) -> Tensor:
 
 
 def progress_at(step: Tensor, config: ZipformerConfig) -> Tensor:
-    """The fraction of --regularizer-steps that has passed. With 0, all schedules are at their end."""
+    """The elapsed fraction of --regularizer-steps. With 0, all schedules are at their end."""
     steps = config.regularizer_steps
     return step.float() / steps if steps else torch.full_like(step, torch.inf)
 
