@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+
 from helpers import MICRO, ROOT, refused, run
 from nunatak.data.cuts import cut_text, read_manifest
 from nunatak.files import read_records

@@ -126,7 +126,9 @@ def test_code_and_changes_are_recorded_and_compared(work, tmp_path, capsys):
     assert re.search(r"encoder class +conformer +parts.py:Frames\n", output)
     assert re.search(r"\n  width +- +8\n", output)
     assert re.search(r"\n  B +2 +--lr 0.001 \(was 0.003\)\n", output)
-    assert output.count("ctc-decoding") == 2 and "other code of parts.py than in training" in output
+    assert (
+        output.count("ctc-decoding") == 2 and "changed since training: code of parts.py" in output
+    )
 
     for folder in (work / "plain", exp):  # Runs of format 2 have no history.
         (folder / "history.jsonl").unlink()

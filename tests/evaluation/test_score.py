@@ -123,6 +123,13 @@ def test_bad_files_are_refused(scored, text, message):
         scored("a1 X\na2 Y\n", text)
 
 
+@pytest.mark.parametrize("header", ["id\tspeaker", "Path,Duration", "utt_id;gender;age"])
+def test_a_table_without_a_column_of_text_is_refused(scored, header):
+    separator = re.search("[\t,;]", header)[0]
+    with pytest.raises(UserError, match="hyp:1: the header names no column of text"):
+        scored("a1 X\na2 Y\n", f"{header}\na1{separator}bob\na2{separator}ann\n")
+
+
 def test_one_file_holds_both_sides_in_two_columns(tmp_path, capsys):
     def main(text, *flags):
         (tmp_path / "both").write_text(text)

@@ -30,6 +30,7 @@ def test_its_help_has_its_own_flags_and_none_for_audio(recipe):
     output = run(sys.executable, "-X", "importtime", recipe / "train.py", "--help")
     assert "--hidden-dim" in output and "(default: 0.01)" in output and " torch\n" not in output
     assert "unknown flag --max-duration" in train(recipe, "--max-duration", 10)
+    assert "--lang-dir has no effect with the task char-lm" in train(recipe, "--lang-dir", "x")
 
 
 def test_it_trains_reports_loads_and_resumes_exactly(recipe):

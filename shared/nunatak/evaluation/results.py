@@ -192,7 +192,7 @@ def result_notes(result: Result) -> str:
     if result.get("fallbacks"):
         notes.append(f"{len(result['fallbacks'])} fell back to greedy")
     if result.get("changed_since_training"):
-        notes.append(f"other {' and '.join(result['changed_since_training'])} than in training")
+        notes.append(f"changed since training: {', '.join(result['changed_since_training'])}")
     return ", ".join(notes)
 
 

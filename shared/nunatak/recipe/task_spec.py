@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nunatak.config import Flags, options_of
+from nunatak.config import Flags, Settings, options_of, refuse_idle_flags
 from nunatak.data.corpus import DataModule
 from nunatak.data.run import Run
 from nunatak.errors import UserError
@@ -60,6 +60,7 @@ class TaskSpec:
 
     name: str
     groups: Sequence[type] = ()  # of flags that `build` reads; a flag that it ignores is refused
+    folders: Sequence[str] = ()  # those of "manifest_dir" and "lang_dir" that `build` reads
     train_script: Script | None = None  # train.py's flags (default: `groups` and the loop's)
     evaluation: Script | None = None  # the flags of `evaluation_script`
     evaluation_script: str = ""  # the recipe's file that run.sh calls after training
@@ -78,9 +79,13 @@ class TaskSpec:
         return self.train_script or Script(
             groups=(*self.groups, TrainConfig, *loop),
             common="config work_dir exp_dir world_size num_epochs max_steps optimizer lr seed",
-            rules=LOOP_RULES,
+            rules=(self._refuse_unread_folders, *LOOP_RULES),
             chosen=lambda settings: {group: options_of([group]) for group in self.groups},
         )
+
+    def _refuse_unread_folders(self, settings: Settings, flags: Flags) -> None:
+        unread = {"manifest_dir", "lang_dir"}.difference(self.folders)
+        refuse_idle_flags(flags, dict.fromkeys(sorted(unread), f"the task {self.name}"))
 
 
 _SHIPPED = {

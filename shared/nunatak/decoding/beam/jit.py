@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 
@@ -18,17 +19,17 @@ _DECODING = Path(__file__).parents[1]
 _SOURCES = sorted([*_DECODING.glob("beam/*.py"), *_DECODING.glob("lm/*.py")])
 _VERSION = digest([content_hash(path) for path in _SOURCES], _config.BOUNDSCHECK)
 # The loops allocate nothing, so they need no reference counts, which cost more than a call does.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_njit: Any = partial(cast(Any, numba.njit), nogil=True, error_model="numpy", _nrt=False)
 
 
 def inlined(function: Function) -> Function:
     """Compile a function into its callers."""
-    return numba.njit(function, **_OPTIONS | {"forceinline": True, "no_cpython_wrapper": True})
+    return _njit(function, forceinline=True, no_cpython_wrapper=True)
 
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and checks no array bounds."""
-    dispatcher: Any = numba.njit(function, **_OPTIONS)
+    dispatcher = _njit(function)
     others, _config.CACHE_DIR = _config.CACHE_DIR, str(cache_folder("numba") / _VERSION)
     with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
         dispatcher.enable_caching()

@@ -51,10 +51,10 @@ class _Counts:
     """The distinct n-grams of one order, numbered in order of first occurrence."""
 
     order: int
-    places: Integers  # Each n-gram first occurs at this place in the text.
-    counts: Integers  # It occurs so many times.
-    prefixes: Integers  # Without its last word, it is the shorter n-gram of this number.
-    suffixes: Integers  # Without its first word, it is the shorter n-gram of this number.
+    places: Integers  # position of the first occurrence
+    counts: Integers  # occurrences
+    prefixes: Integers  # index of its prefix among the (n-1)-grams
+    suffixes: Integers  # index of its suffix among them
 
 
 def train_ngram(sentences: Iterable[list[str]], order: int, arpa_path: Path) -> None:

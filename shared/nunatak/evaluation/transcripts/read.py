@@ -92,6 +92,11 @@ class Reader(NamedTuple):
         if header := records.find_header(lines, self.column):
             rows = records.table_records(path, lines, header)
             return records.read_records(path, rows, self.side, self.column)
+        if records.lacks_text(lines[0][1]):
+            raise UserError(
+                f"{path}:{lines[0][0]}: the header names no column of text. Add one named `text`, "
+                f"or give --{self.side}-column."
+            )
         if _is_timed(path, lines, nist.CTM, ".ctm"):
             return Transcripts(path, nist.read_ctm(path, lines), is_nist=True)
         if _is_timed(path, lines, nist.STM, ".stm"):

@@ -76,6 +76,17 @@ def is_header(names: Sequence[str], column: str | None) -> bool:
     return bool(texts and (_named(names, "id") or _named(names, "recording") or len(texts) > 1))
 
 
+def lacks_text(line: str) -> bool:
+    """True for a header that names an id and other known fields, none of which is a text."""
+    fields = [(_field(name) or ("",))[0] for name in re.split(r"[\t,;|]", line)]
+    is_known = len(fields) > 1 and all(fields)
+    return (
+        is_known
+        and bool({"id", "recording"} & {*fields})
+        and not {"text", "ref", "hyp"} & {*fields}
+    )
+
+
 def find_header(lines: Sequence[Line], column: str | None) -> Header | None:
     for (number, line), delimiter in product(lines[:_HEADER_LINES], "\t,;|"):
         with suppress(csv.Error):
