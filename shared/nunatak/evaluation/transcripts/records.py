@@ -78,13 +78,9 @@ def is_header(names: Sequence[str], column: str | None) -> bool:
 
 def lacks_text(line: str) -> bool:
     """True for a header that names an id and other known fields, none of which is a text."""
-    fields = [(_field(name) or ("",))[0] for name in re.split(r"[\t,;|]", line)]
-    is_known = len(fields) > 1 and all(fields)
-    return (
-        is_known
-        and bool({"id", "recording"} & {*fields})
-        and not {"text", "ref", "hyp"} & {*fields}
-    )
+    fields = {(_field(name) or ("",))[0] for name in re.split(r"[\t,;|]", line)}
+    has_id = not fields.isdisjoint({"id", "recording"})
+    return has_id and len(fields) > 1 and fields.isdisjoint({"", "text", "ref", "hyp"})
 
 
 def find_header(lines: Sequence[Line], column: str | None) -> Header | None:
