@@ -54,7 +54,8 @@ def load_task(
         kind = known.get(name) or import_class(trusted_name(name, path, recipe), Task)
         if not issubclass(kind, wanted):
             refusal = _REFUSALS.get(wanted, f"is no {wanted.__name__}")
-            raise UserError(f"{path} holds a {name} model, which {refusal}.")
+            held = "language" if kind is LmTask else name
+            raise UserError(f"{path} holds a {held} model, which {refusal}.")
         task = kind.from_description(state, path, recipe)
     except (KeyError, TypeError) as error:
         raise UserError(
