@@ -43,7 +43,7 @@ prepare() {
 
 part_tests() {
   cd "$NUNATAK_ROOT"
-  python -m pytest -q -p no:cacheprovider --numprocesses 6 tests/gpu
+  python -m pytest -q -p no:cacheprovider --numprocesses 6 --slow tests/gpu
 }
 
 part_trial() {

@@ -5,6 +5,7 @@
 #
 #   .pack/wheels    the speech packages, about 20 MB
 #   .pack/av        PyAV, about 40 MB
+#   .pack/numba     numba and llvmlite, for the beam searches
 #   .pack/speech    LibriSpeech from ../shared/data, if that is there, about 40 MB
 #   .pack/icefall   the model files of that checkout, which the benchmarks compare with
 #
@@ -28,10 +29,11 @@ download() {
     "${platforms[@]/#/--platform=}" --dest "$@"
 }
 
-rm -rf "$pack"/{wheels,av,speech,icefall}
+rm -rf "$pack"/{wheels,av,numba,speech,icefall}
 mapfile -t wanted < <(grep -hE "$PINNED" "$NUNATAK_ROOT"/requirements*.txt)
 download "$pack/wheels" "${wanted[@]}" "${THEIR_NEEDS[@]}"
 download "$pack/av" "$(grep '^av==' "$NUNATAK_ROOT/requirements.txt")"
+download "$pack/numba" "$(grep '^numba==' "$NUNATAK_ROOT/requirements.txt")" 'llvmlite==0.50.*'
 if [[ -f $speech/librispeech.tar.gz ]]; then
   install -D -m 644 -t "$pack/speech" "$speech"/{unpack.py,librispeech.tar.gz}
 fi

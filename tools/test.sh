@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the tests need into .venv, and runs them. Arguments go to pytest.
+# Installs the test dependencies into .venv, and runs the quick tests. Arguments go to pytest.
+# --slow adds the rest: clusters, k2, installs, earlier releases and the longer training runs.
 set -euo pipefail
 # shellcheck source=shared/common.sh
 . "$(dirname "$0")/../shared/common.sh"

@@ -4,14 +4,17 @@ Two marks tie a test to one of them. The others are deselected, since CI allows 
 """
 
 import multiprocessing
+import os
 import traceback
 from pathlib import Path
 
 import pytest
+import scipy.signal  # noqa: F401  Each forked test would otherwise import these two anew.
 import torch
-import torch._dynamo  # Each forked test would otherwise import it anew.
+import torch._dynamo
 
 import simulated_gpu
+import warm_start
 from helpers import STARTED
 
 HAS_GPU = torch.cuda.device_count() > 0
@@ -37,6 +40,7 @@ def own_verdicts(request, tmp_path):
 
 def _call_on_simulated_gpu(test, arguments, card, report):
     try:
+        os.environ.update(warm_start.environment(os.environ))  # for the trial's child process
         simulated_gpu.install(**card)
         test(**arguments)
     except BaseException:
@@ -51,6 +55,7 @@ def pytest_pyfunc_call(pyfuncitem):
     """The simulation cannot be undone, so each test gets a process of its own."""
     if HAS_GPU:
         return None
+    warm_start.start_server()  # before the fork, so that all tests share one
     mark = pyfuncitem.get_closest_marker("simulated_gpu")
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     report = Path(pyfuncitem.funcargs["tmp_path"], "failure.txt")

@@ -34,6 +34,7 @@ def test_run_sh_trains_from_graphs_decodes_and_exports(work):
     assert list(work.glob("exp/**/*.onnx"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     ["ctc-decoding", "ctc-beam-search", "1best", "attention-decoder", "head-greedy-search"],

@@ -59,6 +59,7 @@ def test_the_scale_falls_on_overflow_grows_back_and_ignores_bad_data(monkeypatch
     assert [norm > 0 for norm in norms] == [True, False, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.simulated_gpu(capability=(7, 5))
 def test_a_t4_trains_in_fp16_through_overflows_and_resumes_exactly(work, monkeypatch):
     monkeypatch.setattr(loss_scale, "FIRST_SCALE", 2.0**22)

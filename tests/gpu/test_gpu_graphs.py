@@ -63,6 +63,7 @@ def test_replayed_dropout_follows_the_seed_of_the_batch():
     assert_same_steps(fast, take_steps(make_task(dropout=0.3), steps, lr=0))
 
 
+@pytest.mark.slow
 def test_a_zipformers_replay_draws_anew_and_follows_its_schedules():
     """The graph is captured at step 0, and must still give the regularisers of a later step."""
     options = CAUSAL_ZIPFORMER | {"chunk_size": (4, 8, -1), "regularizer_steps": 4, "dropout": 0.1}
@@ -106,6 +107,7 @@ def test_a_replayed_optimiser_follows_rates_skips_and_changed_settings(optimizer
     )
 
 
+@pytest.mark.slow
 def test_the_pool_hardly_outgrows_the_peak(monkeypatch):
     sizes, share = {}, cuda_graphs.POOL_OVER_PEAK
     batches = [make_batch(shape, 0) for shape in [(9, 140), (8, 160), (7, 190), (6, 230)]]
@@ -117,6 +119,7 @@ def test_the_pool_hardly_outgrows_the_peak(monkeypatch):
     assert sizes[share] < 0.9 * sizes[0], sizes
 
 
+@pytest.mark.slow
 def test_resume_with_graphs_is_exact(work, monkeypatch):
     monkeypatch.setattr(choice, "_try_paths", lambda wanted, *_: wanted.taken[:-1])
     flags = ["--att-rate", 0.3, "--max-steps", 6, "--valid-interval", 2, "--optimizer", "muon"]

@@ -19,6 +19,7 @@ DEVICE = torch.device("cuda")
 BUSY_SIZE = 4096 if torch.version.cuda else 4  # Only a real GPU has streams that can race.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_the_fly", [False, True])
 @pytest.mark.parametrize("on_device", [False, True])
 def test_batches_arrive_whole_while_the_gpu_is_busy(work, on_device, on_the_fly):

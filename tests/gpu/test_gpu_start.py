@@ -41,6 +41,7 @@ def validation_bytes(monkeypatch):
     return extra
 
 
+@pytest.mark.slow
 @pytest.mark.simulated_gpu(memory=8_000_000)
 def test_auto_leaves_room_for_graphs_and_validation(work, no_trial, validation_bytes, monkeypatch):
     monkeypatch.setattr(memory, "FEWEST_STEPS", 1)
@@ -52,6 +53,7 @@ def test_auto_leaves_room_for_graphs_and_validation(work, no_trial, validation_b
     assert read_records(work / "exp/metrics.jsonl")[-1]["valid_utterances"] == 7
 
 
+@pytest.mark.slow
 def test_graphs_that_leave_validation_no_room_are_dropped(work, no_trial, validation_bytes):
     GPU.card, validation_bytes[0] = Card(memory=8_000_000), 6000
     assert train_here(work, "--max-steps", 1) == 0
@@ -61,6 +63,7 @@ def test_graphs_that_leave_validation_no_room_are_dropped(work, no_trial, valida
     assert "out of memory on the longest cuts of the validation set" in message
 
 
+@pytest.mark.slow
 def test_no_memory_in_validation_costs_no_step(work, no_trial, monkeypatch):
     evaluate = AsrTask.evaluate
 
@@ -107,6 +110,7 @@ def test_missing_build_tools_are_named_and_not_remembered(work, monkeypatch, tmp
     assert not list(tmp_path.glob("cache/**/*.json"))
 
 
+@pytest.mark.slow
 def test_the_trial_runs_on_a_gpu_that_admits_one_process(work, tmp_path):
     GPU.card = Card(exclusive_lock=str(tmp_path / "lock"))
     with pytest.MonkeyPatch.context() as patch:

@@ -51,6 +51,7 @@ def test_fast_step_follows_the_plain_one(speed, precision, share, caplog):
     assert_near(fast, plain, share)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speed", FAST, ids=str)
 @pytest.mark.parametrize(
     "model",

@@ -148,7 +148,8 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 if __name__ == "__main__":
     gc.disable()
     for name in PRELOADED:
-        importlib.import_module(name)
+        with suppress(ModuleNotFoundError):  # The GPU checks run on machines with fewer packages.
+            importlib.import_module(name)
     gc.freeze()
     gc.enable()
     server = Server(sys.argv[1], None)
