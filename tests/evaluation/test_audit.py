@@ -20,6 +20,7 @@ def rows(path):
     return [line.split("\t") for line in path.read_text().splitlines()[1:]]
 
 
+@pytest.mark.slow
 def test_wrong_labels_come_first_and_can_be_left_out(trained, tmp_path):
     corpus, work = shutil.copytree(trained / "LibriSpeech", tmp_path / "corpus"), tmp_path / "w"
     wrong = {}

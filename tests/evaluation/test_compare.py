@@ -86,6 +86,7 @@ def call(main, recipe, words, **keywords):
     assert end.value.code == 0
 
 
+@pytest.mark.slow
 def test_code_and_changes_are_recorded_and_compared(work, tmp_path, capsys):
     recipe, exp = shutil.copytree(RECIPE, tmp_path / "recipe"), work / "exp"
     (recipe / "parts.py").write_text(PARTS)

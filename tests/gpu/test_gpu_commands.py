@@ -24,6 +24,7 @@ def command(name, *flags):
     return torch.cuda.max_memory_allocated() > before
 
 
+@pytest.mark.slow
 def test_run_sh_trains_from_graphs_decodes_and_exports(work):
     flags = ["--work-dir", work, "--config", MICRO, "--stage", 3, "--stop-stage", 5]
     flags += ["--", "--max-duration", "auto", "--max-steps", 4, "--num-workers", 1]

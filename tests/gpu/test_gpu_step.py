@@ -64,6 +64,7 @@ def test_a_zipformers_fast_step_follows_the_cpu(model, speed, caplog):
     assert_near(fast, take_steps(make_task(**model), some_steps()), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "scaled-adam"])
 def test_an_optimiser_learns_and_never_waits_for_the_gpu(optimizer):
     task, batch = make_task(**ZIPFORMER), make_batch(SHAPES[0], 1).pin_memory()
@@ -78,6 +79,7 @@ def test_an_optimiser_learns_and_never_waits_for_the_gpu(optimizer):
     assert figures[0].item() < first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [{"model": "sc_ctc", "cr_ctc": True}, {"model": "deepspeech2"}])
 def test_capture_beside_a_one_rank_nccl_group(model, caplog):
     plain = take_steps(make_task(**model), some_steps(), device=DEVICE)
@@ -120,6 +122,7 @@ def test_shapes_share_one_pool():
     assert len(replays) == 4 and torch.cuda.memory_reserved() - before < 3 * x.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speed", FAST[-2:], ids=str)
 @pytest.mark.parametrize(
     "model", [{}, CAUSAL_ZIPFORMER | TRANSDUCER | {"join_seconds": 2}], ids=["ctc", "live"]

@@ -95,7 +95,7 @@ class WithLongFillers(nunatak.AsrTask):
 def build(checkout: Path, run: nunatak.Run) -> nunatak.Trainer:
     corpus = nunatak.AsrCorpus(run)
     run.options_read.add("encoder")
-    encoder = IcefallZipformer(run[ZipformerConfig], corpus.features.num_mel_bins, str(checkout))
+    encoder = IcefallZipformer(run[ZipformerConfig], corpus.features.width, str(checkout))
     heads, loss = run[nunatak.HeadsConfig], run[nunatak.LossConfig]
     task = WithLongFillers(encoder, corpus.tokenizers(encoder), corpus.features, heads, loss)
     data = nunatak.PlannedData(

@@ -185,7 +185,7 @@ class Icefall:
     def __init__(self, checkout: Path, task: AsrTask, run: Run, bf16: bool) -> None:
         modules, config, device = _import_icefall(checkout), run[ModelConfig], run.group.device
         self.model = modules["conformer"].Conformer(
-            num_features=task.features.num_mel_bins,
+            num_features=task.features.width,
             num_classes=task.tokenizers[0].vocab_size,
             subsampling_factor=config.subsampling_factor,
             d_model=config.attention_dim,
@@ -252,7 +252,7 @@ class IcefallWithZipformer:
     def __init__(self, checkout: Path, task: AsrTask, run: Run, bf16: bool) -> None:
         self._device, self._bf16 = run.group.device, bf16
         self.number_format = "bf16" if bf16 else "fp32"
-        bins, vocab_size = task.features.num_mel_bins, task.tokenizers[0].vocab_size
+        bins, vocab_size = task.features.width, task.tokenizers[0].vocab_size
         self._encoder = IcefallZipformer(run[ZipformerConfig], bins, str(checkout))
         self._encoder.set_batch_count(LATE_STEP)
         self._output = torch.nn.Sequential(
