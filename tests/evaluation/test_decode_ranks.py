@@ -2,8 +2,12 @@
 
 import gzip
 
+import pytest
+
 from helpers import RECIPE, TORCHRUN, decode_command, decode_here, free_port, run
 from nunatak.files import read_records
+
+pytestmark = pytest.mark.slow
 
 FLAGS = ["--epoch", 3, "--method", "ctc-beam-search", "--lm-scale", 0.5]
 TIMEOUT = 10

@@ -16,6 +16,8 @@ from nunatak.decoding.graph.build import cached_graph
 from nunatak.decoding.lm.train import train_ngram
 from nunatak.text.tokenizer.characters import CharTokenizer
 
+pytestmark = pytest.mark.slow
+
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 PRELUDE = """
 import os, sys, tempfile

@@ -282,6 +282,7 @@ def test_limits(clips, tmp_path, monkeypatch):
         prepare(table, tmp_path)
 
 
+@pytest.mark.slow
 def test_damaged_files_never_crash(clips, tmp_path):
     choose = random.Random(0)
     for form in (as_csv, as_nemo, as_kaldi_segments):

@@ -92,6 +92,7 @@ def test_interrupted_features_keep_finished_shards(corpus, tmp_path, monkeypatch
     assert sum(map(len, whole.values())) == 57 and len(calls) < 57 + 15
 
 
+@pytest.mark.slow
 def test_parallel_features_equal_serial_ones(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(extract, "SHARD_SECONDS", 20)
     for jobs in (1, 2):  # torch has run in this process by the time that workers start

@@ -36,7 +36,7 @@ class Options:
     checkpoint: Path | None = option(None, "Checkpoint of a causal RNN-T.")
     audio: Path | None = option(None, "A folder of speech, which is joined and repeated.")
     checks: tuple[Literal["speed", "hour"], ...] = option(("speed", "hour"), "Checks to run.")
-    method: str = option("greedy_search", "Search so.")
+    method: str = option("greedy_search", "Decoding method.")
     chunk_size: int = option(16, "Chunk size, in frames of 20 ms.", at_least=1)
     left_context_frames: int = option(128, "Left context, in frames of 20 ms.", at_least=0)
     streams: tuple[int, ...] = option((1, 8, 32), "Batch sizes, in streams.", at_least=1)

@@ -110,6 +110,7 @@ def test_chunks_that_a_model_cannot_use_are_refused(convert):
         nunatak.Recognizer(convert(CAUSAL), chunk_size=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [PLAIN, CAUSAL])
 def test_fine_tuning_with_a_new_vocabulary(convert, work, source):
     path = convert(source)
