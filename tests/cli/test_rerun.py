@@ -103,6 +103,7 @@ def test_a_model_whose_flags_were_never_remembered_is_kept(work):
     assert "max-steps: 2" not in cleared
 
 
+@pytest.mark.slow
 def test_no_language_model_and_back(work):
     run(PREPARE, "--work-dir", work, "--stage", 2, "--lm", "none")
     assert WorkDir(work).remembered()["lm"] == "none" and find_models(work / "data/lm") is None
@@ -151,6 +152,7 @@ def test_a_recipe_may_override_the_flags_of_the_helpers(work, tmp_path):
     assert find_models(work / "data/lm").first.name == "1-gram.arpa"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["run.sh", "egs/fsdd/ASR/prepare.sh"])
 def test_a_script_works_on_the_checkout_that_it_lies_in(script, tmp_path):
     clone, left_out = tmp_path / "clone", shutil.ignore_patterns("exp*", "download", "demo")

@@ -82,6 +82,7 @@ def test_an_unknown_latin_word_is_one_word(tokenizer, arpa):
     assert found.lm_score == pytest.approx(oracle(lm).score(["很", "DOT", "好"]), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["1best", "nbest-rescoring", "whole-lattice-rescoring"])
 def test_a_graph_has_a_path_for_any_spacing(tokenizer, arpa, method, request, tmp_path):
     search = open_graph_search(

@@ -51,6 +51,7 @@ def scored(capsys, *words):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.slow
 def test_runs_are_compared_and_scored_again(trained_copy, capsys, tmp_path):
     good, poor = trained_copy / "exp", trained_copy / "<i>poor"
     start = ["--init-from", good / "best-valid-error.pt", "--tokenizer", "char"]

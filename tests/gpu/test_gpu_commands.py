@@ -53,6 +53,7 @@ def test_each_search_of_a_ctc_model_decodes_as_on_the_cpu(trained_copy, method):
     assert torch.cuda.max_memory_allocated()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["ctc-decoding", "ctc-beam-search", "greedy_search", "modified_beam_search"]
 )

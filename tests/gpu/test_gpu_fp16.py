@@ -17,6 +17,7 @@ MODELS = [{"att_rate": 0.3}, {"model": "deepspeech2"}, ZIPFORMER, LIVE, {"model"
 MODELS += [ZIPFORMER | {"balancers": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS, ids=case_name)
 def test_gradients_follow_those_in_fp32(model, monkeypatch):
     monkeypatch.setattr(loss_scale, "FIRST_SCALE", 256.0)

@@ -44,6 +44,7 @@ def saved(path, **config):
     return task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [{"model": name} for name in MODELS]

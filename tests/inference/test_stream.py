@@ -52,6 +52,7 @@ def spans(result):
     return [(word.text, word.start, word.end) for word in result.words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 @torch.no_grad()
 def test_the_encoders_steps_equal_the_mask(seed):
@@ -92,6 +93,7 @@ def test_live_texts_are_icefalls(causal_checkpoint, real_data, clips, head, meth
         assert in_packets(recognizer, samples, 1000)[0].text == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_any_packets_at_any_rate_give_the_simulated_words(causal_checkpoint, real_data, method):
     recognizer = nunatak.Recognizer(causal_checkpoint, method=method, **CHUNKS)

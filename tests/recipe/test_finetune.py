@@ -120,6 +120,7 @@ def test_refusals(work, start, tmp_path):
     assert "only with --init-from" in train_here(work, "--freeze-layers", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -149,6 +150,7 @@ def test_a_batch_gives_what_transformers_gives_for_each_alone(kind, settings, tm
     export_model(path, tmp_path / "exported", ["onnx"])
 
 
+@pytest.mark.slow
 def test_a_hugging_face_folder_decodes_fine_tunes_and_exports(work, corpus, tmp_path):
     tiny_model(folder := tmp_path / "model")
     sets = ["--test-sets", "test-clean", "--num-workers", 0, "--checkpoint", folder]

@@ -74,6 +74,7 @@ def test_the_best_file_has_the_lowest_dev_error_rate_of_either_weights(trained):
     assert {averaged for _, averaged in scores.values()} == {False, True}
 
 
+@pytest.mark.slow
 def test_decoding_follows_dev_unless_it_is_told(trained_copy):
     path = trained_copy / "exp/best-valid-error.pt"
     state = load_checkpoint(path)

@@ -44,6 +44,7 @@ def test_a_run_that_diverges_at_once_starts_afresh_with_its_remembered_flags(wor
     assert same_weights(work / "exp", work / "unharmed") and not has_diverged(work / "exp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saving", "sound"),
     [(["--save-every-n", 1], "checkpoint-2.pt"), (["--batch-size", 41], "epoch-2.pt")],
@@ -67,6 +68,7 @@ def test_the_checkpoint_from_before_the_divergence_is_never_pruned(work, saving,
     assert "1e+30" not in (work / "exp/history.jsonl").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_health", [True, False], ids=["this release", "format 2"])
 def test_a_lower_rate_also_rescues_a_run_that_was_killed_as_it_diverged(work, has_health):
     flags = [*QUICK, "--save-every-n", 2, "--log-interval", 1]

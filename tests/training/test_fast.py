@@ -43,6 +43,7 @@ def assert_same_steps(fast, plain):
     torch.testing.assert_close(fast, plain, rtol=2e-4, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*MODELS, {"model": "tts"}], ids=case_name)
 def test_a_step_reads_nothing_back(model, monkeypatch):
     """A tensor on the meta device has no values, so any read on the host raises an error."""

@@ -124,6 +124,7 @@ def baseline(build_once, prepared):
     return build_once("two-steps", build) / "exp"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -148,6 +149,7 @@ def test_flag_changes_what_is_learned(work, baseline, flags):
     assert all(t.isfinite().all() for t in last_checkpoint(work / "exp")["model"].values())
 
 
+@pytest.mark.slow
 def test_the_same_flags_in_another_folder_give_the_same_weights(work, baseline):
     assert train_here(work, "--max-steps", 2) == 0 and same_weights(work / "exp", baseline)
 

@@ -155,6 +155,7 @@ def test_eden_follows_its_formula(step, epoch, factor):
     assert schedule.factor(progress) == pytest.approx(factor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("model", ["ctc", "sc_ctc", "deepspeech", "deepspeech2", "tts"])
 def test_they_lower_the_loss_of_every_model(name, model):

@@ -177,6 +177,7 @@ def test_finished_run_is_left_alone_or_made_longer(work):
     assert [r["step"] for r in read_records(work / "exp/cuts-rank-0.jsonl")] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_start_epoch_goes_back_and_keeps_what_came_after(work, unbroken):
     shutil.copytree(unbroken(1), work / "exp")
     assert "epochs count from 1" in train_here(work, *FLAGS, "--start-epoch", 0)

@@ -137,6 +137,7 @@ def make_trial(task, precision="fp32", cache=None):
     return Trial(task, batch, group, precision=PrecisionConfig(precision), compile_cache=cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_rounding_passes_and_a_graph_that_ignores_its_inputs_does_not(precision, monkeypatch):
     trial = make_trial(make_task(att_rate=0.3, dropout=0.1), precision)

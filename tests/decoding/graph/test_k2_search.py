@@ -183,6 +183,7 @@ def test_without_k2_a_method_works_or_says_how_to_install_it(folder):
         open_graph_search("nbest", TOKENIZER, cache_dir=folder, arpa=folder / "first.arpa")
 
 
+@pytest.mark.slow
 @without_k2
 def test_a_wrong_k2_python_is_named(folder):
     for path, cause in ((folder, "no such program"), (sys.executable, "No module named 'k2'")):

@@ -164,6 +164,7 @@ def test_long_spellings_raise_the_estimate_of_a_graph_s_memory(tmp_path):
     assert by_letters > 1.5 * by_pieces
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "content"),
     [

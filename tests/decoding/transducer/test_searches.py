@@ -158,6 +158,7 @@ def test_neither_the_batch_nor_the_steps_of_a_stream_change_anything(
         assert [timed[:3] for timed in (*tokens, *search.endings(state)[0])] == paths[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [{}, {"chunk_size": 16, "left_context_frames": 64}])
 def test_a_hotword_that_is_half_spoken_changes_no_word(causal_checkpoint, real_data, chunks):
     search = nunatak.Recognizer(causal_checkpoint, method=BEAM, **chunks)._search

@@ -19,6 +19,7 @@ def test_plain_versions_match_float64(name):
     ALL_CHECKS[name]("cpu")
 
 
+@pytest.mark.slow
 def test_operators_pass_opcheck():
     cases.opcheck("cpu", torch.bfloat16)
 

@@ -70,6 +70,7 @@ def test_outputs_are_icefalls_in_a_padded_batch(theirs, convert, source, mode):
             np.testing.assert_allclose(ours[row, found.mask[row]], expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "mode"), MODES)
 def test_texts_are_icefalls(theirs, convert, source, mode):
     path, texts = convert(source), json.loads((theirs / source).with_name("texts.json").read_text())
