@@ -50,7 +50,7 @@ def lm_scores(scorer: TextScorer, lists: Lists, cache: Path) -> dict[str, float]
 
 def rescored(lists: Lists, scores: Mapping[str, float], scales: Scales) -> list[str]:
     def total(each: Hypothesis) -> float:
-        bonus = scales["rescoring_length_bonus"] * len(each.text.split())
+        bonus = scales["neural_length_bonus"] * len(each.text.split())
         return each.score + scales["neural_lm_scale"] * scores[each.text] + bonus
 
     return [max(found, key=total).text for found in lists]
@@ -88,7 +88,7 @@ def main() -> None:
     scores = lm_scores(scorer, dev + test, args.cache_dir)
     second = tuned(
         method,
-        ["neural_lm_scale", "rescoring_length_bonus"],
+        ["neural_lm_scale", "neural_length_bonus"],
         lambda scales: case.tuning.errors(rescored(dev, scores, scales)),
     )
     paths = (itertools.groupby(each.argmax(axis=1).tolist()) for each in case.test.log_probs)

@@ -1,7 +1,8 @@
-"""Finds and loads the n-gram LM and the hotwords of shallow fusion."""
+"""Finds and loads the LMs and the hotwords of shallow fusion."""
 
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nunatak.decoding.lm.files import LmFiles, find_models
 from nunatak.decoding.lm.hotwords import Hotwords, read_hotwords
@@ -9,6 +10,9 @@ from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.methods import BeamMethod, LmMethod
 from nunatak.decoding.search import Search
 from nunatak.errors import UserError
+
+if TYPE_CHECKING:
+    from nunatak.decoding.neural.fusion import NeuralFusion
 
 logger = logging.getLogger(__name__)
 
@@ -43,3 +47,11 @@ def load_fusion(
     search.lm_files = LmFiles(files.first)
     logger.info("Language model: %s", files.first)
     return LanguageModel(files.first, tokenizer), hotwords
+
+
+def load_neural(search: Search, method: BeamMethod) -> "NeuralFusion | None":
+    if not method.neural_lm_fusion:
+        return None
+    from nunatak.decoding.neural.fusion import load_neural_fusion  # Greedy search needs no numba.
+
+    return load_neural_fusion(search, method)

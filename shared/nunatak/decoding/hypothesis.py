@@ -27,7 +27,7 @@ class Hypothesis:
     am_score: float = 0.0  # the acoustic model's part
     lm_score: float = 0.0  # the language model's part, before scaling
     fallback: bool = False  # the search found nothing, so this is the greedy result
-    rescores: Mapping[str, float] = field(default_factory=dict, hash=False)  # by rescorer, unscaled
+    rescores: Mapping[str, float] = field(default_factory=dict, hash=False)  # by model, unscaled
     timed: tuple[TimedToken, ...] = ()  # only from a frame-synchronous search
 
     @classmethod

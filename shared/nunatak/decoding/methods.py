@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from nunatak.decoding.search import Search
 
 NEURAL_NBEST = 32  # the default beam size, and so the list's length, for a neural LM to rescore
-_NEURAL_OPTIONS = {"neural_lm_scale", "rescoring_length_bonus"}
+_LODR_OPTIONS = {"lodr_lm", "lodr_order", "lodr_lm_scale"}
+_NEURAL_OPTIONS = {"neural_lm_scale", "neural_length_bonus", "neural_lm_avg", *_LODR_OPTIONS}
+_NEURAL_SWITCHES = {"lodr", "neural_lm_fusion"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class NbestMethod(Method):
         "Rescore with a checkpoint of nunatak train-lm, or a Hugging Face causal LM such as "
         "openai-community/gpt2. Without --method, this selects the model's beam search.",
     )
+    neural_lm_avg: int = option(
+        1, "Number of epochs to average, ending at --neural-lm's epoch-N.pt.", at_least=1
+    )
     neural_lm_scale: float = scale(
         0.3,
         "Neural LM weight.",
@@ -44,27 +49,57 @@ class NbestMethod(Method):
         at_least=0,
         at_most=100,
     )
-    rescoring_length_bonus: float = scale(
+    neural_length_bonus: float = scale(
         0,
-        "Bonus per word in rescoring by --neural-lm.",
+        "Bonus beside --neural-lm: per word in rescoring, and per token in fusion.",
         grid=(-2, -1, 0.5, 1, 2, 3, 4, 6, 8),
         stage=Rescorer.STAGE,
         at_least=-100,
         at_most=100,
     )
+    lodr: bool = option(
+        False, "Subtract a token n-gram beside --neural-lm. The other LODR flags imply it."
+    )
+    lodr_lm: Path | None = option(
+        None, "That n-gram's ARPA file. (default: estimated from the training transcripts)"
+    )
+    lodr_order: int = option(2, "Order of the estimated n-gram.", at_least=1, at_most=5)
+    lodr_lm_scale: float = scale(
+        -0.1,
+        "LODR weight.",
+        grid=(-1, -0.7, -0.5, -0.35, -0.2, 0),
+        stage=Rescorer.STAGE,
+        at_least=-100,
+        at_most=0,
+    )
+
+    @property
+    def uses_lodr(self) -> bool:
+        return self.lodr or bool(self.given & _LODR_OPTIONS)
+
+    @property
+    def neural_lm_rescores(self) -> bool:
+        return self.neural_lm is not None
 
     def __post_init__(self) -> None:
-        if not self.neural_lm and (idle := self.given & _NEURAL_OPTIONS):
+        idle = {name for name in self.given & _NEURAL_SWITCHES if getattr(self, name)}
+        idle |= self.given & _NEURAL_OPTIONS
+        if "lodr" in self.given and not self.lodr and self.uses_lodr:
+            raise UserError(f"--lodr false contradicts {flag(min(idle & _LODR_OPTIONS))}.")
+        if self.given >= {"lodr_lm", "lodr_order"}:
+            raise UserError("--lodr-order is for an estimated n-gram. Leave it or --lodr-lm out.")
+        if idle and not self.neural_lm:
             raise UserError(f"{flag(min(idle))} needs --neural-lm CHECKPOINT_OR_HUB_NAME.")
         if self.neural_lm and self.is_oracle:
             raise UserError(f"--method {self.name} picks by the reference. Leave out --neural-lm.")
 
     def scales(self) -> dict[str, Scale]:
-        unused = set() if self.neural_lm else _NEURAL_OPTIONS
+        unused = set() if self.uses_lodr else _LODR_OPTIONS
+        unused = unused if self.neural_lm else _NEURAL_OPTIONS
         return {name: each for name, each in super().scales().items() if name not in unused}
 
     def rescorers(self, model: AcousticModel) -> list[Rescorer]:
-        if not self.neural_lm:
+        if not self.neural_lm_rescores:
             return super().rescorers(model)
         from nunatak.decoding.neural.rescorers import neural_rescorers
 
@@ -92,7 +127,7 @@ class LmMethod(Method):
 
 @dataclass(frozen=True)
 class BeamMethod(LmMethod, NbestMethod):
-    """A beam search with shallow fusion of an n-gram LM and hotwords."""
+    """A beam search with shallow fusion of LMs and hotwords."""
 
     beam_size: int = option(8, "Beam size.", at_least=1, at_most=MAX_BEAM_SIZE)
     length_bonus: float = scale(
@@ -104,6 +139,20 @@ class BeamMethod(LmMethod, NbestMethod):
     )
     hotwords: Path | None = option(None, "File of phrases to boost, one per line.")
     hotword_boost: float = option(1.5, "Bonus per hotword token.", at_least=-100, at_most=100)
+    neural_lm_fusion: bool = option(
+        False, "Shallow fusion in place of rescoring, for a --neural-lm on the model's tokens."
+    )
+
+    @property
+    def neural_lm_rescores(self) -> bool:
+        return super().neural_lm_rescores and not self.neural_lm_fusion
+
+    def scales(self) -> dict[str, Scale]:
+        """A fused neural LM is tuned last in the first pass."""
+        found = super().scales()
+        for name in found.keys() & _NEURAL_OPTIONS if self.neural_lm_fusion else ():
+            found[name] = found[name]._replace(stage=Rescorer.STAGE - 1)
+        return dict(sorted(found.items(), key=lambda item: item[1].stage))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,7 +168,7 @@ class BeamMethod(LmMethod, NbestMethod):
         """
         beam, nbest = self.beam_size, self.nbest or 1
         if "beam_size" not in self.given:
-            wanted = rescored or (NEURAL_NBEST if self.neural_lm else 1)
+            wanted = rescored or (NEURAL_NBEST if self.neural_lm_rescores else 1)
             beam = min(max(beam, nbest, wanted), MAX_BEAM_SIZE)
         if any(each.stage == Rescorer.STAGE for each in self.scales().values()):
             nbest = max(nbest, min(rescored or beam, beam))
@@ -296,7 +345,7 @@ class ModifiedBeamSearch(BeamMethod, TransducerGreedySearch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.length_norm and self.neural_lm:
+        if self.length_norm and self.neural_lm_rescores:
             raise UserError("rescoring by --neural-lm undoes --length-norm. Leave that out.")
 
     def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
@@ -391,7 +440,7 @@ def choose_methods(
     kinds: Sequence[type[Method]] = [named]
     if named is CtcDecoding and "method" not in flags:
         kinds = _DEFAULTS
-        if given.keys() & {"neural_lm"} or flagged & _NEURAL_OPTIONS:
+        if "neural_lm" in given or flagged & (_NEURAL_OPTIONS | _NEURAL_SWITCHES):
             named, kinds = CtcBeamSearch, [ModifiedBeamSearch, CtcBeamSearch]
     if not (kinds := [kind for kind in kinds if flagged <= reads[kind]]):
         unread = min(flagged - reads[named])

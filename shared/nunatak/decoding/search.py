@@ -67,7 +67,9 @@ class Search(ABC):
 
         The points differ only in one stage's scales, and lack those of later stages.
         """
-        return (self.search(outputs, {**self.scales, **point}) for point in points)
+        # Fusing a neural LM is slow, so the stages before its own go without it.
+        others = {name: value for name, value in self.scales.items() if name != "neural_lm_scale"}
+        return (self.search(outputs, {**others, **point}) for point in points)
 
     def identity(self) -> dict[str, Any]:
         """What decides the text, besides the model and the scales. Files count by their content."""

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from nunatak.data.index import CutIndex
 from nunatak.data.run import Folders, Run
 from nunatak.data.workdir import MIX_RECORD
 from nunatak.decoding.config import DecodeConfig, Method, SearchFolders
-from nunatak.decoding.methods import choose_methods, open_search
+from nunatak.decoding.methods import NbestMethod, choose_methods, open_search
 from nunatak.decoding.model import AcousticModel, load_model
+from nunatak.decoding.neural.lodr import estimate_lodr
 from nunatak.decoding.search import Search
 from nunatak.errors import UserError
 from nunatak.evaluation.results import (
@@ -69,7 +71,8 @@ def evaluate(run: Run, methods: Sequence[type[Method]], check_model: CheckModel)
         log_to_file(folders.exp / "log" / "log-decode.txt")
     with group.apart():
         places = SearchFolders(lm=folders.work.data / "lm", graphs=_graph_dir(folders, model))
-        search = open_search(model, choose_methods(run.settings.values, run.flags, methods), places)
+        chosen = choose_methods(run.settings.values, run.flags, methods)
+        search = open_search(model, [_with_lodr_lm(each, run, model) for each in chosen], places)
         method = search.method.name
         if "tune_duration" in run.flags and not search.scales:
             raise UserError(f"--method {method} has no scale to tune. Leave out --tune-duration.")
@@ -173,6 +176,19 @@ def _load_model(run: Run, check_model: CheckModel) -> tuple[AcousticModel, Mappi
         model = load_model(state, path, group.device, run.settings, run.recipe, checks_code=False)
         check_model(model, state.get("settings", {}))
         return model, trained_with(state)
+
+
+def _with_lodr_lm(method: Method, run: Run, model: AcousticModel) -> Method:
+    """Estimate LODR's n-gram, if the method needs one and names none."""
+    if not isinstance(method, NbestMethod) or not method.uses_lodr or method.lodr_lm:
+        return method
+    module, manifests = run.data_module, run.folders.cuts(run.data_module)
+    paths = [manifests.path(part) for part in module.train_parts(manifests.parts())]
+    if not paths:
+        raise UserError(f"{manifests.folder} has no training part for LODR. Give --lodr-lm ARPA.")
+    order, folder = method.lodr_order, run.folders.exp
+    path = estimate_lodr(paths, module.normalize, model.tokenizer, order, folder)
+    return replace(method, lodr_lm=path)
 
 
 def _code_facts(run: Run, model: AcousticModel, trained: Mapping[str, Any]) -> dict[str, Any]:

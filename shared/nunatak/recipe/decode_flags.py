@@ -17,6 +17,7 @@ from nunatak.recipe.icefall.decode_flags import (
     RepeatedHeadFlags,
     translate_decode_flags,
 )
+from nunatak.recipe.icefall.lm_flags import IcefallLmFlags, RepeatedLmFlags
 from nunatak.recipe.icefall.train_flags import IcefallModelFlags
 from nunatak.runtime.checkpoints.config import AverageConfig, TrustConfig, WeightsConfig
 from nunatak.runtime.precision import PrecisionConfig
@@ -61,7 +62,7 @@ def decode_script(methods: Sequence[type[Method]] = ()) -> Script:
         rules=(partial(_check_method, methods), _chunks_of_flags, data_values),
         chosen=partial(_chosen, methods),
         advice=DECODE_ADVICE,
-        spellings=(IcefallDecodeFlags,),
-        unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags),
+        spellings=(IcefallDecodeFlags, IcefallLmFlags),
+        unlisted=(ZipformerConfig, IcefallModelFlags, RepeatedHeadFlags, RepeatedLmFlags),
         translate=translate_decode_flags,
     )

@@ -1,6 +1,7 @@
 """The CTC prefix beam search over one utterance."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,12 +48,47 @@ class _Memory(NamedTuple):
     merged_in: NDArray[np.int32]  # (beam size, 2 * tokens per frame): see `_keep_prefixes`
 
 
-def search(
-    emissions: Emissions, scorers: Scorers, beam_size: int, tokens_per_frame: int, token_beam: float
-) -> tuple[Records, Records]:
+class Pruning(NamedTuple):
+    beam_size: int
+    tokens_per_frame: int
+    token_beam: float  # nats
+
+
+# The next frame, the sizes of the beam and of the traceback, and the score of the skipped blanks.
+_Position = tuple[int, int, int, float]
+_START: _Position = 0, 1, 0, 0.0
+
+
+def search(emissions: Emissions, scorers: Scorers, pruning: Pruning) -> tuple[Records, Records]:
     """Return the final beam, scored as whole utterances, and its traceback."""
-    memory = _Memory(
-        beam=np.zeros(beam_size, HYPOTHESIS),
+    memory = _start(emissions, scorers, pruning, np.zeros(pruning.beam_size, HYPOTHESIS))
+    end = _search(emissions, scorers, memory, pruning.token_beam, *_START)
+    return _finish(scorers, memory, end)
+
+
+def search_together(
+    utterances: Sequence[Emissions],
+    scorers: Scorers,
+    pruning: Pruning,
+    read: Callable[[Records, NDArray[np.int64]], None],
+) -> list[tuple[Records, Records]]:
+    """`search` with a neural LM. Each utterance runs until it has a token for that to `read`."""
+    beams = np.zeros((len(utterances), pruning.beam_size), HYPOTHESIS)
+    rows = zip(utterances, beams, strict=True)
+    memories = [_start(emissions, scorers, pruning, beam) for emissions, beam in rows]
+    at = [_START] * len(utterances)
+    while waiting := [i for i, each in enumerate(utterances) if at[i][0] < len(each.blanks)]:
+        for i in waiting:
+            at[i] = _search(utterances[i], scorers, memories[i], pruning.token_beam, *at[i])
+        read(beams, np.array([size for _, size, _, _ in at]))
+    return [_finish(scorers, *each) for each in zip(memories, at, strict=True)]
+
+
+def _start(emissions: Emissions, scorers: Scorers, pruning: Pruning, beam: Records) -> _Memory:
+    beam_size, tokens_per_frame, _ = pruning
+    start(scorers, beam)
+    return _Memory(
+        beam=beam,
         pool=np.empty(beam_size + 1, HYPOTHESIS),
         links=np.empty(len(emissions.blanks) * beam_size, LINK),
         heap=make_heap(beam_size),
@@ -61,16 +97,30 @@ def search(
         scores=np.empty(tokens_per_frame, np.float32),
         merged_in=np.full((beam_size, 2 * tokens_per_frame), NONE, np.int32),
     )
-    start(scorers, memory.beam)
-    beam = memory.beam[: _search(emissions, scorers, memory, float(token_beam))]
+
+
+def _finish(scorers: Scorers, memory: _Memory, position: _Position) -> tuple[Records, Records]:
+    _, size, _, skipped = position
+    beam = memory.beam[:size]
+    beam["am"] += skipped
     finish(scorers, beam)
     return beam, memory.links
 
 
 @compiled
-def _search(emissions: Emissions, scorers: Scorers, memory: _Memory, token_beam: float) -> int:
-    size, link_count, skipped, follows_blank = 1, 0, 0.0, False
-    for frame in range(len(emissions.blanks)):
+def _search(
+    emissions: Emissions,
+    scorers: Scorers,
+    memory: _Memory,
+    token_beam: float,
+    first_frame: int,
+    size: int,
+    link_count: int,
+    skipped: float,
+) -> _Position:
+    """Go on to the last frame, or to the first that gives a neural LM a token to read."""
+    follows_blank, links_before = False, link_count
+    for frame in range(first_frame, len(emissions.blanks)):
         blank: float = np.float64(emissions.blanks[frame])
         blank = blank if FLOOR < blank < math.inf else FLOOR
         offered = _candidates(emissions, frame, blank, token_beam, memory)
@@ -86,9 +136,9 @@ def _search(emissions: Emissions, scorers: Scorers, memory: _Memory, token_beam:
         for place in range(size):
             memory.beam[place] = memory.pool[memory.heap.places[place]]
             link_count = link(memory.beam[place], memory.links, link_count, frame)
-    for place in range(size):
-        memory.beam[place].am += skipped
-    return size
+        if len(scorers.neural) and link_count > links_before:
+            return frame + 1, size, link_count, skipped
+    return len(emissions.blanks), size, link_count, skipped
 
 
 @inlined

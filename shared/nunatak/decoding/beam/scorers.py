@@ -1,4 +1,4 @@
-"""Shallow fusion: what the n-gram LM, the length bonus and hotwords add to a hypothesis's score.
+"""Shallow fusion: what the LMs, the length bonus and hotwords add to a hypothesis's score.
 
 Their state lies in the hypothesis's record, so it follows the beam. Scores are in nats.
 """
@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nunatak.decoding.beam.jit import inlined
 from nunatak.decoding.lm.hotwords import Hotwords, HotwordTable
@@ -18,9 +19,11 @@ Record = Any  # one element of a structured array, which compiled code reads and
 
 _NOT_LOOKED_UP = -1
 SCORER_FIELDS = [
+    ("neural_slot", "i4"),  # its row of `Scorers.neural`, or its parent's while `is_unread`
     ("bonus", "f8"),  # all that the scorers add, with the look-ahead of an unfinished word
     ("lm_score", "f8"),  # unscaled, of the finished words
     ("hotword_score", "f8"),
+    ("neural_score", "f8"),  # weighted, with LODR
     ("lm_state", "i4"),
     ("length", "i4"),  # in the LM's units, or in tokens if there is no LM
     ("hotword_state", "i4"),
@@ -31,6 +34,7 @@ SCORER_FIELDS = [
     ("ended_score", "f4"),
     ("ended_state", "i4"),
     ("ends_unspaced", "?"),  # Its last letter is of a script that is written without spaces.
+    ("is_unread", "?"),  # The neural LM has yet to read its last token.
 ]
 
 
@@ -39,6 +43,8 @@ class Scorers(NamedTuple):
     hotwords: HotwordTable
     lm_scale: float
     length_bonus: float
+    # (slots, vocabulary + 1): what a neural LM, if any, adds for each next token or the end.
+    neural: NDArray[np.float32] = np.zeros((0, 0), np.float32)
 
 
 def make_scorers(
@@ -68,6 +74,9 @@ def score_token(scorers: Scorers, old: Record, new: Record, token: int, breaks: 
     lm, hotwords = scorers.lm, scorers.hotwords
     move = hotwords.moves[old.hotword_state, hotwords.columns[token]]
     new.hotword_state, new.hotword_score = move.target, old.hotword_score + move.gain
+    if len(scorers.neural):
+        new.neural_score += scorers.neural[old.neural_slot, token]
+        new.is_unread = True
     lookahead, unfinished = 0.0, False
     if len(lm.lexicon.nodes):
         if not _add_to_word(lm, old, new, token, breaks):
@@ -94,6 +103,8 @@ def bonus_ceiling(scorers: Scorers, old: Record, token: int) -> float:
     gain = hotwords.moves[old.hotword_state, hotwords.columns[token]].gain
     most_words = 1 + lexicon.later_parts.shape[1]
     gain += max(scorers.length_bonus, 0.0) * most_words
+    if len(scorers.neural):
+        gain += scorers.neural[old.neural_slot, token]
     if not len(lexicon.nodes):
         return old.bonus + gain
     part = lexicon.parts[token]
@@ -101,9 +112,8 @@ def bonus_ceiling(scorers: Scorers, old: Record, token: int) -> float:
     if not (may_end_word or lexicon.needs_breaks or most_words > 1):
         return old.bonus + gain  # The look-ahead can only fall within a word.
     length = old.length + (old.word_node != ROOT)
-    return (
-        scorers.lm_scale * old.lm_score + scorers.length_bonus * length + old.hotword_score + gain
-    )
+    others = old.hotword_score + old.neural_score
+    return scorers.lm_scale * old.lm_score + scorers.length_bonus * length + others + gain
 
 
 @inlined
@@ -114,13 +124,16 @@ def score_end(scorers: Scorers, final: Record) -> None:
         _end_word(lm, final, final)
         final.lm_score += ngram_score(lm.ngrams, final.lm_state, lm.ngrams.end_word)[0]
     final.hotword_score -= scorers.hotwords.states[final.hotword_state].partial_boost
+    if len(scorers.neural):
+        final.neural_score += scorers.neural[final.neural_slot, -1]
     _weigh(scorers, final, 0.0, False)
 
 
 @inlined
 def _weigh(scorers: Scorers, new: Record, lookahead: float, unfinished: bool) -> None:
     lm_score, length = new.lm_score + lookahead, new.length + unfinished
-    new.bonus = scorers.lm_scale * lm_score + scorers.length_bonus * length + new.hotword_score
+    others = new.hotword_score + new.neural_score
+    new.bonus = scorers.lm_scale * lm_score + scorers.length_bonus * length + others
 
 
 @inlined

@@ -17,19 +17,21 @@ from nunatak.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from nunatak.decoding.beam.ctc import Emissions
+    from nunatak.decoding.neural.fusion import NeuralFusion, Slots
 
 MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 128, 100
 
 
 class BeamSearch:
-    """A CTC prefix beam search, with optional shallow fusion of an n-gram LM and hotwords.
+    """A CTC prefix beam search, with optional shallow fusion of LMs and hotwords.
 
     It ranks by `CTC score + lm_scale * LM score + length_bonus * length + hotword boosts`.
     Length is in the LM's units, or in tokens if there is no LM. A frame offers its best
     `tokens_per_frame` tokens that lie within `token_beam` nats of its best output. A search is
     cheap to make, since `lm` and `hotwords` hold the tables.
 
-    It runs on the CPU, an utterance at a time on each of `torch.get_num_threads()` threads.
+    It runs on the CPU, an utterance at a time on each of `torch.get_num_threads()` threads. With
+    `neural`, a batch's utterances advance together, and share each step of that LM.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class BeamSearch:
         hotwords: Hotwords | None = None,
         tokens_per_frame: int = 16,
         token_beam: float = 8.0,
+        neural: "NeuralFusion | None" = None,
     ) -> None:
         _check_range("--beam-size", beam_size, 1, MAX_BEAM_SIZE)
         check_nbest(nbest, beam_size)
@@ -56,7 +59,8 @@ class BeamSearch:
 
         self._ctc, self._trace_back = ctc, hypotheses.trace_back
         self._tokenizer, self._nbest, size = tokenizer, nbest, tokenizer.vocab_size
-        self._pruning, self._blank = (beam_size, tokens_per_frame, token_beam), tokenizer.blank_id
+        self._pruning = ctc.Pruning(beam_size, tokens_per_frame, float(token_beam))
+        self._blank, self._neural = tokenizer.blank_id, neural
         self._scorers = scorers.make_scorers(lm, hotwords, lm_scale, length_bonus, size)
         self._tokens = np.arange(size, dtype=np.int32)
         self._tokens[list(tokenizer.special_ids - {tokenizer.unk_id})] = hypotheses.NONE
@@ -81,20 +85,38 @@ class BeamSearch:
         scores, columns, blanks = (each.contiguous().cpu().numpy() for each in pruned)
         tokens, emissions = self._tokens[columns], self._ctc.Emissions
         utterances = [emissions(scores[i, :n], tokens[i, :n], blanks[i, :n]) for i, n in rows]
-        return _on_threads(self._search, utterances)
+        return self._fused(utterances) if self._neural else _on_threads(self._search, utterances)
 
     def search_each(self, utterances: Sequence[np.ndarray]) -> Iterator[list[Hypothesis]]:
+        if self._neural:
+            return self._fused([self._emissions(each) for each in utterances])
         threaded = len(utterances) > 1 and torch.get_num_threads() > 1
         return (_on_threads if threaded else map)(self.search_one, utterances)
 
     def search_one(self, log_probs: np.ndarray) -> list[Hypothesis]:
         """Search one utterance's (frames, tokens), in contiguous float32, on this thread."""
-        blanks = log_probs[:, self._blank].copy()
-        return self._search(self._ctc.Emissions(log_probs, self._tokens[None], blanks))
+        return self._search(self._emissions(log_probs))
+
+    def _emissions(self, log_probs: np.ndarray) -> "Emissions":
+        return self._ctc.Emissions(log_probs, self._tokens[None], log_probs[:, self._blank].copy())
 
     def _search(self, emissions: "Emissions") -> list[Hypothesis]:
-        beam, links = self._ctc.search(emissions, self._scorers, *self._pruning)
-        totals, path = beam["am"] + beam["bonus"], np.empty(len(emissions.blanks), links.dtype)
+        return self._best(*self._ctc.search(emissions, self._scorers, self._pruning))
+
+    def _fused(self, utterances: Sequence["Emissions"]) -> Iterator[list[Hypothesis]]:
+        assert self._neural
+        size, frames = self._pruning.beam_size, max(len(each.blanks) for each in utterances)
+        for rows in self._neural.groups(len(utterances), size, frames):
+            slots = self._neural.slots(len(utterances[rows]) * size)
+            scorers = self._scorers._replace(neural=slots.gains)
+            found = self._ctc.search_together(utterances[rows], scorers, self._pruning, slots.read)
+            yield from (self._best(beam, links, slots) for beam, links in found)
+
+    def _best(
+        self, beam: np.ndarray, links: np.ndarray, slots: "Slots | None" = None
+    ) -> list[Hypothesis]:
+        frames = len(links) // self._pruning.beam_size
+        totals, path = beam["am"] + beam["bonus"], np.empty(frames, links.dtype)
         found: dict[str, Hypothesis] = {}
         for place in np.argsort(-totals, kind="stable").tolist():
             best = beam[place]
@@ -102,7 +124,8 @@ class BeamSearch:
             tokens = tuple(path["token"][first:].tolist())
             text = self._tokenizer.decode(tokens)
             scores = float(totals[place]), float(best["am"]), float(best["lm_score"])
-            found.setdefault(text, Hypothesis(text, tokens, *scores))
+            parts = slots.scores(best["neural_slot"]) if slots else {}
+            found.setdefault(text, Hypothesis(text, tokens, *scores, rescores=parts))
             if len(found) == self._nbest:
                 break
         return list(found.values())

@@ -7,7 +7,7 @@ from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.ctc.alignment import align_words
 from nunatak.decoding.ctc.greedy import GreedySearch, PathSoFar
 from nunatak.decoding.ctc.prefix_beam import BeamSearch
-from nunatak.decoding.fusion import find_language_models, load_fusion
+from nunatak.decoding.fusion import find_language_models, load_fusion, load_neural
 from nunatak.decoding.graph.options import GraphOptions
 from nunatak.decoding.graph.search import open_graph_search
 from nunatak.decoding.hypothesis import Hypothesis
@@ -60,7 +60,7 @@ class BestPath(LiveSearch):
 
 
 class PrefixBeam(Search):
-    """Prefix beam search, with an optional n-gram LM and hotwords."""
+    """Prefix beam search, with optional LMs and hotwords."""
 
     reads, backend = ("log_probs",), "beam search"
 
@@ -68,6 +68,7 @@ class PrefixBeam(Search):
         super().__init__(model, method)
         self._size, self._nbest = method.sizes()
         self._lm, self._hotwords = load_fusion(self, method, folders.lm)
+        self._neural = load_neural(self, method)
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
         return self._search(scales)(outputs["log_probs"], outputs.lengths)
@@ -84,6 +85,7 @@ class PrefixBeam(Search):
             hotwords=self._hotwords,
             lm_scale=scales.get("lm_scale", 0),
             length_bonus=scales["length_bonus"],
+            neural=self._neural.at(scales) if self._neural else None,
         )
 
 

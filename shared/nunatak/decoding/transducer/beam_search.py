@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,12 +15,15 @@ from nunatak.decoding.beam.hypotheses import LINK, finish, trace_back
 from nunatak.decoding.beam.scorers import Scorers, make_scorers
 from nunatak.decoding.beam.transducer import Beams, Candidates, make_memory, start_beam, step
 from nunatak.decoding.config import SearchFolders
-from nunatak.decoding.fusion import load_fusion
+from nunatak.decoding.fusion import load_fusion, load_neural
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
 from nunatak.decoding.methods import ModifiedBeamSearch
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Lists, Progress, Scales
 from nunatak.decoding.transducer.base import TransducerSearch
+
+if TYPE_CHECKING:
+    from nunatak.decoding.neural.fusion import Slots
 
 # In chunks, the beam is settled this often. A token is then final after one to two such periods.
 SETTLING_SECONDS = 0.8
@@ -46,7 +50,7 @@ class _Beam:
 
 
 class TransducerBeam(TransducerSearch):
-    """A beam search with an optional n-gram model and hotwords, which ranks as CTC's does.
+    """A beam search with optional LMs and hotwords, which ranks as CTC's does.
 
     Live text cannot wait for ever on a doubtful word, so a stream regularly drops the hypotheses
     that left the best one long ago. Decoding in chunks does the same, and gives the same text.
@@ -61,12 +65,14 @@ class TransducerBeam(TransducerSearch):
         (self._size, self._nbest), self._length_norm = method.sizes(), method.length_norm
         self.pooled_utterances = _POOLED_HYPOTHESES // self._size
         self._lm, self._hotwords = load_fusion(self, method, folders.lm)
+        self._neural = load_neural(self, method)
         self._first_context = self.transducer.first_context(1, torch.device("cpu"))[0].tolist()
         self._settling_frames = round(SETTLING_SECONDS / model.frame_seconds)
 
-    def _scorers(self, scales: Scales) -> Scorers:
+    def _scorers(self, scales: Scales, slots: "Slots | None" = None) -> Scorers:
         weights = scales.get("lm_scale", 0), scales["length_bonus"]
-        return make_scorers(self._lm, self._hotwords, *weights, self.model.tokenizer.vocab_size)
+        scorers = make_scorers(self._lm, self._hotwords, *weights, self.model.tokenizer.vocab_size)
+        return scorers._replace(neural=slots.gains) if slots else scorers
 
     @property
     def _places(self) -> int:
@@ -78,10 +84,16 @@ class TransducerBeam(TransducerSearch):
 
     @torch.inference_mode()
     def _advance(
-        self, states: Sequence[_Beam], outputs: Outputs, scales: Scales, *, settles: bool
+        self,
+        states: Sequence[_Beam],
+        outputs: Outputs,
+        scales: Scales,
+        slots: "Slots | None" = None,
+        *,
+        settles: bool,
     ) -> None:
         """Each frame runs the joiner on the model's device, and then the beams on the CPU."""
-        head, scorers, places = self.transducer, self._scorers(scales), self._places
+        head, scorers, places = self.transducer, self._scorers(scales, slots), self._places
         frames, lengths = head.project_frames(outputs["hidden"].float()), outputs.lengths.numpy()
         text_ids = torch.tensor(self.model.tokenizer.text_ids, device=frames.device)
         offered = min(max(self._size, _FEWEST_TOKENS), _MOST_TOKENS, len(text_ids))
@@ -99,6 +111,8 @@ class TransducerBeam(TransducerSearch):
             candidates = Candidates(*(x.contiguous().cpu().numpy() for x in pruned))
             rows, period = np.flatnonzero(lengths > frame), self._settling_frames * settles
             step(scorers, beams, links, candidates, rows, period, memory)
+            if slots:
+                slots.read(beams.hypotheses, beams.counters["size"])
         path = np.empty(frames.size(1), LINK)
         for row, state in enumerate(states):
             state.arrays, paths = tuple(array[row].copy() for array in beams), []
@@ -117,24 +131,35 @@ class TransducerBeam(TransducerSearch):
         return blanks.logaddexp(log_probs[..., tokenizer.unk_id]) if has_unknown else blanks
 
     def _ranked(
-        self, state: _Beam, scales: Scales
-    ) -> Iterator[tuple[list[TimedToken], list[float]]]:
-        """Yield each path from the best, with its total, acoustic and LM scores if it ends here."""
-        finish(self._scorers(scales), final := state.hypotheses.copy())
+        self, state: _Beam, scales: Scales, slots: "Slots | None" = None
+    ) -> Iterator[Hypothesis]:
+        """Yield each path from the best, with its scores if it ends here."""
+        finish(self._scorers(scales, slots), final := state.hypotheses.copy())
         keys = totals = final["am"] + final["bonus"]
         if self._length_norm:  # icefall counts the predictor's first context as tokens.
             before = state.settled_tokens + len(self._first_context)
             keys = totals / [before + len(path) for path in state.paths]
         scores = np.stack([totals, final["am"], final["lm_score"]], axis=1).tolist()
-        return ((state.paths[i], scores[i]) for i in np.argsort(-keys, kind="stable").tolist())
+        for i in np.argsort(-keys, kind="stable").tolist():
+            found = Hypothesis.from_timed(state.paths[i], self.model.tokenizer, *scores[i])
+            yield replace(found, rescores=slots.scores(final[i]["neural_slot"])) if slots else found
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
+        neural = self._neural.at(scales) if self._neural else None
+        if neural is None:
+            return self._search(outputs, scales, None)
+        lists = []
+        for rows in neural.groups(len(outputs.lengths), self._places, outputs["hidden"].size(1)):
+            group = Outputs({"hidden": outputs["hidden"][rows]}, outputs.lengths[rows])
+            lists += self._search(group, scales, neural.slots(len(group.lengths) * self._places))
+        return lists
+
+    def _search(self, outputs: Outputs, scales: Scales, slots: "Slots | None") -> Lists:
         states, lists = self._start(len(outputs.lengths)), []
-        self._advance(states, outputs, scales, settles=self.model.is_chunked)
+        self._advance(states, outputs, scales, slots, settles=self.model.is_chunked)
         for state in states:
             found: dict[str, Hypothesis] = {}
-            for timed, scores in self._ranked(state, scales):
-                hypothesis = Hypothesis.from_timed(timed, self.model.tokenizer, *scores)
+            for hypothesis in self._ranked(state, scales, slots):
                 found.setdefault(hypothesis.text, hypothesis)
                 if len(found) == self._nbest:
                     break
@@ -157,4 +182,4 @@ class TransducerBeam(TransducerSearch):
         return progress
 
     def endings(self, state: _Beam) -> list[Sequence[TimedToken]]:
-        return [path for path, _ in self._ranked(state, self.scales)]
+        return [list(each.timed) for each in self._ranked(state, self.scales)]

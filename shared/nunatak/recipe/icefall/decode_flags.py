@@ -6,6 +6,7 @@ from typing import Any
 
 from nunatak.config import flag, option, options_of
 from nunatak.decoding.methods import METHODS
+from nunatak.recipe.icefall.lm_flags import LM_ADVICE, NEURAL_METHODS, translate_lm_flags
 from nunatak.recipe.icefall.train_flags import TRAIN_ADVICE, give
 
 logger = logging.getLogger(__name__)
@@ -31,9 +32,9 @@ _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
         "attention-decoder",
         _NO_LM | {"beam_size": 8},
     ),
+    **NEURAL_METHODS,
 }
 _LOOPED = ("num_paths", "nbest_scale", "beam_size", "lm_dir")
-_NO_NEURAL_LM = "Neural language models are not used. Give an n-gram with --lm."
 _DECODES_ALL = "Decoding takes every cut as it is, longest first. Leave the flag out."
 _IN_CHECKPOINT = "The checkpoint holds the model's settings. Leave the flag out."
 DECODE_ADVICE = TRAIN_ADVICE | {
@@ -41,13 +42,9 @@ DECODE_ADVICE = TRAIN_ADVICE | {
     **dict.fromkeys(("bucketing_sampler", "num_buckets", "shuffle", "drop_last"), _DECODES_ALL),
     **dict.fromkeys(("enable_spec_aug", "spec_aug_time_warp_factor", "enable_musan"), _DECODES_ALL),
     "concatenate_cuts": _DECODES_ALL,
+    **LM_ADVICE,
     **dict.fromkeys(
-        ("nnlm_type", "nnlm_scale", "use_shallow_fusion", "lm_type", "backoff_id", "tokens_ngram"),
-        _NO_NEURAL_LM,
-    ),
-    **dict.fromkeys(("lodr_ngram", "lodr_lm_scale"), _NO_NEURAL_LM),
-    **dict.fromkeys(
-        ("beam", "ngram_lm_scale", "max_contexts", "max_states"),
+        ("beam", "max_contexts", "max_states"),
         "It is for fast_beam_search. Use modified_beam_search, with --beam-size and --lm.",
     ),
     "context_file": "Give --hotwords FILE, with a beam search.",
@@ -86,6 +83,9 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
     """Replace icefall's flags with ours."""
     name, hlg_scale = flags.pop("decoding_method", None), flags.pop("hlg_scale", None)
     flags.pop("max_sym_per_frame", None)  # The parser accepts only 1.
+    if name is None and flags.get("method") in NEURAL_METHODS:  # conformer_ctc's flag is --method.
+        name = flags.pop("method")
+    name, idle = translate_lm_flags(name, flags, faults)
     defaults: dict[str, Any] = {}
     if name in _METHODS:
         method, defaults = _METHODS[name]
@@ -93,6 +93,8 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
         if _NO_LM.items() <= defaults.items() and (flags.get("lm") or flags.get("lm_scale")):
             # Shallow fusion is not icefall's search, so its scales are tuned as usual.
             defaults = {key: defaults[key] for key in defaults.keys() - {*_NO_LM, "length_norm"}}
+        if flags.get("neural_lm") and not (defaults | flags).get("neural_lm_fusion"):
+            defaults = {key: defaults[key] for key in defaults.keys() - {"length_norm"}}
     elif name:
         nearest = "modified_beam_search" if "beam_search" in name else "greedy_search"
         nearest = nearest if "_" in name else "ctc-beam-search"
@@ -102,7 +104,6 @@ def translate_decode_flags(flags: dict[str, Any], faults: list[str]) -> None:
         )
         return
     method = flags.get("method", "ctc-decoding")
-    idle = []
     if hlg_scale is not None and method in ("1best", "nbest", "nbest-oracle"):
         give(flags, "lm_scale", hlg_scale, "hlg_scale", faults)
     elif hlg_scale is not None and name:
