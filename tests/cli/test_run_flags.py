@@ -57,6 +57,7 @@ def test_a_bad_decoding_flag_is_refused_before_any_stage(flags, message, tmp_pat
     assert message in output and "== Stage" not in output
 
 
+@pytest.mark.slow
 def test_decoding_flags_reach_stage_4_where_an_empty_reference_counts_insertions(corpus, tmp_path):
     clips = sorted(corpus.glob("train*/*/*/*.flac"))
     rows = [f"{clip},apple river,train" for clip in clips[:4]]

@@ -57,6 +57,7 @@ def decode(recipe, *flags):
     return read_records(recipe / "exp/results.jsonl")[-1]
 
 
+@pytest.mark.slow
 def test_a_search_is_tuned_and_recorded_alike_on_one_rank_and_on_two(recipe):
     assert "blank-offset" in run(sys.executable, *BIASED, "--num-workers", 0)
     on_two = read_records(recipe / "exp/results.jsonl")[-1]

@@ -64,6 +64,7 @@ def test_it_trains_reports_loads_and_resumes_exactly(recipe):
     assert same_weights(exp, again)
 
 
+@pytest.mark.slow
 def test_two_ranks_share_each_epoch_and_match_one_rank_that_accumulates(recipe):
     flags = [*FLAGS, "--config", "small", "--optimizer", "sgd", "--keep-last-k", 9]
     Ranks(recipe, *flags, recipe=recipe).succeed()

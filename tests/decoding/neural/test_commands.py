@@ -18,6 +18,7 @@ def lm_for(checkpoint, path):
     return save_lm(path, tokenizer_from_state(load_checkpoint(checkpoint)["tokenizer"]))
 
 
+@pytest.mark.slow
 def test_decode_picks_the_beam_search_tunes_and_records_the_lm(trained_copy):
     exp, path = trained_copy / "exp", trained_copy / "lm.pt"
     lm = lm_for(exp / "best-valid-error.pt", path)
