@@ -51,6 +51,7 @@ def lm_scores(scorer: TextScorer, lists: Lists, cache: Path) -> dict[str, float]
 def rescored(lists: Lists, scores: Mapping[str, float], scales: Scales) -> list[str]:
     def total(each: Hypothesis) -> float:
         bonus = scales["neural_length_bonus"] * len(each.text.split())
+        bonus += scales.get("lm_scale_offset", 0) * each.lm_score
         return each.score + scales["neural_lm_scale"] * scores[each.text] + bonus
 
     return [max(found, key=total).text for found in lists]
@@ -88,7 +89,7 @@ def main() -> None:
     scores = lm_scores(scorer, dev + test, args.cache_dir)
     second = tuned(
         method,
-        ["neural_lm_scale", "neural_length_bonus"],
+        ["neural_lm_scale", "neural_length_bonus", *(["lm_scale_offset"] if args.lm else [])],
         lambda scales: case.tuning.errors(rescored(dev, scores, scales)),
     )
     paths = (itertools.groupby(each.argmax(axis=1).tolist()) for each in case.test.log_probs)

@@ -76,7 +76,8 @@ def _groups(argv: Sequence[str]) -> list[type]:
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
     common = (
-        "checkpoint format output_dir channel method lm hotwords nbest device max_duration recipe"
+        "checkpoint format output_dir channel method lm neural_lm hotwords nbest device "
+        "max_duration recipe"
     )
     parser = Parser(_groups(argv), __doc__, "nunatak transcribe", common=common.split())
     parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nunatak.config import flag
 from nunatak.decoding.lm.files import LmFiles, find_models
 from nunatak.decoding.lm.hotwords import Hotwords, read_hotwords
 from nunatak.decoding.lm.model import LanguageModel
@@ -33,16 +34,18 @@ def find_language_models(
 def load_fusion(
     search: Search, method: BeamMethod, default: Path | None
 ) -> tuple[LanguageModel | None, Hotwords | None]:
-    """Load a beam search's LM and hotwords. Set its `lm_files`, or else drop its `lm_scale`."""
+    """Load a beam search's LM and hotwords. Set its `lm_files`, or else drop its scales."""
     tokenizer, files, hotwords = search.model.tokenizer, None, None
-    if method.lm_scale or method.lm or method.lm_dir:
-        needed_by = "--lm-scale" if "lm_scale" in method.given else None
+    if method.lm_scale or method.lm or method.lm_dir or method.lm_scale_offset:
+        given = sorted(method.given & {"lm_scale", "lm_scale_offset"})
+        needed_by = flag(given[-1]) if given else None
         files = find_language_models(method, default, needed_by)
     if method.hotwords:
         phrases = read_hotwords(method.hotwords, tokenizer, method.hotword_boost)
         hotwords = Hotwords(phrases, tokenizer)
     if files is None:
         del search.scales["lm_scale"]
+        search.scales.pop("lm_scale_offset", None)
         return None, hotwords
     search.lm_files = LmFiles(files.first)
     logger.info("Language model: %s", files.first)

@@ -142,6 +142,14 @@ class BeamMethod(LmMethod, NbestMethod):
     neural_lm_fusion: bool = option(
         False, "Shallow fusion in place of rescoring, for a --neural-lm on the model's tokens."
     )
+    lm_scale_offset: float = scale(
+        0,
+        "Added to --lm-scale in rescoring, where --neural-lm takes over from the n-gram.",
+        grid=(-1.4, -1, -0.7, -0.5, -0.35, -0.2),
+        stage=Rescorer.STAGE,
+        at_least=-100,
+        at_most=100,
+    )
 
     @property
     def neural_lm_rescores(self) -> bool:
@@ -150,12 +158,16 @@ class BeamMethod(LmMethod, NbestMethod):
     def scales(self) -> dict[str, Scale]:
         """A fused neural LM is tuned last in the first pass."""
         found = super().scales()
+        if not self.neural_lm_rescores:
+            del found["lm_scale_offset"]
         for name in found.keys() & _NEURAL_OPTIONS if self.neural_lm_fusion else ():
             found[name] = found[name]._replace(stage=Rescorer.STAGE - 1)
         return dict(sorted(found.items(), key=lambda item: item[1].stage))
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "lm_scale_offset" in self.given and not self.neural_lm_rescores:
+            raise UserError("--lm-scale-offset is for rescoring by --neural-lm. Leave it out.")
         if "hotword_boost" in self.given and self.hotwords is None:
             raise UserError("--hotword-boost needs --hotwords FILE, a file of phrases.")
         if "beam_size" in self.given:

@@ -47,7 +47,9 @@ class Rescored(Search):
         self.align, self.find_seam = first.align, first.find_seam
         self.pooled_utterances = first.pooled_utterances
         self.reads = (*first.reads, *(name for each in rescorers for name in each.reads))
-        self._first, self._rescorers = first, rescorers
+        # A first pass deletes a scale that has no effect.
+        self._rescorers = [each for each in rescorers if self._weights[each.name] in self.scales]
+        self._first = first
 
     def search(self, outputs: Outputs, scales: Scales) -> Lists:
         return next(self.at_scales(outputs, [scales]))

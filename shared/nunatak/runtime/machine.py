@@ -27,7 +27,7 @@ REQUIRED += ("huggingface-hub", "safetensors")
 OPTIONAL = {
     "k2": "lattices and n-best rescoring; see docs/decoding.md",
     "tokenizers": "Hugging Face tokenizer.json files",
-    "transformers": "wav2vec 2.0, HuBERT and similar encoders",
+    "transformers": "wav2vec 2.0 and similar encoders, and LMs such as GPT-2",
     "wandb": "Weights & Biases",
     **dict.fromkeys(("onnx", "onnxruntime"), "export"),
 }

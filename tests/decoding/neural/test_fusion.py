@@ -110,12 +110,12 @@ def test_the_ctc_search_prunes_no_token_that_the_lm_would_save(tmp_path, setup):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_rescoring_subtracts_lodr_too(tmp_path, method):
+def test_rescoring_subtracts_lodr_and_reweighs_the_ngram(tmp_path, method):
     case = Case(tmp_path, method, "tokens")
     options = case.fused | {"neural_lm_fusion": False, "neural_length_bonus": 0}
-    for h in case.open(nbest=8, **options)(random_outputs([5]))[0]:
+    for h in case.open(nbest=8, lm_scale_offset=-0.2, **options)(random_outputs([5]))[0]:
         lodr = case.parts(h.tokens)["lodr_lm"]
-        first = h.am_score + LM_SCALE * h.lm_score
+        first = h.am_score + (LM_SCALE - 0.2) * h.lm_score
         wanted = first + SCALE * h.rescores["neural_lm"] + LODR_SCALE * lodr
         assert h.score == pytest.approx(wanted, abs=1e-3)
 

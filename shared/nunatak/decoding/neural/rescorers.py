@@ -33,6 +33,15 @@ class WordCount(Rescorer):
         return [[len(split_words(each.text)) for each in found] for found in lists]
 
 
+class FirstPassLm(Rescorer):
+    """The n-gram's best weight is lower beside a neural LM than it is alone."""
+
+    name, scale_name = "lm", "lm_scale_offset"
+
+    def __call__(self, outputs: Outputs, lists: Lists) -> list[list[float]]:
+        return [[each.lm_score for each in found] for found in lists]
+
+
 class LodrRescorer(Rescorer):
     name = "lodr_lm"
 
@@ -48,4 +57,5 @@ def neural_rescorers(method: NbestMethod, model: AcousticModel) -> list[Rescorer
     assert method.neural_lm
     lodr = [LodrRescorer(method, model)] if method.uses_lodr else []
     scorer = load_scorer(method.neural_lm, model.tokenizer, model.device, method.neural_lm_avg)
-    return [NeuralLmRescorer(scorer), WordCount(), *lodr]
+    ngram = [FirstPassLm()] if FirstPassLm.scale_name in method.scales() else []
+    return [NeuralLmRescorer(scorer), WordCount(), *ngram, *lodr]
