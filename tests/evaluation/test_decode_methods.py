@@ -154,7 +154,7 @@ def test_an_empty_lattice_is_flagged(decode, trained_copy, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--method rnn-lm", "Use one of: ctc-beam-search"),
+        ("--method no-such", "Use one of: ctc-beam-search"),
         ("--beam-size 4", "ctc-decoding does not use --beam-size"),
         ("--method 1best --num-paths 5", "1best does not use --num-paths"),
         ("--method ctc-beam-search --hotword-boost 2", "needs --hotwords"),
