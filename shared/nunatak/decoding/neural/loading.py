@@ -67,7 +67,7 @@ def _read(path: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     try:
         return load_checkpoint(path)
     except UserError:
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         with suppress(UserError):
             weights = read_checkpoint(path)["model"]
         if not is_lm(weights):

@@ -20,6 +20,7 @@ def load_lodr(path: Path | None, tokenizer: Tokenizer) -> tuple[LanguageModel, S
         raise UserError(
             "LODR needs --lodr-lm here. Give the exp/lodr-*.arpa that decode.py --lodr true wrote."
         )
+    logger.info("LODR's n-gram: %s", path)
     lm = LanguageModel(path, tokenizer)
     if not len(lm.tables.tokens.word_ids):
         raise UserError(
@@ -44,5 +45,4 @@ def estimate_lodr(
         texts = (each.get("text") or "" for cut in cuts for each in cut.get("supervisions", ()))
         rows = (tokenizer.encode(normalize(text)) for text in texts)
         train_ngram(([tokenizer.symbols[token] for token in row] for row in rows), order, path)
-    logger.info("LODR's n-gram of the training transcripts: %s", path)
     return path

@@ -39,7 +39,7 @@ class TextScorer(ABC):
 
     @abstractmethod
     def _score(self, tokens: Tensor, lengths: Tensor, contexts: Tensor) -> Tensor:
-        """The (rows,) scores of windows. Padding follows the tokens, where a causal LM is blind."""
+        """The (rows,) scores of windows. Padding is on the right, so a causal LM ignores it."""
 
     @torch.inference_mode()
     def __call__(self, texts: Sequence[str]) -> list[float]:
