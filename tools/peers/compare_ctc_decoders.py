@@ -50,7 +50,7 @@ def pyctcdecode(case: Case) -> Maker:
 
 
 def flashlight(case: Case) -> Maker:
-    """torchaudio's settings, but with our 16 tokens a frame, which is faster than all of them.
+    """Pruned for speed: 8 tokens a frame, and pyctcdecode's threshold of 10 nats.
 
     Its vocabulary is closed, so words outside the LM are errors.
     """
@@ -67,7 +67,7 @@ def flashlight(case: Case) -> Maker:
 
     def make(beam_size: int, scale: float, bonus: float) -> Decode:
         options = fl.LexiconDecoderOptions(
-            beam_size, 16, 50, scale * LOG_10, bonus, -np.inf, 0, False, fl.CriterionType.CTC
+            beam_size, 8, 10, scale * LOG_10, bonus, -np.inf, 0, False, fl.CriterionType.CTC
         )
         peer = fl.LexiconDecoder(options, trie, lm, int(has_space), 0, len(names) - 1, [], False)
 
@@ -135,10 +135,17 @@ def main() -> None:
     parser.add_argument("--beam-sizes", nargs="+", type=int, default=[8, 64])
     parser.add_argument("--per-speaker", type=int, default=10, help="Utterances per speaker.")
     parser.add_argument("--repeats", type=int, default=5, help="Runs, of which the median counts.")
+    parser.add_argument("--threads", action="store_true", help="Time two threads, and no peer.")
     args = parser.parse_args()
     torch.set_num_threads(1)
     for title in args.cases:
         case = CASES[title](args.corpus_dir, args.per_speaker, args.cache_dir)
+        if args.threads:
+            for beam_size in args.beam_sizes:
+                print(f"{title}, beam {beam_size}: ", end="")
+                decoder = nunatak.CtcDecoder(case.tokens, 0, case.arpa, beam_size)
+                compare_threads(decoder, case.test, args.repeats)
+            continue
         makers = {"nunatak": ours(case), "flashlight": flashlight(case)}
         if "▁" in "".join(case.tokens):  # pyctcdecode scores its LM only at spaces.
             makers["pyctcdecode"] = pyctcdecode(case)
@@ -152,9 +159,6 @@ def main() -> None:
             print(f"beam {beam_size}")
             decoders = {name: make(beam_size, *scales[name]) for name, make in makers.items()}
             compare({"greedy": partial(greedy, case), **decoders}, case.test, args.repeats)
-            scale, bonus = scales["nunatak"]
-            decoder = nunatak.CtcDecoder(case.tokens, 0, case.arpa, beam_size, scale, bonus)
-            compare_threads(decoder, case.test, args.repeats)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,14 @@ def test_the_batch_changes_nothing(tmp_path, setup):
     assert [h.text for h in alone[1]] == [""]
 
 
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_search_for_the_best_alone_drops_far_prefixes_and_finds_the_same(tmp_path, setup):
+    tokenizer, lm = make(setup, tmp_path)
+    batch = 2 * random_log_probs(20, 12, seed=2), torch.full((20,), 12)
+    alone, listed = (BeamSearch(tokenizer, beam_size=200, nbest=n, lm=lm)(*batch) for n in (1, 2))
+    assert [found[0].text for found in alone] == [found[0].text for found in listed]
+
+
 def test_threads_change_nothing(tmp_path, monkeypatch):
     search = narrow_search("words over pieces", tmp_path)
     expected = search(*tied_batch())

@@ -25,7 +25,7 @@ from nunatak.decoding.beam.hypotheses import (
     offer,
     start,
 )
-from nunatak.decoding.beam.jit import compiled, inlined
+from nunatak.decoding.beam.jit import inlined, parallel
 from nunatak.decoding.beam.scorers import Scorers, bonus_ceiling
 
 
@@ -45,13 +45,24 @@ class _Memory(NamedTuple):
     by_hash: NDArray[np.int32]
     tokens: NDArray[np.int32]  # (tokens per frame,): the frame's candidates, best first
     scores: NDArray[np.float32]
-    merged_in: NDArray[np.int32]  # (beam size, 2 * tokens per frame): see `_keep_prefixes`
+    stays: NDArray[np.float64]  # (beam size,): each prefix's CTC score, should it stay as it is
+    merged_in: NDArray[np.int32]  # (beam size, 2 * tokens per frame): see `_score_stays`
+
+
+class _Kept(NamedTuple):
+    """The options of a frame so far."""
+
+    size: int  # of the heap
+    spare: int  # the pool's free place
+    floor: float  # No option under this score can enter the beam.
+    score_beam: float
 
 
 class Pruning(NamedTuple):
     beam_size: int
     tokens_per_frame: int
-    token_beam: float  # nats
+    token_beam: float  # nats below the frame's best output
+    score_beam: float  # nats below the best prefix
 
 
 # The next frame, the sizes of the beam and of the traceback, and the score of the skipped blanks.
@@ -62,7 +73,7 @@ _START: _Position = 0, 1, 0, 0.0
 def search(emissions: Emissions, scorers: Scorers, pruning: Pruning) -> tuple[Records, Records]:
     """Return the final beam, scored as whole utterances, and its traceback."""
     memory = _start(emissions, scorers, pruning, np.zeros(pruning.beam_size, HYPOTHESIS))
-    end = _search(emissions, scorers, memory, pruning.token_beam, *_START)
+    end = _search(emissions, scorers, memory, pruning, *_START)
     return _finish(scorers, memory, end)
 
 
@@ -79,13 +90,13 @@ def search_together(
     at = [_START] * len(utterances)
     while waiting := [i for i, each in enumerate(utterances) if at[i][0] < len(each.blanks)]:
         for i in waiting:
-            at[i] = _search(utterances[i], scorers, memories[i], pruning.token_beam, *at[i])
+            at[i] = _search(utterances[i], scorers, memories[i], pruning, *at[i])
         read(beams, np.array([size for _, size, _, _ in at]))
     return [_finish(scorers, *each) for each in zip(memories, at, strict=True)]
 
 
 def _start(emissions: Emissions, scorers: Scorers, pruning: Pruning, beam: Records) -> _Memory:
-    beam_size, tokens_per_frame, _ = pruning
+    beam_size, tokens_per_frame = pruning.beam_size, pruning.tokens_per_frame
     start(scorers, beam)
     return _Memory(
         beam=beam,
@@ -95,6 +106,7 @@ def _start(emissions: Emissions, scorers: Scorers, pruning: Pruning, beam: Recor
         by_hash=make_index(beam_size),
         tokens=np.empty(tokens_per_frame, np.int32),
         scores=np.empty(tokens_per_frame, np.float32),
+        stays=np.empty(beam_size),
         merged_in=np.full((beam_size, 2 * tokens_per_frame), NONE, np.int32),
     )
 
@@ -107,12 +119,12 @@ def _finish(scorers: Scorers, memory: _Memory, position: _Position) -> tuple[Rec
     return beam, memory.links
 
 
-@compiled
+@parallel
 def _search(
     emissions: Emissions,
     scorers: Scorers,
     memory: _Memory,
-    token_beam: float,
+    pruning: Pruning,
     first_frame: int,
     size: int,
     link_count: int,
@@ -123,7 +135,7 @@ def _search(
     for frame in range(first_frame, len(emissions.blanks)):
         blank: float = np.float64(emissions.blanks[frame])
         blank = blank if FLOOR < blank < math.inf else FLOOR
-        offered = _candidates(emissions, frame, blank, token_beam, memory)
+        offered = _candidates(emissions, frame, blank, pruning.token_beam, memory)
         if not offered:  # Only a blank is left, which moves every prefix alike.
             skipped, follows_blank = skipped + blank, True
             continue
@@ -131,11 +143,18 @@ def _search(
         if follows_blank:
             for place in range(size):
                 beam[place].am_blank, beam[place].am_token = beam[place].am, -math.inf
-        _keep_prefixes(beam, memory, frame, offered, blank)
-        size, follows_blank = _extend_prefixes(scorers, beam, memory, frame, offered), False
-        for place in range(size):
-            memory.beam[place] = memory.pool[memory.heap.places[place]]
-            link_count = link(memory.beam[place], memory.links, link_count, frame)
+        best = _score_stays(beam, memory, frame, offered, blank)
+        kept = _Kept(0, 0, best - pruning.score_beam, pruning.score_beam)
+        for candidate in range(offered):
+            kept = _extend(scorers, beam, memory, frame, candidate, kept)
+            if candidate == 0:  # The likeliest options go first, since they raise the floor most.
+                kept = _stay(beam, memory, blank, kept)
+        size, follows_blank = 0, False
+        for at in range(kept.size):
+            if memory.heap.scores[at] >= kept.floor:
+                memory.beam[size] = memory.pool[memory.heap.places[at]]
+                link_count = link(memory.beam[size], memory.links, link_count, frame)
+                size += 1
         if len(scorers.neural) and link_count > links_before:
             return frame + 1, size, link_count, skipped
     return len(emissions.blanks), size, link_count, skipped
@@ -168,53 +187,77 @@ def _candidates(
 
 
 @inlined
-def _keep_prefixes(beam: Records, memory: _Memory, frame: int, offered: int, blank: float) -> None:
-    """Offer each prefix as it is: after a blank, after a repeat, or as its parent's extension.
+def _score_stays(beam: Records, memory: _Memory, frame: int, offered: int, blank: float) -> float:
+    """Score each prefix as it is: after a blank, after a repeat, or as its parent's extension.
 
     Such an extension is marked with the frame in `merged_in`, so that it is not offered again.
+    Return the best total score.
     """
-    index_beam(beam, memory.by_hash)
+    best, is_indexed = -math.inf, False
     for place in range(len(beam)):
-        memory.pool[place] = beam[place]
-        old, new = beam[place], memory.pool[place]
-        new.am_blank, new.am_token = old.am + blank, -math.inf
+        old, am_token = beam[place], -math.inf
         for candidate in range(offered):
             if memory.tokens[candidate] != old.label >> 1:
                 continue
-            new.am_token = old.am_token
-            source = find_parent(beam, memory.by_hash, old)
+            if not is_indexed:
+                index_beam(beam, memory.by_hash)
+            am_token, source, is_indexed = (
+                old.am_token,
+                find_parent(beam, memory.by_hash, old),
+                True,
+            )
             if source != NONE:
                 parent = beam[source]
                 is_repeat = parent.label >> 1 == old.label >> 1
-                new.am_token = log_add(old.am_token, parent.am_blank if is_repeat else parent.am)
+                am_token = log_add(am_token, parent.am_blank if is_repeat else parent.am)
                 memory.merged_in[source, 2 * candidate + (old.label & 1)] = frame
-            new.am_token += memory.scores[candidate]
-        new.am = log_add(new.am_blank, new.am_token)
-        offer(memory.heap, place, place, new.am + new.bonus)
+            am_token += memory.scores[candidate]
+        # No extension reads `am_token`, so it can change in place.
+        old.am_token, memory.stays[place] = am_token, log_add(old.am + blank, am_token)
+        best = max(best, memory.stays[place] + old.bonus)
+    return best
 
 
 @inlined
-def _extend_prefixes(
-    scorers: Scorers, beam: Records, memory: _Memory, frame: int, offered: int
-) -> int:
-    """Offer each prefix with each candidate after it. Return the size of the new beam."""
-    size = spare = len(beam)
-    for choice in range(0, 2 * offered, 1 if scorers.lm.lexicon.needs_breaks else 2):
-        token, score = memory.tokens[choice >> 1], memory.scores[choice >> 1]
-        for place in range(len(beam) - 1, -1, -1):  # A heap's best lie near its end.
-            if memory.merged_in[place, choice] == frame:
-                continue
-            old, new = beam[place], memory.pool[spare]
+def _extend(
+    scorers: Scorers, beam: Records, memory: _Memory, frame: int, candidate: int, kept: _Kept
+) -> _Kept:
+    """Offer each prefix with this candidate after it."""
+    token, score = memory.tokens[candidate], memory.scores[candidate]
+    for breaks in range(1 + scorers.lm.lexicon.needs_breaks):
+        for place in range(len(beam)):
+            old, new = beam[place], memory.pool[kept.spare]
             # A token can follow itself only after a blank.
             am = (old.am_blank if token == old.label >> 1 else old.am) + score
-            is_full = size == len(memory.beam)
-            if is_full and am + bonus_ceiling(scorers, old, token) < memory.heap.scores[0]:
+            is_merged = memory.merged_in[place, 2 * candidate + breaks] == frame
+            if is_merged or am + bonus_ceiling(scorers, old, token) < kept.floor:
                 continue
-            memory.pool[spare] = old
-            extend(scorers, old, new, 2 * token + (choice & 1), score)
+            memory.pool[kept.spare] = old
+            extend(scorers, old, new, 2 * token + breaks, score)
             new.am, new.am_blank, new.am_token = am, -math.inf, am
-            if am + new.bonus > -math.inf:
-                spare = offer(memory.heap, size, spare, am + new.bonus)
-                if spare == NONE:
-                    size = spare = size + 1
-    return size
+            if am + new.bonus > kept.floor:
+                kept = _offer(memory.heap, kept, am + new.bonus)
+    return kept
+
+
+@inlined
+def _stay(beam: Records, memory: _Memory, blank: float, kept: _Kept) -> _Kept:
+    """Offer each prefix as it is."""
+    for place in range(len(beam)):
+        old, new = beam[place], memory.pool[kept.spare]
+        if memory.stays[place] + old.bonus >= kept.floor:
+            memory.pool[kept.spare] = old
+            new.am, new.am_blank = memory.stays[place], old.am + blank
+            kept = _offer(memory.heap, kept, new.am + new.bonus)
+    return kept
+
+
+@inlined
+def _offer(heap: Heap, kept: _Kept, total: float) -> _Kept:
+    """Offer the option in the pool's free place."""
+    loser = offer(heap, kept.size, kept.spare, total)
+    size, spare = (kept.size + 1, kept.size + 1) if loser == NONE else (kept.size, loser)
+    floor = max(kept.floor, total - kept.score_beam)
+    if size == len(heap.scores):
+        floor = max(floor, heap.scores[0])
+    return _Kept(size, spare, floor, kept.score_beam)

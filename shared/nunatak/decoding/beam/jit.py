@@ -19,7 +19,7 @@ _DECODING = Path(__file__).parents[1]
 _SOURCES = sorted([*_DECODING.glob("beam/*.py"), *_DECODING.glob("lm/*.py")])
 _VERSION = digest([content_hash(path) for path in _SOURCES], _config.BOUNDSCHECK)
 # The loops allocate nothing, so they need no reference counts, which cost more than a call does.
-_njit: Any = partial(cast(Any, numba.njit), nogil=True, error_model="numpy", _nrt=False)
+_njit: Any = partial(cast(Any, numba.njit), error_model="numpy", _nrt=False)
 
 
 def inlined(function: Function) -> Function:
@@ -27,11 +27,16 @@ def inlined(function: Function) -> Function:
     return _njit(function, forceinline=True, no_cpython_wrapper=True)
 
 
-def compiled(function: Function) -> Function:
-    """Compile a function that Python calls. It releases the GIL, and checks no array bounds."""
-    dispatcher = _njit(function)
+def compiled(function: Function, *, nogil: bool = False) -> Function:
+    """Compile a function that Python calls. It checks no array bounds."""
+    dispatcher = _njit(function, nogil=nogil)
     others, _config.CACHE_DIR = _config.CACHE_DIR, str(cache_folder("numba") / _VERSION)
     with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
         dispatcher.enable_caching()
     _config.CACHE_DIR = others
     return dispatcher
+
+
+def parallel(function: Function) -> Function:
+    """`compiled`, but it releases the GIL. For a short call, taking that back costs too much."""
+    return compiled(function, nogil=True)
