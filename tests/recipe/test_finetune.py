@@ -186,12 +186,7 @@ def test_a_hugging_face_folder_decodes_fine_tunes_and_exports(work, corpus, tmp_
     assert text and stream.result.text.replace("<unk>", "⁇").split() == text.split()
 
 
-def test_only_ctc_models_in_safetensors_are_read(tmp_path):
-    model = tiny_model(tmp_path)
-    (tmp_path / "model.safetensors").unlink()
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(UserError, match=r"pytorch_model\.bin is not read"):
-        local_checkpoint(tmp_path)
+def test_another_kind_of_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(UserError, match="holds a bert model"):
         local_checkpoint(tmp_path)

@@ -61,6 +61,19 @@ class FeatureNorm(nn.Module):
         return (features - self.mean) / self.std
 
 
+class FrozenBatchNorm(nn.BatchNorm1d):
+    """A pretrained BatchNorm over the last axis. It keeps its statistics, in training too.
+
+    Those of a batch would make a result depend on padding, filler rows and the number of ranks.
+    The scale and the shift are still trained.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.running_mean is not None and self.running_var is not None
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        return torch.addcmul(self.bias, x - self.running_mean, scale)
+
+
 class FeedForward(nn.Sequential):
     """A pre-norm feed-forward block with a SiLU."""
 

@@ -1,6 +1,7 @@
 """The flags of a speech-recognition recipe's train.py, and the order in which they resolve."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from nunatak.config import Flags, Settings, flag, options_of
 from nunatak.data.batching.config import (
@@ -12,7 +13,9 @@ from nunatak.data.batching.config import (
     MixConfig,
     OnTheFlyConfig,
 )
+from nunatak.data.run import Folders
 from nunatak.errors import UserError
+from nunatak.files import read_records
 from nunatak.models.config import MODEL_GROUPS
 from nunatak.models.heads.config import LossConfig
 from nunatak.recipe.flags import LOOP_RULES, Script
@@ -31,6 +34,22 @@ from nunatak.tasks.asr import flags as asr
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
+
+
+def _pinned_starting_model(settings: Settings, flags: Flags) -> Flags | None:
+    """A Hub model's commit: the one that the run in exp/ began with, or else the current one."""
+    if not (path := settings[InitConfig].init_from):
+        return None
+    from nunatak.models.pretrained.hub import Snapshot, is_pin_of  # These bring torch.
+    from nunatak.models.pretrained.hub_files import hub_name
+
+    if not (name := hub_name(path)):
+        return None
+    exp = settings[Folders].exp
+    records = read_records(exp / "inputs.json") if any(exp.glob("*.pt")) else []
+    earlier = str(records[0].get("init-from")) if records else ""
+    pinned = Snapshot(earlier if is_pin_of(earlier, name) else name).pinned_name
+    return {"init_from": Path(pinned).absolute()}
 
 
 def _starting_model(settings: Settings, flags: Flags) -> Flags | None:
@@ -84,6 +103,7 @@ TRAIN_SCRIPT = Script(
     "causal cr_ctc tokenizer",
     rules=(
         asr.choose_encoder,
+        _pinned_starting_model,
         _starting_model,
         asr.settle_heads,
         asr.settle_model,

@@ -4,12 +4,14 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from nunatak.config import Flags, Settings, flag, options_of
 from nunatak.data.run import Run
 from nunatak.errors import UserError
+from nunatak.models.pretrained.hub_files import hub_name
 from nunatak.recipe import asr_flags
 from nunatak.recipe.finetune import load_starting_model
 from nunatak.recipe.scripts import make_run
@@ -59,7 +61,13 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
 
 
 def train(run: Run, build: Build, options: Sequence[type]) -> int:
-    """A resumed run keeps its optimiser. Perhaps only rank 0 sees exp/, so it broadcasts that."""
+    """A resumed run keeps its optimiser and the commit of its Hub model.
+
+    Perhaps only rank 0 sees exp/, so it broadcasts those.
+    """
+    start = run.settings[InitConfig].init_from
+    if pinned := run.group.broadcast(start and hub_name(start)):
+        run = _with(run, {"init_from": Path(pinned).absolute()})
     kept = kept_optimizer(run.settings, run.folders.exp) if run.group.is_leader else {}
     kept = run.group.broadcast(kept)
     trainer = build_trainer(_with(run, kept), build, options)

@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
 from nunatak.config import from_values
 from nunatak.errors import UserError
 from nunatak.models.asr.model import AsrModel
@@ -22,6 +25,23 @@ from nunatak.runtime.user_code import class_path, import_class, is_import_path, 
 from nunatak.text.tokenizer import NO_TOKEN, Tokenizer
 
 OwnHeads = Mapping[Any, Any]  # A recipe's subclasses of `Head`, each with its config.
+
+
+class SkipInit(TorchFunctionMode):
+    """Leaves the parameters of new modules unset, for weights that a checkpoint is about to fill.
+
+    A large model then builds at once, and its memory is not touched. Unlike on the meta device,
+    buffers that no checkpoint holds still get their values.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_init = getattr(func, "__module__", None) == "torch.nn.init"
+        if is_init and isinstance(kwargs.get("tensor"), nn.Parameter):
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -117,7 +137,7 @@ def rebuild_heads(state: Mapping[str, Any], path: Path, recipe: Path | None) -> 
 def rebuild_encoder(
     state: Mapping[str, Any], path: Path, recipe: Path | None
 ) -> Encoder | WholeModel:
-    """The untrained encoder that the checkpoint `state`, read from `path`, describes."""
+    """The encoder that the checkpoint `state`, read from `path`, describes, with no weights yet."""
     num_features = state["features"]["num_mel_bins"]
     if "encoder" not in state:
         config = from_values(ModelConfig, state["model_config"])
@@ -128,4 +148,5 @@ def rebuild_encoder(
         kind = import_class(trusted_name(stored["name"], path, recipe), Encoder)
     else:
         kind = encoder_class(stored["name"])
-    return kind(from_values(kind.Config, stored["config"]), num_features, **stored["settings"])
+    with SkipInit():
+        return kind(from_values(kind.Config, stored["config"]), num_features, **stored["settings"])

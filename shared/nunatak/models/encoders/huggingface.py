@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from nunatak.errors import UserError
 from nunatak.models.base import Lengths
 from nunatak.models.encoders.base import Encoder
-from nunatak.models.layers import length_mask
+from nunatak.models.layers import FrozenBatchNorm, length_mask
 
 # By model_type: those whose encoder honours the padding mask.
 ARCHITECTURES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
@@ -21,8 +21,16 @@ NETWORK_KEYS = """
     hidden_dropout activation_dropout attention_dropout layer_norm_eps feat_proj_dropout
     feat_proj_layer_norm feat_extract_norm feat_extract_activation conv_dim conv_stride conv_kernel
     conv_bias num_conv_pos_embeddings num_conv_pos_embedding_groups do_stable_layer_norm
-    adapter_attn_dim num_buckets max_bucket_distance
+    adapter_attn_dim num_buckets max_bucket_distance conv_pos_batch_norm
 """.split()  # noqa: SIM905
+
+
+class _PositionNorm(FrozenBatchNorm):
+    """HuBERT's `conv_pos_batch_norm`, on (batch, dim, frames). Padding is zero, and stays so."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_real = x.abs().amax(dim=1, keepdim=True) > 0
+        return super().forward(x.transpose(1, 2)).transpose(1, 2) * is_real
 
 
 def build_network(settings: dict[str, Any]) -> Any:
@@ -38,6 +46,8 @@ def build_network(settings: dict[str, Any]) -> Any:
     build = getattr(transformers, f"{name}Model")
     with torch.device("meta"):
         network = build(config)
+        if getattr(network.encoder.pos_conv_embed, "batch_norm", None):
+            network.encoder.pos_conv_embed.batch_norm = _PositionNorm(config.hidden_size)
     return network.to_empty(device="cpu")
 
 

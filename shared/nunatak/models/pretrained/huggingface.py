@@ -7,19 +7,26 @@ from typing import Any
 from nunatak.errors import UserError
 from nunatak.files import cache_folder, digest, file_state, locked
 from nunatak.models.pretrained.family import Family
-from nunatak.models.pretrained.hub_files import fetching, hub_name, read_json, weight_files
+from nunatak.models.pretrained.hub import Snapshot
+from nunatak.models.pretrained.hub_files import hub_name, read_json, weight_files
 from nunatak.models.pretrained.registry import FAMILIES
 from nunatak.runtime.checkpoints.file import save_checkpoint
 
 logger = logging.getLogger(__name__)
 
 _LAYOUT = 3  # Raise this when a model converts differently, so that earlier copies are not reused.
+# All that a family may read, apart from the weights.
+_SMALL_FILES = """
+    config.json generation_config.json preprocessor_config.json processor_config.json
+    tokenizer.json tokenizer_config.json vocab.json merges.txt added_tokens.json
+    special_tokens_map.json normalizer.json
+""".split()  # noqa: SIM905
 
 
 def local_checkpoint(path: Path) -> Path:
     """The file for what a user named: a checkpoint, an export's folder, or a Hugging Face model."""
     if name := hub_name(path):
-        return _converted(_download(name), name)
+        return _converted(_download(name), name.partition("@")[0])
     if (path / "config.json").is_file():
         return _converted(path, path.resolve().name)
     if (path / "model.safetensors").is_file():
@@ -28,11 +35,11 @@ def local_checkpoint(path: Path) -> Path:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download  # Slow to import, and seldom needed.
-
-    with fetching(name):
-        _identify(Path(snapshot_download(name, allow_patterns=["config.json"])))  # Refuse early.
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+    snapshot = Snapshot(name)
+    _identify(snapshot.folder)  # Refuse before the large files.
+    snapshot.fetch(_SMALL_FILES)
+    snapshot.fetch_weights()
+    return snapshot.folder
 
 
 def _identify(folder: Path) -> tuple[Family, dict[str, Any]]:
@@ -47,8 +54,8 @@ def _identify(folder: Path) -> tuple[Family, dict[str, Any]]:
 def _converted(folder: Path, name: str) -> Path:
     """The model as a checkpoint in the user's cache. It is converted again if its files change."""
     family, config = _identify(folder)
-    unread = set(folder.glob("model*.safetensors")) - set(weight_files(folder))
-    files = {str(p.resolve()): file_state(p) for p in folder.iterdir() if p not in unread}
+    read = [*map(folder.joinpath, _SMALL_FILES), *weight_files(folder, takes_pickles=True)]
+    files = {str(path.resolve()): file_state(path) for path in read if path.is_file()}
     cache = cache_folder("models")
     path = cache / digest(files, _LAYOUT) / f"{name.rpartition('/')[2]}.pt"
     with locked(cache / ".lock", wait_seconds=3600, busy=f"{cache} is busy. Try again."):

@@ -17,6 +17,7 @@ from nunatak.errors import UserError
 from nunatak.files import digest
 from nunatak.models.asr.assembly import (
     OwnHeads,
+    SkipInit,
     WholeModel,
     attach_heads,
     describe_heads,
@@ -131,14 +132,17 @@ class AsrTask(Task):
     @classmethod
     def from_description(cls, state: dict[str, Any], path: Path, recipe: Path | None) -> Self:
         tokenizers = [state["tokenizer"], *state.get("inter_tokenizers", ())]
-        return cls(
-            rebuild_encoder(state, path, recipe),
-            tokenizers=[tokenizer_from_state(each) for each in tokenizers],
-            features=stored_features(state),
-            heads=from_values(HeadsConfig, state["model_config"]),
-            metric=state["metric"],
-            own_heads=rebuild_heads(state, path, recipe),
-        )
+        encoder = rebuild_encoder(state, path, recipe)
+        own_heads = rebuild_heads(state, path, recipe)
+        with SkipInit():
+            return cls(
+                encoder,
+                tokenizers=[tokenizer_from_state(each) for each in tokenizers],
+                features=stored_features(state),
+                heads=from_values(HeadsConfig, state["model_config"]),
+                metric=state["metric"],
+                own_heads=own_heads,
+            )
 
     def min_frames(self, counts: TokenCounts) -> np.ndarray:
         needed = np.max([head.min_frames(counts) for head in self.model.heads.values()], axis=0)

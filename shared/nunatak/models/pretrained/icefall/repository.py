@@ -67,7 +67,11 @@ def find_files(source: Path, lang_dir: Path | None) -> tuple[Path, Path]:
         return source, lang_dir
     from huggingface_hub import hf_hub_download, list_repo_files  # Slow to import.
 
+    repository, _, revision = name.partition("@")
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(repository, file, revision=revision or None))
+
     with fetching(name):
-        return _choose(
-            list_repo_files(name), lambda file: Path(hf_hub_download(name, file)), name, lang_dir
-        )
+        files = list_repo_files(repository, revision=revision or None)
+        return _choose(files, fetch, name, lang_dir)
