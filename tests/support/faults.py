@@ -144,6 +144,11 @@ def no_memory_to_validate():
 
 
 @fault
+def signal_in_validation(number):
+    _before(Stepper, "evaluate", lambda n, *_: n == 1 and os.kill(os.getpid(), number))
+
+
+@fault
 def bug_at_step(step):
     _before(Stepper, "step", lambda n, *_: n == step and 1 / 0)
 

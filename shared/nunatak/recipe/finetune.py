@@ -18,7 +18,8 @@ from nunatak.models.pretrained.registry import family_of
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.asr.task import AsrTask
-from nunatak.tasks.asr.transfer import freeze, shared_tokens, transfer_weights
+from nunatak.tasks.asr.transfer import baseline_of, freeze, shared_tokens, transfer_weights
+from nunatak.tasks.base import Start
 from nunatak.tasks.loading import load_task
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
@@ -177,6 +178,7 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
         f"{rates.lr * rates.head_lr_scale:g} in the heads."
     )
     task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
+    task.start = Start(baseline_of(old, task, run.data_module.normalize) if old else None)
 
 
 def _check_optimizer_fits(old: AsrTask, new: AsrTask, before: State, run: Run, path: Path) -> None:

@@ -12,7 +12,7 @@ from nunatak.data.corpus import DataModule
 from nunatak.data.run import Run
 from nunatak.errors import UserError
 from nunatak.evaluation.results import result_line
-from nunatak.files import read_records
+from nunatak.files import read_records, try_writing
 from nunatak.inference.synthesis import results as synthesis
 from nunatak.recipe import asr_flags, tts_flags
 from nunatak.recipe.decode_flags import decode_script
@@ -35,9 +35,18 @@ def _write_report(trainer: Any) -> None:
     logger.info("The curves are in %s", page)
 
 
+def _after_asr_training(trainer: Any) -> None:
+    exp = trainer.setup.exp
+    if not trainer.setup.settings[InitConfig].init_from:
+        _suggest_fine_tuning(trainer)
+    elif not (exp / "results.jsonl").exists():  # Decoding writes a fuller page.
+        with try_writing(exp / "report.html"):
+            _write_report(trainer)
+
+
 def _suggest_fine_tuning(trainer: Any) -> None:
     metric, error = trainer.task.metric, trainer.best_valid_error
-    if trainer.setup.settings[InitConfig].init_from or metric not in ("wer", "cer"):
+    if metric not in ("wer", "cer"):
         return
     hours = trainer.data.total_length / trainer.data.units.length_per_unit / 3600
     if hours < _SMALL_CORPUS_HOURS and _HIGH_ERROR_RATE < error < math.inf:
@@ -98,7 +107,7 @@ _SHIPPED = {
         evaluation_inherits=("manifest_dir", "device", "lang_dir", "num_workers"),
         result_lines=lambda exp: map(result_line, read_records(exp / "results.jsonl")),
         exports=True,
-        after_training=_suggest_fine_tuning,
+        after_training=_after_asr_training,
         corpus_values=_asr_corpus_values,
     ),
     "tts": TaskSpec(

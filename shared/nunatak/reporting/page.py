@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from nunatak.files import read_records, write_text
 from nunatak.reporting.media import MEDIA_LOG
+from nunatak.runtime.checkpoints.baseline import read_outcome
 
 VALIDATIONS_SHOWN = 4  # The images and audio of each take about a megabyte.
 _MEDIA_TYPES = {".png": "image/png", ".wav": "audio/wav"}
@@ -127,6 +128,7 @@ def write_page(
         template,
         title,
         charts={name: _chart(name, legends, metrics) for name, legends in charts.items()},
+        outcome=read_outcome(exp_dir),
         validations=_validations(exp_dir),
         config=config.read_text(encoding="utf-8") if config.is_file() else "",
         **values,

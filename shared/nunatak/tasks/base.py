@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,14 @@ class Evaluation:
     samples: dict[str, str] = field(default_factory=dict)  # texts to log, by item id
 
 
+class Start(NamedTuple):
+    """What the loop takes over from the starting model of a fine-tuning run."""
+
+    # It is validated before the first step, and competes for the best checkpoint. It is the task
+    # itself, or else one that is scored by the same metric but has no losses.
+    baseline: "Task | None" = None
+
+
 class Task(nn.Module):
     """Turns a model and a batch into named losses. The batch is any subclass of `BaseBatch`.
 
@@ -35,6 +43,7 @@ class Task(nn.Module):
     step_size = 0.0  # the most data in one step over all ranks, in the data's unit
     metric = ""  # the validation metric that selects best-valid-error.pt; lower is better
     origin = ""  # in fine-tuning, a hash of the initial weights
+    start = Start()
     why_no_graph = ""  # if a CUDA graph cannot hold `forward`, the reason; none is then tried
 
     def __init__(self) -> None:

@@ -16,9 +16,11 @@ from nunatak.data.batching.train_data import StepBatches, TrainData
 from nunatak.data.run import Run
 from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.logs import FILE_ONLY
+from nunatak.reporting.media import Sample
+from nunatak.runtime.checkpoints.baseline import read_outcome, score_of
 from nunatak.runtime.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME
 from nunatak.runtime.precision import PrecisionConfig
-from nunatak.tasks.base import Task
+from nunatak.tasks.base import Start, Task
 from nunatak.training import startup
 from nunatak.training.average import RunningAverage
 from nunatak.training.checkpointing.checkpointer import Checkpointer
@@ -83,6 +85,8 @@ class Trainer:
         init, earlier = run[InitConfig], run.starting_model[0] if run.starting_model else {}
         wanted = {"step": init.init_step, "optimizer": init.init_optimizer}
         self._inherited = {key: earlier[key] for key in wanted if earlier and wanted[key]}
+        self._baseline = task.start.baseline if data.valid_names else None
+        task.start = Start()
         identity = task.identity() | data.identity() | {"optimizer": kind}
         self.checkpoints = Checkpointer(self.setup, data, identity)
         self._last_step = math.inf  # estimated from the first step on
@@ -95,8 +99,13 @@ class Trainer:
             self._position = position = checkpoints.position
             if checkpoints.is_finished and not position.unvalidated:
                 logger.info("Training finished at step %d already; nothing to do.", position.step)
+                self._log_outcome()
                 return 0
-            self._start(saved)
+            try:
+                self._start(saved)
+            except Interrupted:
+                logger.info("Stopped before the first step. Run the same command to go on.")
+                return EXIT_UNFINISHED
             del saved
             stack.enter_context(closing(self._monitor))
             stack.enter_context(checkpoints.rolling_back_if_diverged(self._rescue_advice))
@@ -116,7 +125,19 @@ class Trainer:
             logger.info("Stopped at step %d. Run the same command to go on.", position.step)
             return EXIT_UNFINISHED
         logger.info("Training finished at step %d, in %s", position.step, self.setup.exp)
+        self._log_outcome()
         return 0
+
+    def _log_outcome(self) -> None:
+        if not (self._group.is_leader and (outcome := read_outcome(self.setup.exp))):
+            return
+        if outcome.has_improved:
+            logger.info("%s", outcome)
+        else:
+            logger.warning(
+                f"{outcome} So {BEST_ERROR_NAME}, which decoding and export use, holds the "
+                "starting model. Try a lower --lr, or more data."
+            )
 
     @property
     def best_valid_error(self) -> float:
@@ -126,12 +147,16 @@ class Trainer:
     def _start(self, saved: tuple[dict[str, Any], Path] | None) -> None:
         setup, task, data, checkpoints = self.setup, self.task, self.data, self.checkpoints
         state, restore = saved[0] if saved else None, functools.partial(self._restore, saved)
+        if self._baseline and self._position.baseline:  # The task still has the starting weights.
+            checkpoints.save_baseline(self._baseline)
         self._stepper = stepper = startup.make_stepper(setup, task, data, self.optimizer, restore)
         if data.is_auto:
             startup.choose_batch_limit(setup, stepper, data, checkpoints.auto_limit(state))
         checkpoints.record_start(task, state)
         batches_per_step = setup.group.world_size * setup.train.accum_grad
         task.step_size = batches_per_step * data.max_size / data.units.length_per_unit
+        samples = {} if saved or self._position.baseline else self._validate_baseline()
+        self._baseline = None  # It may be a second model, whose memory the batches need.
         startup.prepare_shapes(setup, stepper, data)
         self._rate_scale = self._schedule.scale(data.batch_size, batches_per_step)
         if self._rate_scale != 1:
@@ -139,8 +164,34 @@ class Trainer:
             logger.info("Scaled to the total batch size, the peak learning rate is %.3g.", peak)
         step, health = self._position.step, checkpoints.health
         self._monitor = Monitor(
-            setup, task.loss_weights, data.units, step, health, stepper.loss_scale
+            setup,
+            task.loss_weights,
+            data.units,
+            step,
+            health,
+            stepper.loss_scale,
+            is_resumed=bool(saved),
         )
+        if self._position.baseline and not saved:
+            self._monitor.report(self._position.baseline, samples)
+
+    def _validate_baseline(self) -> dict[str, Sample]:
+        """Validate and save the starting model, if there is one, and return its samples."""
+        if self._baseline is None:
+            return {}
+        logger.info("Validating the starting model.")
+        try:
+            task = self._baseline.to(self._group.device)
+            result = validate(task, self._stepper, self.data, None, self._group)
+        except OutOfMemory:
+            self._group.fail_together(
+                "out of memory in the validation of the starting model. Run again with a lower "
+                f"{flag(self.data.units.limit_option)}."
+            )
+        record = {"step": self._position.step, "epoch": 0, "loss": None}
+        self._position.baseline = record | result.figures
+        self.checkpoints.save_baseline(task)
+        return result.samples
 
     def _restore(self, saved: tuple[dict[str, Any], Path] | None, stepper: Stepper) -> None:
         """Load a resumed run's state, or what --init-optimizer and --init-step ask for."""
@@ -288,7 +339,7 @@ class Trainer:
         result, fits = None, True
         try:
             if not stops:
-                result = validate(self._stepper, self.data, self._average, self._group)
+                result = validate(self.task, self._stepper, self.data, self._average, self._group)
         except Interrupted as cause:
             fits = not isinstance(cause, OutOfMemory)
         position.unvalidated = record if result is None else None
@@ -302,13 +353,15 @@ class Trainer:
                 )
             return True
         position.prefers_average = result.prefers_average
-        if (loss := result.figures["valid_loss"]) is not None and loss < position.best_valid_loss:
+        loss = score_of(result.figures, self.task.metric)[1]
+        self._schedule.after_validation(is_best=loss < position.best_valid_loss)
+        if loss < position.best_valid_loss:
             position.best_valid_loss = loss
-            names.append(BEST_LOSS_NAME)
+            if loss < score_of(position.baseline or {}, self.task.metric)[1]:
+                names.append(BEST_LOSS_NAME)
         if self.task.metric and result.score < position.best_valid_error:
             position.best_valid_error = result.score
             names.append(BEST_ERROR_NAME)
-        self._schedule.after_validation(is_best=BEST_LOSS_NAME in names)
         self._monitor.report(record | result.figures, result.samples)
         self._save(names, must_succeed=self.checkpoints.is_finished)
         return False

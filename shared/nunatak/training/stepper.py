@@ -164,9 +164,9 @@ class Stepper:
         finally:
             self.task.train()
 
-    def evaluate(self, batch: BaseBatch) -> Evaluation:
+    def evaluate(self, batch: BaseBatch, task: Task | None = None) -> Evaluation:
         with self.precision.autocast(self.device):
-            return self.task.evaluate(batch.to(self.device))
+            return (task or self.task).evaluate(batch.to(self.device))
 
     def seconds_for(self, batch: BaseBatch) -> float:
         """Time this rank's forward and backward pass. The caller must zero the gradients."""

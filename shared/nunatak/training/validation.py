@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nunatak.data.batching.train_data import TrainData
 from nunatak.reporting.media import Picture, Sample, Sound
 from nunatak.runtime.ranks.group import Group
+from nunatak.tasks.base import Task
 from nunatak.training.average import RunningAverage
 from nunatak.training.memory import is_out_of_memory
 from nunatak.training.progress.monitor import weighted_loss
@@ -36,17 +37,17 @@ class OutOfMemory(Interrupted):
 
 
 def validate(
-    stepper: Stepper, data: TrainData, average: RunningAverage | None, group: Group
+    task: Task, stepper: Stepper, data: TrainData, average: RunningAverage | None, group: Group
 ) -> Validation:
     """Score the weights on every validation set, and then their running average on dev."""
-    plain = _score(stepper, data, "", group, "valid")
+    plain = _score(task, stepper, data, "", group, "valid")
     for name in data.valid_names[1:]:
-        other = _score(stepper, data, name, group, "valid")
+        other = _score(task, stepper, data, name, group, "valid")
         plain.figures.update({f"{key}/{name}": value for key, value in other.figures.items()})
     if average is None or average.count < 2:
         return plain
     with average.applied():
-        averaged = _score(stepper, data, "", group, "valid_averaged")
+        averaged = _score(task, stepper, data, "", group, "valid_averaged")
     return Validation(
         figures=plain.figures | averaged.figures,
         samples=plain.samples,
@@ -56,10 +57,10 @@ def validate(
 
 
 def _score(
-    stepper: Stepper, data: TrainData, set_name: str, group: Group, prefix: str
+    task: Task, stepper: Stepper, data: TrainData, set_name: str, group: Group, prefix: str
 ) -> Validation:
     is_first = prefix == "valid"
-    task, batches = stepper.task, data.valid_batches(set_name)
+    batches = data.valid_batches(set_name)
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     samples: dict[str, str] = {}
@@ -74,7 +75,7 @@ def _score(
                         break
                     for message in batch.unreadable if is_first else ():
                         logger.warning("%s Skipped in validation.", message)
-                    result = stepper.evaluate(batch)
+                    result = stepper.evaluate(batch, task)
                     if is_first and group.is_leader and batch.ids and not items:
                         previews = task.preview(batch.to(group.device))
             except (RuntimeError, MemoryError) as error:
@@ -101,7 +102,7 @@ def _score(
     figures |= task.derived_metrics(figures) if figures else {}
     items = sum(count for _, _, count in shares)
     loss = weighted_loss(figures, task.loss_weights) if items else math.nan
-    named = {"loss": loss}
+    named = {"loss": loss} if task.loss_weights else {}
     for name, value in figures.items():
         if name not in task.loss_weights:
             named[name] = value

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from nunatak.errors import UserError
+from nunatak.runtime.checkpoints.baseline import is_baseline
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 
 _TRAINING_ONLY = ("optimizer", "data", "saved_as", "average")
@@ -32,6 +33,8 @@ def shrink_average(state: dict[str, Any]) -> None:
 
 def uses_average(state: Mapping[str, Any], path: Path, wanted: bool | None = None) -> bool:
     """Whether to take the running average. `wanted` is the value of --use-averaged-model."""
+    if is_baseline(state):  # Before the first step, the average is the weights.
+        return False
     if wanted and "average" not in state:
         raise UserError(
             f"{path} holds no running average of its weights. Leave out --use-averaged-model."

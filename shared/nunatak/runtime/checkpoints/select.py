@@ -5,8 +5,10 @@ from pathlib import Path
 
 from nunatak.errors import UserError
 from nunatak.runtime.checkpoints.average import average_checkpoints
+from nunatak.runtime.checkpoints.baseline import is_baseline, read_outcome
 from nunatak.runtime.checkpoints.config import WeightsConfig
 from nunatak.runtime.checkpoints.file import (
+    BEST_ERROR_NAME,
     BEST_NAMES,
     DamagedCheckpoint,
     load_checkpoint,
@@ -20,10 +22,12 @@ def choose_checkpoint(exp_dir: Path, config: WeightsConfig) -> Path:
     """The file to decode. An average is made and saved here."""
     if config.checkpoint:
         return config.checkpoint
+    if not config.iter and config.epoch is None and config.avg == 1:
+        return _best(exp_dir)
+    if (outcome := read_outcome(exp_dir)) and not outcome.has_improved:
+        logger.warning(f"{outcome} Leave out --epoch, --iter and --avg to use {BEST_ERROR_NAME}.")
     if config.iter:
         return _by_step(exp_dir, config.iter, config.avg)
-    if config.epoch is None and config.avg == 1:
-        return _best(exp_dir)
     epochs = numbered_checkpoints(exp_dir, "epoch")
     last = max(epochs, default=1) if config.epoch is None else config.epoch
     wanted = range(last - config.avg + 1, last + 1)
@@ -79,12 +83,17 @@ def _best(exp_dir: Path) -> Path:
     best = [path for name in BEST_NAMES for path in exp_dir.glob(name)]
     for path in [*best, *sorted(numbered, key=lambda p: -p.stat().st_mtime)]:
         try:
-            load_checkpoint(path)
+            state = load_checkpoint(path)
         except DamagedCheckpoint as error:
             damage = damage or error
             continue
         if damage:
             logger.warning("%s Decoding %s.", damage, path.name)
+        if is_baseline(state):
+            logger.warning(
+                f"{path} is the starting model, as fine-tuning has not beaten it on dev. --epoch "
+                "or --iter chooses trained weights."
+            )
         return path
     raise damage or UserError(
         f"{exp_dir} holds no checkpoint. Run stage 3 (train.py) first, or give --checkpoint."

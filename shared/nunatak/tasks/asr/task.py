@@ -66,6 +66,7 @@ class AsrTask(Task):
 
     model: SpeechModel
     metric: Metric
+    normalize: Callable[[str], str] = str  # the text rule for hypotheses in validation
 
     def __init__(
         self,
@@ -184,7 +185,7 @@ class AsrTask(Task):
         lengths = self.model.output_lengths(batch.feature_lengths)
         paths = self.model.main_head.greedy_search(predicted, lengths)
         for name, text, tokens in zip(batch.ids, batch.texts, paths, strict=False):
-            decoded = self.tokenizer.decode(tokens)
+            decoded = self.normalize(self.tokenizer.decode(tokens))
             reference, hypothesis = (scoring_units(t, self.metric) for t in (text, decoded))
             result.sums[self.metric] += 100 * count_errors(reference, hypothesis)
             result.counts[self.metric] += len(reference)

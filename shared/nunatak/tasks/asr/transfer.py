@@ -3,7 +3,7 @@
 import copy
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -66,6 +66,22 @@ def transfer_weights(old: AsrTask, new: AsrTask) -> None:
                 target[name].index_copy_(axis, torch.tensor([*shared]), rows)
     for name in names:
         target[name].copy_(source[name])
+
+
+def baseline_of(old: AsrTask, new: AsrTask, normalize: Callable[[str], str]) -> AsrTask | None:
+    """The model that fine-tuning must beat, or None if `old` lacks the head that `new` decodes by.
+
+    A new vocabulary spoils the weights that `new` took over, so then it is `old` as it was. Its
+    losses on the new tokens mean nothing. `normalize` is the text rule of the references.
+    """
+    if new.model.main_head.name not in old.model.heads:
+        return None
+    if old.tokenizer.symbols == new.tokenizer.symbols:
+        return new
+    old.metric, old.normalize, old.loss_weights = new.metric, normalize, {}
+    for head in old.model.heads.values():
+        head.loss_weights = {}
+    return old
 
 
 def _matching(names: Iterable[str], pattern: str) -> list[str]:

@@ -15,12 +15,18 @@ from nunatak.data.batching.train_data import TrainData
 from nunatak.errors import UserError
 from nunatak.files import read_records, try_writing
 from nunatak.logs import log_to_file
-from nunatak.runtime.checkpoints.file import deserialize
+from nunatak.runtime.checkpoints.baseline import score_of
+from nunatak.runtime.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize, serialize
 from nunatak.tasks.base import Task
 from nunatak.training.checkpointing.divergence import Diverged, Health, health_of
 from nunatak.training.checkpointing.record import RunRecord, files_to_write
 from nunatak.training.checkpointing.resume import Experiment, RunFacts
-from nunatak.training.checkpointing.saving import numbered_name, save_under, tensors_in
+from nunatak.training.checkpointing.saving import (
+    numbered_name,
+    save_under,
+    tensors_in,
+    write_checkpoint,
+)
 from nunatak.training.checkpointing.state import Position, TrainingState
 from nunatak.training.setup import TrainSetup
 
@@ -62,6 +68,8 @@ class Checkpointer:
         with try_writing(folder / "log"):
             log_to_file(folder / "log" / f"log-train-rank-{group.rank}.txt")
         if not data:
+            record = self._experiment.earlier_baseline(self._facts) if group.is_leader else None
+            self.position.baseline = group.broadcast(record)
             return None
         path = saved.path if saved else Path("rank 0's checkpoint")
         state = saved.state if saved else deserialize(data, path)
@@ -86,6 +94,29 @@ class Checkpointer:
             self._data.report(self._setup.exp)
             self._record = RunRecord(self._setup, task, self._facts.identity, state)
             self._record.write(self._data)
+
+    def save_baseline(self, task: Task) -> None:
+        """Save the validated starting model as each best checkpoint that is missing.
+
+        All ranks call this, also on a resume, since a rollback may have set the best aside.
+        """
+        position, folder, group = self.position, self._setup.exp, self._group
+        assert position.baseline
+        names = [BEST_ERROR_NAME, *([BEST_LOSS_NAME] if task.loss_weights else [])]
+        names = group.broadcast([name for name in names if not (folder / name).exists()])
+        if BEST_ERROR_NAME in names or position.best_valid_error[0] == math.inf:
+            position.best_valid_error = score_of(position.baseline, task.metric)
+        if names and group.is_leader:
+            state = task.description() | {"model": task.model.state_dict()} | asdict(self._facts)
+            state |= {"is_baseline": True, "baseline": position.baseline}
+            state |= {"step": position.baseline["step"], "epoch": 0, "epochs_done": 0}
+            data = serialize(state)
+            if not all(write_checkpoint(folder / name, data) for name in names):
+                raise UserError(
+                    f"{folder}: the starting model could not be saved. Free some space and run "
+                    "the same command."
+                )
+        group.barrier()
 
     @contextmanager
     def rolling_back_if_diverged(self, advice: str) -> Iterator[None]:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from nunatak.config import Settings, flag, from_keywords
 from nunatak.errors import UserError
 from nunatak.files import locked, read_records, remove_unfinished_writes
-from nunatak.files.ownership import LEDGER_NAME, is_own, refuse_foreign
+from nunatak.files.ownership import LEDGER_NAME, is_own, refuse_foreign, remove_own
+from nunatak.runtime.checkpoints.baseline import is_baseline
 from nunatak.runtime.checkpoints.file import (
     BEST_NAMES,
     DamagedCheckpoint,
@@ -160,6 +161,20 @@ class Experiment:
             return Saved(saved.path, bytes(serialize(state)), state)
         return saved
 
+    def earlier_baseline(self, facts: RunFacts) -> dict[str, Any] | None:
+        """The baseline's log record, if this run was killed before its first checkpoint.
+
+        Call it only if there is nothing to resume from. Another run's baseline is removed.
+        """
+        record = None
+        paths = (path for name in BEST_NAMES for path in self.folder.glob(name))
+        for saved in (s for s in map(self._read, paths) if s and is_baseline(s.state)):
+            if RunFacts(saved.state["identity"], saved.state["settings"]) == facts:
+                record = saved.state["baseline"]
+            else:
+                remove_own(saved.path)
+        return record
+
     def would_restart(self, facts: RunFacts) -> bool:
         saved = self._newest() if self._config.if_changed == "restart" else None
         return bool(saved and self._conflict(saved, facts))
@@ -188,7 +203,7 @@ class Experiment:
         except DamagedCheckpoint as error:
             self._damaged[path] = str(error)
             return None
-        if "data" not in state:
+        if "data" not in state and not is_baseline(state):
             raise UserError(
                 f"{path} has no optimiser state, so training cannot go on from it. Move it away, "
                 "or give another --exp-dir."
@@ -204,7 +219,7 @@ class Experiment:
     def _newest(self, up_to: float = math.inf) -> Saved | None:
         newest = None
         for paths in self._series():
-            whole = filter(None, map(self._read, paths))
+            whole = (s for s in map(self._read, paths) if s and not is_baseline(s.state))
             saved = next((each for each in whole if each.state["step"] <= up_to), None)
             if saved and (newest is None or saved.state["step"] > newest.state["step"]):
                 newest = saved

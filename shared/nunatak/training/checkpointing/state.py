@@ -38,7 +38,8 @@ class Position:
     step: int = 0
     epoch: int = 1  # of the last step
     epochs_done: int = 0
-    best_valid_loss: float = math.inf
+    baseline: dict[str, Any] | None = None  # log record of the starting model's validation
+    best_valid_loss: float = math.inf  # of trained weights only, since the schedule follows it
     best_valid_error: tuple[float, ...] = (math.inf,)  # the metric, then the loss to break ties
     prefers_average: bool = False  # whether the averaged weights were better on dev at this step
     restarts_average: bool = False  # whether the running average restarts with the next step

@@ -59,8 +59,11 @@ class Monitor:
         step: int,
         health: Health,
         loss_scale: LossScale | None,
+        *,
+        is_resumed: bool,
     ) -> None:
         exp_dir, group = setup.exp, setup.group
+        kept = step if is_resumed else -1  # the last step whose logs stay
         self._config, self._loss_weights, self._group = setup.train, loss_weights, group
         self._items, self._throughput = units.items, units.throughput or units.unit
         self._health = health  # as of the last read-back
@@ -72,16 +75,16 @@ class Monitor:
         if group.is_leader:
             # Every rank's ids, since the crashed run may have had more ranks.
             for log in (self._metrics, *map(StepLog, exp_dir.glob("cuts-rank-*.jsonl"))):
-                log.rewind(step)
-            self._boards.append(MediaLog(exp_dir, step))
+                log.rewind(kept)
+            self._boards.append(MediaLog(exp_dir, kept))
             if self._config.tensorboard:
-                self._boards.append(TensorBoard(exp_dir / "tensorboard", step))
+                self._boards.append(TensorBoard(exp_dir / "tensorboard", kept))
             if self._config.wandb:
                 self._boards.append(
                     WeightsAndBiases(exp_dir, setup.settings.plain("result", "run"))
                 )
         group.barrier()
-        self._ids.rewind(step)  # Rank 0 cannot see it on another node's disk.
+        self._ids.rewind(kept)  # Rank 0 cannot see it on another node's disk.
         self._has_bar = group.is_leader and sys.stderr.isatty()
         self._bar = progress_bar("training", None, "step", shown=self._has_bar)
         self._bar.n = self._bar.last_print_n = self._bar.initial = self._first_step = step
@@ -181,6 +184,20 @@ class Monitor:
         self._metrics.write(record)
         for board in self._boards:
             board.write(record, samples)
+        if record["epoch"]:
+            self._log_progress(record)
+        valid = [
+            f"{k[6:]} {v:.4g}"
+            for k, v in record.items()
+            if k.startswith("valid_") and v is not None
+        ]
+        if valid:
+            model = f"epoch {record['epoch']}" if record["epoch"] else "starting model"
+            logger.info("%s, step %d: validation %s", model, record["step"], ", ".join(valid))
+        for name, text in texts_of(samples).items():
+            logger.info("  %s: %s", name, text, extra=FILE_ONLY)
+
+    def _log_progress(self, record: dict[str, Any]) -> None:
         step = record["step"]
         loss = "none" if record["loss"] is None else f"{record['loss']:.3f}"
         speed = f"{record[f'{self._throughput}_per_s']:.0f} {self._throughput.replace('_', ' ')}/s"
@@ -193,15 +210,6 @@ class Monitor:
             f"{record['lr']:.2e}, {speed}, data wait {record['data_wait']:.0%}{rank}, {left} left",
             extra=FILE_ONLY if self._has_bar else None,
         )
-        valid = [
-            f"{k[6:]} {v:.4g}"
-            for k, v in record.items()
-            if k.startswith("valid_") and v is not None
-        ]
-        if valid:
-            logger.info("epoch %d, step %d: validation %s", record["epoch"], step, ", ".join(valid))
-        for name, text in texts_of(samples).items():
-            logger.info("  %s: %s", name, text, extra=FILE_ONLY)
 
     def restart_clock(self) -> None:
         """Exclude validation and saving from the throughput."""
