@@ -56,7 +56,9 @@ def test_runs_are_compared_and_scored_again(trained_copy, capsys, tmp_path):
     good, poor = trained_copy / "exp", trained_copy / "<i>poor"
     start = ["--init-from", good / "best-valid-error.pt", "--tokenizer", "char"]
     assert train_here(trained_copy, "--exp-dir", poor, "--max-steps", 2, *start) == 0
-    assert decode_here(trained_copy, "--exp-dir", poor, "--test-sets", "test-clean") == 0
+    assert (
+        decode_here(trained_copy, "--exp-dir", poor, "--iter", 2, "--test-sets", "test-clean") == 0
+    )
     shutil.rmtree(trained_copy / "data")  # A run has its own copy of the speakers.
     output, page = compared(capsys, trained_copy, poor)
     assert re.search(r"max-steps +none +2\n", output) and "\n  seed" not in output

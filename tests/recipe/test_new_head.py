@@ -57,7 +57,7 @@ def test_fine_tuning_keeps_it_and_can_add_ctc_and_change_the_tokens(recipe, tmp_
     old, new = (last_checkpoint(exp)["model"] for exp in (recipe / "exp", tmp_path))
     assert len(new["laso.output.bias"]) == len(new["output.bias"]) != len(old["laso.output.bias"])
     torch.testing.assert_close(new["laso.key.weight"], old["laso.key.weight"])
-    assert {"laso_loss", "ctc_loss"} <= read_records(tmp_path / "metrics.jsonl")[0].keys()
+    assert {"laso_loss", "ctc_loss"} <= read_records(tmp_path / "metrics.jsonl")[-1].keys()
 
 
 def test_it_resumes_exactly_and_only_with_the_same_sizes(recipe, tmp_path):

@@ -67,7 +67,7 @@ def step_figures(exp, after=0):
             if key in ("step", "epoch", "lr", "grad_norm") or key.endswith("loss")
         }
         for record in read_jsonl(exp / "metrics.jsonl")
-        if record["step"] > after
+        if record["step"] > after and record["epoch"]  # The starting model's line has epoch 0.
     ]
 
 
@@ -85,7 +85,7 @@ def cut_short(exp, *also_kept):
     checkpoint = exp / f"checkpoint-{step}.pt"
     keep_only(exp, checkpoint.name, "config.yaml", "inputs.json", "metrics.jsonl", *also_kept)
     lines = (exp / "metrics.jsonl").read_text().splitlines(keepends=True)
-    (exp / "metrics.jsonl").write_text("".join(lines[:step]))
+    (exp / "metrics.jsonl").write_text("".join(x for x in lines if json.loads(x)["step"] <= step))
     return checkpoint, step
 
 
