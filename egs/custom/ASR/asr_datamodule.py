@@ -57,6 +57,9 @@ class CustomAsrDataModule(AsrDataModule):
         rule = self.prepare_options
         return normalize_text(text, rule.text_case, rule.punctuation)
 
+    def written(self, text: str) -> str:
+        return normalize_text(text, "keep", "keep")
+
     def recall(self, work: WorkDir, cuts: Manifests) -> None:
         self.prepare_options = read_options(self.PrepareOptions, work.remembered())
         sample = islice(read_manifest(cuts.path(cuts.parts()[-1])), 200)

@@ -16,6 +16,7 @@ from nunatak.errors import UserError, user_message
 from nunatak.files import write_text
 from nunatak.files.ownership import refuse_foreign
 from nunatak.inference.transcribe.config import (
+    DEFAULT_MODEL,
     OVERWRITE_FIX,
     PAUSE_SECONDS,
     RecognizerConfig,
@@ -34,7 +35,9 @@ logger = logging.getLogger(__name__)
 class TranscribeConfig:
     """Transcribing."""
 
-    checkpoint: Path | None = option(None, "The model, such as exp/best-valid-error.pt.")
+    checkpoint: Path | None = option(
+        None, f"A checkpoint or a Hugging Face model. (default: {DEFAULT_MODEL})"
+    )
     format: Literal["text", "jsonl", "ctm", "srt"] = option(
         "text", "Output format. text is PATH<TAB>TEXT, one line per file."
     )
@@ -76,11 +79,11 @@ def _groups(argv: Sequence[str]) -> list[type]:
 def main(argv: Sequence[str]) -> int:
     log_to_terminal()
     common = (
-        "checkpoint format output_dir channel method lm neural_lm hotwords nbest device "
+        "checkpoint language format output_dir channel method lm neural_lm hotwords nbest device "
         "max_duration recipe"
     )
     parser = Parser(_groups(argv), __doc__, "nunatak transcribe", common=common.split())
-    parser.usage = "%(prog)s --checkpoint FILE [FLAGS] AUDIO..."
+    parser.usage = "%(prog)s [--checkpoint MODEL] [FLAGS] AUDIO..."
     parser.add_argument(
         "audio", nargs="+", metavar="AUDIO", help="Files and folders, or - for standard input"
     )
@@ -89,8 +92,11 @@ def main(argv: Sequence[str]) -> int:
         parser.read([word for word in argv if word.startswith("-") or word not in later])
     sources = [*flags.pop("audio"), *(word for word in later if word != "--")]
     config = from_values(TranscribeConfig, flags)
-    if config.checkpoint is None:
-        raise UserError("give the model with --checkpoint FILE, such as exp/best-valid-error.pt.")
+    if config.checkpoint is None and "-" in sources:
+        raise UserError(
+            "standard input is a live stream, which needs a causal model. Give one with "
+            "--checkpoint, or transcribe a file."
+        )
     if flags.get("nbest") and config.format != "jsonl":
         raise UserError(f"--format {config.format} has no room for --nbest. Use --format jsonl.")
     live = {name: flags.pop(name) for name in vars(LiveConfig()) if name in flags}
@@ -115,8 +121,12 @@ def main(argv: Sequence[str]) -> int:
         config.output_dir.mkdir(parents=True, exist_ok=True)
     elif config.overwrite:
         raise UserError("--overwrite applies to the files in --output-dir. Give both, or neither.")
+    if config.checkpoint is None:
+        if not any(map(os.path.exists, paths)):  # That is not worth a download.
+            raise UserError(f"{paths[0]}: there is no such file. Check the path.")
+        logger.info("The model is %s. --checkpoint chooses another.", DEFAULT_MODEL)
     with (
-        Recognizer(config.checkpoint, **options) as recognizer,
+        Recognizer(config.checkpoint or DEFAULT_MODEL, **options) as recognizer,
         progress_bar("transcribing", len(paths), " files", shown=sys.stderr.isatty()) as bar,
     ):
         if config.format in ("ctm", "srt") and not recognizer.has_word_times:

@@ -54,6 +54,7 @@ class Utterance(NamedTuple):
     in_shar: Mapping[str, Any] | None = None
     stated: StatedLength | None = None
     split: Split | None = None  # None if the corpus gives the part
+    written: str | None = None  # Stage 1 sets it, if `DataModule.written` differs from the text.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,13 @@ class DataModule:
     def normalize(self, text: str) -> str:
         """Text normalisation, applied to transcripts and to text for language models."""
         return " ".join(text.split())
+
+    def written(self, text: str) -> str | None:
+        """A transcript with its case and punctuation, for a model that writes those, like Whisper.
+
+        None trains such a model on the normalised text too.
+        """
+        return None
 
     def feature_config(self, work: WorkDir) -> FeatureConfig:
         """What stage 1 computes, once the manifests are written."""

@@ -60,6 +60,13 @@ def cut_text(cut: Cut) -> str:
     return " ".join(s.get("text") or "" for s in cut.get("supervisions", [])).strip()
 
 
+def written_text(cut: Cut) -> str:
+    """The transcript with the case and punctuation that the corpus gave it, if stage 1 kept it."""
+    supervisions = cut.get("supervisions", [])
+    texts = ((s.get("custom") or {}).get("written") or s.get("text") or "" for s in supervisions)
+    return " ".join(texts).strip()
+
+
 def _covers_all_features(cut: Cut) -> bool:
     return "features" in cut and abs(cut["features"]["duration"] - cut["duration"]) < 1e-3
 

@@ -28,6 +28,7 @@ from nunatak.data.cuts import (
     cut_text,
     features_fit,
     read_manifest_lines,
+    written_text,
 )
 from nunatak.errors import UserError
 from nunatak.files import atomic_write, cache_folder, digest, file_state, locked
@@ -111,6 +112,8 @@ class _ManifestIndex:
     def token_counts(self, tokenizer: Tokenizer) -> np.ndarray:
         def build() -> dict[str, Any]:
             blocks, texts = [], self.texts()
+            if tokenizer.is_written:
+                texts = (written_text(cut) for _, cut in read_manifest_lines(self.manifest))
             count = _counter(tokenizer, list(islice(self.texts(), 200)))
             while block := list(islice(texts, 10_000)):
                 blocks.append(count(block))

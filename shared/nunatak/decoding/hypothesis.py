@@ -29,6 +29,7 @@ class Hypothesis:
     fallback: bool = False  # the search found nothing, so this is the greedy result
     rescores: Mapping[str, float] = field(default_factory=dict, hash=False)  # by model, unscaled
     timed: tuple[TimedToken, ...] = ()  # only from a frame-synchronous search
+    language: str | None = None  # a code, from a multilingual model
 
     @classmethod
     def from_timed(

@@ -367,6 +367,47 @@ class ModifiedBeamSearch(BeamMethod, TransducerGreedySearch):
 
 
 @dataclass(frozen=True)
+class LanguageMethod(Method):
+    """A method that tells a multilingual model the language."""
+
+    language: str | None = option(
+        None,
+        "Language for Whisper, such as zh or german, or auto to detect it. (default: that of "
+        "fine-tuning or of the corpus, or else auto)",
+    )
+
+
+@dataclass(frozen=True)
+class WhisperGreedySearch(LanguageMethod):
+    """Whisper's greedy search."""
+
+    name, head = "whisper-greedy-search", "whisper"
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.whisper.search import WhisperSearch
+
+        return WhisperSearch(model, self)
+
+
+@dataclass(frozen=True)
+class WhisperBeamSearch(WhisperGreedySearch, NbestMethod):
+    """Whisper's beam search."""
+
+    name = "whisper-beam-search"
+    beam_size: int = option(5, "Beam size.", at_least=1, at_most=MAX_BEAM_SIZE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "beam_size" in self.given:
+            check_nbest(self.nbest or 1, self.beam_size)
+
+    def open(self, model: AcousticModel, folders: SearchFolders) -> Search:
+        from nunatak.decoding.whisper.search import WhisperSearch
+
+        return WhisperSearch(model, self, max(self.beam_size, self.nbest or 1))
+
+
+@dataclass(frozen=True)
 class HeadGreedySearch(Method):
     """Greedy search by the model's main head, whichever that is."""
 
@@ -388,13 +429,22 @@ METHODS: tuple[type[Method], ...] = (
     AttentionDecoder,
     TransducerGreedySearch,
     ModifiedBeamSearch,
+    WhisperGreedySearch,
+    WhisperBeamSearch,
     HeadGreedySearch,
 )
 # Without --method, the first of these that decodes the model's main head.
-_DEFAULTS: tuple[type[Method], ...] = (TransducerGreedySearch, CtcDecoding, HeadGreedySearch)
+_DEFAULTS: tuple[type[Method], ...] = (
+    TransducerGreedySearch,
+    CtcDecoding,
+    WhisperGreedySearch,
+    WhisperBeamSearch,
+    HeadGreedySearch,
+)
 _HOW_TO_TRAIN = {
     "ctc": "no CTC output",
     "attention": "no attention decoder. Train with --att-rate 0.3",
+    "whisper": "no Whisper decoder. Use a Whisper",
     "transducer": "no transducer. Train with --use-transducer true",
 }
 
@@ -453,7 +503,7 @@ def choose_methods(
     if named is CtcDecoding and "method" not in flags:
         kinds = _DEFAULTS
         if "neural_lm" in given or flagged & (_NEURAL_OPTIONS | _NEURAL_SWITCHES):
-            named, kinds = CtcBeamSearch, [ModifiedBeamSearch, CtcBeamSearch]
+            named, kinds = CtcBeamSearch, [WhisperBeamSearch, ModifiedBeamSearch, CtcBeamSearch]
     if not (kinds := [kind for kind in kinds if flagged <= reads[kind]]):
         unread = min(flagged - reads[named])
         raise UserError(
@@ -472,7 +522,14 @@ def open_search(model: AcousticModel, methods: Sequence[Method], folders: Search
         if heads.issuperset(method.heads()):
             search, rescorers = method.open(model, folders), method.rescorers(model)
             return Rescored(search, rescorers) if rescorers else search
+    kinds = [kind for kind in METHODS if heads.issuperset(kind.heads())]
+    for name in sorted(methods[-1].given) if methods[-1].heads() == ["whisper"] else ():
+        readers = ", ".join(kind.name for kind in kinds if name in options_of([kind]))
+        raise UserError(
+            f"{model.path} is no Whisper, and its greedy search does not use {flag(name)}. Leave "
+            f"the flag out{readers and f', or give --method one of: {readers}'}."
+        )
     missing = min(set(methods[-1].heads()) - heads)
-    usable = ", ".join(kind.name for kind in METHODS if heads.issuperset(kind.heads()))
+    usable = ", ".join(kind.name for kind in kinds)
     lacks = _HOW_TO_TRAIN.get(missing, f"no {missing} head")
     raise UserError(f"{model.path} has {lacks}, or give --method one of: {usable}.")

@@ -94,11 +94,12 @@ class AcousticModel:
 
     @torch.inference_mode()
     def encode(self, batch: Batch, names: Sequence[str] = ("log_probs",)) -> Outputs:
-        model = self.task.model
+        """A search that reads `features` gets only those, and runs the model itself."""
+        model, features = self.task.model, batch.features.to(self.device, non_blocking=True)
+        if "features" in names:
+            return Outputs(tensors={"features": features}, lengths=batch.feature_lengths)
         with self.precision.autocast(self.device):
-            encoded = model(
-                batch.features.to(self.device, non_blocking=True), batch.feature_lengths
-            )
+            encoded = model(features, batch.feature_lengths)
         lengths = model.output_lengths(batch.feature_lengths)
         return Outputs(tensors={name: getattr(encoded, name) for name in names}, lengths=lengths)
 

@@ -45,7 +45,7 @@ class Rescored(Search):
         self.backend, self.lm_files = first.backend, first.lm_files
         self.sources = {**first.sources, **{r.name: r.source for r in rescorers if r.source}}
         self.align, self.find_seam = first.align, first.find_seam
-        self.pooled_utterances = first.pooled_utterances
+        self.pooled_utterances, self.window_seconds = first.pooled_utterances, first.window_seconds
         self.reads = (*first.reads, *(name for each in rescorers for name in each.reads))
         # A first pass deletes a scale that has no effect.
         self._rescorers = [each for each in rescorers if self._weights[each.name] in self.scales]

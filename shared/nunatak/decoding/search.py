@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.decoding.config import Method
 from nunatak.decoding.hypothesis import Hypothesis, TimedToken
 from nunatak.decoding.lm.files import LmFiles
@@ -30,9 +31,10 @@ class Source(NamedTuple):
 class Search(ABC):
     """Turns a model's outputs into hypotheses. A subclass sets `reads` and defines `search`."""
 
-    reads: tuple[str, ...]  # the model outputs that it needs: "log_probs", "hidden"
+    reads: tuple[str, ...]  # the model outputs that it needs: "log_probs", "hidden", "features"
     backend = "recipe"  # recorded in results.jsonl
     pooled_utterances = 0  # If set, decode.py merges batches up to this size for one call.
+    window_seconds: float | None = None  # Set by a search that cuts long audio at pauses itself.
     lm_files: LmFiles | None = None
     sources: Mapping[str, Source] = {}  # by the option that names each
     # Optional: the timed words of each utterance's best hypothesis.
@@ -44,6 +46,11 @@ class Search(ABC):
         self.model, self.method = model, method
         # The scales in force. A search deletes one that has no effect, so that it is not tuned.
         self.scales: dict[str, float] = {name: getattr(method, name) for name in method.scales()}
+
+    @property
+    def frame_seconds(self) -> float:
+        """The duration of a frame of what it reads."""
+        return 1 / FRAMES_PER_SECOND if "features" in self.reads else self.model.frame_seconds
 
     @property
     def open_scales(self) -> list[str]:

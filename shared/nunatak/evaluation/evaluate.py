@@ -1,6 +1,5 @@
 """What a recipe's decode.py does: tune on dev, decode the dev and test sets, and record results."""
 
-import functools
 import logging
 import os
 import time
@@ -16,7 +15,7 @@ from nunatak.data.index import CutIndex
 from nunatak.data.run import Folders, Run
 from nunatak.data.workdir import MIX_RECORD
 from nunatak.decoding.config import DecodeConfig, Method, SearchFolders
-from nunatak.decoding.methods import NbestMethod, choose_methods, open_search
+from nunatak.decoding.methods import LanguageMethod, NbestMethod, choose_methods, open_search
 from nunatak.decoding.model import AcousticModel, load_model
 from nunatak.decoding.neural.lodr import estimate_lodr
 from nunatak.decoding.search import Search
@@ -46,8 +45,10 @@ from nunatak.runtime.checkpoints.provenance import (
 from nunatak.runtime.checkpoints.select import choose_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.user_code import trusting
-from nunatak.text.scoring import Metric, Scored, align, scoring_units, with_speakers
+from nunatak.text.languages import language_code
+from nunatak.text.scoring import Metric, Scored, align, with_speakers
 from nunatak.text.tokenizer.loading import load_tokenizer
+from nunatak.text.tokenizer.multilingual import MultilingualTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,8 @@ def evaluate(run: Run, methods: Sequence[type[Method]], check_model: CheckModel)
     with group.apart():
         places = SearchFolders(lm=folders.work.data / "lm", graphs=_graph_dir(folders, model))
         chosen = choose_methods(run.settings.values, run.flags, methods)
+        if not mixed:
+            chosen = [_with_language(each, module.language, model) for each in chosen]
         search = open_search(model, [_with_lodr_lm(each, run, model) for each in chosen], places)
         method = search.method.name
         if "tune_duration" in run.flags and not search.scales:
@@ -117,6 +120,8 @@ def evaluate(run: Run, methods: Sequence[type[Method]], check_model: CheckModel)
                     details = {"rtfx": rtfx, **tuning, "manifest": manifest, **code}
                     if audio := cuts[part].audio_fingerprints.get("the training audio"):
                         details["set_fingerprint"] = audio
+                    if rule := sets.text_rule(decoded):
+                        details["text_rule"] = rule
                     scored = _scored(sets, decoded, module.metric, paths[part])
                     _record(
                         folders.exp, part, label, search, module.metric, decoded, scored, details
@@ -176,6 +181,15 @@ def _load_model(run: Run, check_model: CheckModel) -> tuple[AcousticModel, Mappi
         model = load_model(state, path, group.device, run.settings, run.recipe, checks_code=False)
         check_model(model, state.get("settings", {}))
         return model, trained_with(state)
+
+
+def _with_language(method: Method, language: str | None, model: AcousticModel) -> Method:
+    """Tell a multilingual model the corpus's language, unless a flag or fine-tuning has set one."""
+    tokenizer, code = model.tokenizer, language_code(language or "")
+    if not (isinstance(tokenizer, MultilingualTokenizer) and isinstance(method, LanguageMethod)):
+        return method
+    is_open = not (method.language or tokenizer.languages) and code in tokenizer.language_ids
+    return replace(method, language=code) if is_open else method
 
 
 def _with_lodr_lm(method: Method, run: Run, model: AcousticModel) -> Method:
@@ -242,11 +256,7 @@ def _tune(
 def _scored(
     sets: SetDecoder, decoded: list[Decoded], metric: Metric, manifest: Path
 ) -> list[Scored]:
-    units = functools.partial(scoring_units, metric=metric)
-    scored = [
-        align(row.id, units(row.reference), units(sets.normalize(row.hypotheses[0].text)))
-        for row in decoded
-    ]
+    scored = [align(r.id, *sets.units(r.reference, r.hypotheses[0], metric)) for r in decoded]
     return with_speakers(scored, manifest_speakers(manifest))
 
 

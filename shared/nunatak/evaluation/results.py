@@ -189,6 +189,8 @@ def result_notes(result: Result) -> str:
             f"chunk-size {result['chunk_size']}, left-context-frames "
             f"{result['left_context_frames']}, latency {result['latency_ms']} ms"
         )
+    if "text_rule" in result:
+        notes.append(f"scored with {result['text_rule']}")
     if result.get("fallbacks"):
         notes.append(f"{len(result['fallbacks'])} fell back to greedy")
     if result.get("changed_since_training"):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from nunatak.errors import UserError
 from nunatak.logs import progress_bar
 from nunatak.runtime.ranks.group import Group
 from nunatak.text.scoring import Metric, count_errors, scoring_units
+from nunatak.text.spoken import describe_spoken_form, spoken_form
 
 # The maximum number of output values in one call of a search that pools batches.
 _POOLED_VALUES = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -72,14 +74,31 @@ class SetDecoder:
         shares = self.group.gather(decoded)
         return sorted((row for share in shares for row in share), key=lambda row: row[:2])
 
+    def units(
+        self, reference: str, hypothesis: Hypothesis, metric: Metric
+    ) -> tuple[list[str], list[str]]:
+        """A normalised reference and a hypothesis, as they are scored."""
+        if not self.search.model.tokenizer.is_written:
+            texts = [reference, self.normalize(hypothesis.text)]
+        else:
+            spoken = (spoken_form(t, hypothesis.language) for t in (reference, hypothesis.text))
+            texts = list(map(self.normalize, spoken))
+        return scoring_units(texts[0], metric), scoring_units(texts[1], metric)
+
+    def text_rule(self, decoded: Iterable[Decoded]) -> str | None:
+        """What `units` did beyond the recipe's rule."""
+        if not self.search.model.tokenizer.is_written:
+            return None
+        languages = [found for row in decoded if (found := row.hypotheses[0].language)]
+        return describe_spoken_form(mode(languages) if languages else None)
+
     def ranked(self, lists: Lists, references: list[str], metric: Metric) -> Lists:
         """For an oracle method, sort each list by its errors against the reference."""
         if not self.search.method.is_oracle:
             return lists
 
         def errors(reference: str, hypothesis: Hypothesis) -> int:
-            texts = reference, self.normalize(hypothesis.text)
-            return count_errors(*(scoring_units(text, metric) for text in texts))
+            return count_errors(*self.units(reference, hypothesis, metric))
 
         pairs = zip(lists, references, strict=True)
         return [sorted(found, key=partial(errors, reference)) for found, reference in pairs]

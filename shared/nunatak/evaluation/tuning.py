@@ -19,7 +19,7 @@ from nunatak.decoding.search import Scales
 from nunatak.evaluation.sets import EncodedBatch, SetDecoder, duration
 from nunatak.files import writing_to
 from nunatak.logs import FILE_ONLY, progress_bar
-from nunatak.text.scoring import Metric, count_errors, scoring_units
+from nunatak.text.scoring import Metric, count_errors
 
 logger = logging.getLogger(__name__)
 
@@ -87,11 +87,10 @@ def _count_errors(
     errors = [0.0] * len(points)
     with sets.group.apart():
         for encoded in cache:
-            references = [scoring_units(text, metric) for text in encoded.references]
             for i, lists in enumerate(sets.search.at_scales(encoded.outputs, points)):
                 lists = sets.ranked(lists, encoded.references, metric)
-                texts = [scoring_units(sets.normalize(found[0].text), metric) for found in lists]
-                errors[i] += sum(map(count_errors, references, texts))
+                for reference, found in zip(encoded.references, lists, strict=True):
+                    errors[i] += count_errors(*sets.units(reference, found[0], metric))
                 bar.update(len(lists))
     totals = sets.group.sum(errors)
     for scales, total in zip(points, totals, strict=True):

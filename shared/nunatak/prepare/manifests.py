@@ -71,7 +71,7 @@ def prepare_manifests(
     recordings = Manifests(out_dir, module.corpus, "recordings")
     supervisions = Manifests(out_dir, module.corpus, "supervisions")
     scanned = [
-        u._replace(text=u.text and module.normalize(u.text))
+        _normalized(u, module)
         for u in module.scan(corpus_dir, parts)
         if not parts or u.part in parts or u.split
     ]
@@ -102,8 +102,9 @@ def prepare_manifests(
         utterances.sort(key=lambda utterance: utterance.id)
         states = [(stamped_fields(u), file_state(u.audio)) for u in utterances]
         lengths = [[u.stated for u in utterances]] if any(u.stated for u in utterances) else []
+        written = [[u.written for u in utterances]] if any(u.written for u in utterances) else []
         stamp_path = out_dir / f".{module.corpus}_{part}.done"
-        stamp = Stamp(stamp_path, states, module.language, READER_VERSION, *lengths)
+        stamp = Stamp(stamp_path, states, module.language, READER_VERSION, *lengths, *written)
         faults_path = faults_file(out_dir, module.corpus, part)
         outputs = [recordings.path(part), supervisions.path(part), faults_path]
         if stamp.is_current():
@@ -155,6 +156,13 @@ def prepare_manifests(
         logger.info("The manifests in %s are up to date.", out_dir)
 
 
+def _normalized(utterance: Utterance, module: DataModule) -> Utterance:
+    if not utterance.text:
+        return utterance
+    text, written = module.normalize(utterance.text), module.written(utterance.text)
+    return utterance._replace(text=text, written=None if written == text else written)
+
+
 def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
     """Return the transcripts of the training parts, and none of dev or test."""
     cuts = Manifests(work.fbank, module.corpus)
@@ -184,6 +192,8 @@ def _first_difference(
         segment = segments.pop(utterance.id)
         if (text := segment["text"]) != utterance.text:
             return f"the transcript of {utterance.id} reads {utterance.text!r}, not {text!r}"
+        if segment.get("custom", {}).get("written", utterance.written) != utterance.written:
+            return f"the case or punctuation of {utterance.id} has changed"
         now = info.samples / info.sample_rate
         before = lengths.get(utterance.audio, now)
         if abs(now - before) > length_tolerance(info.sample_rate):
@@ -317,6 +327,8 @@ def _supervision(utterance: Utterance, info: AudioInfo, module: DataModule) -> d
         record["speaker"] = utterance.speaker
     if utterance.part == MODEL_LABELLED:
         record["custom"] = {"model_labelled": True}
+    if utterance.written:
+        record.setdefault("custom", {})["written"] = utterance.written
     if utterance.in_shar and "features" in utterance.in_shar:
         record.setdefault("custom", {})["features"] = utterance.in_shar["features"]
     return record

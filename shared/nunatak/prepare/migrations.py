@@ -25,7 +25,7 @@ WORDS_BY_SCRIPT = "words by script"  # Added to the key of an LM or HLG that for
 
 def stamped_fields(utterance: Utterance) -> tuple[object, ...]:
     """An utterance without the fields that earlier releases lacked, so their stamps still match."""
-    return utterance[:-2] if utterance.in_shar else utterance[:-3]
+    return utterance[:-3] if utterance.in_shar else utterance[:-4]
 
 
 def cancelling_file(cuts: Iterable[Cut], fbank: Path) -> Path | None:

@@ -31,7 +31,7 @@ from nunatak.recipe.icefall.train_flags import (
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.tasks.asr import flags as asr
-from nunatak.tasks.asr.config import TokenizerConfig
+from nunatak.tasks.asr.config import LanguageConfig, TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
 
@@ -66,7 +66,7 @@ def _starting_model(settings: Settings, flags: Flags) -> Flags | None:
 
 def _chosen(settings: Settings) -> dict[type, Iterable[str]]:
     if settings[InitConfig].init_from:  # The model's shape is fixed.
-        return {InitConfig: [*options_of([InitConfig]), "head_lr_scale"]}
+        return {InitConfig: [*options_of([InitConfig]), "head_lr_scale", "language"]}
     return asr.listed_options(settings)
 
 
@@ -74,6 +74,7 @@ def _chosen(settings: Settings) -> dict[type, Iterable[str]]:
 RECIPE_GROUPS = (
     *MODEL_GROUPS,
     TokenizerConfig,
+    LanguageConfig,
     LossConfig,
     OptimizerConfig,
     ScheduleConfig,

@@ -3,6 +3,7 @@
 import logging
 import random
 import re
+from itertools import zip_longest
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.features import Features
@@ -23,12 +24,14 @@ from nunatak.models.heads.config import LossConfig
 from nunatak.models.pretrained.family import lacks_heads
 from nunatak.models.pretrained.registry import stored_features
 from nunatak.recipe.finetune import kept_tokenizer
+from nunatak.recipe.languages import corpus_languages
 from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.tts.task import TextFacts
 from nunatak.text.tokenizer import WORD_START, Tokenizer
 from nunatak.text.tokenizer.loading import load_tokenizer, tokenizer_from_state
 from nunatak.text.tokenizer.make import TrainingText, named_tokenizer, smaller_tokenizers
+from nunatak.text.tokenizer.multilingual import MultilingualTokenizer
 from nunatak.text.tokenizer.pieces import MODEL_NAME, SentencePieceTokenizer
 from nunatak.text.tokenizer.tts import SpokenTokenizer
 from nunatak.training.optim.config import ScheduleConfig
@@ -92,6 +95,7 @@ class AsrCorpus(_Corpus):
             self.features = stored_features(run.starting_model[0])
         self._mixed = open_mixed(run, self.features, self.train_cuts)
         indexes = [self.train_cuts, *(corpus.cuts for corpus in self._mixed)]
+        self._languages = corpus_languages(run, indexes)
         self._text = TrainingText(
             lambda: (text for index in indexes for text in index.texts()), sum(map(len, indexes))
         )
@@ -105,12 +109,15 @@ class AsrCorpus(_Corpus):
             1.0, self._run[AugmentConfig].passes_per_epoch / _stored_passes(self.train_cuts)
         )
         own = [source._replace(weight=passes) for source in super().train_sources()]
-        return mixed_sources(own, self._mixed)
+        sources = zip_longest(mixed_sources(own, self._mixed), self._languages)
+        return [source._replace(language=language) for source, language in sources]
 
     def tokenizers(self, encoder: Encoder | WholeModel) -> list[Tokenizer]:
         """The final tokenizer, and then one for each intermediate layer with its own vocabulary."""
         run, text = self._run, self._text
         final = kept_tokenizer(run, text) or self._new_tokenizer(encoder)
+        if isinstance(final, MultilingualTokenizer):
+            final = final.for_languages(self._languages)
         check_characters(self._mixed, final)
         names = run[TokenizerConfig].inter_tokenizers
         self._check_coverage(final)

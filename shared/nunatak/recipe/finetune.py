@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from nunatak.models.config import INNER_CTC_MODELS, MODEL_GROUPS, TRANSDUCER_SIZ
 from nunatak.models.pretrained.family import State, lacks_heads
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.registry import family_of
+from nunatak.runtime.checkpoints.average import averaged_weights, uses_average
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.asr.task import AsrTask
@@ -24,19 +26,42 @@ from nunatak.tasks.loading import load_task
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
 from nunatak.text.tokenizer.make import TrainingText
+from nunatak.training.checkpointing.history import trained_config
 from nunatak.training.config import InitConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig
 
 logger = logging.getLogger(__name__)
 
 
-def load_starting_model(name: Path) -> tuple[dict[str, Any], Path]:
+def load_starting_model(name: Path, modules: str = "all") -> tuple[dict[str, Any], Path]:
+    """The checkpoint of --init-from, with the `modules` of --init-modules."""
     path = local_checkpoint(name)
     state = load_checkpoint(path)
     is_recogniser = state.get("task") == "ctc" and {"model_config", "features"} <= state.keys()
     if not (is_recogniser or lacks_heads(state)):
         raise UserError(f"{path} holds no speech recogniser. Give --init-from one that does.")
-    return state, path
+    if modules == "all" or lacks_heads(state):
+        return state, path
+    if "encoder" not in state:
+        raise UserError(f"{path} is a model in one piece. Leave out --init-modules encoder.")
+    if uses_average(state, path, None):
+        state["model"] = averaged_weights(state)
+    return family_of(state).encoder_alone(state), path
+
+
+def _began_on_encoder(state: State, exp: Path) -> bool:
+    """Whether the run in `exp` put new heads on this model's encoder, which a resume must keep.
+
+    Such a run can be told from a whole model's only if its encoder is of another class.
+    """
+    if lacks_heads(state) or "encoder" not in state or "init-modules: all" in trained_config(exp):
+        return False
+    alone = family_of(state).encoder_alone(state)["encoder"]
+    for path in sorted(exp.glob("*.pt")) if alone["name"] != state["encoder"]["name"] else ():
+        with suppress(UserError):  # Resuming reports a damaged file.
+            began = load_checkpoint(path).get("encoder", {})
+            return all(began.get(key) == alone[key] for key in ("name", "settings"))
+    return False
 
 
 def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
@@ -48,19 +73,33 @@ def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
             f"{config.init_from} is in this run's own folder, where it could be replaced. Give "
             "another --exp-dir; to resume that run, leave out --init-from."
         )
-    state, path = load_starting_model(config.init_from)
+    modules = config.init_modules
+    state, path = load_starting_model(config.init_from, modules)
+    if "init_modules" not in flags and _began_on_encoder(state, settings[Folders].exp):
+        logger.info("The run began with --init-modules encoder, and keeps that.")
+        state, modules = family_of(state).encoder_alone(state), "encoder"
+    if modules == "all" and "lacks" in state:
+        if "init_modules" in flags:
+            raise UserError(f"{state['lacks']}.")
+        logger.warning(f"{state['lacks']}. Without them, only its encoder is used.")
+        modules = "encoder"
     shape, changeable = _stored_shape(state), _changeable_options(state, settings)
     stored = shape | {"encoder": state.get("encoder", {}).get("name")}
     for name in sorted(flags.keys() & {*options_of(MODEL_GROUPS), "inter_tokenizers"}):
         if name in changeable:
             shape[name] = flags[name]
         elif as_text(flags[name]) != as_text(stored.get(name)):
+            is_of_heads = name in options_of([HeadsConfig]) and not lacks_heads(state)
+            other_way = ", or train new heads with --init-modules encoder" if is_of_heads else ""
             raise UserError(
                 f"{flag(name)} cannot change with --init-from: the model's shape is that of "
-                f"{path}. Leave the flag out."
+                f"{path}. Leave the flag out{other_way}."
             )
     _check_init_flags(state, settings, flags)
-    values = dict(settings.values)
+    values, shape["init_modules"] = dict(settings.values), modules
+    if "lr" in flags:  # A family tells from the config's rate whether that is for fine-tuning.
+        rates = [OptimizerConfig.lr, *(layer["lr"] for layer in settings.layers if "lr" in layer)]
+        values["lr"] = rates[-2]
     if config.init_optimizer and "optimizer" not in flags:
         shape["optimizer"] = values["optimizer"] = state["settings"].get("optimizer", "adamw")
     defaults = family_of(state).tuning_defaults(state, values, flags)

@@ -52,7 +52,7 @@ def _suggest_fine_tuning(trainer: Any) -> None:
     if hours < _SMALL_CORPUS_HOURS and _HIGH_ERROR_RATE < error < math.inf:
         logger.info(
             f"The best {metric.upper()} on dev is {error:.0f} %, and {hours:.2g} hours of speech "
-            "are too few to train from scratch. Try fine-tuning a multilingual encoder: give "
+            "are too few to train from scratch. Try fine-tuning a multilingual model: give "
             "train.py --init-from openai/whisper-tiny and a new --exp-dir. See docs/fine-tuning.md."
         )
 

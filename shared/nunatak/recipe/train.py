@@ -45,8 +45,8 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
     alone = _with(run, {"num_workers": 0}).settings
     same_run = functools.partial(make_run, type(run.data_module), alone, run.flags)
     run = replace(run, rebuild=functools.partial(_rebuild, same_run, build, options))
-    if init_from := run[InitConfig].init_from:
-        run = replace(run, starting_model=load_starting_model(init_from))
+    if (init := run[InitConfig]).init_from:
+        run = replace(run, starting_model=load_starting_model(init.init_from, init.init_modules))
         run.options_read.update(options_of(asr_flags.MODEL_GROUPS))  # They were checked against it.
     torch.manual_seed(run.seed)
     trainer = build(run)

@@ -45,6 +45,8 @@ def load_task(
     """
     try:
         name = state["task"]
+        if "lacks" in state:
+            raise UserError(f"{state['lacks']}.")
         if name == "encoder":
             raise UserError(
                 f"{path} is an encoder with no head, so it needs fine-tuning first. Give it "

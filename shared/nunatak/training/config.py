@@ -107,10 +107,13 @@ class InitConfig:
     init_from: Path | None = option(
         None, "Checkpoint or Hugging Face model to fine-tune.", scope="call"
     )
+    init_modules: Literal["all", "encoder"] = option(
+        "all", "Keep the whole model, or only its encoder under new heads."
+    )
     init_vocabulary: Literal["auto", "checkpoint", "new"] = option(
         "auto",
-        "Keep its tokenizer, or use stage 2's. auto keeps only a Hugging Face CTC model's, and "
-        "trains a small one for Whisper.",
+        "Keep its tokenizer, or use stage 2's. auto keeps only a Hugging Face model's, and "
+        "trains a small one for new heads.",
     )
     init_optimizer: bool = option(False, "Keep its optimiser state.")
     init_step: bool = option(False, "Keep its step count, which skips the warm-up.")

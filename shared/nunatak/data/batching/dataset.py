@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from nunatak.data.batching.loader import Items
 from nunatak.data.batching.plan import BatchRequest, Shape, frames_at_speed
 from nunatak.data.batching.raw_batch import RawBatch
 from nunatak.data.batching.reader import CutReader
-from nunatak.data.cuts import KALDI_FBANKS, cut_text, load_channels
+from nunatak.data.cuts import KALDI_FBANKS, cut_text, load_channels, written_text
 from nunatak.data.index import CutIndex
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import Tokenizer
@@ -55,6 +56,7 @@ class SpeechDataset(Items):
     on_the_fly: bool = False  # also set if the stored features do not match the model's
     on_device: bool = False  # whether to return a RawBatch, for `finish` to complete on the device
     memory_bytes: float = 0  # cache the cuts in memory, if all of them fit in this
+    languages: Mapping[Path, str] = field(default_factory=dict)  # by the manifests' folder
 
     def __post_init__(self) -> None:
         self.lengths, self.fingerprint = self.index.frames, self.index.fingerprint
@@ -126,7 +128,13 @@ class SpeechDataset(Items):
             source = self.features.extract_planned(
                 resample(source, round(100 * speed), 100), frames
             )
-        tokens = [tokenizer.encode(text) for tokenizer in self.tokenizers] or [[]]
+        language = self.languages.get(self.index.folder_of(row))
+        tokens = [
+            tokenizer.in_language(language).encode(
+                written_text(cut) if tokenizer.is_written else text
+            )
+            for tokenizer in self.tokenizers
+        ] or [[]]
         return Example(
             features=source,
             id=cut["id"],

@@ -106,16 +106,23 @@ class Plan:
 class Planner:
     """Chooses the batch shapes for a corpus, and makes the plan of any epoch.
 
-    Item i is unusable if it is shorter than `min_lengths[i]`, as audio can be for its transcript.
+    Item i is unusable if it is shorter than `min_lengths[i]`, as audio can be for its transcript,
+    or longer than the batch or than `max_lengths`, which is the model's limit.
     """
 
     def __init__(
-        self, lengths: np.ndarray, min_lengths: np.ndarray, settings: PlanSettings
+        self,
+        lengths: np.ndarray,
+        min_lengths: np.ndarray,
+        settings: PlanSettings,
+        max_lengths: np.ndarray | float = np.inf,
     ) -> None:
         self.settings = settings
         self._lengths, self._min_lengths = lengths, min_lengths
-        self.too_short = lengths < min_lengths
-        self.too_long = (lengths > settings.max_size) & ~self.too_short
+        self._max_lengths = np.minimum(max_lengths, settings.max_size)
+        self.over_limit = lengths > max_lengths
+        self.too_short = (lengths < min_lengths) & ~self.over_limit
+        self.too_long = (lengths > self._max_lengths) & ~self.too_short
         self.usable = ~(self.too_short | self.too_long)
         perturbed = [self._apply(np.full(len(lengths), s))[1][self.usable] for s in settings.speeds]
         edges = _bucket_edges(np.concatenate(perturbed), settings.num_buckets)
@@ -125,7 +132,7 @@ class Planner:
     def _apply(self, speeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Speeds and lengths. An item that a factor would make unusable keeps its own speed."""
         lengths = frames_at_speed(self._lengths, speeds)
-        fits = (lengths >= self._min_lengths) & (lengths <= self.settings.max_size)
+        fits = (lengths >= self._min_lengths) & (lengths <= self._max_lengths)
         return np.where(fits, speeds, 1.0), np.where(fits, lengths, self._lengths)
 
     def plan(self, epoch: int, done: np.ndarray | None = None) -> Plan:

@@ -29,7 +29,13 @@ from nunatak.data.batching.plan import (
     frames_at_speed,
 )
 from nunatak.data.batching.planned_items import PlannedItems
-from nunatak.data.batching.sources import MAX_WEIGHT, HeldOutFilter, Source, check_left_out
+from nunatak.data.batching.sources import (
+    MAX_WEIGHT,
+    HeldOutFilter,
+    ModelLimits,
+    Source,
+    check_left_out,
+)
 from nunatak.data.batching.train_data import Units
 from nunatak.data.index import CutIndex
 from nunatak.data.run import Run
@@ -56,7 +62,8 @@ class BatchNeeds(Protocol):
     """What `PlannedData` reads from its task.
 
     The task may also define `min_frames(counts)`: the fewest frames that can hold each cut's
-    tokens, given their `TokenCounts`. The default is one frame per token.
+    tokens, given their `TokenCounts`. The default is one frame per token. And it may set
+    `max_frames` and `max_tokens`, the most that its model takes of one cut.
     """
 
     tokenizers: list[Tokenizer]  # The first makes `batch.tokens`, the others `batch.inter_tokens`.
@@ -112,17 +119,27 @@ class PlannedData(PlannedItems):
             on_the_fly=run[OnTheFlyConfig].on_the_fly_feats,
             on_device=run[DeviceFeaturesConfig].device_features,
             memory_bytes=feed.memory_gb * 1e9,
+            languages={
+                p.parent: s.language for s in sources if s.language for p in s.cuts.manifests
+            },
         )
         self.frames_per_second = task.features.frames_per_second
         self._counts = [cuts.token_counts(tokenizer) for tokenizer in task.tokenizers]
         min_frames = getattr(task, "min_frames", lambda counts: counts.tokens)
         self._min_frames, *self._inner_min_frames = map(min_frames, self._counts)
+        self._limits = ModelLimits(
+            *(getattr(task, f"max_{name}", None) for name in ModelLimits._fields)
+        )
+        self._max_frames = self._limits.max_lengths(cuts, task.tokenizers[0])
         self._most_left_out = batching.max_left_out_share
         # Other tokens may drop other cuts, so compare the tokenizers before the plan can fail.
         run.group.check_agreement({"the tokenizer": digest([t.state() for t in task.tokenizers])})
 
         def plain(index: CutIndex) -> SpeechDataset:
-            on_the_fly = run[OnTheFlyConfig].on_the_fly_feats
+            on_the_fly, index = (
+                run[OnTheFlyConfig].on_the_fly_feats,
+                self._within_limits(index, task),
+            )
             return replace(train, index=index, transforms=(), on_the_fly=on_the_fly, memory_bytes=0)
 
         other_valid = {s.name: plain(s.valid_cuts) for s in sources if s.name and s.valid_cuts}
@@ -148,15 +165,28 @@ class PlannedData(PlannedItems):
             other_valid=other_valid,
         )
 
+    def _within_limits(self, cuts: CutIndex, task: BatchNeeds) -> CutIndex:
+        """The cuts of a validation set that have a loss."""
+        fits = cuts.frames <= self._limits.max_lengths(cuts, task.tokenizers[0])
+        if not fits.all():
+            over = f"{np.count_nonzero(~fits)} of {len(cuts)}"
+            cause = f"{cuts.manifests[0]}: {over} cuts are over {self._limits}"
+            if not fits.any():
+                raise UserError(
+                    f"{cause}, so nothing can be validated. Cut them with nunatak align."
+                )
+            logger.warning("%s. Validation leaves them out, and decoding does not.", cause)
+        return cuts.select(np.flatnonzero(fits))
+
     def _make_planner(self, settings: PlanSettings) -> Planner:
         kind = DynamicBucketingPlanner if settings.sampler == "dynamic-bucketing" else Planner
-        return kind(self._train.lengths, self._min_frames, settings)
+        return kind(self._train.lengths, self._min_frames, settings, self._max_frames)
 
     def _check_left_out(self) -> None:
         first, most = 0, self._most_left_out if self.num_items else 0
         for source in self._sources:
             rows = slice(first, first + len(source.cuts))
-            check_left_out(source, rows, self._planner, self.frames_per_second, most)
+            check_left_out(source, rows, self._planner, self.frames_per_second, most, self._limits)
             first += len(source.cuts) * math.ceil(source.weight)
 
     def _skipped(self, seed: int, epoch: int) -> np.ndarray:
@@ -206,6 +236,7 @@ class PlannedData(PlannedItems):
         for row in np.flatnonzero(~planner.usable).tolist():
             needed = self._min_frames[row] / self.frames_per_second
             cause = f"too short\tneeds {needed:g} s" if planner.too_short[row] else "too long"
+            cause += f"\tover {self._limits}" if planner.over_limit[row] else ""
             seconds = index.frames[row] / self.frames_per_second
             lines.append(f"{index[row]['id']}\t{seconds:g} s\t{cause}\n")
         listing = exp_dir / "left-out.tsv"
@@ -219,10 +250,11 @@ class PlannedData(PlannedItems):
         if lines:
             names = " ".join(line.split("\t")[0] for line in lines[:3])
             more = " ..." if len(lines) > 3 else ""
-            limit = round(self.max_size / self.frames_per_second, 2)
+            limit = f"--max-duration {round(self.max_size / self.frames_per_second, 2):g}"
+            limit += f" or {self._limits}" if planner.over_limit.any() else ""
             logger.warning(
                 f"Left out of training: {planner.too_short.sum()} too short for the transcript, "
-                f"{planner.too_long.sum()} too long for --max-duration {limit:g} ({names}{more}). "
+                f"{planner.too_long.sum()} too long for {limit} ({names}{more}). "
                 f"They are listed in {listing}"
             )
             if planner.too_long.any():

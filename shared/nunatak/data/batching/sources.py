@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.data.batching.augment import MixNoise, Transform
 from nunatak.data.batching.plan import Planner
 from nunatak.data.held_out import held_out_parts, without_held_out
 from nunatak.data.index import CutIndex
 from nunatak.data.run import Run
 from nunatak.errors import UserError
+from nunatak.text.tokenizer import Tokenizer
 
 MAX_WEIGHT = 1000
 
@@ -33,6 +35,26 @@ class Source(NamedTuple):
     weight: float = 1.0
     name: str = ""
     valid_cuts: CutIndex | None = None
+    language: str | None = None  # a code, for a multilingual tokenizer (default: its first)
+
+
+class ModelLimits(NamedTuple):
+    """The most that a model takes of one cut. None is no limit."""
+
+    frames: int | None
+    tokens: int | None
+
+    def max_lengths(self, cuts: CutIndex, tokenizer: Tokenizer) -> np.ndarray | float:
+        """The frames that each cut may have: none, if its transcript is too long."""
+        frames = self.frames or np.inf
+        if self.tokens is None:
+            return frames
+        return np.where(cuts.token_counts(tokenizer).tokens > self.tokens, 0, frames)
+
+    def __str__(self) -> str:
+        seconds = [f"{self.frames / FRAMES_PER_SECOND:g} s"] if self.frames else []
+        tokens = [f"{self.tokens} tokens"] if self.tokens else []
+        return f"the model's limit of {' and '.join(seconds + tokens)}"
 
 
 class HeldOutFilter:
@@ -73,7 +95,12 @@ class HeldOutFilter:
 
 
 def check_left_out(
-    source: Source, rows: slice, planner: Planner, frames_per_second: float, most: float
+    source: Source,
+    rows: slice,
+    planner: Planner,
+    frames_per_second: float,
+    most: float,
+    limits: ModelLimits,
 ) -> None:
     """Stop if the plan leaves out over the share `most` of a source, which has these `rows`."""
     frames, is_long, is_short = source.cuts.frames, planner.too_long[rows], planner.too_short[rows]
@@ -81,9 +108,17 @@ def check_left_out(
     share = frames[is_lost].sum() / frames.sum()
     if share <= most and is_lost.mean() <= max(most, 0.5):  # Short cuts hold little audio.
         return
-    causes = []
+    causes, is_over = [], planner.over_limit[rows]
+    is_long = is_long & ~is_over
+    if is_over.any():
+        causes.append(
+            f"{is_over.sum()} are over {limits}, such as "
+            f"{source.cuts[int(is_over.argmax())]['id']}: cut them with nunatak align."
+        )
     if is_long.any():
-        limit, longest = np.array([planner.settings.max_size, frames.max()]) / frames_per_second
+        limit, longest = (
+            np.array([planner.settings.max_size, frames[is_long].max()]) / frames_per_second
+        )
         causes.append(
             f"{is_long.sum()} are too long for --max-duration {round(limit, 2):g}, such as "
             f"{source.cuts[int(is_long.argmax())]['id']}: raise it to {np.ceil(longest):g}, or cut "

@@ -68,7 +68,7 @@ class WindowedEncoder:
         self, sound: Sound, channel: Channel, search: Search, config: RecognizerConfig
     ) -> None:
         self._sound, self._channel, self._search, self._config = sound, channel, search, config
-        self._windowing = windowing_for(search.model, config)
+        self._windowing = windowing_for(search, config)
         self._powers: list[np.ndarray] = []
         self.duration = 0.0  # seconds
 

@@ -12,6 +12,7 @@ from nunatak.errors import UserError
 from nunatak.runtime.checkpoints.config import AverageConfig
 from nunatak.runtime.precision import PrecisionConfig
 
+DEFAULT_MODEL = "openai/whisper-small"  # the largest Whisper that a CPU runs in real time
 # An utterance stays whole, as in decode.py. Windows are shorter, since a model that was trained on
 # short utterances degrades on long ones.
 WHOLE_SECONDS, WINDOW_SECONDS = 30.0, 10.0
@@ -25,7 +26,7 @@ class RecognizerConfig:
 
     window: float | None = option(
         None,
-        "Window length in seconds. (default: 10, for audio over 30 s)",
+        "Window length in seconds. (default: 10, for audio over 30 s; Whisper cuts at pauses)",
         at_least=1,
         at_most=600,
     )

@@ -5,22 +5,23 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from nunatak.audio.windows import Window, Windowing
-from nunatak.decoding.model import AcousticModel, Outputs
+from nunatak.decoding.model import Outputs
 from nunatak.decoding.search import Search
 from nunatak.inference.transcribe.config import WHOLE_SECONDS, WINDOW_SECONDS, RecognizerConfig
 
 _QUIET_SECONDS = 0.2  # longer than the closure of a plosive
 
 
-def windowing_for(model: AcousticModel, config: RecognizerConfig) -> Windowing:
+def windowing_for(search: Search, config: RecognizerConfig) -> Windowing:
     """Each window begins on a whole frame of the model, so that their frames line up."""
-    window = config.window or WINDOW_SECONDS
-    step = round((window - (config.overlap or window / 5)) / model.frame_seconds)
+    model, shift = search.model, search.frame_seconds
+    window = config.window or search.window_seconds or WINDOW_SECONDS
+    step = round((window - (config.overlap or window / 5)) / shift)
     return Windowing(
         sample_rate=model.sample_rate,
         seconds=window,
-        step=step * model.frame_seconds,
-        whole_seconds=config.window or WHOLE_SECONDS,
+        step=step * shift,
+        whole_seconds=config.window or max(window, WHOLE_SECONDS),
     )
 
 
@@ -51,7 +52,7 @@ class Stitcher:
 
     def add(self, window: Window, outputs: Outputs) -> Iterator[tuple[int, Outputs]]:
         """The spans between seams that this window completes, each with its first frame."""
-        first = round(window.start / self._search.model.frame_seconds)
+        first = round(window.start / self._search.frame_seconds)
         if self._search.find_seam is None:  # `cut_at_pauses` has left no overlap.
             yield first, outputs
             return

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import mode
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, user_message
 from nunatak.files import cache_folder
 from nunatak.inference.transcribe.config import (
+    DEFAULT_MODEL,
     PAUSE_SECONDS,
     WHOLE_SECONDS,
     WINDOW_SECONDS,
@@ -73,7 +75,7 @@ class Recognizer:
     `nunatak.UserError`.
     """
 
-    def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, checkpoint: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         own = own_methods(options.get("method"), options.get("recipe"))
         groups = recognizer_groups(own)
         if options.get("method") in own:
@@ -91,7 +93,7 @@ class Recognizer:
         folders = SearchFolders(lm=work.data / "lm", graphs=_graphs(work))
         self._model = model
         self._search = with_ctc_timing(open_search(model, methods, folders))
-        self._windowing = windowing_for(model, self._config)
+        self._windowing = windowing_for(self._search, self._config)
         # In chunks, a long recording needs no windows: it runs as a stream, and gets that text.
         self._streams_long_audio = False
         if model.is_chunked and not (self._config.window or self._config.overlap):
@@ -242,7 +244,7 @@ class Recognizer:
         ]
         found: dict[int, tuple[list[Hypothesis], list[AlignedWord]]] = {}
         lengths = [int(outputs.lengths) for *_, outputs in pieces]
-        for rows in self._batches(lengths, _BATCHES_AHEAD / model.frame_seconds):
+        for rows in self._batches(lengths, _BATCHES_AHEAD / search.frame_seconds):
             outputs = Outputs.join([pieces[row][2] for row in rows])
             lists = search(outputs)
             best = [found[0] for found in lists]
@@ -250,7 +252,7 @@ class Recognizer:
             found |= zip(rows, zip(lists, aligned, strict=True), strict=True)
         for row, (recording, first, _) in enumerate(pieces):
             recording.lists.append(found[row][0][: search.method.nbest or 1])
-            recording.words += (in_seconds(w, model.frame_seconds, first) for w in found[row][1])
+            recording.words += (in_seconds(w, search.frame_seconds, first) for w in found[row][1])
 
     def _transcript(self, recording: _Recording) -> Transcript:
         if recording.error:
@@ -266,6 +268,7 @@ class Recognizer:
         # A runner-up of a long recording differs from the best text between two seams.
         changes = [(i, other) for i, found in enumerate(recording.lists) for other in found[1:]]
         changes.sort(key=lambda change: best[change[0]].score - change[1].score)
+        languages = [hypothesis.language for hypothesis in best if hypothesis.language]
         changes.insert(0, (0, best[0]))
         return Transcript(
             path=recording.path,
@@ -273,6 +276,7 @@ class Recognizer:
             duration=duration,
             words=tuple(word.ending_by(duration) for word in recording.words),
             nbest=tuple(text(*change) for change in changes[: self._search.method.nbest or 0]),
+            language=mode(languages) if languages else None,
             has_word_times=self.has_word_times,
             fallback=any(hypothesis.fallback for hypothesis in best),
         )

@@ -67,6 +67,7 @@ class Transcript:
     # Channels that hold different speech have a transcript each. `text` then has a line for each.
     channels: tuple["Transcript", ...] = ()
     has_word_times: bool = True  # If False, `words` is empty, and CTM and SRT are refused.
+    language: str | None = None  # A multilingual model gives its code.
 
     @staticmethod
     def of_channels(parts: Mapping[Any, "Transcript"], *, is_picked: bool) -> "Transcript":
@@ -96,7 +97,11 @@ class Transcript:
     def to_jsonl(self) -> str:
         if self.channels:
             return "".join(each.to_jsonl() for each in self.channels)
-        unset = {"nbest": not self.nbest, "error": self.error is None}
+        unset = {
+            "nbest": not self.nbest,
+            "error": self.error is None,
+            "language": not self.language,
+        }
         unset |= {"channel": self.channel is None, "channels": True, "has_word_times": True}
         record = {name: value for name, value in asdict(self).items() if not unset.get(name)}
         # The bytes of a name that is not UTF-8 become JSON's escapes.

@@ -11,6 +11,7 @@ from nunatak.models.base import Lengths
 from nunatak.models.config import HeadsConfig
 from nunatak.models.heads.attention import AttentionHead
 from nunatak.models.heads.attention_decoder import AttentionDecoder
+from nunatak.models.heads.base import Head
 
 UNLIMITED = -1  # As a chunk size or a left context: the whole utterance.
 # Intermediate CTC passes this to the encoder. It is called with a layer's number, from 1, and
@@ -33,7 +34,8 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type]  # A dataclass of the encoder's sizes, which declares its flags.
     needs_characters: ClassVar[bool] = False  # True trains on characters, whatever stage 2 made.
-    decoder_head: ClassVar[type[AttentionHead]] = AttentionHead  # Runs `make_decoder`'s module.
+    decoder_head: ClassVar[Callable[..., Head]] = AttentionHead  # Runs `make_decoder`'s module.
+    max_input_frames: int | None = None  # Training and validation leave out longer cuts.
     has_balancers = False  # True also gives a transducer's predictor its Balancers.
 
     def __init__(self, config: Any, dim: int, num_layers: int = 0) -> None:

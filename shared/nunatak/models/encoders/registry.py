@@ -14,6 +14,7 @@ ENCODERS = {
     "icefall_conformer": "nunatak.models.encoders.icefall_conformer:IcefallConformer",
     "huggingface": "nunatak.models.encoders.huggingface:HuggingFaceEncoder",
     "whisper": "nunatak.models.encoders.whisper:WhisperEncoder",
+    "whole_whisper": "nunatak.models.whisper.encoder:WholeWhisperEncoder",
 }
 
 

@@ -1,10 +1,11 @@
-"""Whisper's encoder (Radford et al., 2022), run on each utterance's true length.
+"""Whisper's encoder (Radford et al., 2022), under new heads, on each utterance's true length.
 
 The modules have the names that their weights have on Hugging Face.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,32 +28,53 @@ class WhisperConfig:
     dropout: float = 0.0
 
 
-class _Attention(nn.Module):
+class Attention(nn.Module):
+    """Multi-head attention. Its queries, keys and values are (batch, heads, positions, values)."""
+
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
         self.q_proj, self.k_proj = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
         self.v_proj, self.out_proj = nn.Linear(dim, dim), nn.Linear(dim, dim)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        batch, frames, dim = x.shape
-        query, key, value = (
-            project(x).view(batch, frames, self.heads, -1).transpose(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        attended = F.scaled_dot_product_attention(query, key, value, mask[:, None, None, :])
-        return self.out_proj(attended.transpose(1, 2).reshape(batch, frames, dim))
+    def _split(self, x: Tensor) -> Tensor:
+        return x.view(x.size(0), x.size(1), self.heads, -1).transpose(1, 2)
+
+    def queries(self, x: Tensor) -> Tensor:
+        return self._split(self.q_proj(x))
+
+    def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._split(self.k_proj(x)), self._split(self.v_proj(x))
+
+    def attend(
+        self,
+        x: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        return self._mix(self.queries(x), keys, values, mask, is_causal)
+
+    def _mix(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool
+    ) -> Tensor:
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=is_causal)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self._mix(self.queries(x), *self.keys_and_values(x), mask, is_causal=False)
 
 
 class _Layer(nn.Module):
     def __init__(self, dim: int, heads: int, feedforward_dim: int, dropout: float) -> None:
         super().__init__()
-        self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(dim), _Attention(dim, heads)
+        self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(dim), Attention(dim, heads)
         self.final_layer_norm = nn.LayerNorm(dim)
         self.fc1, self.fc2 = nn.Linear(dim, feedforward_dim), nn.Linear(feedforward_dim, dim)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         x = x + self.dropout(self.self_attn(self.self_attn_layer_norm(x), mask))
         return x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
 
@@ -80,7 +102,7 @@ class WhisperEncoder(Encoder):
         )
         self.layer_norm = nn.LayerNorm(dim)
 
-    def settings(self) -> dict[str, int]:
+    def settings(self) -> dict[str, Any]:
         return {"dim": self.dim, "num_layers": self.num_layers, **self._sizes}
 
     def output_lengths(self, lengths: Lengths) -> Lengths:
@@ -100,7 +122,7 @@ class WhisperEncoder(Encoder):
         x = F.gelu(self.conv2(F.gelu(self.conv1(x * is_real)) * is_real)).transpose(1, 2)
         x = x + self._positions(x.size(1), x.device)
         lengths = self.output_lengths(lengths)
-        mask = length_mask(lengths, x.size(1))
+        mask = length_mask(lengths, x.size(1))[:, None, None, :]
         for number, layer in enumerate(self.layers, 1):
             x = after_layer(number, layer(x, mask))
         return self.layer_norm(x), lengths

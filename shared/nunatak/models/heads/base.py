@@ -50,6 +50,7 @@ class Head(nn.Module):
     name: ClassVar[str]  # The key in `model.heads`, and the prefix of its weights.
     Config: ClassVar[type]  # A dataclass of its sizes, which declares its flags.
     why_no_graph = ""  # Why a CUDA graph cannot capture `losses`, if it cannot.
+    max_tokens: int | None = None  # Training and validation leave out longer transcripts.
     has_joined_cuts = False  # The task sets this under --join-seconds.
 
     def __init__(self, config: Any, loss_weights: Mapping[str, float]) -> None:
@@ -76,6 +77,16 @@ class Head(nn.Module):
 
     def greedy_search(self, predicted: Predictions, lengths: Tensor) -> list[list[int]]:
         """The token ids of each row. A head that only adds an auxiliary loss leaves this out."""
+        raise NotImplementedError
+
+    def validation_search(
+        self, batch: Batch, predicted: Predictions, lengths: Tensor
+    ) -> list[list[int]]:
+        """`greedy_search`, for a head that takes a prompt from the batch, such as the language."""
+        return self.greedy_search(predicted, lengths)
+
+    def languages(self, predicted: Predictions, lengths: Tensor) -> list[dict[str, float]]:
+        """Each row's probability of each language, if the tokenizer is multilingual."""
         raise NotImplementedError
 
     def export(self) -> OnnxExport | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.features import Features
+from nunatak.errors import UserError
 from nunatak.models.config import HeadsConfig
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.make import TrainingText, named_tokenizer
@@ -35,6 +36,20 @@ class Family:
     def convert(self, folder: Path, config: dict[str, Any]) -> State:
         """A checkpoint under our weight names, from a Hugging Face folder and its config.json."""
         raise NotImplementedError
+
+    def to_huggingface(self, task: Any, folder: Path) -> None:
+        """The inverse of `convert`: write an `AsrTask` into an empty folder."""
+        raise UserError(
+            "transformers has no class for this model. --format huggingface is for one that began "
+            "as a Hugging Face model and kept its head. Use --format onnx or safetensors."
+        )
+
+    def encoder_alone(self, state: State) -> State:
+        """The checkpoint without its heads, for --init-modules encoder."""
+        names = (name for name in state["model"] if name.startswith("encoder."))
+        weights = {name.removeprefix("encoder."): state["model"][name] for name in names}
+        kept = {key: state[key] for key in ("encoder", "features")}
+        return {"task": "encoder", **kept, "model": weights}
 
     def tuning_defaults(self, state: State, values: Values, flags: Values) -> dict[str, Any]:
         """Values that replace the config's in fine-tuning. Flags still win, unless refused here."""

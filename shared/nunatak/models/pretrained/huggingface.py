@@ -14,7 +14,7 @@ from nunatak.runtime.checkpoints.file import save_checkpoint
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 3  # Raise this when a model converts differently, so that earlier copies are not reused.
+_LAYOUT = 4  # Raise this when a model converts differently, so that earlier copies are not reused.
 # All that a family may read, apart from the weights.
 _SMALL_FILES = """
     config.json generation_config.json preprocessor_config.json processor_config.json

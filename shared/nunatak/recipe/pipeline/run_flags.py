@@ -142,6 +142,8 @@ class RecipeScripts:
         found: Flags = {}
         # Both scripts have the chunk flags, so their side of the `--` decides.
         _move_flags(before, found, others & self._evaluation_flags)
+        if TRAIN_STAGE not in stages:  # Otherwise it is train.py's, and the model remembers it.
+            _move_flags(before, found, others & self.evaluating.keys() & {"language"})
         _move_flags(after, found, self.evaluating.keys() - self.training.keys())
         if before and not self.has_prepare_script:
             raise UserError(

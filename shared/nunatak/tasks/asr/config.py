@@ -23,3 +23,13 @@ class TokenizerConfig:
     inter_tokenizers: tuple[str, ...] = option(
         (), "Tokenizers of hc_ctc's intermediate layers, lowest first, as for --tokenizer."
     )
+
+
+@dataclass(frozen=True)
+class LanguageConfig:
+    """The language."""
+
+    language: str | None = option(
+        None,
+        "Language for Whisper, such as zh or german. (default: the corpus's, or else detected)",
+    )

@@ -34,8 +34,10 @@ from nunatak.models.pretrained.registry import stored_features
 from nunatak.tasks.asr.joined_cuts import JoinCuts
 from nunatak.tasks.base import Evaluation, Task
 from nunatak.text.scoring import Metric, count_errors, scoring_units
+from nunatak.text.spoken import spoken_form
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
+from nunatak.text.tokenizer.multilingual import MultilingualTokenizer
 
 _CAUSAL_JOIN_SECONDS = 3.0
 
@@ -149,6 +151,14 @@ class AsrTask(Task):
         needed = np.max([head.min_frames(counts) for head in self.model.heads.values()], axis=0)
         return self.model.min_input_frames(np.maximum(1, needed))
 
+    @property
+    def max_frames(self) -> int | None:
+        return self.model.encoder.max_input_frames if isinstance(self.model, AsrModel) else None
+
+    @property
+    def max_tokens(self) -> int | None:
+        return min(filter(None, (h.max_tokens for h in self.model.heads.values())), default=None)
+
     def ramps(self) -> dict[str, Tensor]:
         return self._of_all_heads(lambda head: head.ramps(self.step))
 
@@ -176,6 +186,12 @@ class AsrTask(Task):
             lambda head: head.losses(batch, predicted, lengths) if head.loss_weights else {}
         )
 
+    def _languages(self, batch: Batch) -> Sequence[str | None]:
+        if not isinstance(self.tokenizer, MultilingualTokenizer):
+            return [None] * len(batch.ids)
+        codes = {token: code for code, token in self.tokenizer.language_ids.items()}
+        return [codes.get(token) for token in batch.tokens[:, 0].tolist()]
+
     def evaluate(self, batch: Batch) -> Evaluation:
         """Score a batch by its losses, and by the error rate of greedy search."""
         predicted = self.model.predict(batch.features, batch.feature_lengths)
@@ -183,10 +199,14 @@ class AsrTask(Task):
         result = Evaluation(sums=sums, counts=self.counts(batch))
         result.sums[self.metric] = result.counts[self.metric] = 0
         lengths = self.model.output_lengths(batch.feature_lengths)
-        paths = self.model.main_head.greedy_search(predicted, lengths)
-        for name, text, tokens in zip(batch.ids, batch.texts, paths, strict=False):
+        paths = self.model.main_head.validation_search(batch, predicted, lengths)
+        rows = zip(batch.ids, batch.texts, paths, self._languages(batch), strict=False)
+        for name, text, tokens, language in rows:
             decoded = self.normalize(self.tokenizer.decode(tokens))
-            reference, hypothesis = (scoring_units(t, self.metric) for t in (text, decoded))
+            texts = [text, decoded]
+            if self.tokenizer.is_written:
+                texts = [spoken_form(each, language) for each in texts]
+            reference, hypothesis = (scoring_units(each, self.metric) for each in texts)
             result.sums[self.metric] += 100 * count_errors(reference, hypothesis)
             result.counts[self.metric] += len(reference)
             result.samples[name] = f"{text} -> {decoded}"

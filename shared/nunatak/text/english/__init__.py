@@ -1,1 +1,1 @@
-"""English text normalisation for TTS."""
+"""English text normalisation for TTS and for scoring."""

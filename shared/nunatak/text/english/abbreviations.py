@@ -55,12 +55,12 @@ _BEFORE_A_SAINT = re.compile("mount|mt|port|fort|lake|rue|old|east|west|north|so
 _CONTEXT = 60  # characters on each side
 
 
-def expand_abbreviations(text: str) -> str:
-    """`text` has single spaces, and its capitals."""
-    return _ABBREVIATION.sub(_expansion, text)
+def expand_abbreviations(text: str, *, guesses: bool = False) -> str:
+    """`text` has single spaces, and its capitals. An ambiguous word is refused unless `guesses`."""
+    return _ABBREVIATION.sub(lambda match: _expansion(match, guesses), text)
 
 
-def _expansion(match: re.Match[str]) -> str:
+def _expansion(match: re.Match[str], guesses: bool) -> str:
     written = match[1] or match[2]
     key, before = written.lower(), match.string[max(0, match.start() - _CONTEXT) : match.start()]
     after = match.string[match.end() : match.end() + _CONTEXT]
@@ -76,7 +76,7 @@ def _expansion(match: re.Match[str]) -> str:
         is_suffix: bool | None
         if key == "co":
             is_suffix = not precedes_name or bool(re.search(r"(?:&|\band|\b[A-Z]\w+) $", before))
-        elif (is_suffix := _is_suffix(written, before, after)) is None:
+        elif (is_suffix := _is_suffix(written, before, after)) is None and not guesses:
             raise UserError(
                 f"`{match[0]}` could be {title} or {suffix} in `{before}{match[0]}{after}`. Write "
                 "the word out."

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nunatak.files import write_text
 from nunatak.text.words import close_up, has_unspaced
@@ -23,9 +23,14 @@ class Tokenizer(ABC):
     blank_symbol, sos_symbol, eos_symbol, unk_symbol = BLANK, SOS_EOS, SOS_EOS, UNK
     control_symbols: Sequence[str] = ()  # Further tokens without text, such as language tags.
     splits_characters = False  # True if a token may hold only some of a character's bytes.
+    # True if the model writes case, punctuation and digits. It then trains on the transcripts as
+    # they were written, and is scored on their spoken form.
+    is_written = False
+    languages: tuple[str, ...] = ()  # those of fine-tuning, if the model is told its language
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = list(symbols)
+        self._ids = {symbol: i for i, symbol in reversed(list(enumerate(symbols)))}
         names = self.blank_symbol, self.sos_symbol, self.eos_symbol, self.unk_symbol
         self.blank_id, self.sos_id, self.eos_id, self.unk_id = map(self.find, names)
         self.space_id = self.find(WORD_START)
@@ -36,7 +41,11 @@ class Tokenizer(ABC):
             self._spellings[i] = "⁇" if i == self.unk_id else ""
 
     def find(self, symbol: str) -> int:
-        return self.symbols.index(symbol) if symbol in self.symbols else NO_TOKEN
+        return self._ids.get(symbol, NO_TOKEN)
+
+    def in_language(self, language: str | None) -> Self:
+        """The tokenizer for one of `languages`."""
+        return self
 
     def starts_word(self, token: int) -> bool:
         return self.symbols[token].startswith(WORD_START)

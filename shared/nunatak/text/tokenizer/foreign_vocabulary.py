@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import sentencepiece
 
-from nunatak.errors import UserError
 from nunatak.text.tokenizer import WORD_START
 
 
@@ -33,12 +32,8 @@ def open_vocabulary(source: dict[str, Any]) -> ForeignVocabulary:
 
 
 def _hugging_face(text: str) -> ForeignVocabulary:
-    try:
-        import tokenizers
-    except ImportError:
-        raise UserError(
-            "a Hugging Face tokenizer needs the tokenizers package: pip install tokenizers"
-        ) from None
+    import tokenizers
+
     spec = json.loads(text) | {"padding": None, "truncation": None}
     model = spec["model"]
     if model.get("dropout"):  # A transcript must have the same tokens every time.
@@ -77,8 +72,13 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def piece_bytes(piece: str) -> bytes:
+    """The bytes that a piece of Hugging Face's byte-level BPE stands for."""
+    return bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
+
+
 def _from_byte_letters(piece: str) -> str | None:
     try:
-        return bytes(_BYTE_OF_LETTER[letter] for letter in piece).decode()
+        return piece_bytes(piece).decode()
     except (KeyError, UnicodeDecodeError):
         return None

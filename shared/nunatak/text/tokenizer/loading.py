@@ -12,6 +12,7 @@ from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
 from nunatak.text.tokenizer.characters import ByteTokenizer, CharTokenizer
 from nunatak.text.tokenizer.mapped import MAPPED_NAME, MappedTokenizer
 from nunatak.text.tokenizer.pieces import BYTE_MODEL_NAME, MODEL_NAME, sentencepiece_tokenizer
+from nunatak.text.tokenizer.whisper import WhisperTokenizer
 
 _NO_PIECE = re.compile(r".|<(?!0x).*>|\[.*\]")  # A character, or a tag such as <noise>.
 
@@ -20,6 +21,7 @@ TOKENIZERS: dict[str, Callable[[dict[str, Any]], Tokenizer]] = {
     "char": lambda state: CharTokenizer(state["symbols"]),
     "bytes": lambda state: ByteTokenizer(tokenizer_from_state(state["inner"])),
     "mapped": lambda state: MappedTokenizer(state["pieces"], state["source"], state["case"]),
+    "whisper": WhisperTokenizer.from_state,
     "sentencepiece": lambda state: sentencepiece_tokenizer(
         bytes.fromhex(state["model"]), is_byte_level=state.get("is_byte_level", False)
     ),

@@ -18,7 +18,7 @@ from nunatak.inference.export.folder import export_model
 from nunatak.models.asr.assembly import rebuild_encoder
 from nunatak.models.encoders.whisper import peak_normalized
 from nunatak.models.pretrained.huggingface import local_checkpoint
-from nunatak.runtime.checkpoints.file import load_checkpoint
+from nunatak.recipe.finetune import load_starting_model
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +43,7 @@ def speech(real_data):
 
 
 def encoder_of(name):
-    path = local_checkpoint(name)
-    state = load_checkpoint(path)
+    state, path = load_starting_model(name, "encoder")
     encoder = rebuild_encoder(state, path, None)
     encoder.load_state_dict(state["model"])
     return encoder.eval()
@@ -146,11 +145,11 @@ def test_flags_that_do_not_fit_are_refused(work, small_whisper, flags, message):
     assert message in train_here(work, "--init-from", small_whisper, *flags)
 
 
-def test_the_encoder_alone_does_not_decode(small_whisper):
-    with pytest.raises(UserError, match=r"encoder with no head.*--init-from"):
+def test_a_folder_without_its_tokenizer_does_not_decode(small_whisper):
+    with pytest.raises(UserError, match="has no tokenizer.json"):
         Recognizer(small_whisper)
     safetensors.torch.save_file({"other": torch.zeros(1)}, small_whisper / "model.safetensors")
-    with pytest.raises(UserError, match="no Whisper encoder"):
+    with pytest.raises(UserError, match="do not fit config.json"):
         local_checkpoint(small_whisper)
 
 
