@@ -20,6 +20,7 @@ from nunatak.models.pretrained.family import (
     with_heads,
 )
 from nunatak.models.pretrained.hub_files import fitting_weights, read_json, read_weights
+from nunatak.models.pretrained.whisper_folder import read_tuning, write_folder
 from nunatak.models.whisper.encoder import WholeWhisperEncoder
 from nunatak.models.whisper.padding import FRAMES
 from nunatak.text.tokenizer import Tokenizer
@@ -93,7 +94,8 @@ class WhisperFamily(Family):
         with torch.device("meta"):
             encoder = WholeWhisperEncoder(WhisperConfig(), features.width, decoder, **sizes)
             wanted = AsrModel(encoder, heads, [tokenizer]).state_dict()
-        found["encoder.trained_frames"] = torch.zeros(())
+        trained_frames, tokenizer = read_tuning(folder, generation, tokenizer)
+        found["encoder.trained_frames"] = torch.tensor(trained_frames)
         if "encoder.embed_positions.weight" in found:
             found["encoder.positions"] = found["encoder.embed_positions.weight"]
         weights = fitting_weights(found, wanted, folder)
@@ -101,6 +103,12 @@ class WhisperFamily(Family):
             "whole_whisper", encoder.config, encoder.settings(), features, weights
         )
         return with_heads(state, heads, tokenizer)
+
+    def to_huggingface(self, task: Any, folder: Path) -> None:
+        settings = task.model.encoder.settings()
+        sizes = {theirs: settings[ours] for ours, theirs in ENCODER_SIZES.items()}
+        sizes |= {theirs: settings["decoder"][ours] for ours, theirs in DECODER_SIZES.items()}
+        write_folder(task, sizes, folder)
 
     def encoder_alone(self, state: State) -> State:
         """Under new heads it needs no padding, so it is the plainer encoder of the same weights."""
