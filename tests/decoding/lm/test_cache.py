@@ -3,9 +3,12 @@
 import multiprocessing
 import os
 import random
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from nunatak.decoding.lm import model
 from nunatak.decoding.lm.model import LanguageModel
@@ -64,7 +67,7 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time(arpa, cache):
     after = LanguageModel(arpa, CHARACTERS)
     assert searched_score(after, "CBA") == searched_score(before, "CAB")
     assert searched_score(after, "CBA") != searched_score(before, "CBA")
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.glob("*.pt"))) == 1
 
 
 def test_each_tokenizer_has_its_own_entry(arpa, parses):
@@ -77,7 +80,7 @@ def test_each_tokenizer_has_its_own_entry(arpa, parses):
 
 def test_a_damaged_entry_never_changes_the_model(arpa, cache, parses):
     wanted = contents(LanguageModel(arpa, CHARACTERS))
-    [entry] = cache.iterdir()
+    [entry] = cache.glob("*.pt")
     whole, rng = entry.read_bytes(), random.Random(0)
     for trial in range(200):
         damaged = bytearray(whole if trial % 10 else whole[: rng.randrange(1, len(whole))])
@@ -97,7 +100,7 @@ def test_an_entry_that_holds_a_pickle_is_not_unpickled(arpa, cache, tmp_path, ca
             return os.mkdir, (str(tmp_path / "ran"),)
 
     LanguageModel(arpa, CHARACTERS)
-    np.savez(next(cache.iterdir()), key=np.array([MakesFolder()]))
+    torch.save({"key": MakesFolder()}, next(cache.glob("*.pt")))
     LanguageModel(arpa, CHARACTERS)
     assert "is damaged" in caplog.text and not (tmp_path / "ran").exists()
 
@@ -115,7 +118,22 @@ def test_warnings_about_the_file_are_repeated(arpa, caplog, parses):
     assert caplog.text.count("the header promises") == 2 and len(parses) == 1
 
 
-def test_ranks_may_race(arpa, cache, parses):
+def test_a_loaded_entry_is_memory_mapped(arpa, cache):
+    LanguageModel(arpa, CHARACTERS)
+    lm = LanguageModel(arpa, CHARACTERS)
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    [span] = [line.split()[0] for line in maps if str(cache) in line]
+    first, end = (int(address, 16) for address in span.split("-"))
+    assert first <= lm.tables.ngrams.nodes.ctypes.data < end
+
+
+def test_ranks_that_race_parse_once(arpa, cache, tmp_path, monkeypatch):
+    def read_slowly(path, read_arpa=model.read_arpa):
+        (tmp_path / "parsed").mkdir()  # It fails the second time.
+        time.sleep(0.3)
+        return read_arpa(path)
+
+    monkeypatch.setattr(model, "read_arpa", read_slowly)
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=LanguageModel, args=(arpa, CHARACTERS)) for _ in range(4)]
     for rank in ranks:
@@ -124,4 +142,4 @@ def test_ranks_may_race(arpa, cache, parses):
         rank.join()
     LanguageModel(arpa, CHARACTERS)
     assert [rank.exitcode for rank in ranks] == [0] * 4
-    assert len(list(cache.iterdir())) == 1 and not parses
+    assert len(list(cache.glob("*.pt"))) == 1

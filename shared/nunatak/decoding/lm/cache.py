@@ -1,28 +1,34 @@
 """Keeping a large language model's tables in the user's cache, so that it is parsed only once.
 
-An entry is an `.npz` file of plain arrays, so loading it runs no code.
-The zip format's checksums reveal damage. Processes that race each write the whole entry, and the
-last one stays.
+An entry is a torch file of plain tensors, so loading it runs no code. It is memory-mapped, so the
+ranks of a node share one copy.
 """
 
 import logging
+import math
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from nunatak.errors import describe
-from nunatak.files import atomic_write, cache_folder, content_hash, digest, file_state, try_writing
+from nunatak.files import (
+    atomic_write,
+    cache_folder,
+    content_hash,
+    digest,
+    file_state,
+    locked,
+    try_writing,
+)
 from nunatak.text.tokenizer import Tokenizer
 
 MIN_CACHED_BYTES = 1_000_000  # A smaller file is parsed in a fraction of a second.
-
-# zipfile and numpy raise any of these, depending on which bytes of an entry are damaged.
-_DAMAGE = (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, RuntimeError)
 
 Tables = TypeVar("Tables")  # a named tuple of named tuples, which hold arrays and numbers
 
@@ -37,16 +43,22 @@ def cached_tables(
     if size < MIN_CACHED_BYTES:
         return build()
     # The name leaves out the content, so that a retrained model replaces its old entry.
-    path = cache_folder("lm") / f"{digest(arpa_path.resolve(), tokenizer.state())}.npz"
-    key = digest(content_hash(arpa_path), _code_hashes())
+    path = cache_folder("lm") / f"{digest(arpa_path.resolve(), tokenizer.state())}.pt"
+    key, seen = digest(content_hash(arpa_path), _code_hashes()), file_state(path)
     if tables := _load(empty, path, key):
         return tables
-    logger.info("Parsing %s. Later runs will load it from %s.", arpa_path, path)
-    with _recorded_warnings() as records:
-        tables = build()
-    warnings = np.array([record.getMessage() for record in records], str)
-    with try_writing(path), atomic_write(path) as file:
-        np.savez(file, key=key, warnings=warnings, **_pack(tables))
+    with ExitStack() as stack:
+        # One rank parses. On NFS, a second writer would also pull the entry from under a mapping.
+        with suppress(OSError):  # The write below warns of a folder that cannot be written.
+            stack.enter_context(locked(path.with_suffix(".lock"), wait_seconds=math.inf, busy=""))
+        if file_state(path) != seen and (tables := _load(empty, path, key)):
+            return tables
+        logger.info("Parsing %s. Later runs will load it from %s.", arpa_path, path)
+        with _recorded_warnings() as records:
+            tables = build()
+        warnings = [record.getMessage() for record in records]
+        with try_writing(path), atomic_write(path) as file:
+            torch.save({"key": key, "warnings": warnings, "tables": _pack(tables)}, file)
     return tables
 
 
@@ -61,13 +73,15 @@ def _load(empty: Tables, path: Path, key: str) -> Tables | None:
     if file_state(path) is None:
         return None
     try:
-        with np.load(path, allow_pickle=False) as entry:
-            if entry["key"] != key:
-                return None
-            if entry.zip.testzip():
+        # The compiled search checks no bounds, and torch.load no checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
                 raise ValueError("a checksum is wrong")
-            warnings, tables = entry["warnings"], _unpack(empty, entry)
-    except _DAMAGE as error:
+        entry = torch.load(path, weights_only=True, mmap=True)
+        if entry["key"] != key:
+            return None
+        warnings, tables = entry["warnings"], _unpack(empty, entry["tables"])
+    except Exception as error:  # Damage can show as almost any error.
         logger.warning("%s is damaged (%s), so it is made again.", path, describe(error))
         return None
     for message in warnings:
@@ -75,20 +89,16 @@ def _load(empty: Tables, path: Path, key: str) -> Tables | None:
     return tables
 
 
-def _pack(tables: Any) -> dict[str, Any]:
-    return {name: value for table in tables for name, value in _fields(table).items()}
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray):  # torch has no records, so they are stored as bytes.
+        return torch.from_numpy(value.view(np.uint8) if value.dtype.names else value)
+    return list(map(_pack, value)) if isinstance(value, tuple) else value
 
 
-def _unpack(empty: Any, entry: Any) -> Any:
-    def read(name: str) -> Any:
-        value = entry[name]
-        return value if value.ndim else value.item()
-
-    return empty._make(table._make(map(read, _fields(table))) for table in empty)
-
-
-def _fields(table: Any) -> dict[str, Any]:
-    return {f"{type(table).__name__}.{name}": value for name, value in table._asdict().items()}
+def _unpack(empty: Any, packed: Any) -> Any:
+    if isinstance(empty, np.ndarray):
+        return packed.numpy().view(empty.dtype)
+    return empty._make(map(_unpack, empty, packed)) if isinstance(empty, tuple) else packed
 
 
 @contextmanager
