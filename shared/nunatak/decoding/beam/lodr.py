@@ -15,8 +15,8 @@ from nunatak.decoding.lm.model import UNSCORED, LmTables
 def _score(lm: LmTables, state: int, token: int) -> tuple[float, int]:
     word = lm.tokens.word_ids[token]
     if word == UNSCORED:
-        return 0.0, np.int64(state)
-    return ngram_score(lm.ngrams, np.int64(state), word)
+        return 0.0, state
+    return ngram_score(lm.ngrams, state, word)
 
 
 @compiled

@@ -116,13 +116,19 @@ def _load(folder: Path, name: str) -> tuple[Any, Any]:
 
     try:
         config = AutoConfig.for_model(**settings)
-        local = {"config": config, "trust_remote_code": False, "local_files_only": True}
-        tokenizer = AutoTokenizer.from_pretrained(folder, **local)
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **local
+        local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **local)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **local,
         )
     except Exception as error:  # transformers, tokenizers and safetensors each raise their own.
         raise UserError(f"{name}: cannot be loaded ({describe(error)}). Fetch it again.") from None
+    model, report = loaded
     if report["missing_keys"]:
         raise UserError(f"{name} lacks the weight {min(report['missing_keys'])}. Fetch it again.")
     return model, tokenizer

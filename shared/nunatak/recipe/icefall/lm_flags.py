@@ -117,10 +117,10 @@ def _translate(
         if not flags.keys() & {"lodr_lm", "lodr_order"} and "lodr_ngram" not in theirs:
             order, pieces = take("tokens_ngram"), flags.get("bpe_model")
             lang_dir = flags.get("lang_dir") or (pieces and pieces.parent)
-            is_there = lang_dir and (lang_dir / f"{order}gram.arpa").is_file()
-            flags |= (
-                {"lodr_lm": lang_dir / f"{order}gram.arpa"} if is_there else {"lodr_order": order}
-            )
+            if lang_dir and (found := lang_dir / f"{order}gram.arpa").is_file():
+                flags["lodr_lm"] = found
+            else:
+                flags["lodr_order"] = order
     if "lodr_ngram" in theirs and ("lodr" in defaults or "lodr_lm_scale" in flags):
         path = take("lodr_ngram")
         arpa = path.with_name(path.name.replace(".fst.txt", ".arpa"))
