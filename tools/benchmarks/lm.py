@@ -35,8 +35,9 @@ from nunatak.text.tokenizer.loading import load_tokenizer
 arpa, tokenizer = Path(sys.argv[1]), load_tokenizer(Path(sys.argv[2]))
 started = time.process_time()
 LanguageModel(arpa, tokenizer)
+loaded = time.process_time()
 content_hash(arpa)
-print(f"{time.process_time() - started:.2f} CPU s without Python's start")
+print(f"loaded in {loaded - started:.2f} CPU s, labelled in {time.process_time() - loaded:.2f}")
 """
 
 
@@ -53,6 +54,7 @@ class Options:
     units: Literal["char", "bpe"] = option("bpe", "Token type: characters or word pieces.")
     lm_order: int = option(3, "N-gram order.", at_least=1)
     load: bool = option(True, "Also time loading the LM, with a cold and a warm cache.")
+    work_dir: Path | None = option(None, "Keep each size's LM in this folder's WORDS/data/lm.")
 
 
 def sentences(word_counts: Path, total: int) -> Iterator[str]:
@@ -109,7 +111,8 @@ def main() -> None:
         raise UserError("give --word-counts FILE, with a word and its count on each line.")
     for words in options.words:
         with tempfile.TemporaryDirectory() as folder:
-            benchmark(options, options.word_counts, words, WorkDir(Path(folder)))
+            root = options.work_dir / str(words) if options.work_dir else Path(folder)
+            benchmark(options, options.word_counts, words, WorkDir(root))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ take() {
 for speaker in "$corpus"/train-clean-5/*; do take "$speaker" train-clean-5 20; done
 number=0
 for speaker in "$corpus"/dev-clean/*; do
-  if ((number++ % 2)); then take "$speaker" test-clean 8; else take "$speaker" dev-clean 3; fi
+  if ((number++ % 2)); then take "$speaker" test-clean 8; else take "$speaker" dev-clean 5; fi
 done
 
 nunatak prepare --work-dir "$work" --corpus-dir "$work/corpus" --vocab-size 200 \
@@ -32,6 +32,13 @@ nunatak prepare --work-dir "$work" --corpus-dir "$work/corpus" --vocab-size 200 
 nunatak train --work-dir "$work" --config tiny --init-from openai/whisper-tiny \
   --init-vocabulary new --freeze-layers 2 --max-steps 450 --valid-every-n-epochs 0 --average-period 0
 nunatak train-lm --work-dir "$work" --lm-text "$text"
+
+decode() { nunatak decode --work-dir "$work" --test-sets test-clean "$@"; }
+neural=(--neural-lm "$work/exp-lm/best-valid-error.pt")
+decode
+decode --method ctc-beam-search --beam-size 32
+decode --beam-size 32 "${neural[@]}"
+decode --beam-size 32 "${neural[@]}" --neural-lm-fusion true
 
 # Peak memory, on random sentences of 20 of the text's words.
 for words in 1000000 8000000; do

@@ -127,6 +127,18 @@ def compare_threads(decoder: nunatak.CtcDecoder, speech: Speech, repeats: int) -
     print(f"decode_batch on two threads against one: {gain:.2f} times")
 
 
+def compare_lms(case: Case, large_lm: Path, beam_size: int, repeats: int) -> None:
+    decoders = [nunatak.CtcDecoder(case.tokens, 0, lm, beam_size) for lm in (case.arpa, large_lm)]
+    decoders[0].decode(case.tuning.log_probs[0])  # It loads the compiled code.
+    times = np.zeros((repeats, 2))
+    for run, which in np.ndindex(times.shape):
+        start = time.process_time()
+        list(map(decoders[which].decode, case.test.log_probs))
+        times[run, which] = time.process_time() - start
+    ratios = times[:, 0] / times[:, 1]
+    print(f"{np.median(ratios):.2f} of the small LM's speed, and {ratios[0]:.2f} in the first run")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus-dir", type=Path, required=True, help="LibriSpeech folder.")
@@ -136,15 +148,19 @@ def main() -> None:
     parser.add_argument("--per-speaker", type=int, default=10, help="Utterances per speaker.")
     parser.add_argument("--repeats", type=int, default=5, help="Runs, of which the median counts.")
     parser.add_argument("--threads", action="store_true", help="Time two threads, and no peer.")
+    parser.add_argument("--large-lm", type=Path, help="Time this ARPA file, and no peer.")
     args = parser.parse_args()
     torch.set_num_threads(1)
     for title in args.cases:
         case = CASES[title](args.corpus_dir, args.per_speaker, args.cache_dir)
-        if args.threads:
+        if args.threads or args.large_lm:
             for beam_size in args.beam_sizes:
                 print(f"{title}, beam {beam_size}: ", end="")
-                decoder = nunatak.CtcDecoder(case.tokens, 0, case.arpa, beam_size)
-                compare_threads(decoder, case.test, args.repeats)
+                if args.large_lm:
+                    compare_lms(case, args.large_lm, beam_size, args.repeats)
+                if args.threads:
+                    decoder = nunatak.CtcDecoder(case.tokens, 0, case.arpa, beam_size)
+                    compare_threads(decoder, case.test, args.repeats)
             continue
         makers = {"nunatak": ours(case), "flashlight": flashlight(case)}
         if "▁" in "".join(case.tokens):  # pyctcdecode scores its LM only at spaces.
