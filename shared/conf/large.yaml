@@ -24,6 +24,12 @@ num-epochs: 60
 max-duration: 500
 num-workers: 8
 
+# The paper's large size, as a CTC model.
+if encoder is fastconformer:
+  num-encoder-layers: 17
+  cnn-module-kernel: 9
+  att-rate: 0
+
 # icefall's large size, of 147M parameters, as a CTC model under the optimiser above. For icefall's
 # ScaledAdam, Eden, Balancer and Whiten, give these sizes to zipformer/train.py.
 if encoder is zipformer:

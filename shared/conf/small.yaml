@@ -19,6 +19,10 @@ num-workers: 4
 if init-from is not none:
   optimizer: adamw # The learning rates for fine-tuning were tuned with AdamW.
 
+# About 20M parameters.
+if encoder is fastconformer:
+  cnn-module-kernel: 9
+
 # icefall's small size, of 22M parameters.
 if encoder is zipformer:
   num-encoder-layers: 2,2,2,2,2,2

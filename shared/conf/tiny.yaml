@@ -28,6 +28,11 @@ if init-from is not none:
 if optimizer is not muon:
   lr: 0.003 # AdamW diverges at Muon's learning rate.
 
+if encoder is fastconformer:
+  cnn-module-kernel: 9
+  subsampling-factor: 4 # A small corpus has short tokens, which frames of 80 ms cannot hold.
+  subsampling-channels: 32
+
 if encoder is zipformer:
   downsampling-factor: 2,4,2
   num-encoder-layers: 1

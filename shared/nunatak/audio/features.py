@@ -19,6 +19,8 @@ class Features(ABC):
 
     kind: ClassVar[str] = ""  # The feature type in manifests. Empty if stage 1 never stores it.
     is_spectrogram: ClassVar[bool] = True  # Augmentation and --device-features need this.
+    rounds_down: ClassVar[bool] = False  # If so, a cut may have one frame fewer than was planned.
+    is_nemo: ClassVar[bool] = False  # If so, sherpa-onnx computes these with its NeMo front end.
 
     sample_rate: int = 16000
 
@@ -33,7 +35,7 @@ class Features(ABC):
 
     def num_frames(self, samples: int) -> int:
         shift = self.sample_rate // FRAMES_PER_SECOND
-        return max(1, (samples + shift // 2) // shift)
+        return max(1, (samples + (0 if self.rounds_down else shift // 2)) // shift)
 
     @abstractmethod
     def extract(self, samples: np.ndarray) -> np.ndarray:

@@ -27,7 +27,9 @@ def check_heads(attention_dim: int, heads: int) -> None:
 class EncoderConfig:
     """The choice of encoder."""
 
-    encoder: str | None = option("conformer", "conformer, zipformer, deepspeech or deepspeech2.")
+    encoder: str | None = option(
+        "conformer", "conformer, fastconformer, zipformer, deepspeech or deepspeech2."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +61,26 @@ class ConformerConfig(_AttentionConfig):
     subsampling_factor: int = option(4, "Subsampling factor: 2, 4 or 6.", at_least=2)
     subsampling_channels: int = option(128, "Subsampling channels.", at_least=1)
 
+    subsampling_factors = (2, 4, 6)
+
     def __post_init__(self) -> None:
         check_heads(self.attention_dim, self.nhead)
         if self.cnn_module_kernel % 2 == 0:
             raise UserError(f"--cnn-module-kernel {self.cnn_module_kernel} must be odd.")
-        if self.subsampling_factor not in (2, 4, 6):
-            raise UserError(f"--subsampling-factor {self.subsampling_factor} must be 2, 4 or 6.")
+        if self.subsampling_factor not in self.subsampling_factors:
+            factors = "{}, {} or {}".format(*self.subsampling_factors)
+            raise UserError(f"--subsampling-factor {self.subsampling_factor} must be {factors}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastConformerConfig(ConformerConfig):
+    """The FastConformer encoder."""
+
+    cnn_module_kernel: int = option(9, "Convolution kernel size; odd.", at_least=1)
+    subsampling_factor: int = option(8, "Subsampling factor: 2, 4 or 8.", at_least=2)
+    subsampling_channels: int = option(256, "Subsampling channels.", at_least=1)
+
+    subsampling_factors = (2, 4, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +105,7 @@ class DeepSpeech2Config(DeepSpeechConfig):
 
 ENCODER_CONFIGS: dict[str, type] = {
     "conformer": ConformerConfig,
+    "fastconformer": FastConformerConfig,
     "zipformer": ZipformerConfig,
     "deepspeech": DeepSpeechConfig,
     "deepspeech2": DeepSpeech2Config,

@@ -97,7 +97,10 @@ class SpeechDataset(Items):
             examples.append(example)
             speeds.append(speed)
             lengths.append(frames)
-        is_whole = [example.features.shape[:-1] for example in examples] == [(n,) for n in lengths]
+        is_whole = all(
+            example.features.shape[:-1] in ((n,), (n - self.features.rounds_down,))
+            for example, n in zip(examples, lengths, strict=True)
+        )
         if not examples or (is_whole and not self.transforms and set(speeds) == {1}):
             return replace(self.collate(examples, request.shape), unreadable=unreadable)
 

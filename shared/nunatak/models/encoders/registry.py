@@ -8,6 +8,8 @@ from nunatak.runtime.user_code import class_path
 # Each is imported when it is chosen, so it may need a package that the others do without.
 ENCODERS = {
     "conformer": "nunatak.models.encoders.conformer:Conformer",
+    "fastconformer": "nunatak.models.encoders.fastconformer:FastConformer",
+    "parakeet": "nunatak.models.encoders.fastconformer:Parakeet",
     "zipformer": "nunatak.models.encoders.zipformer.encoder:Zipformer",
     "deepspeech": "nunatak.models.encoders.deepspeech:DeepSpeech",
     "deepspeech2": "nunatak.models.encoders.deepspeech:DeepSpeech2",

@@ -3,12 +3,14 @@
 from nunatak.audio.features import Features
 from nunatak.models.pretrained.family import Family, Values
 from nunatak.models.pretrained.icefall.zipformer import ZipformerFamily
+from nunatak.models.pretrained.parakeet import ParakeetFamily
 from nunatak.models.pretrained.wav2vec2 import Wav2Vec2Family
 from nunatak.models.pretrained.whisper import WhisperFamily
 from nunatak.models.pretrained.whisper_encoder import WhisperEncoderFamily
 
 FAMILIES: dict[str, Family] = {
     "zipformer": ZipformerFamily(),
+    "parakeet": ParakeetFamily(),
     "huggingface": Wav2Vec2Family(),
     "whisper": WhisperEncoderFamily(),
     "whole_whisper": WhisperFamily(),

@@ -28,6 +28,7 @@ from nunatak.models.pretrained.family import (
     lacks_heads,
     with_heads,
 )
+from nunatak.models.pretrained.hub_export import ctc_parts, write_model
 from nunatak.models.pretrained.hub_files import (
     ctc_weights,
     fitting_weights,
@@ -35,7 +36,7 @@ from nunatak.models.pretrained.hub_files import (
     read_json,
     read_weights,
 )
-from nunatak.models.pretrained.wav2vec2_vocabulary import Vocabulary
+from nunatak.models.pretrained.wav2vec2_vocabulary import Vocabulary, vocabulary_files
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
 from nunatak.text.tokenizer.characters import CharTokenizer
 from nunatak.text.tokenizer.make import TrainingText
@@ -126,6 +127,35 @@ class Wav2Vec2Family(Family):
         recase = str.lower if letters.islower() else str.upper if letters.isupper() else str
         own = [recase(s) if len(recase(s)) == 1 else s for s in old.text_symbols] if old else []
         return CharTokenizer([*SPECIAL_SYMBOLS, *dict.fromkeys([*own, *needed])])
+
+    def to_huggingface(self, task: Any, folder: Path) -> None:
+        encoder, output = ctc_parts(task)
+        settings, tokenizer = encoder.settings(), task.tokenizer
+        network = settings["network"]
+        kind = network["model_type"]
+        weights = {f"{kind}.{name}": tensor for name, tensor in encoder.state_dict().items()}
+        weights |= {f"lm_head.{name}": tensor for name, tensor in output.state_dict().items()}
+        vocabulary, tokenizer_settings = vocabulary_files(tokenizer)
+        processor = {"processor_class": "Wav2Vec2Processor"}
+        config = {
+            "architectures": [f"{ARCHITECTURES[kind]}ForCTC"],
+            "vocab_size": tokenizer.vocab_size,
+            "pad_token_id": tokenizer.blank_id,
+            "mask_time_prob": 0.0,  # Masking needs an embedding that we do not keep.
+        }
+        audio = {
+            "feature_extractor_type": "Wav2Vec2FeatureExtractor",
+            "sampling_rate": task.features.sample_rate,
+            "do_normalize": settings["normalizes"],
+            "return_attention_mask": network.get("feat_extract_norm") == "layer",
+        }
+        files = {
+            "config.json": network | config,
+            "preprocessor_config.json": processor | audio,
+            "tokenizer_config.json": processor | tokenizer_settings,
+            "vocab.json": vocabulary,
+        }
+        write_model(folder, weights, files)
 
     def encode_samples(self, model: Any, samples: Tensor) -> Mapping[str, Tensor]:
         hidden = model.encoder.unpadded(samples)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nunatak.errors import UserError
-from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START
+from nunatak.text.tokenizer import SPECIAL_SYMBOLS, WORD_START, Tokenizer
 
 # Without speech, a trained model gives most of its probability to the blank and nearly none to
 # its other special tokens. A model that shows no such difference keeps its declared blank.
@@ -116,3 +116,23 @@ class Vocabulary:
             else:
                 symbols.append(symbol.lower() if self._settings.get("do_lower_case") else symbol)
         return symbols, [*special_rows, *(rows[symbol] for symbol in ordered)]
+
+
+def vocabulary_files(tokenizer: Tokenizer) -> tuple[dict[str, int], dict[str, Any]]:
+    """The contents of `vocab.json` and `tokenizer_config.json`, with our ids."""
+    delimiter = WORD_START if "|" in tokenizer.symbols else "|"
+    # transformers joins tokens as they are, so a word piece keeps its space.
+    symbols = [
+        delimiter if symbol == WORD_START else symbol.replace(WORD_START, " ")
+        for symbol in tokenizer.symbols
+    ]
+    settings = {
+        "tokenizer_class": "Wav2Vec2CTCTokenizer",
+        "pad_token": tokenizer.blank_symbol,
+        "bos_token": tokenizer.sos_symbol,
+        "eos_token": tokenizer.eos_symbol,
+        "unk_token": tokenizer.unk_symbol,
+        "word_delimiter_token": delimiter,
+        "clean_up_tokenization_spaces": False,
+    }
+    return {symbol: i for i, symbol in enumerate(symbols)}, settings

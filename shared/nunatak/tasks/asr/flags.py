@@ -117,7 +117,10 @@ def settle_model(settings: Settings, flags: Flags) -> Flags | None:
                 f"{flag(name)} is a list, which only a Zipformer takes. Give one number, or "
                 "--encoder zipformer."
             )
-    return None
+    # Encoders share flags, but each has its own defaults.
+    unset = options_of([group]).keys() - {name for layer in settings.layers for name in layer}
+    own_defaults = {name: getattr(group, name) for name in unset}
+    return {name: value for name, value in own_defaults.items() if value != settings.values[name]}
 
 
 def settle_heads(settings: Settings, flags: Flags) -> Flags | None:
