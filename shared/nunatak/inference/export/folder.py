@@ -1,6 +1,7 @@
 """The folder of an export. Nothing is written until everything has passed its check."""
 
 import logging
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
 from nunatak.inference.export import onnx_model
 from nunatak.inference.export.live_graphs import live_graph
-from nunatak.inference.export.whole_graphs import step_graph, whole_graph
+from nunatak.inference.export.whole_graphs import step_graph, whole_graph, whole_input
 from nunatak.models.encoders.base import Chunks, causal_encoder
 from nunatak.models.heads.base import OnnxInput
 from nunatak.models.pretrained.family import EncodeSamples
@@ -25,9 +26,9 @@ logger = logging.getLogger(__name__)
 _FIX = "Give another folder with --output."
 _MODEL_FILES = [
     *(
-        f"{name}{kind}.onnx"
+        f"{name}.{kind}"
         for name in ("model", "encoder", "decoder", "joiner")
-        for kind in ("", ".int8")
+        for kind in ("onnx", "onnx.data", "int8.onnx")
     ),
     "model.safetensors",
 ]
@@ -54,7 +55,15 @@ def _live_chunks(
 
 
 def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dict[str, bytes]:
-    name, model = graph.name, onnx_model.to_onnx(graph, checkpoint)
+    with tempfile.TemporaryDirectory() as folder, writing_to(tempfile.gettempdir()):
+        _write_and_check(graph, Path(folder), checkpoint, int8)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())[::-1]}
+
+
+def _write_and_check(graph: onnx_model.Graph, folder: Path, checkpoint: Path, int8: bool) -> None:
+    name = graph.name
+    model, smaller = folder / f"{name}.onnx", folder / f"{name}.int8.onnx"
+    onnx_model.to_onnx(graph, model, checkpoint)
     agreement = onnx_model.compare(graph, model, checkpoint)
     if not agreement.is_close:
         raise UserError(
@@ -64,22 +73,21 @@ def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dic
         )
     logger.info("%s.onnx agrees with torch within %.1e.", name, agreement.largest_difference)
     if not int8:
-        return {f"{name}.onnx": model}
-    smaller = onnx_model.to_int8(model)
+        return
+    onnx_model.to_int8(model, smaller)
     agreement = onnx_model.compare(graph, smaller, checkpoint)
     if graph.gives_tokens:
         share = 100 * agreement.same_best_token
         logger.info("%s.int8.onnx picks torch's token on %.1f %% of test frames.", name, share)
     else:
         logger.info("%s.int8.onnx is off by %.1f %%.", name, 100 * agreement.relative_error)
-    return {f"{name}.onnx": model, f"{name}.int8.onnx": smaller}
 
 
 def _graphs(
     task: AsrTask, checkpoint: Path, chunks: Chunks | None, encode_samples: EncodeSamples | None
 ) -> tuple[list[onnx_model.Graph], list[str]]:
     """The graphs of all heads that have any, and the calls that open them in sherpa-onnx."""
-    takes: OnnxInput = "chunks" if chunks else "samples" if encode_samples else "features"
+    takes: OnnxInput = "chunks" if chunks else whole_input(task, encode_samples)
     exports = {head: export for head in task.model.heads.values() if (export := head.export())}
     unfit = [head for head, export in exports.items() if takes not in export.model_types]
     if unfit or not exports:

@@ -1,6 +1,5 @@
 """Writing one part of a model as ONNX, in float32 or int8, and comparing it with torch."""
 
-import io
 import logging
 import tempfile
 import warnings
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from nunatak.errors import UserError, describe
-from nunatak.files import writing_to
 
 Inputs = dict[str, Tensor]
 RunOnnx = Callable[[Inputs], list[Tensor]]
@@ -60,19 +58,27 @@ def require_packages() -> None:
         ) from None
 
 
-def to_onnx(graph: Graph, checkpoint: Path) -> bytes:
+def to_onnx(graph: Graph, path: Path, checkpoint: Path) -> None:
+    """Write `path`. Weights that are too large for one ONNX file go beside it, in NAME.data."""
     import onnx
 
-    if sum(t.nbytes for t in graph.module.state_dict().values()) > _MAX_BYTES:
-        raise UserError(f"{checkpoint}: an ONNX file holds 2 GB. Use --format safetensors.")
-    buffer = io.BytesIO()
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        model = _traced(graph, Path(folder, path.name), checkpoint)
+    is_large = sum(t.nbytes for t in graph.module.state_dict().values()) > _MAX_BYTES
+    onnx.save_model(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
+
+
+def _traced(graph: Graph, path: Path, checkpoint: Path) -> Any:
+    """For a large model, torch writes a file for each tensor beside `path`."""
+    import onnx
+
     try:
         # Tracing keeps a recurrent layer's length free. Its warnings are what `compare` tests.
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             torch.onnx.export(
                 graph.module.eval(),
                 tuple(graph.inputs.values()),
-                buffer,  # type: ignore[arg-type]
+                str(path),
                 input_names=list(graph.inputs),
                 output_names=graph.outputs,
                 dynamic_axes=graph.free_axes,
@@ -85,32 +91,25 @@ def to_onnx(graph: Graph, checkpoint: Path) -> bytes:
             f"{checkpoint}: torch cannot write this model as ONNX ({describe(error)}). "
             "Use --format safetensors."
         ) from None
-    model = onnx.load_from_string(buffer.getvalue())
+    model = onnx.load_model(path)
     # sherpa-onnx reads the vocabulary's size from this axis, so it must be a number.
     model.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = width
     onnx.helper.set_model_props(model, {name: str(value) for name, value in graph.metadata.items()})
-    return model.SerializeToString()
+    return model
 
 
-def to_int8(model: bytes) -> bytes:
+def to_int8(source: Path, target: Path) -> None:
     """The weights of matrix products in 8 bits. Convolutions would only get slower."""
-    import onnx
     from onnxruntime.quantization import quantize_dynamic
 
     logging.disable(logging.WARNING)  # Its advice is for static quantisation.
-    try:
-        with tempfile.TemporaryDirectory() as folder, writing_to(tempfile.gettempdir()):
-            path = Path(folder, "model.onnx")
-            # With 7 of the bits, sums cannot saturate on processors without VNNI.
-            quantize_dynamic(
-                onnx.load_from_string(model), path, ["MatMul"], per_channel=True, reduce_range=True
-            )
-            return path.read_bytes()
+    try:  # With 7 of the bits, sums cannot saturate on processors without VNNI.
+        quantize_dynamic(source, target, ["MatMul"], per_channel=True, reduce_range=True)
     finally:
         logging.disable(logging.NOTSET)
 
 
-def compare(graph: Graph, model: bytes, checkpoint: Path) -> Agreement:
+def compare(graph: Graph, model: Path, checkpoint: Path) -> Agreement:
     import onnxruntime
 
     def run(inputs: Inputs) -> list[Tensor]:

@@ -10,13 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.inference.export.onnx_model import Graph, Inputs, Pairs, RunOnnx
-from nunatak.models.heads.base import OnnxExport, OnnxStep
+from nunatak.models.heads.base import OnnxExport, OnnxInput, OnnxStep
 from nunatak.models.pretrained.family import EncodeSamples
 from nunatak.tasks.asr.task import AsrTask
 
 _TRACED_FRAMES = (83, 61)
 _CHECKED_FRAMES = ((9,), (257, 130, 12), (1003,))
 _SHERPA_PADDING = -23.0
+_LONG_INPUT = 60_000  # frames
 
 
 class Part(nn.Module):
@@ -53,18 +54,29 @@ def model_facts(task: AsrTask) -> dict[str, Any]:
     }
 
 
+def whole_input(task: AsrTask, encode_samples: EncodeSamples | None) -> OnnxInput:
+    return "samples" if encode_samples else "NeMo features" if task.features.is_nemo else "features"
+
+
 def whole_graph(task: AsrTask, export: OnnxExport, encode_samples: EncodeSamples | None) -> Graph:
     """The encoder and a head's per-frame part. With `encode_samples` it takes unpadded samples."""
     model, as_samples = task.model, encode_samples is not None
+    takes = whole_input(task, encode_samples)
+    time_axis = 2 if takes == "NeMo features" else 1
+
+    def make_inputs(frames: Sequence[int]) -> Inputs:
+        inputs = gliding_tones(task, frames, as_samples=as_samples)
+        return inputs | {"x": inputs["x"].transpose(1, time_axis).contiguous()}
 
     def run_model(x: Tensor, x_lens: Any = None) -> tuple[Tensor, ...]:
         if encode_samples:
             return (export.read(encode_samples(model, x)),)
+        x = x if time_axis == 1 else x.transpose(1, time_axis)
         return export.read(model(x, x_lens)._asdict()), model.output_lengths(x_lens)
 
     def both_outputs(run: RunOnnx) -> Pairs:
         for frames in _CHECKED_FRAMES:
-            inputs = gliding_tones(task, frames, as_samples=as_samples)
+            inputs = make_inputs(frames)
             (found, *found_lengths), (wanted, *lengths) = run(inputs), run_model(*inputs.values())
             if found.shape != wanted.shape or not np.array_equal(found_lengths, lengths):
                 raise ValueError("the lengths differ")
@@ -72,18 +84,21 @@ def whole_graph(task: AsrTask, export: OnnxExport, encode_samples: EncodeSamples
                 length = lengths[0][row] if lengths else None
                 yield found[row, :length], wanted[row, :length]
 
-    inputs = gliding_tones(task, _TRACED_FRAMES, as_samples=as_samples)
+    inputs = make_inputs(_TRACED_FRAMES)
     outputs = list(export.outputs[: len(inputs)])  # Lengths come out only if they go in.
     axes = {each: {0: "N"} for each in [*inputs, *outputs]}
-    axes["x"][1], axes[outputs[0]][1] = "T", "T_out"
-    model_type = export.model_types["samples" if as_samples else "features"]
+    axes["x"][time_axis], axes[outputs[0]][1] = "T", "T_out"
+    metadata = {"model_type": export.model_types[takes], **model_facts(task)}
+    if takes == "NeMo features":
+        factor = round(_LONG_INPUT / model.output_lengths(_LONG_INPUT))
+        metadata |= {"normalize_type": "per_feature", "subsampling_factor": factor}
     return Graph(
         name=export.name,
         module=Part(model, run_model),
         inputs=inputs,
         outputs=outputs,
         free_axes=axes,
-        metadata={"model_type": model_type, **model_facts(task)},
+        metadata=metadata,
         both_outputs=both_outputs,
         gives_tokens=export.gives_tokens,
     )

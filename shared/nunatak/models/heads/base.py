@@ -11,7 +11,8 @@ from nunatak.data.index import TokenCounts
 from nunatak.models.base import Predictions
 
 # What an exported encoder takes: whole utterances' features, a stream's chunks, or samples.
-OnnxInput = Literal["features", "chunks", "samples"]
+# NeMo's features are (batch, bins, frames).
+OnnxInput = Literal["features", "NeMo features", "chunks", "samples"]
 
 
 class OnnxStep(NamedTuple):

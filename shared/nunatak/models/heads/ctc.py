@@ -155,11 +155,13 @@ class CtcHead(Head):
             read=lambda outputs: outputs["log_probs"],
             model_types={
                 "features": "zipformer2_ctc",
+                "NeMo features": "EncDecCTCModelBPE",
                 "chunks": "zipformer2",
                 "samples": "omnilingual-asr",
             },
             sherpa_calls={
                 "features": 'from_zipformer_ctc(model="model.onnx"',
+                "NeMo features": 'from_nemo_ctc(model="model.onnx"',
                 "chunks": 'from_zipformer2_ctc(model="model.onnx"',
                 "samples": 'from_omnilingual_asr_ctc(model="model.onnx"',
             },
