@@ -62,7 +62,7 @@ WRITES = {
         from nunatak.prepare.demo import DemoUtterance
         DemoUtterance("dev", 1, 1, (), numpy.zeros(100_000), 16000).save(disk / "a.wav")
     """,
-    "quantisation in TMPDIR": """
+    "quantisation": """
         import numpy, onnx.parser, onnx.numpy_helper
         from nunatak.inference.export.onnx_model import to_int8
         model = onnx.parser.parse_model(
@@ -71,8 +71,10 @@ WRITES = {
         )
         weights = onnx.numpy_helper.from_array(numpy.ones((300, 300), "float32"), "w")
         model.graph.initializer.append(weights)
-        tempfile.tempdir = str(disk)
-        to_int8(model.SerializeToString())
+        from nunatak.files.draft import replacing
+        onnx.save_model(model, disk.parent / "model.onnx")
+        with replacing(disk) as draft:
+            to_int8(disk.parent / "model.onnx", draft / "model.int8.onnx")
     """,
 }
 

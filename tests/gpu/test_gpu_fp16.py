@@ -10,11 +10,11 @@ from nunatak.files import read_records
 from nunatak.training import loss_scale
 from support import fast_paths
 from support.fast_paths import SHAPES, make_batch, make_stepper, make_task, take_steps
-from support.small_models import LIVE, ZIPFORMER, case_name
+from support.small_models import FASTCONFORMER, LIVE, ZIPFORMER, case_name
 from support.tts_helpers import make_tts_task
 
 MODELS = [{"att_rate": 0.3}, {"model": "deepspeech2"}, ZIPFORMER, LIVE, {"model": "tts"}]
-MODELS += [ZIPFORMER | {"balancers": True}]
+MODELS += [ZIPFORMER | {"balancers": True}, FASTCONFORMER]
 
 
 @pytest.mark.slow

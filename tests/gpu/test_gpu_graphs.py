@@ -16,7 +16,14 @@ from support.fast_paths import (
     make_task,
     take_steps,
 )
-from support.small_models import CAUSAL_ZIPFORMER, LIVE, TRANSDUCER, ZIPFORMER, case_name
+from support.small_models import (
+    CAUSAL_ZIPFORMER,
+    FASTCONFORMER,
+    LIVE,
+    TRANSDUCER,
+    ZIPFORMER,
+    case_name,
+)
 
 # A real GPU sums in another order each time. test_gpu_step.py compares its steps more loosely.
 pytestmark = pytest.mark.simulated_gpu
@@ -34,6 +41,7 @@ def assert_same_steps(fast, plain):
         {"att_rate": 0.3},
         {"model": "sc_ctc", "cr_ctc": True},
         {"model": "deepspeech2"},
+        FASTCONFORMER,
         TRANSDUCER,
         LIVE,
     ],

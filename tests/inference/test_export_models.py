@@ -15,6 +15,7 @@ from nunatak.runtime.checkpoints.file import DamagedCheckpoint, load_checkpoint,
 from nunatak.text.tokenizer.characters import CharTokenizer
 from support.small_models import (
     CAUSAL_ZIPFORMER,
+    FASTCONFORMER,
     TRANSDUCER,
     ZIPFORMER,
     case_name,
@@ -49,7 +50,7 @@ def saved(path, **config):
     "config",
     [{"model": name} for name in MODELS]
     + [{"model": "deepspeech2", "rnn_cell": "lstm"}, {"subsampling_factor": 6, "att_rate": 0.3}]
-    + [ZIPFORMER | {"model": "sc_ctc", "att_rate": 0.3}, CAUSAL_ZIPFORMER],
+    + [ZIPFORMER | {"model": "sc_ctc", "att_rate": 0.3}, CAUSAL_ZIPFORMER, FASTCONFORMER],
     ids=case_name,
 )
 @torch.no_grad()
@@ -71,7 +72,7 @@ def test_a_padded_batch_gives_what_torch_gives_for_each_alone(config, tmp_path):
 def test_a_transducer_alone_has_three_files(tmp_path):
     head = saved(tmp_path / "in.pt", **TRANSDUCER, context_size=1).model.transducer
     written = export_model(tmp_path / "in.pt", tmp_path, ["onnx"])
-    assert [path.stem for path in written] == ["tokens", "encoder", "decoder", "joiner"]
+    assert [path.stem for path in written] == ["tokens", "decoder", "encoder", "joiner"]
     [found] = onnxruntime.InferenceSession(tmp_path / "decoder.onnx").run(None, {"y": [[4]]})
     np.testing.assert_allclose(found, head.predict(torch.tensor([[4]])).detach(), atol=1e-5)
     with pytest.raises(UserError, match="is not causal, so it cannot stream"):
@@ -117,6 +118,7 @@ def test_safetensors_hold_only_weights_and_show_damage(tmp_path):
     [
         ("--format safetensors --int8 true", "Add onnx"),
         ("--format safetensors --chunk-size 16", "Add onnx"),
+        ("--format safetensors,huggingface", "one at a time"),
         ("--output model.onnx", "must be a folder"),
         ("--checkpoint gone.pt", "no such checkpoint"),
     ],

@@ -7,7 +7,13 @@ import torch
 from nunatak.models.config import MODELS
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
 from nunatak.text.tokenizer.characters import CharTokenizer
-from support.small_models import CAUSAL_ZIPFORMER, ZIPFORMER, case_name, make_asr_task
+from support.small_models import (
+    CAUSAL_ZIPFORMER,
+    FASTCONFORMER,
+    ZIPFORMER,
+    case_name,
+    make_asr_task,
+)
 
 BINS = 20
 SIZES = {"attention_dim": 16, "nhead": 2, "feedforward_dim": 16, "num_encoder_layers": 3}
@@ -17,6 +23,8 @@ CASES = [{"model": name} for name in MODELS] + [
     {"model": "ctc", "subsampling_factor": 6},
     {"model": "deepspeech", "rnn_cell": "lstm", "rnn_stride": 3},
     {"model": "deepspeech2", "rnn_stride": 4},
+    FASTCONFORMER | {"model": "sc_ctc"},
+    FASTCONFORMER | {"model": "ctc", "subsampling_factor": 2},
     ZIPFORMER | {"model": "ctc"},
     ZIPFORMER | {"model": "sc_ctc"},
     CAUSAL_ZIPFORMER | {"model": "ctc"},

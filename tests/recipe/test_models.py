@@ -54,6 +54,7 @@ FLAGS = {
     "deepspeech": [*NARROW, "--cr-ctc", "true"],
     "deepspeech2": [*NARROW, "--num-rnn-layers", 1, "--num-cnn-blocks", 1, "--cnn-channels", 2],
     "user": [],
+    "fastconformer": ["--encoder", "fastconformer", "--subsampling-factor", 4],
     "zipformer": [*ZIPFORMER, "--optimizer", "scaled-adam", "--schedule", "eden", "--lr", 0.03],
     "causal": [*ZIPFORMER, "--optimizer", "muon", "--causal", "true", "--cr-ctc", "true"],
 }
@@ -62,7 +63,7 @@ RESUMED_AT = 2
 
 def model_flag(root, name):
     others = {"user": f"{root / 'model.py'}:Convolutional", "zipformer": "ctc", "causal": "sc_ctc"}
-    return others.get(name, name)
+    return (others | {"fastconformer": "ctc"}).get(name, name)
 
 
 def train_all_twice(root, group):
@@ -95,7 +96,7 @@ def runs(build_once, prepared):
 
 
 def test_no_model_is_left_out():
-    assert {*FLAGS} == {*MODELS, "user", "zipformer", "causal"}
+    assert {*FLAGS} == {*MODELS, "user", "fastconformer", "zipformer", "causal"}
 
 
 @pytest.mark.slow

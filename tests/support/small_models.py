@@ -41,6 +41,7 @@ ZIPFORMER = {
     "num_decoder_layers": 1,
 }
 CAUSAL_ZIPFORMER = ZIPFORMER | {"causal": True, "chunk_size": (8,), "left_context_frames": (16,)}
+FASTCONFORMER = {"encoder": "fastconformer"}
 TRANSDUCER = {"use_transducer": True, "decoder_dim": 8, "joiner_dim": 12}
 LIVE = CAUSAL_ZIPFORMER | TRANSDUCER | {"use_ctc": True, "cr_ctc": True, "join_seconds": 2}
 LIVE |= {"rnnt_type": "modified"}

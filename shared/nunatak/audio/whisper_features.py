@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nunatak.audio.features import Features
+from nunatak.audio.slaney import slaney_filters
 
 _WINDOW, _HOP = 400, 160  # samples at 16 kHz
 _BLOCK = 80  # The greatest common divisor of the window and the hop.
@@ -38,15 +39,8 @@ class WhisperFeatures(Features):
 @functools.cache
 def _matrices(bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return a windowed Fourier transform as real numbers, and the mel filters that follow it."""
-    frequencies = np.fft.rfftfreq(_WINDOW, 1 / 16000)
     transform = np.fft.rfft(np.diag(np.hanning(_WINDOW + 1)[:-1]))  # (samples, frequencies)
-    # Slaney's mel scale has 15 equal steps up to 1 kHz, and then 27 to each factor of 6.4.
-    mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), bins + 2)
-    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
-    filters = [
-        np.interp(frequencies, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0])
-        for i in range(bins)
-    ]
+    filters = slaney_filters(_WINDOW, bins)
     fourier, mel = np.hstack([transform.real, transform.imag]), np.tile(filters, 2).T
     return torch.tensor(fourier).float().to(device), torch.tensor(mel).float().to(device)
 

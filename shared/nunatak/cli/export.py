@@ -1,4 +1,4 @@
-"""Write a model as ONNX for sherpa-onnx and onnxruntime, or as its weights alone."""
+"""Write a model as ONNX for sherpa-onnx, as a folder for transformers, or as its weights alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,9 @@ class ExportConfig:
     work_dir: Path = option(Path(), "Folder that holds exp/.")
     exp_dir: Path | None = option(None, "Experiment folder (default: exp/ in --work-dir).")
     output: Path | None = option(None, "Output folder (default: export/ in --exp-dir).")
-    format: tuple[Literal["onnx", "safetensors"], ...] = option(("onnx",), "Formats to write.")
+    format: tuple[Literal["onnx", "huggingface", "safetensors"], ...] = option(
+        ("onnx",), "Formats to write."
+    )
     int8: bool = option(False, "Also write int8-quantised ONNX files.")
     chunk_size: int | None = option(
         None,
@@ -51,12 +53,16 @@ def main(argv: Sequence[str]) -> int:
     needs_onnx = config.int8 or limits != (None, None)
     if not config.format or (needs_onnx and "onnx" not in config.format):
         raise UserError("--int8 and streaming apply to ONNX only, and --format lacks it. Add onnx.")
+    if {"huggingface", "safetensors"} <= {*config.format}:
+        raise UserError(
+            "--format huggingface and safetensors both write model.safetensors. Export them one "
+            "at a time, each with its own --output."
+        )
     if folder.is_file() or folder.suffix in (".onnx", ".safetensors"):
         raise UserError(f"--output {folder} must be a folder: an export has several files.")
     # These import torch, for which --help must not wait.
     with heavy_imports():
         from nunatak.inference.export.folder import export_model
-        from nunatak.models.pretrained.huggingface import local_checkpoint
         from nunatak.runtime.checkpoints.select import choose_checkpoint
 
     remembered = WorkDir(config.work_dir).remembered().get("recipe")
@@ -67,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
         if remembered and Path(remembered).is_absolute()
         else None
     )
-    checkpoint = local_checkpoint(choose_checkpoint(exp_dir, settings[WeightsConfig]))
+    checkpoint = choose_checkpoint(exp_dir, settings[WeightsConfig])
     averaged = settings[AverageConfig].use_averaged_model
     with trusting(settings[TrustConfig].trust_model):
         for path in export_model(

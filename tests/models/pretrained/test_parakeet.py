@@ -21,7 +21,6 @@ from nunatak.inference.export.folder import export_model
 from nunatak.models.kernels.linear import Linear
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.parakeet_vocabulary import tokenizer_for
-from nunatak.models.pretrained.registry import family_of
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.text.tokenizer.make import TrainingText
@@ -152,7 +151,7 @@ def test_searches_take_upper_case_lms_hotwords_and_references(work, folder, meth
         flags += ["--method", method]
     if method == "ctc-beam-search":
         (work / "hot.txt").write_text("CHICKEN\n")
-        flags += ["--hotwords", work / "hot.txt", "--hotwords-score", 10]
+        flags += ["--hotwords", work / "hot.txt", "--hotword-boost", 10]
     assert decode_here(work, *flags, *(["--lm-scale", 0.5] if method != "greedy" else [])) == 0
     [result] = read_records(work / "exp/results.jsonl")
     lines = (work / "exp" / result["recogs"]).read_text().splitlines()
@@ -180,8 +179,7 @@ def test_fine_tuning_resumes_exactly_and_loads_in_transformers(work, folder, tmp
 
     ours, exported = load(work / "exp/checkpoint-4.pt"), tmp_path / "exported"
     assert ours.tokenizer.symbols[-1] == "Y"
-    exported.mkdir()
-    family_of(after).to_huggingface(ours.task, exported)
+    export_model(ours.path, exported, ["huggingface"])
     model, report = transformers.AutoModelForCTC.from_pretrained(exported, output_loading_info=True)
     processor, [samples] = transformers.AutoProcessor.from_pretrained(exported), noise(30000)
     assert not any(report.values())
@@ -213,5 +211,4 @@ def test_onnx_runs_in_sherpa_onnx_and_large_weights_lie_beside_it(
             stream.accept_waveform(16000, read_audio(clip, 16000))
         sherpa.decode_streams(streams)
         theirs = " ".join(stream.result.text.strip() for stream in streams)
-        print(ours, theirs, sep="\n")
         assert difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio() > 0.99

@@ -1,11 +1,9 @@
 """The folder of an export. Nothing is written until everything has passed its check."""
 
 import logging
-import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import torch
 
 from nunatak.errors import UserError
 from nunatak.files import writing_to
@@ -17,21 +15,17 @@ from nunatak.inference.export.whole_graphs import step_graph, whole_graph, whole
 from nunatak.models.encoders.base import Chunks, causal_encoder
 from nunatak.models.heads.base import OnnxInput
 from nunatak.models.pretrained.family import EncodeSamples
+from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.registry import family_of
-from nunatak.runtime.checkpoints.file import deserialize, load_checkpoint, serialize_weights
+from nunatak.runtime.checkpoints.file import load_checkpoint, serialize_weights
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.loading import load_task
 
 logger = logging.getLogger(__name__)
 _FIX = "Give another folder with --output."
-_MODEL_FILES = [
-    *(
-        f"{name}.{kind}"
-        for name in ("model", "encoder", "decoder", "joiner")
-        for kind in ("onnx", "onnx.data", "int8.onnx")
-    ),
-    "model.safetensors",
-]
+# Of the files that match, only an earlier export's are removed.
+_ONNX_FILES, _WEIGHTS = ["*.onnx", "*.onnx.data"], "model.safetensors"
+_HUGGINGFACE_FILES = [_WEIGHTS, "*.json", "merges.txt"]
 
 
 def _live_chunks(
@@ -52,12 +46,6 @@ def _live_chunks(
     chunks = encoder.live_chunks(*limits)
     encoder.limit_context(chunks.size, chunks.left_frames)
     return chunks
-
-
-def _checked_files(graph: onnx_model.Graph, checkpoint: Path, int8: bool) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder, writing_to(tempfile.gettempdir()):
-        _write_and_check(graph, Path(folder), checkpoint, int8)
-        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())[::-1]}
 
 
 def _write_and_check(graph: onnx_model.Graph, folder: Path, checkpoint: Path, int8: bool) -> None:
@@ -111,6 +99,34 @@ def _graphs(
     return graphs, calls
 
 
+def _write_safetensors(task: AsrTask, path: Path) -> None:
+    data = serialize_weights(task.description(), task.model.state_dict())
+    with writing_to(path):
+        path.write_bytes(data)
+
+
+def _stale_files(folder: Path, checkpoint: Path, formats: Collection[str]) -> list[str]:
+    """What an earlier export may have left in `folder`, unless it is the model being exported."""
+    if checkpoint.resolve() not in (folder.resolve(), (folder / _WEIGHTS).resolve()):
+        return [*_ONNX_FILES, *_HUGGINGFACE_FILES]
+    if ("safetensors" if (folder / "config.json").is_file() else "huggingface") in formats:
+        raise UserError(f"{folder / _WEIGHTS} is being exported, and would be replaced. {_FIX}")
+    return _ONNX_FILES
+
+
+@contextmanager
+def _draft(folder: Path, stale: list[str]) -> Iterator[Path]:
+    """`replacing`, but a failure leaves no new folder either."""
+    is_new = not folder.exists()
+    try:
+        with replacing(folder, stale=stale, by="export", fix=_FIX) as draft:
+            yield draft
+    finally:
+        if is_new:
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()
+
+
 def export_model(
     checkpoint: Path,
     folder: Path,
@@ -122,32 +138,36 @@ def export_model(
     chunk_limits: tuple[int | None, int | None] = (None, None),
 ) -> list[Path]:
     """`chunk_limits` are --chunk-size and --left-context-frames, for ONNX files that stream."""
-    names = ["tokens.txt", *(["model.safetensors"] if "safetensors" in formats else [])]
+    names = ["tokens.txt", *([_WEIGHTS] if set(formats) - {"onnx"} else [])]
     refuse_foreign((folder / name for name in names), _FIX, by="export")
-    state = load_checkpoint(checkpoint)
+    stale = _stale_files(folder, checkpoint, formats)
+    state = load_checkpoint(local_checkpoint(checkpoint))
     task = load_task(state, checkpoint, AsrTask, recipe, averaged=averaged)
-    files = {"tokens.txt": task.tokenizer.table().encode()}
+    family = family_of(state)
+    del state  # It holds the weights again, and perhaps the optimiser's state.
+    if any(tensor.isnan().any() for tensor in task.model.state_dict().values()):
+        raise UserError(f"{checkpoint}: its weights contain NaN. Use another one.")
+    graphs: list[onnx_model.Graph] = []
     calls: list[str] = []
     if "onnx" in formats:
         chunks = _live_chunks(task, checkpoint, chunk_limits)
-        graphs, calls = _graphs(task, checkpoint, chunks, family_of(state).encode_samples)
+        graphs, calls = _graphs(task, checkpoint, chunks, family.encode_samples)
         onnx_model.require_packages()
         kinds = ("", ".int8") if int8 else ("",)
         paths = (folder / f"{graph.name}{kind}.onnx" for graph in graphs for kind in kinds)
         refuse_foreign(paths, _FIX, by="export")
+    with _draft(folder, stale) as draft:
+        if "huggingface" in formats:
+            try:
+                family.to_huggingface(task, draft)
+            except UserError as error:
+                raise UserError(f"{checkpoint}: {error}") from None
+        (draft / "tokens.txt").write_bytes(task.tokenizer.table().encode())
         for graph in graphs:
-            files |= _checked_files(graph, checkpoint, int8)
-    if "safetensors" in formats:
-        weights = task.model.state_dict()
-        data = files["model.safetensors"] = serialize_weights(task.description(), weights)
-        loaded = deserialize(data, checkpoint)["model"]
-        if not all(torch.equal(loaded[name], tensor) for name, tensor in weights.items()):
-            raise UserError(f"{checkpoint}: its weights contain NaN. Use another one.")
-    stale = [name for name in _MODEL_FILES if (folder / name).resolve() != checkpoint.resolve()]
-    with replacing(folder, stale=stale, by="export", fix=_FIX) as draft:
-        for name, data in files.items():
-            with writing_to(draft / name):
-                (draft / name).write_bytes(data)
+            _write_and_check(graph, draft, checkpoint, int8)
+        if "safetensors" in formats:
+            _write_safetensors(task, draft / _WEIGHTS)
+        written = sorted(path.name for path in draft.iterdir() if path.name != "tokens.txt")
     for call in calls:
         logger.info("In sherpa-onnx: %s", call)
-    return [folder / name for name in files]
+    return [folder / name for name in ("tokens.txt", *written)]
