@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from helpers import train_here
+from helpers import WORDS, train_here
 from nunatak import Recognizer
 from nunatak.cli import export
 from nunatak.errors import UserError
@@ -55,7 +55,8 @@ def test_a_tuned_encoder_transcribes_in_transformers(work, tmp_path, kind, setti
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["no CTC head", "byte tokens"])
-def test_a_head_that_transformers_lacks_is_refused(work, tmp_path, fault):
+def test_a_head_that_transformers_lacks_is_refused(work, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(byte_models, "COMMON", WORDS)
     save_encoder(tmp_path / "model")
     (tmp_path / "bbpe.model").write_bytes(byte_models.train("byte-level"))
     flags = ["--tokenizer", tmp_path / "bbpe.model"]
