@@ -20,6 +20,12 @@ def open_sherpa(folder: Path, name: str, *, is_live: bool, int8: bool, **options
     return opener(tokens=str(folder / "tokens.txt"), **files, **options)
 
 
+def open_whisper(folder: Path, *, int8: bool, **options: Any) -> Any:
+    files = (f"{name}{'.int8' if int8 else ''}.onnx" for name in ("encoder", "decoder"))
+    paths = (str(folder / name) for name in (*files, "tokens.txt"))
+    return sherpa_onnx.OfflineRecognizer.from_whisper(*paths, **options)
+
+
 def sherpa_texts(
     recognizer: Any, clips: Sequence[np.ndarray], rate: int, tail_seconds: float = 0.66
 ) -> list[str]:

@@ -11,6 +11,7 @@ from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
 from nunatak.inference.export import onnx_model
 from nunatak.inference.export.live_graphs import live_graph
+from nunatak.inference.export.whisper_graphs import whisper_graphs
 from nunatak.inference.export.whole_graphs import step_graph, whole_graph, whole_input
 from nunatak.models.encoders.base import Chunks, causal_encoder
 from nunatak.models.heads.base import OnnxInput
@@ -26,6 +27,8 @@ _FIX = "Give another folder with --output."
 # Of the files that match, only an earlier export's are removed.
 _ONNX_FILES, _WEIGHTS = ["*.onnx", "*.onnx.data"], "model.safetensors"
 _HUGGINGFACE_FILES = [_WEIGHTS, "*.json", "merges.txt"]
+# By the main head's name: models whose files are not an encoder and its heads' steps.
+_OWN_GRAPHS = {"whisper": whisper_graphs}
 
 
 def _live_chunks(
@@ -73,8 +76,10 @@ def _write_and_check(graph: onnx_model.Graph, folder: Path, checkpoint: Path, in
 
 def _graphs(
     task: AsrTask, checkpoint: Path, chunks: Chunks | None, encode_samples: EncodeSamples | None
-) -> tuple[list[onnx_model.Graph], list[str]]:
-    """The graphs of all heads that have any, and the calls that open them in sherpa-onnx."""
+) -> onnx_model.OnnxFiles:
+    """The graphs of all heads that have any."""
+    if own := _OWN_GRAPHS.get(task.model.main_head.name):
+        return own(task)
     takes: OnnxInput = "chunks" if chunks else whole_input(task, encode_samples)
     exports = {head: export for head in task.model.heads.values() if (export := head.export())}
     unfit = [head for head, export in exports.items() if takes not in export.model_types]
@@ -96,7 +101,7 @@ def _graphs(
         ]
         if call := export.sherpa_calls.get(takes):
             calls.append(f"{'Online' if chunks else 'Offline'}Recognizer.{call}, {rest})")
-    return graphs, calls
+    return onnx_model.OnnxFiles(graphs, task.tokenizer.table(), calls)
 
 
 def _write_safetensors(task: AsrTask, path: Path) -> None:
@@ -147,11 +152,10 @@ def export_model(
     del state  # It holds the weights again, and perhaps the optimiser's state.
     if any(tensor.isnan().any() for tensor in task.model.state_dict().values()):
         raise UserError(f"{checkpoint}: its weights contain NaN. Use another one.")
-    graphs: list[onnx_model.Graph] = []
-    calls: list[str] = []
+    graphs, tokens, calls = onnx_model.OnnxFiles([], task.tokenizer.table(), [])
     if "onnx" in formats:
         chunks = _live_chunks(task, checkpoint, chunk_limits)
-        graphs, calls = _graphs(task, checkpoint, chunks, family.encode_samples)
+        graphs, tokens, calls = _graphs(task, checkpoint, chunks, family.encode_samples)
         onnx_model.require_packages()
         kinds = ("", ".int8") if int8 else ("",)
         paths = (folder / f"{graph.name}{kind}.onnx" for graph in graphs for kind in kinds)
@@ -162,7 +166,7 @@ def export_model(
                 family.to_huggingface(task, draft)
             except UserError as error:
                 raise UserError(f"{checkpoint}: {error}") from None
-        (draft / "tokens.txt").write_bytes(task.tokenizer.table().encode())
+        (draft / "tokens.txt").write_bytes(tokens.encode())
         for graph in graphs:
             _write_and_check(graph, draft, checkpoint, int8)
         if "safetensors" in formats:

@@ -39,6 +39,14 @@ class Graph:
     gives_tokens: bool = True  # If so, the last axis of the first output is the vocabulary.
 
 
+class OnnxFiles(NamedTuple):
+    """All that a model's ONNX export holds."""
+
+    graphs: list[Graph]
+    tokens: str  # The content of tokens.txt.
+    calls: list[str]  # Those that open the files in sherpa-onnx.
+
+
 class Agreement(NamedTuple):
     """How well an ONNX model agrees with torch, over the frames of the test signals."""
 

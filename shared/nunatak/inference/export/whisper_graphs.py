@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nunatak.inference.export.onnx_model import Graph, Inputs, OwnGraphs, Pairs, RunOnnx
+from nunatak.inference.export.onnx_model import Graph, Inputs, OnnxFiles, Pairs, RunOnnx
 from nunatak.inference.export.whole_graphs import Part, gliding_tones, model_facts
 from nunatak.models.whisper.padding import key_bias
 from nunatak.tasks.asr.task import AsrTask
@@ -28,13 +28,13 @@ _CROSS = ["n_layer_cross_k", "n_layer_cross_v"]
 _CACHES = ["n_layer_self_k_cache", "n_layer_self_v_cache"]
 
 
-def whisper_graphs(task: AsrTask) -> OwnGraphs:
+def whisper_graphs(task: AsrTask) -> OnnxFiles:
     tokenizer = task.tokenizer
     assert isinstance(tokenizer, WhisperTokenizer)
     texts = (base64.b64encode(piece_bytes(p)).decode() for p in tokenizer.pieces[: tokenizer.eos_id])
     language = tokenizer.languages[0] if len(tokenizer.languages) == 1 else ""  # "" detects it.
     files = 'encoder="encoder.onnx", decoder="decoder.onnx", tokens="tokens.txt"'
-    return OwnGraphs(
+    return OnnxFiles(
         graphs=[_encoder_graph(task, tokenizer), _decoder_graph(task)],
         tokens="".join(f"{text} {i}\n" for i, text in enumerate(texts) if text),
         calls=[f'OfflineRecognizer.from_whisper({files}, language="{language}")'],

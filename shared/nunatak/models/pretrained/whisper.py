@@ -137,6 +137,8 @@ class WhisperFamily(Family):
         lr = _TINY_LR * min(1, _TINY_DIM / state["encoder"]["settings"]["dim"]) ** 2
         lr *= _SCALED_ADAM_FACTOR if flags.get("optimizer") == "scaled-adam" else 1
         defaults |= _TUNING_CONFIG | {"optimizer": "adamw", "lr": float(f"{lr:.1g}")}
+        if "batch_size" in flags:
+            del defaults["max_duration"]  # It would replace that flag.
         if values["num_epochs"] and "max_steps" not in flags:
             defaults["num_epochs"] = min(values["num_epochs"], _EPOCHS)
         return defaults

@@ -75,10 +75,11 @@ class WholeWhisperEncoder(WhisperEncoder):
     def _front_end(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Scale as Whisper does, and convolve the features and a margin of silence."""
         frames = min(2 * divide_up(features.size(1), 2) + _MARGIN, self.max_input_frames)
-        decades = F.pad(features, (0, 0, 0, frames - features.size(1))).mT / math.log(10)
+        decades = F.pad(features.transpose(1, 2), (0, frames - features.size(1))) / math.log(10)
         decades = decades.masked_fill(~length_mask(lengths, frames)[:, None], _FLOOR)
         floor = (decades.amax(dim=(1, 2), keepdim=True) - _RANGE).clamp(min=_FLOOR)
-        return F.gelu(self.conv2(F.gelu(self.conv1((decades.maximum(floor) + 4) / 4)))).mT
+        x = F.gelu(self.conv2(F.gelu(self.conv1((decades.maximum(floor) + 4) / 4))))
+        return x.transpose(1, 2)  # ONNX lacks `mT`.
 
     def _layers(self, x: Tensor, places: Tensor, bias: Tensor | None) -> Tensor:
         """Run on the frames at the (rows, frames) `places` of 30 s, whose start `x` holds."""

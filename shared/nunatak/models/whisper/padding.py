@@ -30,7 +30,7 @@ def spans(padded: Tensor, frames: int) -> tuple[Tensor, Tensor]:
     frame = torch.arange(frames + 1, device=padded.device).minimum(padded[:, None])
     stand_in = (frame - (padded[:, None] - STAND_INS)).clamp(min=0)
     edges = frame + (FRAMES - padded[:, None]) * stand_in**2 // STAND_INS**2
-    return edges[:, :-1], edges.diff(dim=1)
+    return edges[:, :-1], edges[:, 1:] - edges[:, :-1]  # ONNX lacks `diff`.
 
 
 def attention_bias(counts: Tensor) -> Tensor:
