@@ -7,14 +7,14 @@ import transformers
 from helpers import WORDS
 
 
-def save_parakeet(folder, bins=80, **settings):
+def save_parakeet(folder, bins=80, pieces=40, **settings):
     """Its pieces are in lower case and lack the y, <unk> is first, and the blank is last."""
-    pieces = tokenizers.SentencePieceBPETokenizer()
+    bpe = tokenizers.SentencePieceBPETokenizer()
     text = " ".join(WORDS).lower().replace("y", "")
-    pieces.train_from_iterator([text], vocab_size=40, min_frequency=1, show_progress=False)
-    pieces.add_special_tokens(["<pad>"])
+    bpe.train_from_iterator([text], vocab_size=pieces, min_frequency=1, show_progress=False)
+    bpe.add_special_tokens(["<pad>"])
     tokenizer = transformers.ParakeetTokenizer(
-        tokenizer_object=pieces._tokenizer, pad_token="<pad>", unk_token="<unk>"
+        tokenizer_object=bpe._tokenizer, pad_token="<pad>", unk_token="<unk>"
     )
     extractor = transformers.ParakeetFeatureExtractor(feature_size=bins)
     processor = transformers.ParakeetProcessor(extractor, tokenizer)

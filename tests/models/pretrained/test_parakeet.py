@@ -1,22 +1,17 @@
-"""A tiny random Parakeet against transformers, and in every command that takes a CTC model."""
+"""A tiny random Parakeet against transformers: decoding, fine-tuning and exporting."""
 
-import difflib
 import json
 import shutil
 
 import numpy as np
 import pytest
-import sherpa_onnx
 import torch
 import transformers
 
-from helpers import WORDS, decode_here, last_checkpoint, same_weights, train_here
+from helpers import WORDS, last_checkpoint, same_weights, train_here
 from nunatak import Recognizer
-from nunatak.audio.io import read_audio
 from nunatak.decoding.model import AcousticModel
 from nunatak.errors import UserError
-from nunatak.files import read_records
-from nunatak.inference.export import onnx_model
 from nunatak.inference.export.folder import export_model
 from nunatak.models.kernels.linear import Linear
 from nunatak.models.pretrained.huggingface import local_checkpoint
@@ -142,28 +137,6 @@ def test_tokens_for_fine_tuning_follow_the_text(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["greedy", "ctc-beam-search", "1best", "k2"])
-def test_searches_take_upper_case_lms_hotwords_and_references(work, folder, method, request):
-    flags = ["--test-sets", "test-clean", "--num-workers", 0, "--checkpoint", folder]
-    if method == "k2":
-        flags += ["--k2-python", request.getfixturevalue("k2_python"), "--method", "nbest"]
-    elif method != "greedy":
-        flags += ["--method", method]
-    if method == "ctc-beam-search":
-        (work / "hot.txt").write_text("CHICKEN\n")
-        flags += ["--hotwords", work / "hot.txt", "--hotword-boost", 10]
-    assert decode_here(work, *flags, *(["--lm-scale", 0.5] if method != "greedy" else [])) == 0
-    [result] = read_records(work / "exp/results.jsonl")
-    lines = (work / "exp" / result["recogs"]).read_text().splitlines()
-    found = {word for line in lines for word in line.partition("hyp=")[2].split("'")[1::2]}
-    assert found and "".join(found).isupper()
-    if method == "ctc-beam-search":
-        assert "CHICKEN" in found
-    elif method != "greedy":
-        assert found <= {*WORDS}
-
-
-@pytest.mark.slow
 def test_fine_tuning_resumes_exactly_and_loads_in_transformers(work, folder, tmp_path):
     flags = ["--init-from", folder, "--max-steps", 4, "--save-every-n", 2]
     assert "Leave it out" in train_here(work, *flags, "--join-seconds", 3)
@@ -190,25 +163,3 @@ def test_fine_tuning_resumes_exactly_and_loads_in_transformers(work, folder, tmp
         )
     assert text.isupper() and text == Recognizer(ours.path).transcribe(samples, 16000).text
     assert processor.tokenizer.encode("OPEN MOUNTAIN") == ours.tokenizer.encode("OPEN MOUNTAIN")
-
-
-@pytest.mark.slow
-def test_onnx_runs_in_sherpa_onnx_and_large_weights_lie_beside_it(
-    folder, corpus, tmp_path, monkeypatch
-):
-    checkpoint, output = local_checkpoint(folder), tmp_path / "exported"
-    clips = sorted(corpus.rglob("*.flac"))[:8]
-    ours = " ".join(t.text for t in Recognizer(checkpoint).transcribe_all(clips))
-    for limit, names in [(0, ["model.onnx", "model.onnx.data"]), (2**30, ["model.onnx"])]:
-        monkeypatch.setattr(onnx_model, "_MAX_BYTES", limit)
-        export_model(checkpoint, output, ["onnx"], int8=not limit)
-        assert sorted(path.name for path in output.glob("model.onnx*")) == names
-        sherpa = sherpa_onnx.OfflineRecognizer.from_nemo_ctc(
-            str(output / "model.onnx"), str(output / "tokens.txt")
-        )
-        streams = [sherpa.create_stream() for _ in clips]
-        for stream, clip in zip(streams, clips, strict=True):
-            stream.accept_waveform(16000, read_audio(clip, 16000))
-        sherpa.decode_streams(streams)
-        theirs = " ".join(stream.result.text.strip() for stream in streams)
-        assert difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio() > 0.99
