@@ -35,7 +35,7 @@ from nunatak.files.ownership import is_own
 from nunatak.logs import FILE_ONLY, log_to_file
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.runtime.checkpoints.config import TrustConfig, WeightsConfig
-from nunatak.runtime.checkpoints.file import deserialize, load_checkpoint
+from nunatak.runtime.checkpoints.file import deserialize, load_checkpoint, serialize
 from nunatak.runtime.checkpoints.provenance import (
     code_changes,
     provenance,
@@ -45,6 +45,7 @@ from nunatak.runtime.checkpoints.provenance import (
 from nunatak.runtime.checkpoints.select import choose_checkpoint
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.user_code import trusting
+from nunatak.tasks.lora import with_base
 from nunatak.text.languages import language_code
 from nunatak.text.scoring import Metric, Scored, align, with_speakers
 from nunatak.text.tokenizer.loading import load_tokenizer
@@ -173,8 +174,8 @@ def _load_model(run: Run, check_model: CheckModel) -> tuple[AcousticModel, Mappi
     with group.apart():
         if group.is_leader:
             path = local_checkpoint(choose_checkpoint(run.folders.exp, run[WeightsConfig]))
-            state = load_checkpoint(path)
-            data = path.read_bytes() if group.world_size > 1 else b""
+            state = with_base(load_checkpoint(path), path)
+            data = bytes(serialize(state)) if group.world_size > 1 else b""
     path, data = group.broadcast(path), group.broadcast_bytes(data)
     with group.apart(), trusting(run[TrustConfig].trust_model):
         state = deserialize(data, path) if data else state

@@ -33,7 +33,7 @@ from nunatak.runtime.ranks.config import LaunchConfig
 from nunatak.tasks.asr import flags as asr
 from nunatak.tasks.asr.config import LanguageConfig, TokenizerConfig
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
-from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig
+from nunatak.training.optim.config import OptimizerConfig, ScheduleConfig, lora_defaults
 
 
 def _pinned_starting_model(settings: Settings, flags: Flags) -> Flags | None:
@@ -57,7 +57,8 @@ def _starting_model(settings: Settings, flags: Flags) -> Flags | None:
     if settings[InitConfig].init_from:
         from nunatak.recipe.finetune import starting_model_values  # It brings torch.
 
-        return starting_model_values(settings, flags)
+        values = starting_model_values(settings, flags)
+        return {**values, **lora_defaults(settings, flags, values)}
     for name, value in vars(settings[InitConfig]).items():
         if value != getattr(InitConfig, name):
             raise UserError(f"{flag(name)} applies only with --init-from. Add that.")

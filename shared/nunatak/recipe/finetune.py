@@ -23,10 +23,12 @@ from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.asr.transfer import baseline_of, freeze, shared_tokens, transfer_weights
 from nunatak.tasks.base import Start
 from nunatak.tasks.loading import load_task
+from nunatak.tasks.lora import merged, start_lora
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
 from nunatak.text.tokenizer.make import TrainingText
 from nunatak.training.checkpointing.history import trained_config
+from nunatak.training.checkpointing.resume import base_copy_advice
 from nunatak.training.config import InitConfig, TrainConfig
 from nunatak.training.optim.config import OptimizerConfig
 
@@ -40,6 +42,7 @@ def load_starting_model(name: Path, modules: str = "all") -> tuple[dict[str, Any
     is_recogniser = state.get("task") == "ctc" and {"model_config", "features"} <= state.keys()
     if not (is_recogniser or lacks_heads(state)):
         raise UserError(f"{path} holds no speech recogniser. Give --init-from one that does.")
+    state = merged(state, path)
     if modules == "all" or lacks_heads(state):
         return state, path
     if "encoder" not in state:
@@ -74,7 +77,10 @@ def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
             "another --exp-dir; to resume that run, leave out --init-from."
         )
     modules = config.init_modules
-    state, path = load_starting_model(config.init_from, modules)
+    try:
+        state, path = load_starting_model(config.init_from, modules)
+    except UserError as error:
+        raise UserError(f"{error}{base_copy_advice(settings[Folders].exp)}") from None
     if "init_modules" not in flags and _began_on_encoder(state, settings[Folders].exp):
         logger.info("The run began with --init-modules encoder, and keeps that.")
         state, modules = family_of(state).encoder_alone(state), "encoder"
@@ -154,6 +160,8 @@ def _check_init_flags(state: State, settings: Settings, flags: Flags) -> None:
                 f"{config.init_from} has no {what}. Leave out {flag(name)}, or use a recent "
                 "epoch-N.pt or checkpoint-STEP.pt that train.py wrote."
             )
+    if config.init_optimizer and config.use_lora:
+        raise UserError("LoRA's adapters take over no optimiser state. Leave out --init-optimizer.")
     if config.init_step and settings[TrainConfig].is_finished(state["step"], 0):
         raise UserError(
             f"{config.init_from} is at step {state['step']} already. Raise --max-steps above that."
@@ -205,6 +213,12 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
             _check_optimizer_fits(old, task, state["settings"], run, path)
     else:
         task.model.load_state_dict(weights, strict=False)
+    task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
+    task.start = Start(baseline_of(old, task, run.data_module.normalize) if old else None)
+    if config.use_lora:
+        original = {"step": state.get("step", 0), **old.stored()} if old else state
+        source = config.init_from or path
+        start_lora(task, original, source, run.folders.exp, config.lora_r, config.lora_alpha)
     rates, kept = (
         run.settings[OptimizerConfig],
         shared_tokens(old.tokenizer, task.tokenizer) if old else {},
@@ -216,8 +230,6 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
         f"trained, at a learning rate of {rates.lr:g} in the encoder and "
         f"{rates.lr * rates.head_lr_scale:g} in the heads."
     )
-    task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
-    task.start = Start(baseline_of(old, task, run.data_module.normalize) if old else None)
 
 
 def _check_optimizer_fits(old: AsrTask, new: AsrTask, before: State, run: Run, path: Path) -> None:

@@ -119,6 +119,8 @@ def _read_config(
             own.append(_Section(path, {}, frozenset(names), value, bool(condition[2])))
             for entry in _entries(path, node):
                 _set(own[-1].values, *entry, options)
+            if names == ["use_lora"] and value != bool(condition[2]):
+                own[-1].values["use_lora"] = True  # marks a learning rate here as LoRA's
         elif key.lower().lstrip("-") == "base":
             base = _find_base(_text(place, key, node), place, path, conf_dir, users)
             bases += [s for s in _read_config(base, options, conf_dir, users) if s not in bases]

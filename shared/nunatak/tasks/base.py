@@ -1,5 +1,6 @@
 """The contract between a task and the training loop."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -27,6 +28,14 @@ class Start(NamedTuple):
     # It is validated before the first step, and competes for the best checkpoint. It is the task
     # itself, or else one that is scored by the same metric but has no losses.
     baseline: "Task | None" = None
+    files: Mapping[Path, dict[str, Any]] = {}  # checkpoints that the run's own will depend on
+
+
+class Lora(NamedTuple):
+    """How the checkpoints of a LoRA run stand in for the frozen weights."""
+
+    record: dict[str, Any]  # their key `lora`; see runtime/checkpoints/base_model.py
+    unsaved: frozenset[str]  # the frozen weights' names in the model's state dict
 
 
 class Task(nn.Module):
@@ -44,6 +53,7 @@ class Task(nn.Module):
     metric = ""  # the validation metric that selects best-valid-error.pt; lower is better
     origin = ""  # in fine-tuning, a hash of the initial weights
     start = Start()
+    lora: Lora | None = None
     why_no_graph = ""  # if a CUDA graph cannot hold `forward`, the reason; none is then tried
 
     def __init__(self) -> None:
@@ -89,6 +99,14 @@ class Task(nn.Module):
     def description(self) -> dict[str, Any]:
         """Return the plain data that `from_description` needs. Its key `task` names the class."""
         return {"task": class_path(type(self))}
+
+    def stored(self) -> dict[str, Any]:
+        """Return what a checkpoint holds of the model: its description and its weights."""
+        weights = self.model.state_dict()
+        if self.lora is None:
+            return self.description() | {"model": weights}
+        own = {name: tensor for name, tensor in weights.items() if name not in self.lora.unsaved}
+        return self.description() | {"model": own, "lora": self.lora.record}
 
     @classmethod
     def from_description(cls, state: dict[str, Any], path: Path, recipe: Path | None) -> Self:

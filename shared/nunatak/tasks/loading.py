@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from nunatak.errors import UserError
-from nunatak.runtime.checkpoints.average import averaged_weights, uses_average
 from nunatak.runtime.checkpoints.file import load_weights
 from nunatak.runtime.checkpoints.provenance import (
     code_changes,
@@ -16,6 +15,7 @@ from nunatak.runtime.user_code import class_path, import_class, trusted_name
 from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.base import Task
 from nunatak.tasks.lm.task import LmTask
+from nunatak.tasks.lora import plain_weights
 from nunatak.tasks.tts.task import TtsTask
 
 Kind = TypeVar("Kind", bound=Task)
@@ -41,6 +41,7 @@ def load_task(
 
     It must be a `wanted`. Classes that are not the library's are taken from the `recipe` folder.
     `averaged` chooses between averaged and plain weights. None takes the better on dev.
+    LoRA's adapters are merged. The task shares its parameters' memory with `state`.
     `checks_code` warns if a model with a user's classes was trained with other code.
     """
     try:
@@ -59,13 +60,13 @@ def load_task(
             held = "language" if kind is LmTask else name
             raise UserError(f"{path} holds a {held} model, which {refusal}.")
         task = kind.from_description(state, path, recipe)
+        weights = plain_weights(state, path, averaged)
     except (KeyError, TypeError) as error:
         raise UserError(
             f"{path}: the model's settings are incomplete or unknown ({error}). Use an unedited "
             "checkpoint, and a release as new as the one that wrote it."
         ) from None
-    weights = averaged_weights(state) if uses_average(state, path, averaged) else state["model"]
-    load_weights(task.model, weights, path)
+    load_weights(task.model, weights, path, shares=True)
     own = [m for m in task.modules() if not m.__module__.startswith(("nunatak.", "torch."))]
     if own and checks_code:
         now = {"code": users_code(recipe, map(type, own))}

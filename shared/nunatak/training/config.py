@@ -121,6 +121,13 @@ class InitConfig:
         None, "Encoder layers to freeze, with the front end.", at_least=0
     )
     freeze: tuple[str, ...] = option((), "Modules to freeze, such as decoder or layers.*.norm.")
+    use_lora: bool = option(
+        False, "Freeze its weights, and train LoRA adapters on its linear layers, and new heads."
+    )
+    lora_r: int = option(8, "LoRA rank.", at_least=1, at_most=1024)
+    lora_alpha: float = option(
+        16.0, "LoRA's update is scaled by this over the rank.", at_least=0.01
+    )
 
 
 @dataclass(frozen=True)

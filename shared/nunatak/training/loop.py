@@ -85,9 +85,12 @@ class Trainer:
         init, earlier = run[InitConfig], run.starting_model[0] if run.starting_model else {}
         wanted = {"step": init.init_step, "optimizer": init.init_optimizer}
         self._inherited = {key: earlier[key] for key in wanted if earlier and wanted[key]}
+        self._files = task.start.files
         self._baseline = task.start.baseline if data.valid_names else None
         task.start = Start()
         identity = task.identity() | data.identity() | {"optimizer": kind}
+        if task.lora:
+            identity |= {"use_lora": True, "lora_r": init.lora_r, "lora_alpha": init.lora_alpha}
         self.checkpoints = Checkpointer(self.setup, data, identity)
         self._last_step = math.inf  # estimated from the first step on
 
@@ -147,6 +150,8 @@ class Trainer:
     def _start(self, saved: tuple[dict[str, Any], Path] | None) -> None:
         setup, task, data, checkpoints = self.setup, self.task, self.data, self.checkpoints
         state, restore = saved[0] if saved else None, functools.partial(self._restore, saved)
+        checkpoints.keep(self._files)
+        self._files = {}
         if self._baseline and self._position.baseline:  # The task still has the starting weights.
             checkpoints.save_baseline(self._baseline)
         self._stepper = stepper = startup.make_stepper(setup, task, data, self.optimizer, restore)

@@ -46,9 +46,12 @@ def make_stepper(
     """Move the task to the device, load its state with `restore`, and allocate the optimiser's."""
     group = setup.group
     number_format = setup.precision.for_training(group.device).format_on(group.device)
+    total = sum(p.numel() for p in task.parameters())
+    trained = sum(p.numel() for p in task.parameters() if p.requires_grad)
+    share = f"{trained / 1e6:.2f}M of " if trained < total else ""
     logger.info(
-        f"Training {sum(p.numel() for p in task.parameters()) / 1e6:.2f}M parameters on "
-        f"{group.device.type} in {number_format}, world size {group.world_size} ({group.launcher})."
+        f"Training {share}{total / 1e6:.2f}M parameters on {group.device.type} in {number_format}, "
+        f"world size {group.world_size} ({group.launcher})."
     )
     logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
     paths = choose_paths(setup, task, data)

@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors.torch
 import torch
@@ -36,12 +36,16 @@ def serialize(state: Mapping[str, Any]) -> memoryview:
     buffer = io.BytesIO()
     torch.save({**state, "format_version": FORMAT_VERSION}, buffer)
     buffer.seek(0)
-    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+    _refuse_objects(buffer)
+    return buffer.getbuffer()
+
+
+def _refuse_objects(file: IO[bytes] | str) -> None:
+    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file):
         raise UserError(
             f"a checkpoint would hold a {objects[0]}, which cannot be loaded without running code. "
             "Keep only tensors, numbers, strings, lists and dicts in configs and state dicts."
         )
-    return buffer.getbuffer()
 
 
 def _split_safetensors(data: bytes) -> tuple[bytes, str]:
@@ -69,29 +73,45 @@ def _load_safetensors(data: bytes) -> dict[str, Any] | None:
     return {**state, "model": safetensors.torch.load(data)}
 
 
-def _load_torch(data: bytes) -> Any:
+def _load_torch(file: IO[bytes]) -> Any:
     # torch.load does not verify the checksums that torch.save writes.
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with zipfile.ZipFile(file) as archive:
         if archive.testzip() is not None:
             raise zipfile.BadZipFile("a checksum is wrong")
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    """Write straight to the file, since a large model leaves no memory for a copy."""
     with atomic_write(path) as file:
-        file.write(serialize(state))
+        try:
+            torch.save({**state, "format_version": FORMAT_VERSION}, file)
+        except RuntimeError as error:  # torch hides a failed write behind an error of its own.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+        file.flush()
+        _refuse_objects(file.name)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path}: there is no such checkpoint. Check the path, or train first.")
-    return deserialize(path.read_bytes(), path)
+    with path.open("rb") as file:  # Not mapped: on NFS, pruning the file would then be a SIGBUS.
+        return _read(file, path)
 
 
 def deserialize(data: bytes, path: Path) -> dict[str, Any]:
     """Read a checkpoint's bytes. `path` is for messages."""
+    return _read(io.BytesIO(data), path)
+
+
+def _read(file: IO[bytes], path: Path) -> dict[str, Any]:
+    is_safetensors = file.read(10)[8:] == b'{"'
+    file.seek(0)
     try:
-        state = _load_safetensors(data) if data[8:10] == b'{"' else _load_torch(data)
+        state = _load_safetensors(file.read()) if is_safetensors else _load_torch(file)
     except pickle.UnpicklingError:
         raise UserError(
             f"{path}: it holds Python objects, and loading those could run code. "
@@ -120,8 +140,13 @@ def deserialize(data: bytes, path: Path) -> dict[str, Any]:
     return state
 
 
-def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], path: Path) -> None:
-    """Load strictly: a missing, extra or misshapen tensor is an error."""
+def load_weights(
+    model: torch.nn.Module, weights: Mapping[str, torch.Tensor], path: Path, *, shares: bool = False
+) -> None:
+    """Load strictly: a missing, extra or misshapen tensor is an error.
+
+    With `shares`, the parameters take over the memory of `weights`, which saves a copy.
+    """
     wanted = model.state_dict()
     faults = [f"{name} is missing" for name in wanted if name not in weights]
     for name, tensor in weights.items():
@@ -134,4 +159,11 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], pa
             f"{path}: the weights do not fit the model: {first_few(faults, 3, '; ')}. "
             "Use an unedited checkpoint."
         )
+    for name, parameter in model.named_parameters() if shares else ():
+        given = weights.get(name)
+        if given is not None and (given.dtype, given.stride()) == (
+            parameter.dtype,
+            parameter.stride(),
+        ):
+            parameter.data = given
     model.load_state_dict(weights)

@@ -16,7 +16,14 @@ from nunatak.errors import UserError
 from nunatak.files import read_records, try_writing
 from nunatak.logs import log_to_file
 from nunatak.runtime.checkpoints.baseline import score_of
-from nunatak.runtime.checkpoints.file import BEST_ERROR_NAME, BEST_LOSS_NAME, deserialize, serialize
+from nunatak.runtime.checkpoints.file import (
+    BEST_ERROR_NAME,
+    BEST_LOSS_NAME,
+    deserialize,
+    load_checkpoint,
+    save_checkpoint,
+    serialize,
+)
 from nunatak.tasks.base import Task
 from nunatak.training.checkpointing.divergence import Diverged, Health, health_of
 from nunatak.training.checkpointing.record import RunRecord, files_to_write
@@ -95,6 +102,16 @@ class Checkpointer:
             self._record = RunRecord(self._setup, task, self._facts.identity, state)
             self._record.write(self._data)
 
+    def keep(self, files: Mapping[Path, dict[str, Any]]) -> None:
+        """Save the files that checkpoints will depend on, unless they are there and whole."""
+        with self._group.apart():
+            for path, state in files.items() if self._group.is_leader else ():
+                try:
+                    load_checkpoint(path)
+                except UserError:
+                    save_checkpoint(path, state)
+                    logger.info("The checkpoints need %s. Keep it with them.", path)
+
     def save_baseline(self, task: Task) -> None:
         """Save the validated starting model as each best checkpoint that is missing.
 
@@ -107,7 +124,7 @@ class Checkpointer:
         if BEST_ERROR_NAME in names or position.best_valid_error[0] == math.inf:
             position.best_valid_error = score_of(position.baseline, task.metric)
         if names and group.is_leader:
-            state = task.description() | {"model": task.model.state_dict()} | asdict(self._facts)
+            state = task.stored() | asdict(self._facts)
             state |= {"is_baseline": True, "baseline": position.baseline}
             state |= {"step": position.baseline["step"], "epoch": 0, "epochs_done": 0}
             data = serialize(state)

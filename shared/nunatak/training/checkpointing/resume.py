@@ -16,6 +16,7 @@ from nunatak.config import Settings, flag, from_keywords
 from nunatak.errors import UserError
 from nunatak.files import locked, read_records, remove_unfinished_writes
 from nunatak.files.ownership import LEDGER_NAME, is_own, refuse_foreign, remove_own
+from nunatak.runtime.checkpoints.base_model import BASE_FOLDER
 from nunatak.runtime.checkpoints.baseline import is_baseline
 from nunatak.runtime.checkpoints.file import (
     BEST_NAMES,
@@ -40,7 +41,8 @@ _LOCK_NAME = ".lock"
 _LOCK_WAIT_SECONDS = 4  # A run that was just killed may take a moment to die.
 # These move with their run, though no ledger lists them.
 _PARTS_OF_A_RUN = re.compile(
-    r"log|tensorboard|wandb|media|profile|export|graphs|synthesis|superseded-\d+|.*\.pt\.damaged.*"
+    rf"{BASE_FOLDER}|log|tensorboard|wandb|media|profile|export|graphs|synthesis|superseded-\d+"
+    r"|.*\.pt\.damaged.*"
 )
 
 
@@ -75,7 +77,14 @@ def _changed_settings(saved: Saved, facts: RunFacts) -> str:
 
 
 def _changed_identity(saved: Saved, facts: RunFacts) -> str:
-    return _changes(with_training_audio(saved.state["identity"], facts.identity), facts.identity)
+    before = with_training_audio(saved.state["identity"], facts.identity)
+    return _changes({"use_lora": False} | before, {"use_lora": False} | facts.identity)
+
+
+def base_copy_advice(exp: Path) -> str:
+    """How to resume a LoRA run whose --init-from is gone or has changed, or ""."""
+    copies = sorted((exp / BASE_FOLDER).glob("*.pt"), key=lambda path: path.lstat().st_mtime)
+    return f" To resume, give the run's own copy: --init-from {copies[-1]}" if copies else ""
 
 
 def kept_optimizer(settings: Settings, exp: Path) -> dict[str, Any]:
@@ -134,9 +143,10 @@ class Experiment:
             saved, rewinds = self._newest(up_to=sound_step), True
         if saved and (conflict := self._conflict(saved, facts)):
             if self._config.if_changed == "refuse" or rewinds:
+                advice = base_copy_advice(self.folder) if "the starting model" in conflict else ""
                 raise UserError(
                     f"{saved.path} {conflict}. Give another --exp-dir, restore the settings, or "
-                    "start afresh with --if-changed restart."
+                    f"start afresh with --if-changed restart.{advice}"
                 )
             logger.warning("%s %s. That run is now in %s.", saved.path, conflict, self._move_away())
             return None

@@ -67,8 +67,7 @@ class TrainingState:
         average = self._average
         return {
             **({"average": average.state_dict()} if average and average.count else {}),
-            **self._task.description(),
-            "model": self._task.model.state_dict(),
+            **self._task.stored(),
             "task_weights": {
                 k: tensor for k, tensor in weights.items() if not k.startswith("model.")
             },
@@ -76,7 +75,10 @@ class TrainingState:
         }
 
     def load(self, state: dict[str, Any], path: Path) -> None:
-        weights = {f"model.{name}": tensor for name, tensor in state["model"].items()}
+        # LoRA's frozen weights are in place already, and the run's identity has their hash.
+        unsaved = self._task.lora.unsaved if self._task.lora else ()
+        frozen = {k: tensor for k, tensor in self._task.model.state_dict().items() if k in unsaved}
+        weights = {f"model.{name}": tensor for name, tensor in (frozen | state["model"]).items()}
         load_weights(self._task, weights | state.get("task_weights", {}), path)
         if self._average:
             self._average.load(state)

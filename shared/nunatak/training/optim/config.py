@@ -1,11 +1,13 @@
 """The options of the optimiser and its schedule. Reading them needs no torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from nunatak.config import Flags, Settings, option, refuse_idle_flags
+from nunatak.errors import UserError
 
 SCALED_ADAM_LR = 0.045  # ScaledAdam's learning rate is relative to each tensor's RMS.
+LORA_LR = 1e-3  # Adapters need about ten times the learning rate of full fine-tuning.
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,32 @@ def check_optimizer_flags(settings: Settings, flags: Flags) -> None:
         "base_batch_size": config.lr_scaling == "none" and "--lr-scaling none",
     }
     refuse_idle_flags(flags, causes)
+
+
+def lora_defaults(settings: Settings, flags: Flags, tuning: Flags) -> Flags:
+    """The values that override `tuning`, the starting model's defaults for full fine-tuning."""
+    if not settings.values["use_lora"]:
+        refuse_idle_flags(flags, dict.fromkeys(("lora_r", "lora_alpha"), "--use-lora false"))
+        return {}
+    config, layers = settings[OptimizerConfig], settings.layers
+    values: dict[str, Any] = {}
+    if flags.get("optimizer") == "scaled-adam":
+        raise UserError(
+            "ScaledAdam's steps are relative to each weight's size, and LoRA's adapters start at "
+            "zero. Give --optimizer adamw with --lr, or leave out --use-lora."
+        )
+    if config.optimizer == "scaled-adam":
+        values["optimizer"] = "adamw"
+    if flags.get("lr_factor"):
+        return values
+    # A learning rate from before LoRA was switched on is meant for all the weights.
+    first = next(place for place, layer in enumerate(layers) if layer.get("use_lora"))
+    is_chosen = "lr" in flags or (not values and any("lr" in layer for layer in layers[first:]))
+    values["lr"] = config.lr if is_chosen else LORA_LR
+    if "head_lr_scale" in tuning and values["lr"]:  # New heads keep their learning rate.
+        heads = tuning["head_lr_scale"] * tuning.get("lr", config.lr)
+        values["head_lr_scale"] = max(1.0, round(heads / values["lr"], 3))
+    return values
 
 
 def fit_learning_rate(settings: Settings, flags: Flags) -> Flags | None:

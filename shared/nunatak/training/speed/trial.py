@@ -158,6 +158,8 @@ class Trial:
             losses = self._backward(stepper, torch.cuda.Stream() if OVERLAP in paths else None)
         gradients, small = {}, []
         for name, parameter in task.named_parameters():
+            if not parameter.requires_grad:
+                continue
             values = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if values.numel() < MIN_NUMEL:
                 small.append(values.flatten().cpu() / scale)
