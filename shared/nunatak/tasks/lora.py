@@ -11,7 +11,7 @@ from nunatak.errors import UserError
 from nunatak.models.lora import add_adapters, merge_adapters
 from nunatak.models.pretrained.family import State, lacks_heads
 from nunatak.models.pretrained.hub_files import hub_name
-from nunatak.models.pretrained.huggingface import local_checkpoint
+from nunatak.models.pretrained.huggingface import hub_checkpoint, local_checkpoint
 from nunatak.runtime.checkpoints.average import averaged_weights, uses_average
 from nunatak.runtime.checkpoints.base_model import BASE_FOLDER, BaseModel, base_of, hash_weights
 from nunatak.runtime.checkpoints.file import load_checkpoint
@@ -99,23 +99,23 @@ def with_base(state: State, path: Path) -> State:
     )
 
 
-def _places(base: BaseModel, path: Path) -> Iterator[Path]:
-    """Nearest first. A checkpoint may have been moved to exp/superseded-K/."""
+def _places(base: BaseModel, path: Path) -> Iterator[Path | str]:
+    """Paths or a Hub name, nearest first. A checkpoint may have been moved to exp/superseded-K/."""
     yield from sorted((path.absolute().parent / BASE_FOLDER).glob("[!.]*"))
     if base.copy:
         yield from path.absolute().parent.parent.glob(f"{BASE_FOLDER}/{Path(base.copy).name}")
-        yield Path(base.copy)
-    yield Path(base.source).absolute()
+        yield from (Path(base.copy), Path(base.source))
+    else:
+        yield base.source
 
 
-def _frozen_weights(base: BaseModel, place: Path) -> dict[str, Tensor]:
-    is_on_hub = not base.copy and hub_name(place) == base.source
-    if not (is_on_hub or place.exists()):
+def _frozen_weights(base: BaseModel, place: Path | str) -> dict[str, Tensor]:
+    if isinstance(place, Path) and not place.exists():
         raise UserError(f"{place} is missing.")
-    path = local_checkpoint(place)
+    path = local_checkpoint(place) if isinstance(place, Path) else hub_checkpoint(place)
     state = load_checkpoint(path)
     # Following another checkpoint's adapters could lead back to this one.
     weights = {} if "lora" in state else plain_weights(state, path)
     if not weights.keys() >= {*base.names} or hash_weights(weights, base.names) != base.sha256:
-        raise UserError(f"{base.source if is_on_hub else place} has other weights.")
+        raise UserError(f"{place} has other weights.")
     return {name: weights[name] for name in base.names}

@@ -14,7 +14,9 @@ from nunatak.runtime.checkpoints.file import save_checkpoint
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 4  # Raise this when a model converts differently, so that earlier copies are not reused.
+# Raise this when a model converts differently, so that earlier copies are not reused. LoRA
+# checkpoints name and hash the converted parameters, so a change to those also needs a migration.
+_LAYOUT = 4
 # All that a family may read, apart from the weights.
 _SMALL_FILES = """
     config.json generation_config.json preprocessor_config.json processor_config.json
@@ -26,12 +28,17 @@ _SMALL_FILES = """
 def local_checkpoint(path: Path) -> Path:
     """The file for what a user named: a checkpoint, an export's folder, or a Hugging Face model."""
     if name := hub_name(path):
-        return _converted(_download(name), name.partition("@")[0])
+        return hub_checkpoint(name)
     if (path / "config.json").is_file():
         return _converted(path, path.resolve().name)
     if (path / "model.safetensors").is_file():
         return path / "model.safetensors"
     return path
+
+
+def hub_checkpoint(name: str) -> Path:
+    """The file for the Hub's OWNER/NAME[@REVISION]."""
+    return _converted(_download(name), name.partition("@")[0])
 
 
 def _download(name: str) -> Path:
