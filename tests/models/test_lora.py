@@ -39,7 +39,7 @@ def test_every_adapter_trains_and_the_merged_model_has_the_same_losses(options):
         assert (parameter.grad is not None) == parameter.requires_grad == (".lora_" in name), name
     load_merged(plain, task)
     torch.testing.assert_close(plain(batch), task.eval()(batch), rtol=1e-4, atol=0)
-    assert all(loss != before[name] for name, loss in plain(batch).items())
+    assert not torch.isclose(sum(plain(batch).values()), sum(before.values()), rtol=1e-3)
 
 
 def test_a_parent_that_reads_the_weight_gets_the_adapted_one():

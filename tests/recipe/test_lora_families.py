@@ -13,6 +13,7 @@ from nunatak import Recognizer
 from nunatak.errors import UserError
 from nunatak.files import cache_folder, read_records
 from nunatak.inference.export.folder import export_model
+from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.recipe.find import load_build
 from nunatak.runtime.checkpoints.baseline import is_baseline
 from nunatak.runtime.checkpoints.file import load_checkpoint
@@ -30,7 +31,7 @@ ENCODER = ["--init-modules", "encoder"]
 
 def short_whisper(folder):
     """A random decoder never ends its text, so its limit sets the time that a search takes."""
-    return save_whisper(folder, max_tokens=48)
+    return save_whisper(folder, max_tokens=64)
 
 
 MODELS = {
@@ -124,13 +125,14 @@ def test_whispers_baseline_is_the_untouched_model_that_pads(work, tmp_path):
     assert train_here(work, *flags) == 0
     best = work / "exp/best-valid-loss.pt"
     assert is_baseline(load_checkpoint(best))
-    (original,) = cache_folder("models").glob("*/model.pt")
+    original = local_checkpoint(folder)
     torch.testing.assert_close(weights_of(best), weights_of(original), rtol=0, atol=0)
 
 
 @pytest.mark.slow
 def test_whisper_on_two_ranks_resumes_bit_for_bit(work, tmp_path):
-    flags = ["--init-from", short_whisper(tmp_path / "model"), *LORA, "--max-steps", 4]
+    start = local_checkpoint(short_whisper(tmp_path / "model"))
+    flags = ["--init-from", start, *LORA, "--max-steps", 4]
     flags += ["--save-every-n", 2, "--average-period", 1]
     Ranks(work, *flags, "--exp-dir", work / "unbroken").succeed()
     assert Ranks(work, *flags, faults={0: faults.signal_at_step(3, signal.SIGKILL)}).wait([0])

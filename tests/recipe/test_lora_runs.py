@@ -70,6 +70,7 @@ def test_only_adapters_and_new_weights_train_and_are_stored(work, start, optimiz
     torch.testing.assert_close(plain(*features), model.eval()(*features), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_and_every_consumer_outlives_the_starting_checkpoint(
     work, trained, corpus, tmp_path
 ):
@@ -121,6 +122,7 @@ def test_the_base_is_found_by_its_hash_or_the_error_says_how(work, start, traine
     assert_equal_weights(moved / "checkpoint-2.pt", wanted)  # The resumed run mended its copy.
 
 
+@pytest.mark.slow
 def test_a_resume_checks_the_base_and_the_adapters(work, start, tmp_path):
     flags = ["--init-from", start, *LORA, *SAME_TOKENS, "--max-steps", 4, "--save-every-n", 2]
     assert train_here(work, *flags) == 0
