@@ -55,7 +55,8 @@ def test_a_parent_that_reads_the_weight_gets_the_adapted_one():
 
 def test_tied_frozen_new_and_subclassed_layers_get_no_adapter():
     class Scaled(nn.Linear):
-        pass
+        def forward(self, x):
+            return 2 * super().forward(x)
 
     names = ("plain", "tied", "frozen", "new")
     model = nn.ModuleDict({name: nn.Linear(4, 4) for name in names})

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from forked import Ranks
 from helpers import RECIPE, decode_here, last_checkpoint, same_weights, train_here
 from nunatak import Recognizer
-from nunatak.errors import UserError
+from nunatak.errors import EXIT_UNFINISHED, UserError
 from nunatak.files import cache_folder, read_records
 from nunatak.inference.export.folder import export_model
 from nunatak.models.pretrained.huggingface import local_checkpoint
@@ -20,6 +21,7 @@ from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.task import AsrTask
 from support import faults
 from support.mock_hub import NAME, serving
+from support.parakeet_models import save_parakeet
 from support.wav2vec2_models import save_encoder
 from support.whispers import save_whisper
 
@@ -37,6 +39,7 @@ def short_whisper(folder):
 MODELS = {
     "whisper": (short_whisper, []),
     "whisper-encoder": (short_whisper, ENCODER),
+    "parakeet": (save_parakeet, []),
     "wav2vec2": (save_encoder, []),
     "wavlm": (lambda folder: save_encoder(folder, "WavLM"), []),  # Its attention calls no layer.
     "hubert-batch-norm": (lambda f: save_encoder(f, "Hubert", conv_pos_batch_norm=True), []),
@@ -74,6 +77,9 @@ def test_a_checkpoint_gives_the_trained_model_after_the_original_is_gone(
     frozen = {name for name, weight in adapted.named_parameters() if not weight.requires_grad}
     assert frozen and stored.keys() == adapted.state_dict().keys() - frozen
     assert all(tensor.any() for name, tensor in stored.items() if ".lora_b." in name)
+    layers = (layer for layer in adapted.encoder.modules() if isinstance(layer, nn.Linear))
+    unadapted = [layer for layer in layers if not layer.weight.requires_grad]
+    assert len(unadapted) <= 1, "only the frozen front end's projection has no adapter"
     task = AsrTask.from_checkpoint(last)
     torch.testing.assert_close(dict(task.model.named_buffers()), dict(adapted.named_buffers()))
     inputs = torch.randn(1, 60, task.features.width), torch.tensor([60])
@@ -82,6 +88,13 @@ def test_a_checkpoint_gives_the_trained_model_after_the_original_is_gone(
     clip = next(corpus.rglob("*.flac"))
     text = Recognizer(last).transcribe(clip).text
     exported = export_model(last, tmp_path / "export", ["safetensors"])[-1]
+    if kind in ("whisper", "parakeet"):
+        export_model(last, tmp_path / "theirs", ["huggingface"])
+        again = AsrTask.from_checkpoint(local_checkpoint(tmp_path / "theirs")).model
+        name = max(name for name in frozen if name.endswith(".base_weight")).replace("base_", "")
+        assert torch.equal(again.get_parameter(name), task.model.get_parameter(name))
+    if kind == "parakeet":
+        export_model(last, tmp_path / "onnx", ["onnx"])  # It compares the graph with the model.
     shutil.rmtree(exp)
     assert Recognizer(exported).transcribe(clip).text == text
     torch.testing.assert_close(weights_of(exported), task.model.state_dict(), rtol=0, atol=0)
@@ -120,10 +133,14 @@ def test_whisper_adapts_both_halves_and_starts_further_runs(work, tmp_path):
 
 @pytest.mark.slow
 def test_whispers_baseline_is_the_untouched_model_that_pads(work, tmp_path):
-    folder = short_whisper(tmp_path / "model")
-    flags = ["--init-from", folder, *LORA, "--max-steps", 3, "--lr", 30]
-    assert train_here(work, *flags) == 0
-    best = work / "exp/best-valid-loss.pt"
+    def stopping_after_the_warm_up(run):  # Any training would beat a random model.
+        trainer = load_build(RECIPE)(run)
+        trainer._train_step = lambda steps: True
+        return trainer
+
+    folder, best = short_whisper(tmp_path / "model"), work / "exp/best-valid-error.pt"
+    status = train_here(work, "--init-from", folder, *LORA, build=stopping_after_the_warm_up)
+    assert status == EXIT_UNFINISHED
     assert is_baseline(load_checkpoint(best))
     original = local_checkpoint(folder)
     torch.testing.assert_close(weights_of(best), weights_of(original), rtol=0, atol=0)

@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nunatak.models.kernels.linear import Linear
+
 _A, _B = "lora_a.weight", "lora_b.weight"
+_PLAIN = (nn.Linear.forward, Linear.forward)  # An adapter would replace a subclass's own function.
 
 
 class LoraLinear(nn.Linear):
@@ -54,9 +57,8 @@ def add_adapters(
     for name in pretrained:
         path, _, leaf = name.rpartition(".")
         layer, weight = model.get_submodule(path), parameters[name]
-        # A subclass from elsewhere has a `forward` of its own.
-        is_plain = type(layer).__module__ == nn.Linear.__module__ and leaf == "weight"
-        if isinstance(layer, nn.Linear) and is_plain and weight.requires_grad and uses[weight] == 1:
+        is_adaptable = leaf == "weight" and weight.requires_grad and uses[weight] == 1
+        if is_adaptable and isinstance(layer, nn.Linear) and type(layer).forward in _PLAIN:
             _adapt(layer, rank, scale)
             renamed.append(f"{path}.base_weight")
         weight.requires_grad_(False)
