@@ -21,6 +21,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @functools.cache
 def _is_composite(operator):
+    if operator._opname == "pad_sequence":  # Its parts fill a new tensor that has no place.
+        return False
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
 
 
