@@ -330,3 +330,13 @@ def test_a_long_cell_is_scored_in_linear_memory(scored, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert counts(result) == (2, 4000) and peak < 8e6  # A byte for each cell would be 16e6.
+
+
+def test_a_language_makes_digits_equal_their_words(scored):
+    texts = "a1 MISTER HALL PAID FIVE DOLLARS\n", "a1 Mr. Hall paid $5.\n"
+    assert counts(scored(*texts)) == (3, 5)
+    result = scored(*texts, flags="--language English")
+    assert counts(result) == (0, 5) and "spelled out in en" in result["text_rule"]
+    for flags, message in [("klingon", "Give a code"), ("en --punctuation keep", "no effect")]:
+        with pytest.raises(UserError, match=message):
+            scored(*texts, flags=f"--language {flags}")

@@ -108,7 +108,7 @@ def test_the_base_is_found_by_its_hash_or_the_error_says_how(work, start, traine
     original = start.rename(tmp_path / "moved.pt")
     for replacement in (trained / "exp/epoch-9.pt", alone):
         shutil.copy(replacement, start)
-        with pytest.raises(UserError, match="is gone or has changed. Put that model") as error:
+        with pytest.raises(UserError, match=r"is gone or has changed\. Put that model") as error:
             weights_of(alone)
         assert f"{start} has other weights" in str(error.value) and "damaged" in str(error.value)
     (tmp_path / "lora-base").mkdir()

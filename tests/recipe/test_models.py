@@ -235,6 +235,7 @@ CONFIGS = [
     for recipe in sorted(ROOT.glob("egs/*/ASR"))
     for name in sorted(
         {p.name for p in [*recipe.glob("conf/*.yaml"), *ROOT.glob("shared/conf/*.yaml")]}
+        - {"whisper.yaml"}  # It would fetch 3 GB. test_whisper_runs.py gives it a small model.
     )
 ]
 

@@ -66,7 +66,10 @@ def test_help_shows_the_chosen_parts_flags_with_the_values_in_force(
     assert len(short.splitlines()) <= 85
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("shared/conf/*.yaml")), ids=lambda p: p.stem)
+FROM_SCRATCH = sorted(p for p in ROOT.glob("shared/conf/*.yaml") if p.stem != "whisper")
+
+
+@pytest.mark.parametrize("path", FROM_SCRATCH, ids=lambda p: p.stem)
 def test_a_shared_config_runs_what_it_says(printed, path):
     keys = yaml.safe_load(path.read_text())
     said = {k: v for k, v in keys.items() if k != "base" and not k.startswith("if ")}

@@ -60,7 +60,9 @@ class Options:
 
 
 def in_batches(decode: Decode, size: int) -> Decode:
-    return lambda clips: [t for i in range(0, len(clips), size) for t in decode(clips[i : i + size])]
+    return lambda clips: [
+        t for i in range(0, len(clips), size) for t in decode(clips[i : i + size])
+    ]
 
 
 class Programs:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from nunatak.config import Parser, from_values, option
+from nunatak.config import Parser, from_values, option, refuse_idle_flags
 from nunatak.errors import UserError
 from nunatak.evaluation.paired import paired_test
 from nunatak.evaluation.results import error_rate_text
@@ -20,7 +20,9 @@ from nunatak.files import json_line
 from nunatak.logs import log_to_terminal
 from nunatak.text.alignment import EDIT_DISTANCE, SCLITE
 from nunatak.text.asr_rules import Case, Punctuation, normalize_text
+from nunatak.text.languages import CODES, language_code
 from nunatak.text.scoring import Metric, error_kinds, summary
+from nunatak.text.spoken import describe_spoken_form, spoken_form
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class ScoreConfig:
     format: Literal["text", "jsonl"] = option("text", "jsonl gives lines as in results.jsonl.")
     text_case: Case = option("upper", "Case normalisation of both sides.")
     punctuation: Punctuation = option("remove", "Punctuation normalisation of both sides.")
+    language: str | None = option(
+        None, "Spell out numbers in this language on both sides, as decode.py does for Whisper."
+    )
     read_as: PlainForm | None = option(
         None, "Force the format: Kaldi text, or one sentence per line without ids."
     )
@@ -53,6 +58,13 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("give the references, and one or two files of hypotheses: REF HYP [HYP2]")
     config = from_values(ScoreConfig, flags)
     rule = functools.partial(normalize_text, case=config.text_case, punctuation=config.punctuation)
+    notes = {}
+    if config.language:
+        refuse_idle_flags(flags, dict.fromkeys(("text_case", "punctuation"), "--language"))
+        if (code := language_code(config.language)) not in CODES:
+            raise UserError(f"--language is {config.language!r}. Give a code, such as en.")
+        rule = functools.partial(spoken_form, language=code)
+        notes["text_rule"] = describe_spoken_form(code)
     references, hypotheses = read_sides(
         paths,
         Reader("ref", config.ref_column, config.read_as),
@@ -75,10 +87,10 @@ def main(argv: Sequence[str]) -> int:
         kinds = error_kinds(system.scored)
         result: dict[str, Any] = {"set": str(paths[0]), "recogs": str(path)}
         result |= summary(system.scored, scorer.metric) | kinds
-        result |= {"missing": system.missing, "extra": system.extra}
-        lines = [
-            f"{path}: {error_rate_text(result)}; " + ", ".join(f"{n} {k}" for k, n in kinds.items())
-        ]
+        result |= {"missing": system.missing, "extra": system.extra} | notes
+        counts = ", ".join(f"{n} {kind}" for kind, n in kinds.items())
+        rules = (f"scored with {text}" for text in notes.values())
+        lines = ["; ".join([f"{path}: {error_rate_text(result)}", counts, *rules])]
         if system is not systems[0]:
             test = paired_test(systems[0].scored, system.scored)
             result["paired"] = test._asdict() | {"significant": test.is_significant}

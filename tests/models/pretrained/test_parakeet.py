@@ -13,7 +13,7 @@ from nunatak import Recognizer
 from nunatak.decoding.model import AcousticModel
 from nunatak.errors import UserError
 from nunatak.inference.export.folder import export_model
-from nunatak.models.kernels.linear import Linear
+from nunatak.models.kernels import linear
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.parakeet_vocabulary import tokenizer_for
 from nunatak.runtime.checkpoints.file import load_checkpoint
@@ -87,8 +87,9 @@ def test_training_normalises_as_decoding_does(tmp_path):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_large_product_is_the_same_in_decoding(bias):
-    layer, x = Linear(512, 384, bias), torch.randn(100, 3, 512).transpose(0, 1)
+def test_a_large_product_is_the_same_in_decoding(bias, monkeypatch):
+    monkeypatch.setattr(linear, "_USES_ONEDNN", True)
+    layer, x = linear.Linear(512, 384, bias), torch.randn(100, 3, 512).transpose(0, 1)
     with torch.inference_mode():
         decoded = layer(x)
     torch.testing.assert_close(decoded, layer(x), atol=1e-5, rtol=0)

@@ -146,10 +146,10 @@ def test_flags_that_do_not_fit_are_refused(work, small_whisper, flags, message):
 
 
 def test_a_folder_without_its_tokenizer_does_not_decode(small_whisper):
-    with pytest.raises(UserError, match="has no tokenizer.json"):
+    with pytest.raises(UserError, match=r"has no tokenizer\.json"):
         Recognizer(small_whisper)
     safetensors.torch.save_file({"other": torch.zeros(1)}, small_whisper / "model.safetensors")
-    with pytest.raises(UserError, match="do not fit config.json"):
+    with pytest.raises(UserError, match=r"do not fit config\.json"):
         local_checkpoint(small_whisper)
 
 

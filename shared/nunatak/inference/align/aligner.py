@@ -34,8 +34,8 @@ class Aligner:
         self.model = load_model(load_checkpoint(path), path, device, settings, self.windows.recipe)
         if "ctc" not in self.model.task.model.heads:
             raise UserError(
-                f"{path} has no CTC output, which aligning needs. Use another model, or train "
-                "this one with --use-ctc true."
+                f"{path} has no CTC output, which aligning needs. Use a CTC model, such as "
+                "nvidia/parakeet-ctc-0.6b for English, or train one with --use-ctc true."
             )
         self.search, self.speller = (
             with_ctc_timing(BestPath(self.model, CtcDecoding())),

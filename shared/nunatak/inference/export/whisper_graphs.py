@@ -31,7 +31,8 @@ _CACHES = ["n_layer_self_k_cache", "n_layer_self_v_cache"]
 def whisper_graphs(task: AsrTask) -> OnnxFiles:
     tokenizer = task.tokenizer
     assert isinstance(tokenizer, WhisperTokenizer)
-    texts = (base64.b64encode(piece_bytes(p)).decode() for p in tokenizer.pieces[: tokenizer.eos_id])
+    pieces = tokenizer.pieces[: tokenizer.eos_id]
+    texts = (base64.b64encode(piece_bytes(piece)).decode() for piece in pieces)
     language = tokenizer.languages[0] if len(tokenizer.languages) == 1 else ""  # "" detects it.
     files = 'encoder="encoder.onnx", decoder="decoder.onnx", tokens="tokens.txt"'
     return OnnxFiles(

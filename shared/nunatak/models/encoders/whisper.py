@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from nunatak.models.base import Lengths, divide_up
 from nunatak.models.encoders.base import AfterLayer, Encoder, unchanged
+from nunatak.models.kernels.linear import Linear
 from nunatak.models.layers import length_mask
 
 # All three are log10 of power.
@@ -34,8 +35,8 @@ class Attention(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.q_proj, self.k_proj = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
-        self.v_proj, self.out_proj = nn.Linear(dim, dim), nn.Linear(dim, dim)
+        self.q_proj, self.k_proj = Linear(dim, dim), Linear(dim, dim, bias=False)
+        self.v_proj, self.out_proj = Linear(dim, dim), Linear(dim, dim)
 
     def _split(self, x: Tensor) -> Tensor:
         return x.view(x.size(0), x.size(1), self.heads, -1).transpose(1, 2)
@@ -71,7 +72,7 @@ class _Layer(nn.Module):
         super().__init__()
         self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(dim), Attention(dim, heads)
         self.final_layer_norm = nn.LayerNorm(dim)
-        self.fc1, self.fc2 = nn.Linear(dim, feedforward_dim), nn.Linear(feedforward_dim, dim)
+        self.fc1, self.fc2 = Linear(dim, feedforward_dim), Linear(feedforward_dim, dim)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nunatak.models.encoders.whisper import Attention
+from nunatak.models.kernels.linear import Linear
 
 
 @dataclass
@@ -24,7 +25,7 @@ class _Layer(nn.Module):
         self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(dim), Attention(dim, heads)
         self.encoder_attn_layer_norm, self.encoder_attn = nn.LayerNorm(dim), Attention(dim, heads)
         self.final_layer_norm = nn.LayerNorm(dim)
-        self.fc1, self.fc2 = nn.Linear(dim, feedforward_dim), nn.Linear(feedforward_dim, dim)
+        self.fc1, self.fc2 = Linear(dim, feedforward_dim), Linear(feedforward_dim, dim)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, memory: Tensor, bias: Tensor | None) -> Tensor:
