@@ -3,6 +3,7 @@
 import json
 import logging
 
+import numpy as np
 import pytest
 import sherpa_onnx
 import torch
@@ -44,7 +45,7 @@ def stripped(results):
 
 def in_faster_whisper(folder):
     """Converted by the command of the docs."""
-    faster_whisper = pytest.importorskip("faster_whisper")
+    import faster_whisper
     from ctranslate2.converters import TransformersConverter
 
     files = ["tokenizer.json", "preprocessor_config.json"]
@@ -95,7 +96,9 @@ def test_faster_whisper_gives_our_text(tmp_path):
     export_model(source, tmp_path / "out", ["huggingface"])
     model = in_faster_whisper(tmp_path / "out")
     options = {"beam_size": 1, "temperature": 0, "without_timestamps": True, "suppress_tokens": []}
-    found = [stripped(model.transcribe(clip, **options)[0]) for clip in CLIPS]
+    # It pads the features with zeros, not with silence, which only a real Whisper forgives.
+    padded = (np.pad(clip, (0, 30 * 16000 - len(clip))) for clip in CLIPS)
+    found = [stripped(model.transcribe(clip, **options)[0]) for clip in padded]
     assert found == [[text] for text in our_texts(source)]
 
 

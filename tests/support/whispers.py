@@ -12,8 +12,11 @@ from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint
 
 TOKENS = 9  # in each text of `talker`
+# Each ends in silence, since the programs' features differ in a last frame that does not.
 CLIPS = [
-    (0.1 * np.sin(np.arange(size) ** 1.2 * pitch) + noise.normal(0, 0.01, size)).astype(np.float32)
+    np.float32(
+        np.pad(0.1 * np.sin(np.arange(size) ** 1.2 * pitch) + noise.normal(0, 0.01, size), (0, 960))
+    )
     for size, pitch, noise in [
         (40000, 0.02, np.random.default_rng(0)),
         (71360, 0.2, np.random.default_rng(1)),

@@ -130,7 +130,7 @@ def test_the_second_lm_replaces_the_first(on_k2, folder, method):
 def test_the_oracle_picks_the_fewest_errors_under_the_recipes_text_rule(on_k2):
     lists = run(on_k2("nbest-oracle"), NOISY)
     references = [row[-1].lower() for row in texts(lists)]
-    oracle = SimpleNamespace(method=NbestOracle())
+    oracle = SimpleNamespace(method=NbestOracle(), model=SimpleNamespace(tokenizer=TOKENIZER))
     picked = SetDecoder(oracle, None, None, normalize=str.lower).ranked(lists, references, "wer")
     assert [row[0].lower() for row in texts(picked)] == references and picked != lists
 

@@ -134,7 +134,7 @@ def test_a_long_recording_keeps_its_words_out_of_its_silences(sentences, tmp_pat
     edges = np.cumsum([len(part) / RATE for part in parts])
     middles = [(word["start"] + word["end"]) / 2 for word in record["words"]]
     places = np.searchsorted(edges, middles)  # Even places are speech.
-    assert not (places % 2).any()
+    assert [w for w, place in zip(record["words"], places, strict=True) if place % 2] == []
     for number, (_, text) in enumerate(sentences):
         assert abs(np.sum(places == 2 * number) - len(text.split())) <= 2
 

@@ -17,6 +17,7 @@ from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.decoding.search import Lists, Scales, Search
 from nunatak.decoding.timing.seams import join_at_seams
 from nunatak.decoding.timing.words import AlignedWord
+from nunatak.decoding.whisper.non_speech import is_non_speech
 from nunatak.decoding.whisper.segments import cut_at_pauses, halves, log_energy
 from nunatak.decoding.whisper.times import timed_words
 from nunatak.models.whisper.encoder import WholeWhisperEncoder
@@ -128,7 +129,9 @@ class WhisperSearch(Search):
         found = zip(segments, lists, languages.tolist(), detected.no_speech.tolist(), strict=True)
         for segment, paths, language, no_speech in found:
             segment.language = language
-            segment.paths = [] if _is_non_speech(no_speech, paths[0]) else paths
+            energy = log_energy(features[segment.row, segment.frames.start : segment.frames.stop])
+            text = searcher.tokenizer.decode(paths[0].tokens)
+            segment.paths = [] if is_non_speech(paths[0], text, no_speech, energy) else paths
         if self._may_warn:
             self._check_language(segments, detected)
 
@@ -202,10 +205,6 @@ class WhisperSearch(Search):
 def _energies(outputs: Outputs) -> list[np.ndarray]:
     rows = zip(outputs["features"], outputs.lengths.tolist(), strict=True)
     return [log_energy(features[:length]) for features, length in rows]
-
-
-def _is_non_speech(no_speech: float, best: Path) -> bool:
-    return no_speech > 0.6 and best.mean_log_prob < -1
 
 
 def _salvaged(path: Path) -> list[Path]:

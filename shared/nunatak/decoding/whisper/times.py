@@ -14,6 +14,7 @@ from nunatak.models.whisper.search import Searcher
 
 _MEDIAN_FRAMES = 7
 _QUIET_SHARE = 0.35  # A frame in this lowest part of the segment's range of log energy is a pause.
+_MAX_GAP = 30  # feature frames of quiet within one word
 
 
 def warp(scores: np.ndarray) -> np.ndarray:
@@ -86,7 +87,9 @@ def _with_punctuation(words: Sequence[AlignedWord]) -> list[AlignedWord]:
 def _without_pauses(word: AlignedWord, is_loud: np.ndarray) -> AlignedWord:
     """The warping gives every frame to some token, so a word may begin or end with a pause."""
     start = min(word.start, len(is_loud) - 1)
-    loud = (start + np.flatnonzero(is_loud[start : word.end])).tolist()
-    if not loud:
+    loud = start + np.flatnonzero(is_loud[start : word.end])
+    if not len(loud):
         return replace(word, start=start, end=max(word.end, start + 1))
-    return replace(word, start=loud[0], end=loud[-1] + 1)
+    # What lies across a long pause is a breath, or the edge of a neighbour.
+    longest = max(np.split(loud, 1 + np.flatnonzero(np.diff(loud) > _MAX_GAP)), key=len)
+    return replace(word, start=int(longest[0]), end=int(longest[-1]) + 1)
