@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Kill two-rank CPU runs at random moments, and check that each resumes bit for bit.
+"""Kill CPU runs of several ranks at random moments, and check that each resumes bit for bit.
 
 A trial starts a small model with dropout, augmentation and loader workers, sends SIGKILL to one
-rank or both, runs the same command again, and compares the last checkpoint with an unbroken run's.
+rank or one node, runs the same command again, and compares the last checkpoint with an unbroken run's.
 It saves at every step, so that many kills fall inside a save.
 
     ./run.sh --stop-stage 2 && tools/chaos.py --kills 100
@@ -30,7 +30,7 @@ from nunatak.runtime.checkpoints.file import load_checkpoint
 
 # Ranks are forked from a process that has imported torch, so kills land in the run, not in imports.
 CONTEXT = multiprocessing.get_context("forkserver")
-VICTIMS = ((0,), (1,), (0, 1))
+RANKS_PER_NODE = 2
 RUN_SECONDS = 300
 FLAGS = """--config tiny --device cpu --attention-dim 16 --feedforward-dim 32 --num-encoder-layers 1
 --subsampling-channels 4 --dropout 0.1 --att-rate 0.3 --num-workers 1 --save-every-n 1
@@ -48,16 +48,20 @@ class Options:
         24, "Training steps per trial. They should cross an epoch boundary.", at_least=1
     )
     max_duration: float = option(12.0, "Batch size, in seconds of audio.", at_least=1)
+    nodes: int = option(1, "Nodes of two ranks each, all on this machine.", at_least=1)
+    shard_model: bool = option(False, "Shard the model within each node, and train with AdamW.")
     seed: int = option(0, "Random seed for the time of each kill and the ranks that it hits.")
 
 
 def run_rank(options: Options, exp_dir: Path, rank: int, port: int) -> None:
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_PORT=str(port))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % RANKS_PER_NODE), MASTER_PORT=str(port))
+    os.environ["WORLD_SIZE"] = str(options.nodes * RANKS_PER_NODE)
     log = os.open(exp_dir.with_suffix(f".rank-{rank}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, sys.stderr.fileno())
     recipe = find_recipe(options.recipe)
     place = [f"--work-dir={options.work_dir or recipe}", f"--exp-dir={exp_dir}"]
     size = [f"--max-steps={options.steps}", f"--max-duration={options.max_duration}"]
+    size += ["--shard-model=true", "--optimizer=adamw"] if options.shard_model else []
     train_main(
         load_datamodule(recipe), None, [*FLAGS.split(), *place, *size], build=load_build(recipe)
     )
@@ -67,7 +71,8 @@ def start(options: Options, exp_dir: Path) -> list[BaseProcess]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     ranks: list[BaseProcess] = [
-        CONTEXT.Process(target=run_rank, args=(options, exp_dir, rank, port)) for rank in (0, 1)
+        CONTEXT.Process(target=run_rank, args=(options, exp_dir, rank, port))
+        for rank in range(options.nodes * RANKS_PER_NODE)
     ]
     for rank in ranks:
         rank.start()
@@ -109,8 +114,13 @@ def kill_once(
 
 def main() -> int:
     options = parse_flags([Options], __doc__)[Options]
-    CONTEXT.set_forkserver_preload(["torch._dynamo", "nunatak.recipe.train"])
+    CONTEXT.set_forkserver_preload(
+        ["torch._dynamo", "nunatak.training.sharding", "nunatak.recipe.train"]
+    )
     choose, moments, identical = random.Random(options.seed), Counter[str](), 0
+    everyone = range(options.nodes * RANKS_PER_NODE)
+    targets: list[tuple[int, ...]] = [(rank,) for rank in everyone]
+    targets += [tuple(everyone[n : n + RANKS_PER_NODE]) for n in everyone[::RANKS_PER_NODE]]
     with tempfile.TemporaryDirectory() as folder:
         reference = Path(folder) / "unbroken"
         ranks, started = start(options, reference), time.monotonic()
@@ -118,7 +128,7 @@ def main() -> int:
         seconds, wanted = time.monotonic() - started, final_tensors(options, reference)
     while moments.total() < options.kills:
         with tempfile.TemporaryDirectory() as folder:
-            exp_dir, victims = Path(folder) / "exp", choose.choice(VICTIMS)
+            exp_dir, victims = Path(folder) / "exp", choose.choice(targets)
             delay = choose.uniform(0, seconds)
             moment = kill_once(options, exp_dir, victims, delay)
             if moment is None:  # The kill came too late to test anything, so it does not count.

@@ -182,3 +182,12 @@ def log_audio_reads(path):
             file.write(f"{request.epoch} {len(request.items)}\n")
 
     _before(SpeechDataset, "__getitem__", log)
+
+
+@fault
+def no_memory_for_backward(frames):
+    def allocate(_, _stepper, batch):
+        if batch.features.size(0) * batch.features.size(1) > frames:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    _before(Stepper, "backward", allocate)

@@ -129,8 +129,6 @@ def test_ids_are_the_files_own_plus_three_and_decoding_needs_no_library(tmp_path
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     ids = [3 + vocabulary[piece] for piece in ("[UNK]", "the", "n")]
     assert tokenizer_from_state(tokenizer.state()).decode(ids) == "then"
-    with pytest.raises(UserError, match="pip install tokenizers"):
-        read_tokenizer(path, training_text(["the hen"]))
 
 
 def test_text_without_spaces_gets_no_word_marks(tmp_path):

@@ -25,7 +25,10 @@ from nunatak.runtime.ranks.config import LaunchConfig
 
 
 def _check_method(methods: Sequence[type[Method]], settings: Settings, flags: Flags) -> None:
-    choose_methods(settings.values, flags, methods)
+    """--beam-size alone would fit only a Whisper, and run.sh asks before there is a model."""
+    chosen = choose_methods(settings.values, flags, methods)
+    if "beam_size" in flags and all(each.heads() == ["whisper"] for each in chosen):
+        choose_methods(settings.values, {"method", *flags}, methods)
 
 
 def _chunks_of_flags(settings: Settings, flags: Flags) -> Flags:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from nunatak.tasks.asr.task import AsrTask
 from nunatak.tasks.asr.transfer import baseline_of, freeze, shared_tokens, transfer_weights
 from nunatak.tasks.base import Start
 from nunatak.tasks.loading import load_task
-from nunatak.tasks.lora import merged, start_lora
+from nunatak.tasks.lora import lora_base, merged, start_lora
 from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.loading import tokenizer_from_state
 from nunatak.text.tokenizer.make import TrainingText
@@ -35,10 +35,17 @@ from nunatak.training.optim.config import OptimizerConfig
 logger = logging.getLogger(__name__)
 
 
-def load_starting_model(name: Path, modules: str = "all") -> tuple[dict[str, Any], Path]:
+def needs_weights(run: Run) -> bool:
+    """False on a rank that will be sent its shards, and so builds the model with no values."""
+    return run.group.is_leader or not run.settings[TrainConfig].shard_model
+
+
+def load_starting_model(
+    name: Path, modules: str = "all", *, lazily: bool = False
+) -> tuple[dict[str, Any], Path]:
     """The checkpoint of --init-from, with the `modules` of --init-modules."""
     path = local_checkpoint(name)
-    state = load_checkpoint(path)
+    state = load_checkpoint(path, lazily=lazily)
     is_recogniser = state.get("task") == "ctc" and {"model_config", "features"} <= state.keys()
     if not (is_recogniser or lacks_heads(state)):
         raise UserError(f"{path} holds no speech recogniser. Give --init-from one that does.")
@@ -62,7 +69,7 @@ def _began_on_encoder(state: State, exp: Path) -> bool:
     alone = family_of(state).encoder_alone(state)["encoder"]
     for path in sorted(exp.glob("*.pt")) if alone["name"] != state["encoder"]["name"] else ():
         with suppress(UserError):  # Resuming reports a damaged file.
-            began = load_checkpoint(path).get("encoder", {})
+            began = load_checkpoint(path, lazily=True).get("encoder", {})
             return all(began.get(key) == alone[key] for key in ("name", "settings"))
     return False
 
@@ -78,7 +85,7 @@ def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
         )
     modules = config.init_modules
     try:
-        state, path = load_starting_model(config.init_from, modules)
+        state, path = load_starting_model(config.init_from, modules, lazily=True)
     except UserError as error:
         raise UserError(f"{error}{base_copy_advice(settings[Folders].exp)}") from None
     if "init_modules" not in flags and _began_on_encoder(state, settings[Folders].exp):
@@ -207,18 +214,24 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
             "nunatak.make_encoder, or start from a checkpoint of this recipe with the same sizes."
         )
     freeze(task.model, config.freeze_layers, config.freeze)
-    if old:
-        transfer_weights(old, task)
-        if config.init_optimizer:
-            _check_optimizer_fits(old, task, state["settings"], run, path)
-    else:
-        task.model.load_state_dict(weights, strict=False)
-    task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
+    if old and config.init_optimizer:
+        _check_optimizer_fits(old, task, state["settings"], run, path)
+    original = {"step": state.get("step", 0), **old.stored()} if old else state
+    source, base = config.init_from or path, None
+    is_sharded = run.settings[TrainConfig].shard_model
+    with run.group.apart() if is_sharded else nullcontext():
+        if needs_weights(run):
+            if old:
+                transfer_weights(old, task)
+            else:
+                task.model.load_state_dict(weights, strict=False)
+            task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
+            base = lora_base(task, original, source, run.folders.exp) if config.use_lora else None
+    if is_sharded:
+        task.origin, base = run.group.broadcast((task.origin, base))
     task.start = Start(baseline_of(old, task, run.data_module.normalize) if old else None)
-    if config.use_lora:
-        original = {"step": state.get("step", 0), **old.stored()} if old else state
-        source = config.init_from or path
-        start_lora(task, original, source, run.folders.exp, config.lora_r, config.lora_alpha)
+    if base:
+        start_lora(task, original, base, config.lora_r, config.lora_alpha)
     rates, kept = (
         run.settings[OptimizerConfig],
         shared_tokens(old.tokenizer, task.tokenizer) if old else {},

@@ -10,6 +10,7 @@ from nunatak.config import (
     Parser,
     Rule,
     Settings,
+    flag,
     options_of,
     refuse_all,
     refuse_idle_flags,
@@ -22,8 +23,13 @@ from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.recipe.find import recipe_folder
 from nunatak.runtime.config_files import config_layers, find_config
-from nunatak.training.config import SpeedConfig
-from nunatak.training.optim.config import check_optimizer_flags, fit_learning_rate
+from nunatak.training.config import SpeedConfig, TrainConfig
+from nunatak.training.optim.config import (
+    OptimizerConfig,
+    check_optimizer_flags,
+    fit_learning_rate,
+    unsharded_optimizer,
+)
 
 _SWITCHES = {
     "--help": "Show the common flags, with the values in force, and exit.",
@@ -128,5 +134,29 @@ def _check_speed_flags(settings: Settings, flags: Flags) -> None:
     refuse_idle_flags(flags, causes)
 
 
+def _check_memory_flags(settings: Settings, flags: Flags) -> None:
+    config = settings[TrainConfig]
+    for name in ("shard_model", "activation_checkpointing"):
+        if getattr(config, name) and settings[SpeedConfig].cuda_graphs:
+            raise UserError(f"{flag(name)} true cannot run in a CUDA graph. Drop --cuda-graphs.")
+    if not config.shard_model:
+        return
+    optimizer = settings[OptimizerConfig].optimizer
+    # A run that resumes may keep another optimiser than its config's. The trainer checks that.
+    is_final = "optimizer" in flags or not any(settings[Folders].exp.glob("*.pt"))
+    if is_final and optimizer in ("muon", "scaled-adam"):
+        raise UserError(unsharded_optimizer(optimizer))
+    if settings.values.get("max_duration") == "auto":
+        raise UserError(
+            "--max-duration auto probes each rank alone, which --shard-model true rules out. "
+            "Give a number."
+        )
+
+
 # Every train.py ends with these.
-LOOP_RULES: tuple[Rule, ...] = (_check_speed_flags, check_optimizer_flags, fit_learning_rate)
+LOOP_RULES: tuple[Rule, ...] = (
+    _check_speed_flags,
+    _check_memory_flags,
+    check_optimizer_flags,
+    fit_learning_rate,
+)

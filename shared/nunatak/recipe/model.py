@@ -17,7 +17,7 @@ from nunatak.models.encoders.base import Encoder
 from nunatak.models.encoders.registry import encoder_class
 from nunatak.models.layers import FeatureNorm
 from nunatak.models.pretrained.registry import family_of
-from nunatak.recipe.finetune import take_over_weights
+from nunatak.recipe.finetune import needs_weights, take_over_weights
 from nunatak.runtime.user_code import is_import_path
 from nunatak.tasks.asr.flags import chosen_encoder
 from nunatak.tasks.asr.task import AsrTask
@@ -48,6 +48,8 @@ def initialize(task: Task, data: PlannedData, run: Run) -> None:
     """
     if isinstance(task, AsrTask) and run.starting_model:
         take_over_weights(task, run)
+    elif not needs_weights(run):
+        return
     elif isinstance(task, AsrTask):
         _check_model(task)
         task.model.fit_features(data.sample_frames())

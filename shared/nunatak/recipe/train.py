@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import torch
 from nunatak.config import Flags, Settings, flag, options_of
 from nunatak.data.run import Run
 from nunatak.errors import UserError
+from nunatak.models.asr.assembly import SkipInit
 from nunatak.models.pretrained.hub_files import hub_name
 from nunatak.recipe import asr_flags
-from nunatak.recipe.finetune import load_starting_model
+from nunatak.recipe.finetune import load_starting_model, needs_weights
 from nunatak.recipe.scripts import make_run
 from nunatak.recipe.task_spec import task_of
 from nunatak.runtime.ranks.group import Group
@@ -46,10 +48,14 @@ def build_trainer(run: Run, build: Build, options: Sequence[type] = ()) -> Train
     same_run = functools.partial(make_run, type(run.data_module), alone, run.flags)
     run = replace(run, rebuild=functools.partial(_rebuild, same_run, build, options))
     if (init := run[InitConfig]).init_from:
-        run = replace(run, starting_model=load_starting_model(init.init_from, init.init_modules))
+        start = load_starting_model(
+            init.init_from, init.init_modules, lazily=not needs_weights(run)
+        )
+        run = replace(run, starting_model=start)
         run.options_read.update(options_of(asr_flags.MODEL_GROUPS))  # They were checked against it.
     torch.manual_seed(run.seed)
-    trainer = build(run)
+    with nullcontext() if needs_weights(run) else SkipInit():
+        trainer = build(run)
     groups = [*task.groups, OptimizerConfig, ScheduleConfig, *options]
     given = run.flags.keys() & options_of(groups)
     if unread := sorted(given - run.options_read - {*OPTIONAL_PARTS}):

@@ -20,38 +20,39 @@ from nunatak.tasks.base import Lora, Task
 logger = logging.getLogger(__name__)
 
 
-def start_lora(
-    task: Task, original: State, source: Path, exp: Path, rank: int, alpha: float
-) -> None:
-    """Freeze the weights that `task` took over unchanged, and add adapters. The others train.
+def lora_base(task: Task, original: State, source: Path, exp: Path) -> BaseModel:
+    """The weights that `task` took over unchanged, and where its checkpoints will find them.
 
     `original` is the starting model as a plain checkpoint, and `source` is its name. A local file
     may be pruned or overwritten, so the run will keep a copy of it.
     """
-    weights = plain_weights(original, source)
+    weights, hub = plain_weights(original, source), hub_name(source)
     names = [
         name
         for name, parameter in task.model.named_parameters(remove_duplicate=False)
         if name in weights and torch.equal(parameter, weights[name].to(parameter.dtype))
     ]
-    adapted = add_adapters(task.model, names, rank, alpha / rank)
-    if not adapted:
-        raise UserError(
-            f"--use-lora true finds no linear layer of {source} that is not frozen. Freeze fewer "
-            "modules, or leave it out."
-        )
-    name, copy = hub_name(source), exp / BASE_FOLDER / f"{task.origin}.pt"
-    base = BaseModel(
-        source=name or str(source),
-        copy="" if name else str(copy),
+    return BaseModel(
+        source=hub or str(source),
+        copy="" if hub else str(exp / BASE_FOLDER / f"{task.origin}.pt"),
         names=names,
         sha256=hash_weights(weights, names),
     )
+
+
+def start_lora(task: Task, original: State, base: BaseModel, rank: int, alpha: float) -> None:
+    """Freeze the weights of `base`, and add adapters to them. The other weights train."""
+    adapted = add_adapters(task.model, base.names, rank, alpha / rank)
+    if not adapted:
+        raise UserError(
+            f"--use-lora true finds no linear layer of {base.source} that is not frozen. Freeze "
+            "fewer modules, or leave it out."
+        )
     record = {"rank": rank, "alpha": alpha, "base": base._asdict()}
-    task.lora = Lora(record=record, unsaved=frozenset([*names, *adapted]))
+    task.lora = Lora(record=record, unsaved=frozenset([*base.names, *adapted]))
     if task.start.baseline:
         task.start.baseline.lora = task.lora
-    task.start = task.start._replace(files={} if name else {copy: original})
+    task.start = task.start._replace(files={Path(base.copy): original} if base.copy else {})
     logger.info(f"LoRA of rank {rank} adapts {len(adapted)} linear layers.")
 
 

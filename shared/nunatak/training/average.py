@@ -5,9 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nunatak.runtime.checkpoints.average import averaged_weights
+
+
+def _own_part(tensor: Any) -> Tensor:
+    """This rank's rows of a sharded tensor, or else all of it."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 class RunningAverage:
@@ -19,7 +24,7 @@ class RunningAverage:
 
     def __init__(self, model: nn.Module) -> None:
         self._weights = {
-            name: tensor.detach()
+            name: _own_part(tensor.detach())
             for name, tensor in model.state_dict(keep_vars=True).items()
             if tensor.requires_grad
             or (tensor.is_floating_point() and not isinstance(tensor, nn.Parameter))
@@ -64,4 +69,4 @@ class RunningAverage:
         saved = averaged_weights(checkpoint)
         self.count = checkpoint["average"]["count"] if "average" in checkpoint else 0
         for name, mean in self._means.items():
-            mean.copy_(saved[name])
+            mean.copy_(_own_part(saved[name]))

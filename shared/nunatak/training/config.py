@@ -29,6 +29,14 @@ class TrainConfig:
         42, "Random seed of weights, batches and dropout.", at_least=0, at_most=2**32 - 1
     )
     accum_grad: int = option(1, "Gradient accumulation: batches per step.", at_least=1)
+    shard_model: bool = option(
+        False,
+        "Shard weights, gradients and optimiser state over each node's ranks, with FSDP2.",
+        scope="run",
+    )
+    activation_checkpointing: bool = option(
+        False, "Recompute each layer in the backward pass, to save memory.", scope="run"
+    )
     grad_clip: float = option(5.0, "Maximum gradient norm; 0 is no clipping.", at_least=0)
     average_period: int = option(
         10,

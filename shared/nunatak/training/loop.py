@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -28,8 +28,9 @@ from nunatak.training.checkpointing.divergence import rescue_advice
 from nunatak.training.checkpointing.saving import announce_disk_use
 from nunatak.training.checkpointing.state import Stateful, StepHook, TrainingState
 from nunatak.training.config import InitConfig, SpeedConfig, TrainConfig
-from nunatak.training.memory import is_out_of_memory
-from nunatak.training.optim.optimizers import optimizer_name
+from nunatak.training.memory_advice import is_out_of_memory, memory_advice
+from nunatak.training.optim.config import unsharded_optimizer
+from nunatak.training.optim.optimizers import can_be_sharded, optimizer_name
 from nunatak.training.optim.schedules import Progress, Schedule
 from nunatak.training.progress.monitor import Monitor, StepRecord
 from nunatak.training.progress.profile import Profile
@@ -80,6 +81,13 @@ class Trainer:
             settings=run.settings,
             rebuild=run.rebuild,
         )
+        if self._config.shard_model and not can_be_sharded(optimizer):
+            raise UserError(unsharded_optimizer(kind))
+        if self._config.shard_model and self._hooks:
+            raise UserError(
+                f"the hook {min(self._hooks)} would see only a part of the weights. Leave out "
+                "--shard-model, and save memory with --activation-checkpointing true."
+            )
         self._rescue_advice = rescue_advice(run)
         # What a new run takes from --init-from's checkpoint, besides the weights.
         init, earlier = run[InitConfig], run.starting_model[0] if run.starting_model else {}
@@ -186,8 +194,9 @@ class Trainer:
             return {}
         logger.info("Validating the starting model.")
         try:
-            task = self._baseline.to(self._group.device)
-            result = validate(task, self._stepper, self.data, None, self._group)
+            task, stepper = self._baseline, self._stepper
+            shards = stepper.shards if task is self.task else startup.place(self.setup, task)
+            result = validate(task, shards, stepper, self.data, None, self._group)
         except OutOfMemory:
             self._group.fail_together(
                 "out of memory in the validation of the starting model. Run again with a lower "
@@ -195,7 +204,7 @@ class Trainer:
             )
         record = {"step": self._position.step, "epoch": 0, "loss": None}
         self._position.baseline = record | result.figures
-        self.checkpoints.save_baseline(task)
+        self.checkpoints.save_baseline(task, shards)
         return result.samples
 
     def _restore(self, saved: tuple[dict[str, Any], Path] | None, stepper: Stepper) -> None:
@@ -208,13 +217,14 @@ class Trainer:
         if stepper.loss_scale:
             parts["loss_scale"] = stepper.loss_scale
         self._average = RunningAverage(self.task.model) if self._config.average_period else None
-        self._state = TrainingState(self.task, parts, self._hooks, self._average)
+        self._state = TrainingState(self.task, parts, self._hooks, self._average, stepper.shards)
         if saved:
             self._state.load(*saved)
         else:
             self._position.step = self._inherited.get("step", 0)
-            if "optimizer" in self._inherited:
-                stepper.updater.load_state_dict(self._inherited["optimizer"])
+            if "optimizer" in (earlier := self._inherited):
+                earlier = stepper.shards.distribute(earlier) if stepper.shards else earlier
+                stepper.updater.load_state_dict(earlier["optimizer"])
         self._inherited.clear()  # It may hold gigabytes.
         self.task.step.fill_(self._position.step)
 
@@ -246,6 +256,7 @@ class Trainer:
         factor = self._schedule.factor(progress) * self._rate_scale
         ids = [name for batch in step.batches for name in batch.ids]
         seeds = [(config.seed, *seed) for seed in step.seeds]
+        figures: torch.Tensor | None
         try:
             with group.watch("computing a step", meets_peers=True):
                 totals = dict(zip(names, counts, strict=True))
@@ -255,13 +266,9 @@ class Trainer:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            items, limit = self.data.units.items, flag(self.data.units.limit_option)
-            logger.error("Out of memory on the %s %s", items, " ".join(ids), extra=FILE_ONLY)
-            raise UserError(
-                f"out of memory at step {position.step}, on {len(ids)} {items} "
-                f"({' '.join(ids[:3])} ...; the log has all). Run again with a lower {limit}: it "
-                "will resume."
-            ) from None
+            figures = None
+        if figures is None:  # Out here, the exception no longer holds the step's tensors.
+            self._fail_out_of_memory(step, ids)
         record = StepRecord(
             step=position.step,
             epoch=step.epoch,
@@ -275,6 +282,16 @@ class Trainer:
         self._monitor.add(record, self._estimate_last_step(step))
         return self._after_step(step, stops > 0)
 
+    def _fail_out_of_memory(self, step: StepBatches, ids: list[str]) -> NoReturn:
+        items, limit = self.data.units.items, flag(self.data.units.limit_option)
+        logger.error("Out of memory on the %s %s", items, " ".join(ids), extra=FILE_ONLY)
+        largest = max(step.batches, key=lambda batch: batch.size)
+        raise UserError(
+            f"out of memory at step {self._position.step}, on {len(ids)} {items} "
+            f"({' '.join(ids[:3])} ...; the log has all). Run again with a lower {limit}: it will "
+            f"resume.{memory_advice(self.setup, self.task, self.optimizer, largest)}"
+        )
+
     def _estimate_last_step(self, step: StepBatches) -> int:
         """With --num-epochs this is an estimate, as epochs can differ in their number of steps."""
         config, epoch_end = self._config, self._position.step + step.steps_left
@@ -285,9 +302,7 @@ class Trainer:
         if self._last_step == math.inf and self._group.is_leader:
             # The size of the optimiser's state is known only after a step.
             epochs = step.epoch + (last - epoch_end) // step.epoch_steps
-            state = self._state.gather()
-            if self._average:  # It has no sample yet, but every later checkpoint will hold it.
-                state["average"] = self._average.state_dict()
+            state = self._state.view()
             announce_disk_use(self.setup.exp, state, config, steps=last, epochs=epochs)
         self._last_step = last
         return last
@@ -344,7 +359,10 @@ class Trainer:
         result, fits = None, True
         try:
             if not stops:
-                result = validate(self.task, self._stepper, self.data, self._average, self._group)
+                stepper, group = self._stepper, self._group
+                result = validate(
+                    self.task, stepper.shards, stepper, self.data, self._average, group
+                )
         except Interrupted as cause:
             fits = not isinstance(cause, OutOfMemory)
         position.unvalidated = record if result is None else None

@@ -12,18 +12,13 @@ from nunatak.data.batching.plan import FILLER_BATCH, Shape
 from nunatak.data.batching.train_data import TrainData
 from nunatak.errors import UserError
 from nunatak.runtime.ranks.group import Group
+from nunatak.training.memory_advice import is_out_of_memory, memory_advice
+from nunatak.training.setup import TrainSetup
 from nunatak.training.speed.cuda_graphs import pool_bytes
 from nunatak.training.stepper import Stepper
 
 FEWEST_STEPS = 10  # per epoch, which bounds `auto` on a small corpus
 USED_SHARE = 0.9  # of the memory; the rest is for fragmentation and device features
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    signs = ("out of memory", "can't allocate memory", "bad_alloc", "ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def _backward(stepper: Stepper, data: TrainData, shape: Shape) -> None:
@@ -105,19 +100,22 @@ def find_max_size(stepper: Stepper, data: TrainData, group: Group) -> int:
     return round(min(group.gather(limit)) * units.length_per_unit)
 
 
-def check_memory(stepper: Stepper, data: TrainData) -> None:
+def check_memory(setup: TrainSetup, stepper: Stepper, data: TrainData) -> None:
     """Fail now if the largest batches do not fit, and name a batch limit that would."""
     shapes, units = data.largest_shapes(), data.units
     failed = next((shape for shape in shapes if not _fits(stepper, _backward, data, shape)), None)
     if failed is None:
         return
     advice = "No batch size fits: use a smaller model, or free the device."
-    limit = failed.size / units.length_per_unit
+    limit, option = failed.size / units.length_per_unit, flag(units.limit_option)
+    if stepper.shards:  # The other ranks are still in the batch that failed, so none can be tried.
+        advice, limit = f"Lower {option}, and raise --accum-grad to keep the total batch size.", 0
     while limit := math.floor(limit * 3 / 4):
         if _limit_fits(stepper, data, shapes, limit):
-            option = flag(units.limit_option)
             advice = f"{option} {limit} fits; raise --accum-grad to keep the total batch size."
             break
+    optimizer = stepper.updater.optimizer
+    advice += memory_advice(setup, stepper.task, optimizer, data.dummy_batch(failed))
     raise UserError(
         f"out of memory on a batch of {failed.rows} {units.items} of "
         f"{failed.length / units.length_per_unit:g} {units.unit}. {advice}"

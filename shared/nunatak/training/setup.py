@@ -23,3 +23,7 @@ class TrainSetup:
     precision: PrecisionConfig
     settings: Settings  # all of them, to record and to compare on a resume
     rebuild: Callable[[Group], Any] | None  # builds the same Trainer in the trial's process
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.train.shard_model and self.group.world_size > 1

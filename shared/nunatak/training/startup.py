@@ -3,7 +3,8 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,16 +14,16 @@ from nunatak.data.batching.train_data import TrainData
 from nunatak.errors import UserError
 from nunatak.logs import FILE_ONLY
 from nunatak.tasks.base import Task
-from nunatak.training.memory import (
-    check_memory,
-    check_memory_beside_graphs,
-    find_max_size,
-    is_out_of_memory,
-)
+from nunatak.training.layers import checkpoint_activations
+from nunatak.training.memory import check_memory, check_memory_beside_graphs, find_max_size
+from nunatak.training.memory_advice import is_out_of_memory, memory_advice
 from nunatak.training.setup import TrainSetup
 from nunatak.training.speed.choice import choose_paths
 from nunatak.training.speed.paths import OVERLAP
 from nunatak.training.stepper import Stepper
+
+if TYPE_CHECKING:
+    from nunatak.training.sharding import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,30 @@ def _keeping_buffers(task: Task) -> Iterator[None]:
     yield
     for name, buffer in task.named_buffers():
         buffer.copy_(before[name])
+
+
+def place(setup: TrainSetup, task: Task) -> "Shards | None":
+    """Move the task to the device, in shards if the flags say so."""
+    group = setup.group
+    if not setup.is_sharded:
+        task.to(group.device)
+        return None
+    from nunatak.training.sharding import Shards
+
+    # Autocast would otherwise keep a 16-bit copy of every layer for the backward pass.
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    layers = setup.precision.for_training(group.device).format_on(group.device)
+    gradients = "bf16" if setup.speed.gradient_sum == "bf16" else "fp32"
+    return Shards(task, group, dtypes[layers], dtypes[gradients])
+
+
+def _log_sharding(setup: TrainSetup) -> None:
+    ranks, world_size = setup.group.ranks_per_shard(), setup.group.world_size
+    if setup.is_sharded:
+        copies = f", on each of {world_size // ranks} nodes" if ranks < world_size else ""
+        logger.info(f"The model is sharded over {ranks} ranks{copies}.")
+    elif setup.train.shard_model:
+        logger.warning("One rank has none to shard with, so it holds the whole model.")
 
 
 def make_stepper(
@@ -54,10 +79,15 @@ def make_stepper(
         f"world size {group.world_size} ({group.launcher})."
     )
     logger.info("Rank %d is process %d.", group.rank, os.getpid(), extra=FILE_ONLY)
+    _log_sharding(setup)
     paths = choose_paths(setup, task, data)
+    if setup.train.activation_checkpointing:
+        checkpoint_activations(task)
     if OVERLAP in paths.taken:
         data.overlap_copies()
     try:
+        if shards := place(setup, task):
+            shards.adopt(optimizer)
         stepper = Stepper(
             task,
             optimizer,
@@ -67,6 +97,7 @@ def make_stepper(
             paths=paths,
             gradient_sum=setup.speed.gradient_sum,
             few_shapes=data.has_fixed_shapes,
+            shards=shards,
         )
         restore(stepper)
         with _keeping_buffers(task), group.watch("warming up", meets_peers=True):
@@ -74,7 +105,10 @@ def make_stepper(
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError("out of memory before the first batch. Use a smaller model.") from None
+        advice = memory_advice(setup, task, optimizer) or " Shard it over more ranks."
+        raise UserError(
+            f"out of memory before the first batch.{advice} Or use a smaller model."
+        ) from None
     return stepper
 
 
@@ -91,7 +125,10 @@ def choose_batch_limit(
 def prepare_shapes(setup: TrainSetup, stepper: Stepper, data: TrainData) -> None:
     """Check that the largest batches fit, and compile or capture every batch shape."""
     with _keeping_buffers(stepper.task):
-        check_memory(stepper, data)
+        watching = setup.group.watch("checking memory", meets_peers=True)
+        with watching if stepper.shards else nullcontext():
+            check_memory(setup, stepper, data)
         stepper.speed_up(map(data.dummy_batch, data.shapes), setup.train.accum_grad)
-        with setup.group.apart():
-            check_memory_beside_graphs(stepper, data)
+        if not stepper.shards:  # Those have no graphs, and a rank cannot validate alone.
+            with setup.group.apart():
+                check_memory_beside_graphs(stepper, data)

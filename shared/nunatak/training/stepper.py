@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,6 +27,9 @@ from nunatak.training.speed import cuda_graphs
 from nunatak.training.speed.compiled import CompiledParts
 from nunatak.training.speed.gradient_sum import GradientBuffer, seconds_of
 from nunatak.training.speed.paths import COMPILE, GRAPHS, FastPaths, PathFailed
+
+if TYPE_CHECKING:  # Importing FSDP would slow every run's start.
+    from nunatak.training.sharding import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +65,11 @@ class Stepper:
         paths: FastPaths,
         gradient_sum: str = "auto",
         few_shapes: bool = True,
+        shards: "Shards | None" = None,
     ) -> None:
-        self.task, self.device = task.to(group.device).train(), group.device
+        """With `shards`, the task is sharded already, and every batch needs all the ranks."""
+        self.task, self.device = (task if shards else task.to(group.device)).train(), group.device
+        self.shards = shards
         self.precision, self._paths = precision.for_training(group.device), paths
         self._grad_clip, self._group, self._few_shapes = grad_clip, group, few_shapes
         self.precision.tune(group.device, few_shapes=few_shapes)
@@ -77,10 +83,10 @@ class Stepper:
         self._ddp = self._gradients = None
         self.wants_graphs = GRAPHS in paths.taken
         # If any rank uses graphs, all ranks all-reduce one flat buffer, so their collectives match.
-        if any(group.gather(self.wants_graphs)) or gradient_sum == "bf16":
+        if any(group.gather(self.wants_graphs)) or (gradient_sum == "bf16" and not shards):
             self._gradients = GradientBuffer(self._parameters, sends_bf16=gradient_sum == "bf16")
         self._times_sum = gradient_sum == "auto" and number_format == "bf16"
-        if group.world_size > 1:
+        if group.world_size > 1 and not shards:
             with group.watch("sharing the first weights", meets_peers=True):
                 if self._gradients is None:
                     self._ddp = _data_parallel(task)
@@ -155,11 +161,12 @@ class Stepper:
             self.precision.tune(self.device, few_shapes=self._few_shapes)
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Evaluation mode without gradients, for `evaluate`."""
+    def evaluating(self, shards: "Shards | None" = None) -> Iterator[None]:
+        """Evaluation mode without gradients, for `evaluate`. `shards` are that task's."""
         self.task.eval()
+        gathering = shards.evaluating() if shards else nullcontext()
         try:
-            with torch.no_grad(), self.varying_shapes():
+            with torch.no_grad(), self.varying_shapes(), gathering:
                 yield
         finally:
             self.task.train()
@@ -176,7 +183,9 @@ class Stepper:
         )
 
     def zero_gradients(self) -> None:
-        if self._gradients is None:
+        if self.shards:
+            self.shards.zero_gradients()
+        elif self._gradients is None:
             self.task.zero_grad()
         else:
             self._gradients.values.zero_()
@@ -215,18 +224,23 @@ class Stepper:
         `counts` is that of the whole step. `syncs` all-reduces the gradients afterwards.
         `alone` is for a batch that the other ranks do not match with one of theirs.
         """
-        # DDP takes the mean over ranks, and the world size turns that back into the sum.
-        ranks = self._group.world_size if self._ddp else 1
+        # DDP and FSDP take the mean over ranks, and the world size turns that back into the sum.
+        ranks = self._group.world_size if self._ddp or self.shards else 1
         for scale, (name, weight) in zip(self._scales, self.task.loss_weights.items(), strict=True):
             scale.fill_(ranks * weight / max(counts[name], 1))
         losses = self._graphs.replay(batch) if self._graphs else None
         if losses is None:
             module = self.task if alone or self._ddp is None else self._ddp
+            if self.shards:
+                module = self.shards.module
+                module.set_requires_all_reduce(syncs or alone)  # across nodes
             with self._ddp.no_sync() if self._ddp and not syncs else nullcontext():
                 losses, total = self._losses(module, batch.to(self.device))
                 total.backward()
         if syncs and self._gradients is not None and torch.distributed.is_initialized():
             self._gradients.sum_over_ranks()
+        if syncs and self.shards:
+            self.shards.finish_backward()
         return losses
 
     def step(
@@ -258,7 +272,8 @@ class Stepper:
             gradients = [self._gradients.values]
         if self.loss_scale:
             torch._foreach_mul_(gradients, 1 / self.loss_scale.value)
-        norm = torch.nn.utils.get_total_norm(gradients)
+        shards = self.shards
+        norm = shards.gradient_norm() if shards else torch.nn.utils.get_total_norm(gradients)
         if self._grad_clip:
             torch._foreach_mul_(gradients, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
         return norm

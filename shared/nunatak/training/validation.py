@@ -3,16 +3,20 @@
 import logging
 import math
 from collections import Counter
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from nunatak.data.batching.train_data import TrainData
 from nunatak.reporting.media import Picture, Sample, Sound
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.base import Task
 from nunatak.training.average import RunningAverage
-from nunatak.training.memory import is_out_of_memory
+from nunatak.training.memory_advice import is_out_of_memory
 from nunatak.training.progress.monitor import weighted_loss
 from nunatak.training.stepper import Stepper
+
+if TYPE_CHECKING:
+    from nunatak.training.sharding import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -37,17 +41,23 @@ class OutOfMemory(Interrupted):
 
 
 def validate(
-    task: Task, stepper: Stepper, data: TrainData, average: RunningAverage | None, group: Group
+    task: Task,
+    shards: "Shards | None",
+    stepper: Stepper,
+    data: TrainData,
+    average: RunningAverage | None,
+    group: Group,
 ) -> Validation:
     """Score the weights on every validation set, and then their running average on dev."""
-    plain = _score(task, stepper, data, "", group, "valid")
+    score = partial(_score, task, shards, stepper, data, group)
+    plain = score("", "valid")
     for name in data.valid_names[1:]:
-        other = _score(task, stepper, data, name, group, "valid")
+        other = score(name, "valid")
         plain.figures.update({f"{key}/{name}": value for key, value in other.figures.items()})
     if average is None or average.count < 2:
         return plain
     with average.applied():
-        averaged = _score(task, stepper, data, "", group, "valid_averaged")
+        averaged = score("", "valid_averaged")
     return Validation(
         figures=plain.figures | averaged.figures,
         samples=plain.samples,
@@ -57,7 +67,13 @@ def validate(
 
 
 def _score(
-    task: Task, stepper: Stepper, data: TrainData, set_name: str, group: Group, prefix: str
+    task: Task,
+    shards: "Shards | None",
+    stepper: Stepper,
+    data: TrainData,
+    group: Group,
+    set_name: str,
+    prefix: str,
 ) -> Validation:
     is_first = prefix == "valid"
     batches = data.valid_batches(set_name)
@@ -66,7 +82,7 @@ def _score(
     samples: dict[str, str] = {}
     previews: dict[str, Picture | Sound] = {}
     items, fits = 0, True
-    with stepper.evaluating():
+    with stepper.evaluating(shards):
         while not group.stop_requested:
             try:
                 with group.watch("validating"):

@@ -21,7 +21,7 @@ from nunatak.models.layers import (
 class Subsampling(nn.Module):
     """Two strided convolutions turn T frames into ceil(T / factor), so one frame is enough."""
 
-    is_compiled = True
+    is_compiled = is_front_end = True
 
     def __init__(self, bins: int, channels: int, dim: int, factor: int) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ from nunatak.models.layers import FeatureNorm, FrozenBatchNorm, length_mask
 class Subsampling(nn.Module):
     """A strided convolution, then depthwise separable ones: T frames become ceil(T / factor)."""
 
-    is_compiled = True
+    is_compiled = is_front_end = True
 
     def __init__(self, bins: int, channels: int, dim: int, factor: int) -> None:
         super().__init__()

@@ -74,6 +74,7 @@ class HuggingFaceEncoder(Encoder):
         self._network, self._normalizes, self._shift = network, normalizes, frame_shift
         self.feature_extractor = built.feature_extractor
         self.feature_extractor._freeze_parameters()  # as in the paper's fine-tuning
+        self.feature_extractor.runs_per_row = self.feature_extractor.is_front_end = True
         self.feature_projection, self.encoder = built.feature_projection, built.encoder
         self._reach, self._stride = 1, 1  # of an output frame, in samples
         for kernel, stride in zip(built.config.conv_kernel, built.config.conv_stride, strict=True):

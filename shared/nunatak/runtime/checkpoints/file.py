@@ -95,11 +95,12 @@ def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
         _refuse_objects(file.name)
 
 
-def load_checkpoint(path: Path) -> dict[str, Any]:
+def load_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+    """`lazily` maps the file unchecked, so that tensors take no memory until they are read."""
     if not path.is_file():
         raise UserError(f"{path}: there is no such checkpoint. Check the path, or train first.")
-    with path.open("rb") as file:  # Not mapped: on NFS, pruning the file would then be a SIGBUS.
-        return _read(file, path)
+    with path.open("rb") as file:  # Mapping is no default: on NFS, pruning would be a SIGBUS.
+        return _read(file, path, lazily)
 
 
 def deserialize(data: bytes, path: Path) -> dict[str, Any]:
@@ -107,11 +108,16 @@ def deserialize(data: bytes, path: Path) -> dict[str, Any]:
     return _read(io.BytesIO(data), path)
 
 
-def _read(file: IO[bytes], path: Path) -> dict[str, Any]:
+def _read(file: IO[bytes], path: Path, lazily: bool = False) -> dict[str, Any]:
     is_safetensors = file.read(10)[8:] == b'{"'
     file.seek(0)
     try:
-        state = _load_safetensors(file.read()) if is_safetensors else _load_torch(file)
+        if is_safetensors:
+            state = _load_safetensors(file.read())
+        elif lazily and zipfile.is_zipfile(path):
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        else:
+            state = _load_torch(file)
     except pickle.UnpicklingError:
         raise UserError(
             f"{path}: it holds Python objects, and loading those could run code. "

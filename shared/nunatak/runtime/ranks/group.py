@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as distributed
+from torch.utils._pytree import tree_map_only
 
 from nunatak.config import flag
 from nunatak.dist import Placement
@@ -47,11 +48,21 @@ class Group:
         if self.world_size > 1:  # A new group does not inherit the default group's timeout.
             limit = timedelta(seconds=timeout)
             self._host_group = distributed.new_group(backend="gloo", timeout=limit)
+        self._local_ranks = self.gather(placement.local_rank)
 
     @property
     def is_leader(self) -> bool:
         """True on rank 0, which alone writes the shared files."""
         return self.rank == 0
+
+    def ranks_per_shard(self) -> int:
+        """How many ranks share one sharded model: those of a node, if all have as many, or all.
+
+        A node's single rank would have nothing to share with, so those also shard across nodes.
+        """
+        size = max(self._local_ranks) + 1
+        is_even = self._local_ranks == [*range(size)] * (self.world_size // size)
+        return size if is_even and size > 1 else self.world_size
 
     @contextmanager
     def watch(self, activity: str, *, meets_peers: bool = False) -> Iterator[None]:
@@ -124,6 +135,11 @@ class Group:
         """Return rank 0's bytes, which may be gigabytes."""
         starts = range(0, self.broadcast(len(data)), _CHUNK_BYTES)
         return b"".join(self.broadcast(data[start : start + _CHUNK_BYTES]) for start in starts)
+
+    def broadcast_outline(self, state: Value) -> Value:
+        """Return rank 0's nested dicts and lists, with each tensor's shape but not its values."""
+        own = state if self.is_leader else None
+        return self.broadcast(tree_map_only(torch.Tensor, lambda t: t.to("meta"), own))
 
     def fail_together(self, message: str) -> NoReturn:
         """Raise an error that all ranks found. Rank 0 reports it, so no single rank is blamed."""

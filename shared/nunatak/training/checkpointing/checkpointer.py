@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -37,6 +37,9 @@ from nunatak.training.checkpointing.saving import (
 from nunatak.training.checkpointing.state import Position, TrainingState
 from nunatak.training.setup import TrainSetup
 
+if TYPE_CHECKING:
+    from nunatak.training.sharding import Shards
+
 logger = logging.getLogger(__name__)
 
 _LIMIT_KEY = "max_frames"  # the stored name of `TrainData.max_size`
@@ -63,7 +66,8 @@ class Checkpointer:
     def open(self, stack: ExitStack) -> tuple[dict[str, Any], Path] | None:
         """Lock exp/ until `stack` closes, and return the checkpoint to resume from, if any.
 
-        Rank 0 broadcasts its checkpoint, so the other nodes need no shared disk.
+        Rank 0 broadcasts its checkpoint, so the other nodes need no shared disk. In a sharded run
+        they get no tensors yet: `TrainingState.load` sends each rank its part.
         """
         group, folder, saved = self._group, self._setup.exp, None
         group.check_agreement(self._setup.settings.plain("result", "run") | self._facts.identity)
@@ -71,15 +75,18 @@ class Checkpointer:
             self._experiment.refuse_foreign(files_to_write(self._setup))
             stack.enter_context(self._experiment.lock())
             saved = self._experiment.find_start(self._facts)
-        data = group.broadcast_bytes(saved.data if saved else b"")
+        path, state = (saved.path, saved.state) if saved else (Path("rank 0's checkpoint"), {})
+        if self._setup.is_sharded:
+            outline = group.broadcast_outline(state)
+            state = state or outline
+        elif (data := group.broadcast_bytes(saved.data if saved else b"")) and not saved:
+            state = deserialize(data, path)
         with try_writing(folder / "log"):
             log_to_file(folder / "log" / f"log-train-rank-{group.rank}.txt")
-        if not data:
+        if not state:
             record = self._experiment.earlier_baseline(self._facts) if group.is_leader else None
             self.position.baseline = group.broadcast(record)
             return None
-        path = saved.path if saved else Path("rank 0's checkpoint")
-        state = saved.state if saved else deserialize(data, path)
         self.position = from_values(Position, state)
         self.health = health_of(state, read_records(folder / "metrics.jsonl"))
         if name := numbered_name(state["saved_as"]):
@@ -112,7 +119,7 @@ class Checkpointer:
                     save_checkpoint(path, state)
                     logger.info("The checkpoints need %s. Keep it with them.", path)
 
-    def save_baseline(self, task: Task) -> None:
+    def save_baseline(self, task: Task, shards: "Shards | None" = None) -> None:
         """Save the validated starting model as each best checkpoint that is missing.
 
         All ranks call this, also on a resume, since a rollback may have set the best aside.
@@ -123,8 +130,9 @@ class Checkpointer:
         names = group.broadcast([name for name in names if not (folder / name).exists()])
         if BEST_ERROR_NAME in names or position.best_valid_error[0] == math.inf:
             position.best_valid_error = score_of(position.baseline, task.metric)
+        stored = shards.collect(task.stored()) if shards and names else task.stored()
         if names and group.is_leader:
-            state = task.stored() | asdict(self._facts)
+            state = stored | asdict(self._facts)
             state |= {"is_baseline": True, "baseline": position.baseline}
             state |= {"step": position.baseline["step"], "epoch": 0, "epochs_done": 0}
             data = serialize(state)
@@ -150,11 +158,12 @@ class Checkpointer:
         """Save one checkpoint under each of `names`. All ranks call this."""
         if not names:
             return
+        gathered = training.gather() if self._group.is_leader or self._setup.is_sharded else {}
         if self._group.is_leader:
             position, folder = self.position, self._setup.exp
             released = position.sound_file
             self._update_sound_file(names)
-            state = training.gather() | asdict(self._facts) | asdict(position)
+            state = gathered | asdict(self._facts) | asdict(position)
             state |= {"health": asdict(self.health), "history": self._record.history}
             state[_LIMIT_KEY] = self._data.max_size
             tensors = [tensor for tensor in tensors_in(state) if tensor.is_floating_point()]

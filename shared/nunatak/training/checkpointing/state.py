@@ -5,13 +5,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
 from nunatak.runtime.checkpoints.file import load_weights
 from nunatak.tasks.base import Task
 from nunatak.training.average import RunningAverage
+
+if TYPE_CHECKING:
+    from nunatak.training.sharding import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -58,23 +61,33 @@ class TrainingState:
         parts: Mapping[str, Stateful],
         hooks: Mapping[str, Stateful],
         average: RunningAverage | None,
+        shards: "Shards | None" = None,
     ) -> None:
-        self._task, self._average = task, average
+        self._task, self._average, self._shards = task, average, shards
         self._parts = {**parts, **{f"hooks/{name}": hook for name, hook in hooks.items()}}
 
     def gather(self) -> dict[str, Any]:
+        """All ranks call this, and the leader gets the whole state."""
+        state = self.view()
+        if self._average and not self._average.count:
+            del state["average"]
+        return self._shards.collect(state) if self._shards else state
+
+    def view(self) -> dict[str, Any]:
+        """The state as it lies on this rank. Every tensor has its whole shape."""
         weights = self._task.state_dict()
-        average = self._average
-        return {
-            **({"average": average.state_dict()} if average and average.count else {}),
+        state = {
+            **({"average": self._average.state_dict()} if self._average else {}),
             **self._task.stored(),
             "task_weights": {
                 k: tensor for k, tensor in weights.items() if not k.startswith("model.")
             },
             **{name: part.state_dict() for name, part in self._parts.items()},
         }
+        return self._shards.label(state) if self._shards else state
 
     def load(self, state: dict[str, Any], path: Path) -> None:
+        state = self._shards.distribute(state) if self._shards else state
         # LoRA's frozen weights are in place already, and the run's identity has their hash.
         unsaved = self._task.lora.unsaved if self._task.lora else ()
         frozen = {k: tensor for k, tensor in self._task.model.state_dict().items() if k in unsaved}

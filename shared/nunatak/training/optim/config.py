@@ -73,6 +73,14 @@ class ScheduleConfig:
     )
 
 
+def unsharded_optimizer(name: str) -> str:
+    """The refusal of an optimiser that --shard-model cannot take."""
+    return (
+        f"--shard-model true gives each rank a part of every matrix, and {name} needs whole ones. "
+        "Give --optimizer adamw, or leave it out and give --activation-checkpointing true."
+    )
+
+
 def check_optimizer_flags(settings: Settings, flags: Flags) -> None:
     """Refuse the flags of another schedule or optimiser."""
     config = settings[ScheduleConfig]

@@ -24,6 +24,13 @@ def optimizer_name(optimizer: torch.optim.Optimizer) -> str:
     return getattr(optimizer, "name", type(optimizer).__name__.lower())
 
 
+def can_be_sharded(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is known to update each weight from that weight's own gradient alone."""
+    optim = torch.optim
+    kinds = optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop, optim.Adagrad, optim.RAdam
+    return isinstance(optimizer, kinds)
+
+
 def hidden_matrices(task: nn.Module) -> set[Tensor]:
     """The weights that mix a hidden layer's channels. A depthwise kernel mixes none."""
     return {

@@ -124,6 +124,10 @@ def _wanted_paths(setup: TrainSetup, task: Task, fixed_shapes: bool) -> FastPath
         asked = getattr(speed, option)
         if asked is False or (asked is None and device.type != "cuda"):
             continue
+        if setup.is_sharded and not asked:  # The trial would need the whole model on one GPU.
+            continue
+        if path == GRAPHS and setup.train.activation_checkpointing:
+            continue
         if reason := obstacle(path, task, device, fixed_shapes):
             level = logging.WARNING if asked else logging.INFO
             logger.log(level, "Training without %s: %s.", title(path), reason)
@@ -200,6 +204,8 @@ def choose_paths(setup: TrainSetup, task: Task, data: TrainData) -> FastPaths:
     node's cache of compiled code, from which the others then load.
     """
     group, wanted = setup.group, _wanted_paths(setup, task, data.has_fixed_shapes)
+    if setup.is_sharded:
+        return wanted
     node = socket.gethostname(), code_folder(wanted.compile_cache)
     setups = group.gather((node, describe_setup(group.device), wanted))
     judge, taken = setups.index(setups[group.rank]), wanted.taken

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nunatak.errors import describe
 from nunatak.files import cache_folder
+from nunatak.training.layers import Recomputed
 from nunatak.training.speed.paths import COMPILE, FastPaths
 from nunatak.training.speed.randomness import Randomness
 
@@ -32,10 +33,16 @@ def compilable_parts(module: nn.Module) -> list[nn.Module]:
     """
     found = []
     for child in module.children():
-        is_from_torch = type(child).__module__.startswith("torch.")
+        # FSDP puts a class of its own in front of a layer's.
+        is_from_torch = all(k.__module__.startswith("torch.") for k in type(child).__mro__[:-1])
         is_layer = isinstance(module, nn.ModuleList) and not is_from_torch
         found += [child] if getattr(child, "is_compiled", is_layer) else compilable_parts(child)
     return found
+
+
+def _holder(part: nn.Module) -> Any:
+    """Whose `forward` the compiled code replaces. Activation checkpointing stays around it."""
+    return part.forward if isinstance(part.forward, Recomputed) else part
 
 
 def _variant(part: nn.Module) -> tuple[Any, ...]:
@@ -68,7 +75,7 @@ class CompiledParts:
         kinds = {type(part) for part in self._parts}
         compiled = {k: torch.compile(k.forward, backend=BACKEND, dynamic=True) for k in kinds}
         for part in self._parts:
-            part.forward = functools.partial(self._call, compiled[type(part)], part)
+            _holder(part).forward = functools.partial(self._call, compiled[type(part)], part)
 
     def _call(
         self, compiled: Callable[..., Any], part: nn.Module, *inputs: Any, **named: Any
@@ -99,4 +106,4 @@ class CompiledParts:
         """Fall back to eager mode, unless the user has required the compiled one."""
         self._paths.drop(COMPILE, reason)
         while self._parts:
-            del self._parts.pop().forward
+            del _holder(self._parts.pop()).forward

@@ -32,7 +32,7 @@ class ConvNeXt(nn.Module):
     """A residual block of a wide depthwise convolution and two pointwise ones."""
 
     # Most of the front end's work. Inductor fails on the whole front end's symbolic sizes.
-    is_compiled = True
+    is_compiled = is_front_end = True
 
     def __init__(self, channels: int) -> None:
         super().__init__()
