@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nunatak.config import option
 from nunatak.data.corpus import DataModule
-from nunatak.data.download import OPENSLR, Archive, fetch_archive
+from nunatak.data.download import OPENSLR, Archive, announce_cost, fetch_archive
 from nunatak.data.workdir import WorkDir
 from nunatak.recipe.pipeline.steps import run_step
 
@@ -23,7 +23,9 @@ class Options:
 
 
 def download(module: DataModule, work: WorkDir, options: Options) -> None:
-    for archive in [MUSAN] if options.musan else module.archives(options.parts):
+    archives = [MUSAN] if options.musan else list(module.archives(options.parts))
+    announce_cost(archives, work.root / "download", options.mirror)
+    for archive in archives:
         fetch_archive(archive, work.root / "download", options.mirror)
 
 

@@ -4,7 +4,9 @@ With --tokenizer, fit that file to the text instead, in data/lang_given/.
 """
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +15,7 @@ from nunatak.data.corpus import AsrDataModule
 from nunatak.data.workdir import WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp
-from nunatak.prepare.manifests import training_texts
+from nunatak.prepare.manifests import training_indexes, training_texts
 from nunatak.recipe.pipeline.steps import run_step
 from nunatak.text.asr_rules import is_unspaced
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS
@@ -39,9 +41,9 @@ class Options:
     )
 
 
-def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
+def adopt(path: Path, texts: Iterable[str], lang_dir: Path) -> None:
     """Fit a user's tokenizer to the text, and save it in `lang_dir` unless it is there."""
-    tokenizer = read_tokenizer(path, TrainingText(lambda: texts, len(texts)))
+    tokenizer = read_tokenizer(path, TrainingText(lambda: texts, sum(1 for _ in texts)))
     stamp = Stamp(lang_dir / ".tokens.done", tokenizer.state())
     if not stamp.is_current():
         if lang_dir.resolve() in path.resolve().parents:
@@ -49,11 +51,11 @@ def adopt(path: Path, texts: list[str], lang_dir: Path) -> None:
         WorkDir.save_tokens(lang_dir, tokenizer.save, stamp)
 
 
-def suits_characters(texts: list[str], vocab_size: int) -> bool:
+def suits_characters(texts: Iterable[str], vocab_size: int) -> bool:
     """True if the text is mostly unspaced, or has too many unspaced characters for BPE's size."""
-    if is_unspaced("".join(texts[:: len(texts) // 1000 + 1])):
+    if is_unspaced("".join(islice(texts, 0, None, sum(1 for _ in texts) // 1000 + 1))):
         return True
-    characters = "".join(set(" ").union(*texts))
+    characters = "".join({" ", *chain.from_iterable(texts)})
     return has_unspaced(characters) and len(SPECIAL_SYMBOLS) + len(characters) > vocab_size
 
 
@@ -84,7 +86,10 @@ def train_tokenizer(module: AsrDataModule, work: WorkDir, options: Options) -> N
             )
             work.save_tokens(lang_dir, pieces.save, stamp)
     work.set_lang_dir(lang_dir)
-    logger.info("%d tokens in %s", load_tokenizer(lang_dir).vocab_size, lang_dir)
+    tokenizer = load_tokenizer(lang_dir)
+    for index in training_indexes(module, work):  # Counted here, they keep no GPU waiting.
+        index.token_counts(tokenizer)
+    logger.info("%d tokens in %s", tokenizer.vocab_size, lang_dir)
 
 
 if __name__ == "__main__":

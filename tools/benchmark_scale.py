@@ -3,6 +3,8 @@
 
 start: measures train.py's time to its first step and its peak memory, on generated cuts.
 workers: measures two loader workers' private memory over many batches of the largest such corpus.
+prepare: measures the time and peak memory of stages 1 and 2, on generated files in MLS's layout.
+plan: measures the time and peak memory of planning an epoch, and of one rank's share among 512.
 padding: counts the padded frames, fillers included, on the lengths of --work-dir's training set.
 """
 
@@ -19,7 +21,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from benchmarks.generated_corpus import write_generated
+from benchmarks.generated_corpus import write_generated, write_mls
 
 from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.config import option, parse_flags
@@ -42,12 +44,13 @@ TRAIN_FLAGS = ["--config", "tiny", "--device", "cpu", "--num-workers", "2", "--m
 class Options:
     """Benchmark."""
 
-    checks: tuple[Literal["start", "workers", "padding"], ...] = option(
+    checks: tuple[Literal["start", "workers", "prepare", "plan", "padding"], ...] = option(
         ("start", "workers"), "Checks to run."
     )
     cuts: tuple[int, ...] = option(
         (100_000, 1_000_000), "Sizes of the generated corpora, in cuts.", at_least=100
     )
+    words: int = option(30, "Words in each transcript, for the prepare check.", at_least=1)
     batches: int = option(2000, "Number of batches for the workers check.", at_least=4)
     work_dir: Path | None = option(
         None, "Work folder for the padding check, prepared through stage 1."
@@ -99,6 +102,31 @@ def worker_megabytes(work: Path, batches: int) -> list[float]:
     return sizes
 
 
+def measure_prepare(folder: Path, cuts: int, words: int) -> None:
+    write_mls(folder / "mls_english", cuts, words)
+    command = [str(find_recipe("mls") / "prepare.sh"), "--work-dir", str(folder / "work")]
+    command += ["--corpus-dir", str(folder), "--language", "english", "--num-jobs", "1"]
+    steps = {"stage 1": ["1"], "tokens": ["2", "--lm", "none"], "n-gram": ["2", "--lm", ""]}
+    for name, (stage, *more) in steps.items():
+        with (folder / "log").open("w+") as log:
+            flags = ["--stage", stage, "--stop-stage", stage, "--hlg", "false", *more]
+            _, status, usage = os.wait4(subprocess.Popen([*command, *flags], stderr=log).pid, 0)
+        if status:
+            raise UserError(f"prepare.sh failed:\n{(folder / 'log').read_text()[-2000:]}")
+        seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+        print(f"{cuts:>10,}  {name:<8}{seconds:8.1f} CPU s{peak:7.0f} MB", flush=True)
+
+
+def measure_plan(cuts: int) -> None:
+    """The peak is that of this whole process, with torch."""
+    frames = np.random.default_rng(0).integers(1000, 2001, cuts, np.int32)  # as in MLS
+    started = time.monotonic()
+    planner = Planner(frames, frames // 10, PlanSettings(60_000, 16, SpeedPerturb.speeds))
+    own = [len(batch.items) for batch in planner.plan(1).deal(0, 511, 512, 1)]
+    seconds, peak = time.monotonic() - started, _megabytes(os.getpid(), "status", "VmHWM")
+    print(f"{cuts:,} cuts, {len(own)} steps of 512 ranks: {seconds:.1f} s, {peak:.0f} MB")
+
+
 def padding_share(frames: np.ndarray, settings: PlanSettings) -> float:
     planner = Planner(frames, np.ones_like(frames), settings)
     batches = [batch for epoch in (1, 2, 3) for batch in planner.plan(epoch).deal(0, 0, 1, 1)]
@@ -131,6 +159,11 @@ def main() -> None:
     if "start" in options.checks:
         print(f"{'cuts':>10}  {'start':<8}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
     for cuts in sorted(options.cuts):
+        if "plan" in options.checks:
+            measure_plan(cuts)
+        if "prepare" in options.checks:
+            with tempfile.TemporaryDirectory() as folder:
+                measure_prepare(Path(folder), cuts, options.words)
         has_workers = "workers" in options.checks and cuts == max(options.cuts)
         if "start" in options.checks or has_workers:
             with tempfile.TemporaryDirectory() as folder:

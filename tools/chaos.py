@@ -2,7 +2,7 @@
 """Kill CPU runs of several ranks at random moments, and check that each resumes bit for bit.
 
 A trial starts a small model with dropout, augmentation and loader workers, sends SIGKILL to one
-rank or one node, runs the same command again, and compares the last checkpoint with an unbroken run's.
+rank or node, runs the same command again, and compares the last checkpoint with an unbroken run's.
 It saves at every step, so that many kills fall inside a save.
 
     ./run.sh --stop-stage 2 && tools/chaos.py --kills 100

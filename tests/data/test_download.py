@@ -21,6 +21,10 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         asked = int(self.headers.get("Range", "bytes=0-")[6:-1])
         server.requests.append((self.path, asked))
+        if self.path.endswith("md5sum.txt"):
+            self.send_response(200)
+            self.end_headers()
+            return self.wfile.write(server.checksums.encode())
         start = asked if server.resumes else 0
         if server.data is None or start >= len(server.data):
             return self.send_error(404 if server.data is None else 416)
@@ -28,6 +32,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(server.data) - start))
         self.end_headers()
         self.wfile.write(server.data[start:][: server.bytes_per_connection])
+
+    def do_HEAD(self):
+        self.send_response(200)
+        self.send_header(
+            "Content-Length", str(self.server.stated_size or len(self.server.data or ""))
+        )
+        self.end_headers()
 
     def log_message(self, *_):
         pass
@@ -50,6 +61,7 @@ CONTENT = os.urandom(50_000)
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.resumes, server.bytes_per_connection = [], True, None
+        server.stated_size = None
         server.data = archive_of({"top/wav/S1.tar.gz": archive_of({"train/a.wav": CONTENT})})
         server.url = f"http://127.0.0.1:{server.server_port}"
         checksum = hashlib.md5(server.data).hexdigest()
@@ -125,6 +137,22 @@ def test_ljspeech_archive_is_bzip2_and_lands_where_stage_1_looks(server, tmp_pat
     fetch_archive(replace(archive, md5=hashlib.md5(server.data).hexdigest()), tmp_path, server.url)
     assert server.requests == [("/data/speech/LJSpeech-1.1.tar.bz2", 0)]
     assert (tmp_path / module.folder / "metadata.csv").read_bytes() == CONTENT
+
+
+def test_mls_says_what_a_subset_costs_and_checks_the_space_and_the_md5(server, tmp_path):
+    server.data = archive_of({"mls_polish_opus/metainfo.txt": CONTENT})
+    command = [ROOT / "egs/mls/ASR/prepare.sh", "--work-dir", tmp_path, "--mirror", server.url]
+    command += ["--stop-stage", 0, "--language", "polish", "--subset", "10min"]
+    server.stated_size = 10**15
+    output = refused(*command)
+    assert "Downloading 1000000.0 GB" in output and "--subset 10min downloads" in output
+    assert "needs about 2000000.0 GB" in output and not server.requests
+    server.stated_size, right = None, hashlib.md5(server.data).hexdigest()
+    server.checksums = f"{right} mls_polish.tar.gz\r\n{'0' * 32} mls_polish_opus.tar.gz\r\n"
+    assert f"MD5 is {right}, not {'0' * 32}" in refused(*command)
+    server.checksums = f"{right.upper()}  *./mls_polish_opus.tar.gz\n"
+    run(*command)
+    assert (tmp_path / "download/mls-polish/mls_polish_opus/metainfo.txt").read_bytes() == CONTENT
 
 
 def test_offline_message_names_corpus_dir(tmp_path):

@@ -14,6 +14,7 @@ from nunatak.data.corpus import Utterance
 from nunatak.data.cuts import read_manifest
 from nunatak.errors import UserError
 from nunatak.prepare.exclusions import exclude
+from nunatak.prepare.parts import into_parts
 
 
 def rows(path):
@@ -84,7 +85,7 @@ def test_a_transducer_audits_too(work):
 )
 def test_lists_as_people_save_them(tmp_path, text, outcome):
     parts = {"train": ["a", "b,1", "c"], "dev": ["a", "d"]}
-    by_part = {p: [Utterance(p, n, tmp_path, "X", "") for n in ids] for p, ids in parts.items()}
+    by_part = into_parts(Utterance(p, n, tmp_path, "X", "") for p in parts for n in parts[p])
     (tmp_path / "list").write_bytes(text.encode())
     if isinstance(outcome, str):
         with pytest.raises(UserError, match=outcome):

@@ -186,7 +186,7 @@ def log_audio_reads(path):
 
 @fault
 def no_memory_for_backward(frames):
-    def allocate(_, _stepper, batch):
+    def allocate(_, _stepper, batch, _counts):
         if batch.features.size(0) * batch.features.size(1) > frames:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 

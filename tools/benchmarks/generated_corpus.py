@@ -7,6 +7,7 @@ import gzip
 import json
 import string
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from lhotse import LilcomChunkyWriter
 from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.features import FRAMES_PER_SECOND
 from nunatak.audio.io import AudioInfo
+from nunatak.data.index import ManifestIndex
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.prepare.records import recording_record
 from nunatak.text.tokenizer import SPECIAL_SYMBOLS, Tokenizer
@@ -100,3 +102,23 @@ def write_generated(work: WorkDir, corpus: Corpus, cuts: int, recordings: int = 
         sample = list(_texts(units, np.full(500, 30), " ", rng))
         tokenizer = SentencePieceTokenizer.train(sample, _BPE_PIECES)
     tokenizer.save(work.data / "lang_generated")
+    ManifestIndex(Manifests(work.fbank, corpus).path("train")).token_counts(tokenizer)
+
+
+def write_mls(root: Path, cuts: int, words_per_cut: int) -> None:
+    """Write a corpus in MLS's layout, for stages 1 and 2. Its files are 0.1 s of noise each."""
+    rng = np.random.default_rng(0)
+    words = [word.lower() for word in _units("librispeech", rng)]
+    for part, count in (("train", cuts), ("dev", 100), ("test", 100)):
+        (root / part).mkdir(parents=True)
+        with (root / part / "transcripts.txt").open("w") as transcripts:
+            for number, text in enumerate(_texts(words, np.full(count, words_per_cut), " ", rng)):
+                speaker, take = divmod(number, 1000)
+                name = f"{part}{speaker}_1_{take:06}"
+                path = root / part / f"audio/{part}{speaker}/1/{name}.flac"
+                if take:  # A speaker's files are links to one, which saves disk space.
+                    path.hardlink_to(path.with_stem(f"{part}{speaker}_1_{0:06}"))
+                else:
+                    path.parent.mkdir(parents=True)
+                    soundfile.write(path, rng.normal(0, 0.1, 1600), 16000)
+                transcripts.write(f"{name}\t{text}\n")

@@ -63,8 +63,19 @@ class MlsAsrDataModule(AsrDataModule):
         return names if self.prepare_options.audio_format == "opus" else names[::-1]
 
     def archives(self, parts: Sequence[str]) -> Iterator[Archive]:
-        name = self._editions()[0]  # One archive holds all parts.
-        yield Archive(f"{HOME}/{name}.tar.gz", None, name, f"{self.folder}/{name}")
+        name, subset = self._editions()[0], self.prepare_options.subset
+        note = (
+            f"MLS has one archive for each language, so --subset {subset} downloads and unpacks "
+            "all of it too. Only the features and the training are smaller."
+        )
+        yield Archive(
+            url=f"{HOME}/{name}.tar.gz",
+            md5=None,
+            member=name,
+            target=f"{self.folder}/{name}",
+            md5_list=f"{HOME}/md5sum.txt",
+            note="" if subset == "full" else note,
+        )
 
     def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Iterator[Utterance]:
         root = mls_layout.find_edition(corpus_dir, self._editions())

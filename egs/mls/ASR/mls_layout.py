@@ -1,12 +1,13 @@
 """Reads a part of Multilingual LibriSpeech or a subset of it, and writes a demo in its layout."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from nunatak.data.corpus import Utterance, find_files, require, without_transcript
+from nunatak.data.corpus import Utterance, find_files, require
 from nunatak.data.text import TranscriptLine, read_transcripts
 from nunatak.errors import UserError
+from nunatak.files.disk_dict import DiskDict
 from nunatak.prepare.demo import PART_SIZES, VOICES, append_line, demo_utterances
 
 _LAYOUT = "mls_LANGUAGE/ or mls_LANGUAGE_opus/"
@@ -27,18 +28,18 @@ def find_edition(corpus_dir: Path, names: Sequence[str]) -> Path:
 
 
 def scan_part(folder: Path, subset: str) -> Iterator[Utterance]:
-    lines = list(read_transcripts(require(folder / "transcripts.txt", _LAYOUT)))
+    """The files wait on disk, as English has eleven million."""
+    lines: Iterable[TranscriptLine] = read_transcripts(require(folder / "transcripts.txt", _LAYOUT))
     audio = require(folder / "audio", _LAYOUT)
     suffix = ".opus" if folder.parent.name.endswith("_opus") else ".flac"
-    files: dict[str, Path] = {}
+    files = DiskDict[Path]()
     if subset == "full":
-        files = find_files(audio, suffix)
-        yield from without_transcript(folder.name, files, lines)
+        find_files(audio, suffix, files)
     else:  # A few thousand files are not worth a walk through millions.
         lines = _limited(folder, subset, lines)
     for line in lines:
         speaker, book = f"{line.id}_".split("_")[:2]
-        path = files.get(line.id) or audio / speaker / book / f"{line.id}{suffix}"
+        path = files.pop(line.id, None) or audio / speaker / book / f"{line.id}{suffix}"
         yield Utterance(
             part=folder.name,
             id=line.id,
@@ -47,9 +48,11 @@ def scan_part(folder: Path, subset: str) -> Iterator[Utterance]:
             speaker=speaker,
             source=line.source,
         )
+    for name, path in files.items():  # These have no transcript, which stage 1 reports.
+        yield Utterance(part=folder.name, id=name, audio=path, text=None, speaker="")
 
 
-def _limited(folder: Path, subset: str, lines: Sequence[TranscriptLine]) -> list[TranscriptLine]:
+def _limited(folder: Path, subset: str, lines: Iterable[TranscriptLine]) -> list[TranscriptLine]:
     handles: dict[str, str] = {}
     for name in _HANDLES[subset]:
         path = require(folder / "limited_supervision" / name / "handles.txt", _LAYOUT)

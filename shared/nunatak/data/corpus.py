@@ -1,7 +1,7 @@
 """The contract between a recipe's corpus and the library."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -163,9 +163,14 @@ def require(path: Path, layout: str) -> Path:
     return path
 
 
-def find_files(folder: Path, suffix: str) -> dict[str, Path]:
-    """The files below `folder` by their name less `suffix`. Follows links; skips hidden ones."""
-    found: dict[str, Path] = {}
+def find_files(
+    folder: Path, suffix: str, into: MutableMapping[str, Path] | None = None
+) -> MutableMapping[str, Path]:
+    """The files below `folder` by their name less `suffix`. Follows links; skips hidden ones.
+
+    They go `into` a dict, or for millions of files into a `DiskDict`.
+    """
+    found = {} if into is None else into
     for path in walk_files(folder):
         stem = path.name[: -len(suffix)]
         if path.name.lower().endswith(suffix) and found.setdefault(stem, path) != path:

@@ -10,11 +10,12 @@ import urllib.error
 import urllib.parse
 import urllib.request
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from nunatak.errors import UserError, describe
-from nunatak.files import Stamp, writing_to
+from nunatak.files import Stamp, file_state, read_lines, writing_to
 from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import progress_bar
 
@@ -36,6 +37,8 @@ class Archive:
     member: str  # the folder inside the archive that is wanted
     target: str  # where that folder goes, from download/
     inner_archives: str | None = None  # a pattern, from the member, of archives to unpack in place
+    md5_list: str | None = None  # in place of `md5`: the URL of the publisher's md5sum.txt
+    note: str = ""  # shown with the size, before the download starts
 
 
 def from_mirror(url: str, mirror: str | None) -> str:
@@ -96,6 +99,7 @@ def _fetch_rest(url: str, partial: Path) -> None:
     length = response.headers.get("Content-Length")
     total = have + int(length) if length else None
     label = partial.stem
+    _require_space(partial.parent, int(length or 0), f"the rest of {label}")
     with (
         response,
         writing_to(partial),
@@ -109,22 +113,99 @@ def _fetch_rest(url: str, partial: Path) -> None:
             raise ConnectionError("the connection closed early")
 
 
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _require_space(folder: Path, needed: float, purpose: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{folder} has {_size(free)} free, and {purpose} needs about {_size(needed)}. Free "
+            f"some space, or make that folder a link to a larger disk. {_CORPUS_ADVICE}"
+        )
+
+
+def _remote_size(url: str) -> int:
+    """0 if the server does not say. The download itself then reports any fault."""
+    try:
+        request = urllib.request.Request(url, method="HEAD")
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+            return int(response.headers.get("Content-Length") or 0)
+    except (OSError, http.client.HTTPException):
+        return 0
+
+
+def _published_md5(archive: Archive, path: Path, mirror: str | None) -> str | None:
+    if archive.md5_list is None:
+        return archive.md5
+    url, listing = from_mirror(archive.md5_list, mirror), path.with_name(f".{path.name}.md5sum")
+    try:
+        download(url, listing, None)
+    except UserError:
+        # A mirror may hold only the archives, and a user may have fetched one by hand.
+        if not (mirror or path.exists()):
+            raise
+        logger.warning("%s cannot be fetched, so only gzip's checksum will check %s.", url, path)
+        return None
+    lines = [line.split() for _, line in read_lines(listing)]
+    listing.unlink()  # The next try must not meet a stale one.
+    for words in lines:
+        if Path(words[-1].lstrip("*")).name == path.name:
+            return words[0].lower()
+    raise UserError(f"{url} has no MD5 of {path.name}. Try a --mirror. {_CORPUS_ADVICE}")
+
+
 def _md5(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
+def _path_of(archive: Archive, download_dir: Path) -> Path:
+    return download_dir / archive.url.rsplit("/", 1)[1]
+
+
+def _stamp_of(archive: Archive, download_dir: Path) -> Stamp:
+    name = _path_of(archive, download_dir).name
+    return Stamp(download_dir / f".{name}.done", archive.md5, archive.target)
+
+
+def _is_done(archive: Archive, download_dir: Path) -> bool:
+    return (
+        _stamp_of(archive, download_dir).is_current() and (download_dir / archive.target).is_dir()
+    )
+
+
+def announce_cost(archives: Iterable[Archive], download_dir: Path, mirror: str | None) -> None:
+    """Say what the archives that are still missing will take, and stop if it is not free."""
+    missing = [archive for archive in archives if not _is_done(archive, download_dir)]
+    to_fetch = to_unpack = 0
+    for archive in missing:
+        path = _path_of(archive, download_dir)
+        whole, begun = (file_state(each) for each in (path, path.with_name(f"{path.name}.part")))
+        size = whole[0] if whole else _remote_size(from_mirror(archive.url, mirror))
+        to_fetch += 0 if whole else max(0, size - (begun[0] if begun else 0))
+        to_unpack += size  # Audio hardly compresses.
+    if to_unpack:
+        logger.info(
+            f"Downloading {_size(to_fetch)}, which unpacks to at least {_size(to_unpack)} more."
+        )
+    for note in dict.fromkeys(archive.note for archive in missing if archive.note):
+        logger.info("%s", note)
+    if missing:
+        _require_space(download_dir, to_fetch + to_unpack, "downloading and unpacking")
+
+
 def fetch_archive(archive: Archive, download_dir: Path, mirror: str | None = None) -> None:
     """Download and unpack, unless that is done. The target appears whole or not at all."""
-    path = download_dir / archive.url.rsplit("/", 1)[1]
-    target = download_dir / archive.target
-    stamp = Stamp(download_dir / f".{path.name}.done", archive.md5, archive.target)
-    if stamp.is_current() and target.is_dir():
+    path, target = _path_of(archive, download_dir), download_dir / archive.target
+    stamp = _stamp_of(archive, download_dir)
+    if _is_done(archive, download_dir):
         logger.info("%s is already there.", target)
         return
     if not target.is_dir() or any(target.iterdir()):
         refuse_foreign([target], f"{_CORPUS_ADVICE} To download it again, move that folder away.")
-    download(from_mirror(archive.url, mirror), path, archive.md5)
+    download(from_mirror(archive.url, mirror), path, _published_md5(archive, path, mirror))
     logger.info("Unpacking %s", path)
     scratch = download_dir / f".{path.name}.unpacking"
     shutil.rmtree(scratch, ignore_errors=True)

@@ -58,7 +58,9 @@ def index_folder(folder: Path) -> Path:
     return cache_folder(digest(folder.resolve()))
 
 
-class _ManifestIndex:
+class ManifestIndex:
+    """One manifest's index, built if it is missing. Stages 1 and 2 do so ahead of training."""
+
     def __init__(self, manifest: Path) -> None:
         self.manifest = manifest
         self._stem = f"{manifest.name}.{digest(file_state(manifest), _LAYOUT)}"
@@ -180,7 +182,7 @@ class CutIndex:
 
     def __init__(self, manifests: Sequence[Path]) -> None:
         self.manifests = list(manifests)
-        self._parts = [_ManifestIndex(path) for path in manifests]
+        self._parts = [ManifestIndex(path) for path in manifests]
         self._starts = [0, *accumulate(len(part.frames) for part in self._parts)]
         self._rows = np.arange(self._starts[-1])  # each row's position in the manifests
         self.frames = np.concatenate([part.frames for part in self._parts])
@@ -194,7 +196,7 @@ class CutIndex:
         """The manifests' folders, for messages."""
         return " and ".join(dict.fromkeys(str(path.parent) for path in self.manifests))
 
-    def _locate(self, row: int) -> tuple[_ManifestIndex, int]:
+    def _locate(self, row: int) -> tuple[ManifestIndex, int]:
         place = int(self._rows[row])
         number = bisect_right(self._starts, place) - 1
         return self._parts[number], place - self._starts[number]

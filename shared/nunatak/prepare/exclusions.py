@@ -2,31 +2,37 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
-from nunatak.data.corpus import DataModule, Utterance
+from nunatak.data.corpus import DataModule
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import read_lines
 from nunatak.prepare.faults import EXCLUDED, faults_file, read_faults
+from nunatak.prepare.parts import Part
 
 logger = logging.getLogger(__name__)
 
 
-def exclude(by_part: dict[str, list[Utterance]], listing: Path) -> None:
+def exclude(by_part: Mapping[str, Part], listing: Path) -> None:
     """Mark the training utterances whose ids begin the lines of `listing`.
 
     The corpus is split already, so dev and test stay as they were, and results stay comparable.
     """
-    training = [part for part in by_part if part.startswith("train")]
-    known = {utterance.id for part in training for utterance in by_part[part]}
-    held_out = {u.id for utterances in by_part.values() for u in utterances} - known
-    listed, unknown = set(), []
+    lines = []
     for number, line in read_lines(listing):
         # An id holds no space, but it may hold the comma at which a spreadsheet ends a cell.
         first = line.split()[0]
         quoted = re.match(r'"(.+?)"', first)
-        names = [first, quoted[1] if quoted else re.split("[,;]", first)[0]]
+        lines.append((number, [first, quoted[1] if quoted else re.split("[,;]", first)[0]]))
+    named = {name for _, names in lines for name in names}
+    found_in = {part: {u.id for u in own if u.id in named} for part, own in by_part.items()}
+    training = [part for part in by_part if part.startswith("train")]
+    known = {name for part in training for name in found_in[part]}
+    held_out = set[str]().union(*found_in.values()) - known
+    listed, unknown = set(), []
+    for number, names in lines:
         if found := [name for name in names if name in known]:
             listed.add(found[0])
         elif held_out.intersection(names):
@@ -34,7 +40,7 @@ def exclude(by_part: dict[str, list[Utterance]], listing: Path) -> None:
                 f"{listing}:{number}: {names[1]} is in dev or test, and leaving it out would "
                 "change the score. Remove it from this list, and mend its label in the corpus."
             )
-        elif names[1].lower() not in ("id", "") and not first.startswith("#"):
+        elif names[1].lower() not in ("id", "") and not names[0].startswith("#"):
             unknown.append(f"{listing}:{number}: {names[1]}")
     if unknown and not listed:
         raise UserError(
@@ -46,7 +52,7 @@ def exclude(by_part: dict[str, list[Utterance]], listing: Path) -> None:
             "%s is no id of this corpus; the list has %d such.", unknown[0], len(unknown)
         )
     for part in training:
-        by_part[part] = [u._replace(fault=EXCLUDED) if u.id in listed else u for u in by_part[part]]
+        by_part[part].excluded = listed
 
 
 def excluded_so_far(work: WorkDir, module: DataModule) -> list[tuple[str, str]]:

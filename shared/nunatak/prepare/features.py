@@ -1,10 +1,10 @@
 """Feature extraction for stage 1, in shards that survive an interruption."""
 
 import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,12 @@ from nunatak.audio.fbank import FeatureConfig
 from nunatak.audio.io import AudioError, audio_info, holds_audio
 from nunatak.data.corpus import DataModule, walk_files
 from nunatak.data.cuts import Cut, audio_checksums_path, read_manifest
+from nunatak.data.index import ManifestIndex
 from nunatak.data.shar import tar_states
 from nunatak.data.workdir import FOREIGN_DATA_FIX, MUSAN_MANIFEST, Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp, digest, file_state, json_line, read_records, write_text
+from nunatak.files.disk_dict import DiskDict
 from nunatak.files.ownership import refuse_foreign, remove_own
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import check_faults, faults_file, list_faults, read_faults, show_faults
@@ -24,7 +26,7 @@ from nunatak.prepare.leaks import PartCuts, find_leaks, spare_last_cuts, vouch_f
 from nunatak.prepare.manifests import StageOneOptions
 from nunatak.prepare.records import all_channels, cut_record, recording_record, write_manifest
 from nunatak.prepare.shar_cuts import lies_in_shar, with_usable_features, write_shar_cuts
-from nunatak.prepare.shards import Shard, extract_shards
+from nunatak.prepare.shards import Shard, ShardFiles, extract_shards
 
 logger = logging.getLogger(__name__)
 
@@ -46,35 +48,49 @@ def _group(cuts: Iterable[Cut]) -> Iterator[list[Cut]]:
         yield members
 
 
-def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) -> list[Shard]:
-    return [
-        Shard(part=part, number=number, cuts=members, folder=folder, config=config)
-        for number, members in enumerate(_group(cuts))
-    ]
+def _split(part: str, cuts: Iterable[Cut], folder: Path, config: FeatureConfig) -> Iterator[Shard]:
+    for number, members in enumerate(_group(cuts)):
+        yield Shard(part=part, number=number, cuts=members, folder=folder, config=config)
 
 
-def _pending(shards: Iterable[Shard]) -> list[Shard]:
-    """Choose the shards to compute. Those of format 1 are kept, unless it misread their audio."""
-    stale = [shard for shard in shards if not shard.stamp.is_current()]
-    refuse_foreign((shard.archive for shard in stale), FOREIGN_DATA_FIX)
-    released = [shard for shard in stale if shard.format_1_stamp.is_current()]
-    with progress_bar("checking features", len(released), " shards", shown=bool(released)) as bar:
-        for shard in released:
-            if path := shard.adopt():
-                logger.warning(
-                    "%s is prepared again, since it was misread: the channels of %s cancel out.",
-                    shard.archive,
-                    path,
-                )
-            bar.update()
-    return [shard for shard in stale if not shard.stamp.is_current()]
+class _Backlog:
+    """The shards that are still to compute. They wait on disk."""
+
+    def __init__(self) -> None:
+        self.shards, self._cuts, self._count = DiskDict[Shard](), 0, itertools.count()
+
+    def check(self, shards: Iterable[Shard]) -> list[ShardFiles]:
+        """Take the stale ones. Those of format 1 are kept, unless it misread their audio."""
+        files = []
+        with progress_bar("checking features", None, " shards", delay=5) as bar:
+            for shard in shards:
+                files.append(ShardFiles(shard.folder, shard.number))
+                if not shard.stamp.is_current():
+                    self._take(shard)
+                bar.update()
+        return files
+
+    def _take(self, shard: Shard) -> None:
+        refuse_foreign([shard.archive], FOREIGN_DATA_FIX)
+        if shard.format_1_stamp.is_current() and (path := shard.adopt()):
+            logger.warning(
+                "%s is prepared again, since it was misread: the channels of %s cancel out.",
+                shard.archive,
+                path,
+            )
+        if not shard.stamp.is_current():
+            self.shards[f"{next(self._count):012}"] = shard
+            self._cuts += len(shard.cuts)
+
+    def extract(self, num_jobs: int) -> None:
+        extract_shards(self.shards, self._cuts, num_jobs)
 
 
-def _stored_cuts(shards: Sequence[Shard]) -> Iterator[Cut]:
+def _stored_cuts(shards: Sequence[ShardFiles]) -> Iterator[Cut]:
     return (cut for shard in shards for cut in read_manifest(shard.manifest))
 
 
-def _merge(shards: Sequence[Shard], path: Path, left_out: Collection[str] = ()) -> None:
+def _merge(shards: Sequence[ShardFiles], path: Path, left_out: Collection[str] = ()) -> None:
     """Join the shards' manifests and checksums, and leave the files alone if they are current."""
     inputs = [*(file_state(shard.manifest) for shard in shards), *sorted(left_out)]
     stamp = Stamp(path.with_name(f".{path.name}.done"), inputs)
@@ -89,12 +105,30 @@ def _merge(shards: Sequence[Shard], path: Path, left_out: Collection[str] = ()) 
 
 
 def _speech_cuts(folder: Path, corpus: str, part: str) -> Iterator[Cut]:
-    recordings = {
-        r["id"]: r for r in read_manifest(Manifests(folder, corpus, "recordings").path(part))
-    }
-    for segment in read_manifest(Manifests(folder, corpus, "supervisions").path(part)):
-        within_cut = {**segment, "start": 0.0}
-        yield cut_record(segment, recordings[segment["recording_id"]], [within_cut])
+    recordings, recording = DiskDict[Cut](), {"id": None}
+    listed = read_manifest(Manifests(folder, corpus, "recordings").path(part))
+    for segment in _segments(folder, corpus, part):
+        if (name := segment["recording_id"]) != recording["id"]:
+            # Recordings are listed where they are first used, so this reads ahead by one at most.
+            while (found := recordings.get(name)) is None:
+                if (record := next(listed, None)) is None:
+                    raise UserError(f"{folder} lacks the recording {name}. Run stage 1 again.")
+                recordings[record["id"]] = record
+            recording = found
+        yield cut_record(segment, recording, [{**segment, "start": 0.0}])
+
+
+def _segments(folder: Path, corpus: str, part: str) -> Iterator[Cut]:
+    return read_manifest(Manifests(folder, corpus, "supervisions").path(part))
+
+
+def _durations(segments: Iterable[Cut], left_out: Collection[str]) -> Counter[float]:
+    """How many cuts have each duration, to the millisecond."""
+    return Counter(round(each["duration"], 3) for each in segments if each["id"] not in left_out)
+
+
+def _without(cuts: PartCuts, left_out: Collection[str]) -> Iterator[Cut]:
+    return (cut for cut in cuts() if cut["id"] not in left_out)
 
 
 def _feature_folder(work: WorkDir, corpus: str, part: str) -> Path:
@@ -113,7 +147,7 @@ def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_
         for number, cuts in enumerate(_group(_speech_cuts(work.manifests, corpus, part)))
         if not lies_in_shar(cuts[0])
     )
-    shards = [
+    shards = (
         Shard(
             part=part,
             number=number,
@@ -121,18 +155,20 @@ def extract_share(module: DataModule, work: WorkDir, task: int, tasks: int, num_
             folder=_feature_folder(work, corpus, part),
             config=config,
         )
-        for part, number, cuts in islice(groups, task - 1, None, tasks)
-    ]
-    if pending := _pending(shards):
+        for part, number, cuts in itertools.islice(groups, task - 1, None, tasks)
+    )
+    backlog = _Backlog()
+    total = len(backlog.check(shards))
+    if backlog.shards:
         Manifests(work.fbank, corpus).set_parts(None)
-        extract_shards(pending, num_jobs)
+        backlog.extract(num_jobs)
     logger.info(
         "Task %d of %d made %d shards, and found %d done. When all tasks have ended, run "
         "prepare.sh without --features.",
         task,
         tasks,
-        len(pending),
-        len(shards) - len(pending),
+        len(backlog.shards),
+        total - len(backlog.shards),
     )
 
 
@@ -142,38 +178,39 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
     parts = Manifests(work.manifests, corpus, "recordings").parts()
     output = Manifests(work.fbank, corpus)
     refuse_foreign(map(output.path, parts), FOREIGN_DATA_FIX)
-    cuts = {part: list(_speech_cuts(work.manifests, corpus, part)) for part in parts}
+    cuts = {part: functools.partial(_speech_cuts, work.manifests, corpus, part) for part in parts}
+    backlog = _Backlog()
     shards = {
-        part: _split(part, cuts[part], _feature_folder(work, corpus, part), config)
+        part: backlog.check(_split(part, cuts[part](), _feature_folder(work, corpus, part), config))
         for part in parts
-        if not lies_in_shar(cuts[part][0])
+        if not lies_in_shar(next(cuts[part]()))
     }
-    if pending := _pending(shard for own in shards.values() for shard in own):
+    if backlog.shards:
         output.set_parts(None)
-        extract_shards(pending, options.num_jobs)
+        backlog.extract(options.num_jobs)
     elif shards:
         logger.info("The features in %s are up to date.", work.fbank)
+    del backlog
 
-    faults = []
+    faults, lost, seconds = [], {}, {}
     stored: dict[str, PartCuts] = {}
     for part in parts:
         late = [fault for shard in shards.get(part, ()) for fault in read_faults(shard.faults)]
         faults += read_faults(faults_file(work.manifests, corpus, part)) + late
+        lost[part] = {fault.id for fault in late}
+        seconds[part] = _durations(_segments(work.manifests, corpus, part), lost[part])
         if part in shards:
-            lost = {fault.id for fault in late}
-            cuts[part] = [cut for cut in cuts[part] if cut["id"] not in lost]
             stored[part] = functools.partial(_stored_cuts, shards[part])
         else:
-            cuts[part] = with_usable_features(part, cuts[part], config)
-            stored[part] = cuts[part].copy
+            stored[part] = with_usable_features(part, cuts[part], config)
     listing = work.manifests / f"{corpus}_left_out.tsv"
-    sizes = {part: len(cuts[part]) for part in parts}
+    sizes = {part: seconds[part].total() for part in parts}
     check_faults(faults, sizes, module, options.max_bad_share, listing)
 
     state = {
         part: [file_state(shard.manifest) for shard in shards[part]]
         if part in shards
-        else digest(iter(cuts[part]), tar_states(cuts[part]))
+        else digest(iter(stored[part]()), tar_states(stored[part]()))
         for part in parts
     }
     found = find_leaks(module, stored, work.fbank, state, options.num_jobs)
@@ -181,17 +218,19 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
     if leaks:
         faults = [*leaks, *faults]
         list_faults(faults, listing)
-    seconds = {}
     for part in parts:
-        left_out = {fault.id for fault in leaks if fault.part == part}
-        if kept := [cut for cut in cuts[part] if cut["id"] not in left_out]:
-            seconds[part] = [cut["duration"] for cut in kept]
-            if part in shards:
-                _merge(shards[part], output.path(part), left_out)
-            else:
-                write_shar_cuts(kept, output.path(part))
-        else:
+        if left_out := {fault.id for fault in leaks if fault.part == part}:
+            segments = _segments(work.manifests, corpus, part)
+            seconds[part] = _durations(segments, lost[part] | left_out)
+        if not seconds[part]:
+            del seconds[part]
             remove_own(output.path(part))
+            continue
+        if part in shards:
+            _merge(shards[part], output.path(part), left_out)
+        else:
+            write_shar_cuts(functools.partial(_without, stored[part], left_out), output.path(part))
+        ManifestIndex(output.path(part))  # Built here, it keeps no GPU waiting.
     output.set_parts(list(seconds))
     if leaks == found:
         vouch_for(module, output)
@@ -205,12 +244,14 @@ def extract_corpus(module: DataModule, work: WorkDir, options: StageOneOptions) 
         )
 
 
-def _summary(seconds: dict[str, list[float]], left_out: Counter[str]) -> str:
+def _summary(seconds: dict[str, Counter[float]], left_out: Counter[str]) -> str:
     lines = [f"{'part':<22}{'cuts':>8}{'hours':>9}  shortest   median  longest  left out"]
-    for part, lengths in seconds.items():
-        spread = "".join(f"{x:7.2f} s" for x in (min(lengths), np.median(lengths), max(lengths)))
-        hours = sum(lengths) / 3600
-        lines.append(f"{part:<22}{len(lengths):>8}{hours:>9.2f} {spread}{left_out[part]:>10}")
+    for part, found in seconds.items():
+        lengths, counts = np.array(sorted(found.items())).T
+        cuts, hours = found.total(), lengths @ counts / 3600
+        median = lengths[counts.cumsum().searchsorted([(cuts + 1) // 2, cuts // 2 + 1])].mean()
+        spread = "".join(f"{x:7.2f} s" for x in (lengths[0], median, lengths[-1]))
+        lines.append(f"{part:<22}{cuts:>8}{hours:>9.2f} {spread}{left_out[part]:>10}")
     return "\n".join(lines)
 
 
@@ -236,11 +277,13 @@ def extract_noise(musan_dir: Path, work: WorkDir, config: FeatureConfig, num_job
             cuts.append(cut_record(window | {"channel": channel}, recording, []))
     if not cuts:
         raise UserError(f"{musan_dir} holds no readable audio. Check --musan-dir.")
-    shards = _split("musan", cuts, work.fbank / "musan_feats", config)
-    if pending := _pending(shards):
+    backlog = _Backlog()
+    shards = backlog.check(_split("musan", cuts, work.fbank / "musan_feats", config))
+    if backlog.shards:
         remove_own(work.fbank / MUSAN_MANIFEST)
-        extract_shards(pending, num_jobs)
+        backlog.extract(num_jobs)
     for fault in [fault for shard in shards for fault in read_faults(shard.faults)]:
         logger.warning("%s: %s, so this noise is left out.", fault.place, fault.cause)
     _merge(shards, work.fbank / MUSAN_MANIFEST)
+    ManifestIndex(work.fbank / MUSAN_MANIFEST)
     logger.info("Noise: %.2f hours from %s", sum(cut["duration"] for cut in cuts) / 3600, musan_dir)

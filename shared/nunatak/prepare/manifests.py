@@ -1,27 +1,27 @@
-"""Checks a recipe's utterances in stage 1, and writes lhotse manifests."""
+"""Writes a recipe's utterances as lhotse manifests, in stage 1."""
 
+import functools
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nunatak.audio.io import AudioError, AudioInfo, audio_info, length_tolerance
+from nunatak.audio.io import AudioInfo, length_tolerance
 from nunatak.config import option
-from nunatak.data.corpus import MODEL_LABELLED, DataModule, StatedLength, Utterance
-from nunatak.data.cuts import cut_text, read_manifest
+from nunatak.data.corpus import MODEL_LABELLED, DataModule, Utterance
+from nunatak.data.cuts import read_manifest
+from nunatak.data.index import ManifestIndex
 from nunatak.data.workdir import FOREIGN_DATA_FIX, Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
+from nunatak.files.disk_dict import DiskDict
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
-from nunatak.logs import progress_bar
+from nunatak.prepare.checks import span_of, usable_utterances
 from nunatak.prepare.exclusions import exclude
 from nunatak.prepare.faults import (
-    NO_TRANSCRIPT,
     Fault,
     check_faults,
     faults_file,
@@ -29,6 +29,7 @@ from nunatak.prepare.faults import (
     write_faults,
 )
 from nunatak.prepare.migrations import stamped_fields
+from nunatak.prepare.parts import Part, into_parts
 from nunatak.prepare.piped_audio import run_commands
 from nunatak.prepare.records import all_channels, audio_path, recording_record, write_manifest
 from nunatak.prepare.split_history import SplitHistory
@@ -38,7 +39,6 @@ from nunatak.text.sample import Transcripts
 logger = logging.getLogger(__name__)
 
 READER_VERSION = 2  # Raise this if audio is read in a new way. Stamps of format 1 lack it.
-END_TOLERANCE = 0.1  # Seconds by which a rounded end time may exceed the recording.
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,22 @@ def prepare_manifests(
         )
     recordings = Manifests(out_dir, module.corpus, "recordings")
     supervisions = Manifests(out_dir, module.corpus, "supervisions")
-    scanned = [
+    scanned = (
         _normalized(u, module)
         for u in module.scan(corpus_dir, parts)
         if not parts or u.part in parts or u.split
-    ]
-    if any(utterance.command for utterance in scanned):
-        scanned = run_commands(scanned, out_dir / "audio", options.num_jobs)
-    history = None
-    if split := next((u.split for u in scanned if u.split), None):
-        history = SplitHistory(recordings, corpus_dir, split)
-        scanned = draw_parts(scanned, split, history, corpus_dir)
-    by_part: dict[str, list[Utterance]] = defaultdict(list)
-    for utterance in scanned:
-        if not parts or utterance.part in parts:
-            by_part[utterance.part].append(utterance)
+    )
+    history, whole = None, list[Utterance]()
+    by_part = into_parts(_until_whole_is_needed(scanned, whole))
+    if whole:
+        whole[:0] = chain.from_iterable(by_part.values())
+        if any(utterance.command for utterance in whole):
+            whole = run_commands(whole, out_dir / "audio", options.num_jobs)
+        if split := next((u.split for u in whole if u.split), None):
+            history = SplitHistory(recordings, corpus_dir, split)
+            whole = draw_parts(whole, split, history, corpus_dir)
+        by_part = into_parts(u for u in whole if not parts or u.part in parts)
+        del whole
     missing = [part for part in parts if part not in by_part]
     if missing or not by_part:
         what = f"part {missing[0]}" if missing else "utterances"
@@ -98,22 +99,30 @@ def prepare_manifests(
     faults: list[Fault] = []
     good: dict[str, int] = {}
     pending = []
-    for part, utterances in sorted(by_part.items()):
-        utterances.sort(key=lambda utterance: utterance.id)
-        states = [(stamped_fields(u), file_state(u.audio)) for u in utterances]
-        lengths = [[u.stated for u in utterances]] if any(u.stated for u in utterances) else []
-        written = [[u.written for u in utterances]] if any(u.written for u in utterances) else []
+    for part, utterances in by_part.items():
+        lengths = [(u.stated for u in utterances)] if utterances.has_stated_lengths else []
+        written = [(u.written for u in utterances)] if utterances.has_written_text else []
+        states = functools.partial(_states, utterances)
         stamp_path = out_dir / f".{module.corpus}_{part}.done"
-        stamp = Stamp(stamp_path, states, module.language, READER_VERSION, *lengths, *written)
+        stamp = Stamp(stamp_path, states(), module.language, READER_VERSION, *lengths, *written)
         faults_path = faults_file(out_dir, module.corpus, part)
         outputs = [recordings.path(part), supervisions.path(part), faults_path]
         if stamp.is_current():
             part_faults = read_faults(faults_path)
         else:
-            usable, part_faults = _inspect(part, utterances, module.max_seconds, options)
+            usable, part_faults = DiskDict[tuple[Utterance, AudioInfo]](), []
+            for each in usable_utterances(
+                part,
+                utterances,
+                part_faults,
+                max_seconds=module.max_seconds,
+                max_bad_share=options.max_bad_share,
+                num_jobs=options.num_jobs,
+            ):
+                usable[each[0].id] = each
             if stamp_path.exists():
-                cause = _first_difference(usable, recordings.path(part), supervisions.path(part))
-                released = [(states, module.language), (states, module.language, READER_VERSION)]
+                cause = _first_difference(usable.stream(), *outputs[:2])
+                released = [(states(), module.language, *new) for new in ([], [READER_VERSION])]
                 if any(Stamp(stamp_path, *inputs).is_current() for inputs in released):
                     # An earlier release prepared these very files, so any difference is its fault.
                     cause = cause and f"it was misread: {cause}"
@@ -126,7 +135,7 @@ def prepare_manifests(
             if not stamp.is_current():
                 pending.append((part, usable, part_faults, stamp, outputs))
         faults += part_faults
-        good[part] = len(utterances) - len(part_faults)
+        good[part] = utterances.size - len(part_faults)
     # Nothing is replaced until the whole corpus has passed.
     check_faults(
         faults, good, module, options.max_bad_share, out_dir / f"{module.corpus}_left_out.tsv"
@@ -137,14 +146,10 @@ def prepare_manifests(
     if pending:
         with replacing(out_dir, fix=FOREIGN_DATA_FIX) as draft:
             for part, usable, part_faults, stamp, _ in pending:
-                audio = {u.recording or u.id: (u, info) for u, info in usable}
-                write_manifest(
-                    draft / recordings.path(part).name,
-                    (_recording(name, u, info) for name, (u, info) in audio.items()),
-                )
+                write_manifest(draft / recordings.path(part).name, _recordings(usable.stream()))
                 write_manifest(
                     draft / supervisions.path(part).name,
-                    (_supervision(u, info, module) for u, info in usable),
+                    (_supervision(u, info, module) for u, info in usable.stream()),
                 )
                 write_faults(faults_file(draft, module.corpus, part), part_faults)
                 stamp.clear()
@@ -156,6 +161,24 @@ def prepare_manifests(
         logger.info("The manifests in %s are up to date.", out_dir)
 
 
+def _until_whole_is_needed(
+    utterances: Iterator[Utterance], rest: list[Utterance]
+) -> Iterator[Utterance]:
+    """From the first one that needs a command run or a split drawn, they go to `rest`.
+
+    Those steps work on the whole corpus in memory.
+    """
+    for utterance in utterances:
+        if utterance.command or utterance.split:
+            rest += [utterance, *utterances]
+        else:
+            yield utterance
+
+
+def _states(utterances: Part) -> Iterator[object]:
+    return ((stamped_fields(u), file_state(u.audio)) for u in utterances)
+
+
 def _normalized(utterance: Utterance, module: DataModule) -> Utterance:
     if not utterance.text:
         return utterance
@@ -163,8 +186,7 @@ def _normalized(utterance: Utterance, module: DataModule) -> Utterance:
     return utterance._replace(text=text, written=None if written == text else written)
 
 
-def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
-    """Return the transcripts of the training parts, and none of dev or test."""
+def training_indexes(module: DataModule, work: WorkDir) -> list[ManifestIndex]:
     cuts = Manifests(work.fbank, module.corpus)
     parts = module.train_parts(cuts.parts())
     if not parts:
@@ -172,147 +194,59 @@ def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
             f"{work.fbank} has no training part to learn from, only {', '.join(cuts.parts())}. "
             "Add one to the corpus; to decode with a model that you have, use --stop-stage 1."
         )
-    return Transcripts(
-        lambda: (cut_text(cut) for part in parts for cut in read_manifest(cuts.path(part)))
-    )
+    return [ManifestIndex(cuts.path(part)) for part in parts]
+
+
+def training_texts(module: DataModule, work: WorkDir) -> Transcripts:
+    """Return the transcripts of the training parts, and none of dev or test."""
+    indexes = training_indexes(module, work)
+    return Transcripts(lambda: chain.from_iterable(index.texts() for index in indexes))
 
 
 def _first_difference(
-    usable: Sequence[tuple[Utterance, AudioInfo]], recordings: Path, supervisions: Path
+    usable: Iterable[tuple[Utterance, AudioInfo]], recordings: Path, supervisions: Path
 ) -> str | None:
     """The first difference between a part's scan and its stored manifests, if any."""
+    lengths, segments = DiskDict[float](), DiskDict[dict[str, Any]]()
     try:
-        lengths = {audio_path(r): r["duration"] for r in read_manifest(recordings) if r["sources"]}
-        segments = {record["id"]: record for record in read_manifest(supervisions)}
+        stored = (record for record in read_manifest(recordings) if record["sources"])
+        lengths.update((str(audio_path(record)), record["duration"]) for record in stored)
+        segments.update((record["id"], record) for record in read_manifest(supervisions))
     except UserError:
         return "its manifests are missing or damaged"
     for utterance, info in usable:
-        if utterance.id not in segments:
+        if (segment := segments.pop(utterance.id, None)) is None:
             return f"{utterance.id} was not in it"
-        segment = segments.pop(utterance.id)
         if (text := segment["text"]) != utterance.text:
             return f"the transcript of {utterance.id} reads {utterance.text!r}, not {text!r}"
         if segment.get("custom", {}).get("written", utterance.written) != utterance.written:
             return f"the case or punctuation of {utterance.id} has changed"
         now = info.samples / info.sample_rate
-        before = lengths.get(utterance.audio, now)
+        before = lengths.get(str(utterance.audio), now)
         if abs(now - before) > length_tolerance(info.sample_rate):
             return f"{utterance.audio} lasts {now:.1f} s from the file's start, not {before:.1f} s"
-        now, before = _span(utterance, info)[1], segment["duration"]
+        now, before = span_of(utterance, info)[1], segment["duration"]
         if abs(now - before) > length_tolerance(info.sample_rate):
             return f"{utterance.id} lasts {now:.1f} s, not {before:.1f} s"
     return f"{next(iter(segments))} is no longer in it" if segments else None
 
 
-def _measure(path: Path) -> AudioInfo | str:
-    """Return the size of a recording, or why it cannot be read."""
-    try:
-        return audio_info(path)
-    except AudioError as error:
-        return error.cause
-
-
-def _inspect(
-    part: str, utterances: Sequence[Utterance], max_seconds: float, options: StageOneOptions
-) -> tuple[list[tuple[Utterance, AudioInfo]], list[Fault]]:
-    """Return the usable utterances, each with its recording's size, and the faults of the rest."""
-    for first, second in pairwise(u for u in utterances if not u.fault):
-        if first.id == second.id:
-            raise UserError(
-                f"{second.source or second.audio}: the id {second.id} is also at "
-                f"{first.source or first.audio}. Remove one of the two."
-            )
-    in_files = (u for u in utterances if not (u.fault or u.in_shar) and u.text is not None)
-    paths = list({utterance.audio: None for utterance in in_files})
-    sizes = {}
-    with (
-        ThreadPoolExecutor(options.num_jobs) as pool,
-        progress_bar(f"checking {part}", len(paths), " files") as bar,
-    ):
-        for path, size in zip(paths, pool.map(_measure, paths), strict=True):
-            sizes[path] = size
-            bar.update()
-    usable, faults, too_long = [], [], []
-    for utterance in utterances:
-        place, size = utterance.source or str(utterance.audio), sizes.get(utterance.audio, "")
-        if utterance.in_shar:
-            stored = utterance.in_shar["recording"]
-            size = AudioInfo(
-                stored["sampling_rate"], stored["num_samples"], len(stored["channel_ids"])
-            )
-        if utterance.fault:
-            cause = utterance.fault
-        elif utterance.text is None:
-            place, cause = str(utterance.audio), NO_TRANSCRIPT
-        elif isinstance(size, str) and not utterance.audio.exists():
-            cause = f"the transcript has no audio, {utterance.audio}"
-        elif not utterance.text and part.startswith("train"):  # A score can use it.
-            cause = "the transcript is empty"
-        elif isinstance(size, str):
-            place, cause = str(utterance.audio), size
-        elif not (cause := _span_fault(utterance, size, max_seconds)):
-            usable.append((utterance, size))
-            continue
-        elif (seconds := _span(utterance, size)[1]) > max_seconds:
-            too_long.append((seconds, f"{place}: {cause}"))
-        faults.append(Fault(part=part, id=utterance.id, place=place, cause=cause))
-    # One such utterance can hold more audio than all the others, so they are counted by length.
-    if too_long and len(faults) <= options.max_bad_share * len(utterances):
-        lost = sum(seconds for seconds, _ in too_long)
-        share = lost / (lost + sum(_span(u, info)[1] for u, info in usable))
-        if share > options.max_bad_share and part.startswith("train"):
-            raise UserError(
-                f"{max(too_long)[1]}. Such utterances hold {share:.1%} of the audio of {part}. To "
-                f"train without them, raise --max-bad-share from {options.max_bad_share:g}."
-            )
-    return usable, faults
-
-
-def _is_longer_than_stated(stated: StatedLength, info: AudioInfo) -> bool:
-    return info.samples / info.sample_rate > stated.seconds + stated.tolerance
-
-
-def _span(utterance: Utterance, info: AudioInfo) -> tuple[float, float]:
-    """Return the start and the duration in seconds, on whole samples and within the audio."""
-    first, last = round(utterance.start * info.sample_rate), info.samples
-    if utterance.end is not None:
-        last = min(last, round(utterance.end * info.sample_rate))
-    elif utterance.stated and _is_longer_than_stated(utterance.stated, info):
-        last = round(utterance.stated.seconds * info.sample_rate)
-    return first / info.sample_rate, (last - first) / info.sample_rate
-
-
-def _span_fault(utterance: Utterance, info: AudioInfo, max_seconds: float) -> str:
-    """Say why the segment does not fit its recording, or return "" if it does."""
-    start, end, length = utterance.start, utterance.end, info.samples / info.sample_rate
-    duration = _span(utterance, info)[1]
-    if start >= length or (end or 0) > length + END_TOLERANCE:
-        return f"the segment reaches {end or start:g} s, past the audio's end at {length:g} s"
-    if (
-        (stated := utterance.stated)
-        and not stated.is_limit
-        and _is_longer_than_stated(stated, info)
-    ):
-        cause = f"the segment has no start, and lasts {stated.seconds:g} s of {length:.1f} s"
-        return f"{cause}; give a start of 0, or correct the duration"
-    if duration <= 0:
-        return f"the segment from {start:g} s to {end:g} s is empty"
-    if duration > max_seconds:
-        limit = f"over the limit of {max_seconds:g} s"
-        return f"it lasts {duration:.0f} s, {limit}; cut it up with nunatak align"
-    if (utterance.channel or 0) >= info.channels:
-        return f"the audio has no channel {utterance.channel}"
-    return ""
-
-
-def _recording(name: str, utterance: Utterance, info: AudioInfo) -> dict[str, Any]:
-    if utterance.in_shar:
-        return {"id": name, **utterance.in_shar["recording"]}
-    return recording_record(name, utterance.audio, info)
+def _recordings(usable: Iterable[tuple[Utterance, AudioInfo]]) -> Iterator[dict[str, Any]]:
+    """A record for each recording, where its first utterance stands."""
+    seen, last = DiskDict[None](), None
+    for utterance, info in usable:
+        name = utterance.recording or utterance.id
+        if name != last and name not in seen:
+            seen[name] = None
+            if utterance.in_shar:
+                yield {"id": name, **utterance.in_shar["recording"]}
+            else:
+                yield recording_record(name, utterance.audio, info)
+        last = name
 
 
 def _supervision(utterance: Utterance, info: AudioInfo, module: DataModule) -> dict[str, Any]:
-    start, duration = _span(utterance, info)
+    start, duration = span_of(utterance, info)
     record: dict[str, Any] = {
         "id": utterance.id,
         "recording_id": utterance.recording or utterance.id,

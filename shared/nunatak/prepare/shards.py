@@ -5,9 +5,10 @@ import math
 import multiprocessing
 import os
 import signal
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from nunatak.files import (
     write_text,
     writing_to,
 )
+from nunatak.files.disk_dict import DiskDict
 from nunatak.files.draft import replacing
 from nunatak.logs import progress_bar
 from nunatak.prepare.faults import SILENT, Fault, write_faults
@@ -45,27 +47,50 @@ _CUTS_AT_ONCE = 32
 _LEAST_SWING_OF_SPEECH = 1.4  # Dynamic range in the natural log of power: 6 dB.
 
 
-class Shard:
-    """Cuts whose features share one archive, and the hidden files that describe that archive."""
+@dataclass(slots=True)
+class ShardFiles:
+    """A feature archive, and the hidden files that describe it."""
+
+    folder: Path
+    number: int
+
+    def _hidden(self, suffix: str) -> Path:
+        return self.folder / f".feats-{self.number}.{suffix}"
+
+    @property
+    def archive(self) -> Path:
+        return self.folder / f"feats-{self.number}.lca"
+
+    @property
+    def manifest(self) -> Path:
+        return self._hidden("jsonl.gz")
+
+    @property
+    def faults(self) -> Path:
+        return self._hidden("faults")
+
+    @property
+    def checksums(self) -> Path:
+        return self._hidden("audio")
+
+
+class Shard(ShardFiles):
+    """Cuts whose features share one archive."""
 
     def __init__(
         self, *, part: str, number: int, cuts: list[Cut], folder: Path, config: FeatureConfig
     ) -> None:
+        super().__init__(folder, number)
         self.part, self.cuts, self.config = part, cuts, config
-        self.archive = folder / f"feats-{number}.lca"
-        self.manifest = folder / f".feats-{number}.jsonl.gz"
-        self.faults = folder / f".feats-{number}.faults"
-        self.checksums = folder / f".feats-{number}.audio"
-        self._lock = folder / f".feats-{number}.lock"
         self._fbank = folder.parent
         inputs = (cuts, [file_state(audio_path(cut["recording"])) for cut in cuts], config)
-        self.stamp = Stamp(folder / f".feats-{number}.done", *inputs, READER_VERSION)
-        self.format_1_stamp = Stamp(folder / f".feats-{number}.done", *inputs)
+        self.stamp = Stamp(self._hidden("done"), *inputs, READER_VERSION)
+        self.format_1_stamp = Stamp(self._hidden("done"), *inputs)
 
     def extract(self) -> int:
         """Compute the features unless they are current, and return the number of cuts."""
         # Another machine may be at the same shard, as when Slurm starts a task again.
-        with locked(self._lock, wait_seconds=math.inf, busy=""):
+        with locked(self._hidden("lock"), wait_seconds=math.inf, busy=""):
             if not self.stamp.is_current():
                 self._write()
         return len(self.cuts)
@@ -180,12 +205,12 @@ def _start_worker(parent_id: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def extract_shards(shards: Sequence[Shard], num_jobs: int) -> None:
+def extract_shards(shards: DiskDict[Shard], num_cuts: int, num_jobs: int) -> None:
     # Starting a process costs about as much as a shard, so a small job stays in this one.
     jobs = min(num_jobs, len(shards) // 2)
-    with progress_bar("fbank", sum(len(shard.cuts) for shard in shards), " cuts") as bar:
+    with progress_bar("fbank", num_cuts, " cuts") as bar:
         if jobs <= 1:
-            for shard in shards:
+            for shard in shards.stream():
                 bar.update(shard.extract())
             return
         # A forked child would hang in any thread pool that this process has used.
@@ -193,10 +218,17 @@ def extract_shards(shards: Sequence[Shard], num_jobs: int) -> None:
         with needs_shared_memory("--num-jobs 1"):
             pool = ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),))
         try:
-            with stop_signals_held():
-                futures = [pool.submit(shard.extract) for shard in shards]
-            for future in as_completed(futures):
-                bar.update(future.result())
+            waiting, running = shards.stream(), set[Future[int]]()
+            while True:  # Only a few shards are in memory at a time.
+                with stop_signals_held():
+                    running |= {
+                        pool.submit(shard.extract)
+                        for shard in islice(waiting, 2 * jobs - len(running))
+                    }
+                if not running:
+                    break
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                bar.update(sum(future.result() for future in done))
         except BrokenProcessPool:
             raise UserError(
                 "a feature worker was killed, perhaps for memory. Run again with fewer --num-jobs; "

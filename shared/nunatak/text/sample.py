@@ -3,6 +3,7 @@
 import logging
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
@@ -22,41 +23,41 @@ class Transcripts:
 
     def __init__(self, read: Callable[[], Iterable[str]]) -> None:
         self._read = read
-        self._words = 0
-        self._kept: list[str] = []  # All of them, unless they are over the limit.
-        for block in in_blocks(read()):
-            self._words += count_words(block)
-            self._kept += block
-            if self._words > MAX_WORDS:
-                self._kept.clear()
+        self._words = sum(map(count_words, in_blocks(read())))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._kept if self._words <= MAX_WORDS else self._read())
+        return iter(self._read())
 
     @cached_property
-    def sample(self) -> list[str]:
-        """All transcripts, or about MAX_WORDS words of them, taken evenly from the whole corpus.
-
-        A transcript with a character that the sample lacks is always taken, so it gets a token.
-        """
+    def sample(self) -> Iterable[str]:
+        """All transcripts, or about MAX_WORDS words of them, taken evenly from the whole corpus."""
         if self._words <= MAX_WORDS:
-            return self._kept
+            return self
         share = MAX_WORDS / self._words
-        sample: list[str] = []
-        characters: set[str] = set()
-        allowance = 0.0  # the sample's remaining budget, in characters
-        for text in self:
-            allowance += share * len(text)
-            if allowance > 0 or not characters.issuperset(text):
-                sample.append(text)
-                characters.update(text)
-                allowance -= len(text)
         logger.warning(
             f"The transcripts have {self._words:,} words, and stage 2 learns from at most "
             f"{MAX_WORDS:,}, so it takes an evenly spread {share:.0%} of them. For a language "
             "model of them all, train one with KenLM and give its ARPA file with --lm."
         )
-        return sample
+        return _Share(self, share)
+
+
+@dataclass(frozen=True)
+class _Share:
+    """An even share of some texts. One with a new character is always taken, so it gets a token."""
+
+    texts: Iterable[str]
+    share: float
+
+    def __iter__(self) -> Iterator[str]:
+        characters: set[str] = set()
+        allowance = 0.0  # the sample's remaining budget, in characters
+        for text in self.texts:
+            allowance += self.share * len(text)
+            if allowance > 0 or not characters.issuperset(text):
+                characters.update(text)
+                allowance -= len(text)
+                yield text
 
 
 def in_blocks(lines: Iterable[str]) -> Iterator[list[str]]:

@@ -124,12 +124,12 @@ class Planner:
         self.too_short = (lengths < min_lengths) & ~self.over_limit
         self.too_long = (lengths > self._max_lengths) & ~self.too_short
         self.usable = ~(self.too_short | self.too_long)
-        perturbed = [self._apply(np.full(len(lengths), s))[1][self.usable] for s in settings.speeds]
+        perturbed = [self._apply(speed)[1][self.usable] for speed in settings.speeds]
         edges = _bucket_edges(np.concatenate(perturbed), settings.num_buckets)
         most_rows = min(int(self.usable.sum()), settings.max_rows or len(lengths))
         self.shapes = [Shape(min(settings.max_size // e, most_rows), e) for e in edges]
 
-    def _apply(self, speeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _apply(self, speeds: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Speeds and lengths. An item that a factor would make unusable keeps its own speed."""
         lengths = frames_at_speed(self._lengths, speeds)
         fits = (lengths >= self._min_lengths) & (lengths <= self._max_lengths)

@@ -3,7 +3,8 @@
 import codecs
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,17 +39,17 @@ class SentencePieceTokenizer(Tokenizer):
     @classmethod
     def train(
         cls,
-        texts: Sequence[str],
+        texts: Iterable[str],
         vocab_size: int,
         *,
         within_words: bool = False,
         piece_model: PieceModel = "bpe",
     ) -> "SentencePieceTokenizer":
-        """Train up to `vocab_size` pieces; a small text may give fewer.
+        """Train up to `vocab_size` pieces; a small text may give fewer. It reads `texts` twice.
 
         With `within_words`, each character of an unspaced script stays a piece of its own.
         """
-        characters = set(" ").union(*texts)
+        characters = {" ", *chain.from_iterable(texts)}
         singles = sorted(filter(has_unspaced, characters)) if within_words else []
         needed = len(SPECIAL_SYMBOLS) + len(characters)
         if vocab_size < needed:
