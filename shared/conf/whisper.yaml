@@ -1,9 +1,8 @@
 # Fine-tunes a large Whisper with the settings of icefall's aishell/ASR/whisper, on 8 GPUs of 80 GB.
 # It has never run at this size. For whisper-small or smaller, give --init-from without this config.
 #
-# It differs from icefall's recipe in these ways:
-# - It mixes in no MUSAN, and freezes the two convolutions.
-# - Every rank holds the whole optimiser state, where icefall shards it with DeepSpeed.
+# Unlike icefall's recipe, it mixes in no MUSAN, and freezes the two convolutions. Where icefall
+# takes DeepSpeed, give --shard-model true. See docs/large-runs.md.
 init-from: openai/whisper-large-v3
 
 optimizer: adamw
@@ -19,4 +18,4 @@ passes-per-epoch: 3
 num-epochs: 10
 max-duration: 200
 num-workers: 8
-keep-last-epochs: 2 # A checkpoint with its optimiser state takes 19 GB.
+keep-last-epochs: 2 # A checkpoint with its optimiser state takes 25 GB.

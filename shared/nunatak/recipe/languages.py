@@ -18,6 +18,7 @@ from nunatak.tasks.loading import load_task
 from nunatak.text.languages import language_code
 from nunatak.text.tokenizer.loading import tokenizer_from_state
 from nunatak.text.tokenizer.multilingual import MultilingualTokenizer
+from nunatak.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,16 @@ def _stated(cuts: CutIndex, tokenizer: MultilingualTokenizer) -> str | None:
     return code if code in tokenizer.language_ids else None
 
 
-@torch.no_grad()
 def _detected(run: Run, cuts: CutIndex) -> str:
+    if not run.settings[TrainConfig].shard_model:
+        return _guess(run, cuts)
+    with run.group.apart():  # Only the leader may hold the whole model.
+        code = _guess(run, cuts) if run.group.is_leader else ""
+    return run.group.broadcast(code)
+
+
+@torch.no_grad()
+def _guess(run: Run, cuts: CutIndex) -> str:
     assert run.starting_model
     device = run.group.device
     task = load_task(*run.starting_model, AsrTask, run.recipe, checks_code=False).to(device)
