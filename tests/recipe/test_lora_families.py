@@ -117,7 +117,7 @@ def test_whisper_adapts_both_halves_and_starts_further_runs(work, tmp_path):
     whole = AsrTask.from_checkpoint(last).model.decoder(tokens, memory, None)
     torch.testing.assert_close(stepped, whole, rtol=0, atol=1e-3)
     sets = ["--test-sets", "dev-clean-2", "--num-workers", 0]
-    assert decode_here(work, *sets, "--iter", 3, "--avg", 2, "--beam-size", 2) == 0
+    assert decode_here(work, *sets, "--iter", 3, "--avg", 2, "--method", "whisper-beam-search") == 0
     assert weights_of(exp / "iter-3-avg-2.pt")["encoder.trained_frames"] > 0
 
     further = ["--init-from", last, "--max-steps", 1, "--lr", 0]

@@ -188,6 +188,7 @@ class CutIndex:
         self.frames = np.concatenate([part.frames for part in self._parts])
         self.fingerprint = digest([part.fingerprint for part in self._parts])
         self.audio_fingerprints = audio_fingerprints(manifests)
+        self.written: Mapping[tuple[Path, str], str] = {}  # replaces labels, by folder and cut id
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -204,6 +205,10 @@ class CutIndex:
     def __getitem__(self, row: int) -> Cut:
         part, place = self._locate(row)
         return part.cut(place)
+
+    def written_text(self, row: int, cut: Cut) -> str:
+        """The label of `self[row]`, for a model that writes case and punctuation."""
+        return self.written.get((self.folder_of(row), cut["id"])) or written_text(cut)
 
     def folder_of(self, row: int) -> Path:
         """The folder of the manifest that holds this cut, from which its files are found."""
@@ -236,6 +241,7 @@ class CutIndex:
     def join(cls, indexes: Sequence["CutIndex"]) -> "CutIndex":
         """An index with the rows of the first index, then those of the second, and so on."""
         whole = cls([path for index in indexes for path in index.manifests])
+        whole.written = {key: text for index in indexes for key, text in index.written.items()}
         offsets = accumulate((index._starts[-1] for index in indexes), initial=0)
         pairs = zip(indexes, offsets, strict=False)
         return whole.select(np.concatenate([index._rows + offset for index, offset in pairs]))
@@ -246,6 +252,9 @@ class CutIndex:
         return compress(texts, np.bincount(self._rows))
 
     def token_counts(self, tokenizer: Tokenizer) -> TokenCounts:
+        if self.written and tokenizer.is_written:
+            texts = [self.written_text(row, self[row]) for row in range(len(self))]
+            return TokenCounts(*_count_tokens(tokenizer.encode_many(texts), tokenizer.unk_id))
         counts = np.hstack([part.token_counts(tokenizer) for part in self._parts])
         return TokenCounts(*counts[:, self._rows])
 

@@ -26,6 +26,7 @@ from nunatak.models.pretrained.registry import stored_features
 from nunatak.recipe.finetune import kept_tokenizer
 from nunatak.recipe.languages import corpus_languages
 from nunatak.recipe.mix import check_characters, mixed_sources, open_mixed
+from nunatak.recipe.punctuation import restore_punctuation
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.tts.task import TextFacts
 from nunatak.text.tokenizer import WORD_START, Tokenizer
@@ -96,6 +97,11 @@ class AsrCorpus(_Corpus):
         self._mixed = open_mixed(run, self.features, self.train_cuts)
         indexes = [self.train_cuts, *(corpus.cuts for corpus in self._mixed)]
         self._languages = corpus_languages(run, indexes)
+        valid = [self.valid_cuts, *(corpus.valid_cuts for corpus in self._mixed)]
+        told = [
+            pair for own in (indexes, valid) for pair in zip(own, self._languages, strict=False)
+        ]
+        restore_punctuation(run, [(cuts, language) for cuts, language in told if cuts])
         self._text = TrainingText(
             lambda: (text for index in indexes for text in index.texts()), sum(map(len, indexes))
         )

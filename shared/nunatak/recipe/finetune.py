@@ -94,7 +94,8 @@ def starting_model_values(settings: Settings, flags: Flags) -> dict[str, Any]:
     if modules == "all" and "lacks" in state:
         if "init_modules" in flags:
             raise UserError(f"{state['lacks']}.")
-        logger.warning(f"{state['lacks']}. Without them, only its encoder is used.")
+        if not any(settings[Folders].exp.glob("*.pt")):  # A resumed run has made its choice.
+            logger.warning(f"{state['lacks']}. Without them, only its encoder is used.")
         modules = "encoder"
     shape, changeable = _stored_shape(state), _changeable_options(state, settings)
     stored = shape | {"encoder": state.get("encoder", {}).get("name")}

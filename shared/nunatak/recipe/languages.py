@@ -33,6 +33,8 @@ def corpus_languages(run: Run, corpora: Sequence[CutIndex]) -> list[str]:
     named, start = run[LanguageConfig].language, run.starting_model
     tokenizer = start and not lacks_heads(start[0]) and tokenizer_from_state(start[0]["tokenizer"])
     if not isinstance(tokenizer, MultilingualTokenizer):
+        if "restore_punctuation" in run.flags:
+            raise UserError("--restore-punctuation is for a whole Whisper. Leave it out.")
         if named:
             raise UserError(
                 "--language is for a model that is told its language, as a whole Whisper is. Leave "

@@ -175,6 +175,13 @@ class Trainer:
         if self._rate_scale != 1:
             peak = stepper.updater.peak_rate * self._rate_scale
             logger.info("Scaled to the total batch size, the peak learning rate is %.3g.", peak)
+        error = score_of(self._position.baseline or {}, task.metric)[0]
+        if (caution := self._schedule.caution(error)) != 1:
+            self._rate_scale *= caution
+            logger.info(
+                f"The starting model's {task.metric.upper()} is only {error:.1f}%, so the peak "
+                f"learning rate is {stepper.updater.peak_rate * self._rate_scale:.2g}."
+            )
         step, health = self._position.step, checkpoints.health
         self._monitor = Monitor(
             setup,

@@ -19,7 +19,7 @@ from nunatak.data.batching.loader import Items
 from nunatak.data.batching.plan import BatchRequest, Shape, frames_at_speed
 from nunatak.data.batching.raw_batch import RawBatch
 from nunatak.data.batching.reader import CutReader
-from nunatak.data.cuts import KALDI_FBANKS, cut_text, load_channels, written_text
+from nunatak.data.cuts import KALDI_FBANKS, cut_text, load_channels
 from nunatak.data.index import CutIndex
 from nunatak.errors import UserError
 from nunatak.text.tokenizer import Tokenizer
@@ -134,7 +134,7 @@ class SpeechDataset(Items):
         language = self.languages.get(self.index.folder_of(row))
         tokens = [
             tokenizer.in_language(language).encode(
-                written_text(cut) if tokenizer.is_written else text
+                self.index.written_text(row, cut) if tokenizer.is_written else text
             )
             for tokenizer in self.tokenizers
         ] or [[]]

@@ -57,6 +57,7 @@ _TUNING_CONFIG = {
     "freeze": ("decoder.embed_tokens",),
 }
 _EPOCHS = 4
+_FULL_LR_ERROR = 40.0  # %. In a language that it knows well, the full learning rate does harm.
 
 
 class WhisperFamily(Family):
@@ -137,6 +138,8 @@ class WhisperFamily(Family):
         lr = _TINY_LR * min(1, _TINY_DIM / state["encoder"]["settings"]["dim"]) ** 2
         lr *= _SCALED_ADAM_FACTOR if flags.get("optimizer") == "scaled-adam" else 1
         defaults |= _TUNING_CONFIG | {"optimizer": "adamw", "lr": float(f"{lr:.1g}")}
+        if "lr" not in flags:
+            defaults["full_lr_error"] = _FULL_LR_ERROR
         if "batch_size" in flags:
             del defaults["max_duration"]  # It would replace that flag.
         if values["num_epochs"] and "max_steps" not in flags:

@@ -27,9 +27,12 @@ class TokenizerConfig:
 
 @dataclass(frozen=True)
 class LanguageConfig:
-    """The language."""
+    """Whisper's labels."""
 
     language: str | None = option(
         None,
         "Language for Whisper, such as zh or german. (default: the corpus's, or else detected)",
+    )
+    restore_punctuation: bool = option(
+        True, "Give up to 20 hours of plain labels the starting Whisper's case and punctuation."
     )

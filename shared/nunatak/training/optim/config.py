@@ -71,6 +71,12 @@ class ScheduleConfig:
         "(default: one batch)",
         at_least=0.01,
     )
+    full_lr_error: float | None = option(
+        None,
+        "In fine-tuning, the starting model's dev error rate in % that gets all of --lr. A better "
+        "model gets less in proportion, down to a fifth.",
+        at_least=0.01,
+    )
 
 
 def unsharded_optimizer(name: str) -> str:
@@ -93,6 +99,7 @@ def check_optimizer_flags(settings: Settings, flags: Flags) -> None:
         "weight_decay": is_scaled and flags.get("weight_decay") and "--optimizer scaled-adam",
         "warmup_steps": config.schedule == "onecycle" and "--schedule onecycle",
         **dict.fromkeys(("plateau_patience", "plateau_factor"), no_plateau),
+        "full_lr_error": not settings.values.get("init_from") and "a run from scratch",
         "base_batch_size": config.lr_scaling == "none" and "--lr-scaling none",
     }
     refuse_idle_flags(flags, causes)

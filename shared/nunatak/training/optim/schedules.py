@@ -11,6 +11,8 @@ FINAL_LR_FRACTION = 0.01
 # the initial and final learning rates over the peak.
 ONE_CYCLE_RISE, ONE_CYCLE_START, ONE_CYCLE_END = 0.3, 1 / 25, 1 / 25e4
 
+_LEAST_CAUTION = 0.2
+
 
 class Progress(NamedTuple):
     """Training progress, at the middle of the next step."""
@@ -64,6 +66,11 @@ class Schedule:
         """A constant multiplier, by which --lr-scaling follows the effective batch size."""
         growth = batch_size * batches_per_step / (self.config.base_batch_size or batch_size)
         return growth ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.config.lr_scaling]
+
+    def caution(self, baseline_error: float) -> float:
+        """A constant multiplier, by which --full-lr-error spares a model that is good already."""
+        full = self.config.full_lr_error
+        return min(1.0, max(_LEAST_CAUTION, baseline_error / full)) if full else 1.0
 
     def after_validation(self, *, is_best: bool) -> None:
         if self.config.schedule == "plateau":
