@@ -33,8 +33,8 @@ def model(build_once, trained):
         sizes |= {"initializer_range": 0.1, "dropout": 0.0, "scale_input": False}
         save_parakeet(folder / "start", pieces=60, **sizes)
         work, cache = shutil.copytree(trained, folder / "work"), {"XDG_CACHE_HOME": folder}
-        flags = ["--init-from", folder / "start", "--exp-dir", folder / "exp", "--num-epochs", 12]
-        flags += ["--lr", 0.006, "--head-lr-scale", 1, "--warmup-steps", 40]
+        flags = ["--init-from", folder / "start", "--exp-dir", folder / "exp", "--num-epochs", 7]
+        flags += ["--optimizer", "muon", "--lr", 0.008, "--head-lr-scale", 1, "--warmup-steps", 20]
         run(*train_command(work, *flags, "--enable-spec-aug", "false"), env=cache)
         flags = ["--exp-dir", folder / "exp", "--output", folder / "model"]
         run(*NUNATAK, "export", *flags, "--format", "huggingface")
@@ -85,7 +85,7 @@ def test_searches_take_upper_case_lms_and_references(trained_copy, model, flags,
     common = ["--test-sets", "test-clean", "--num-workers", 0, "--exp-dir", exp]
     assert decode_here(trained_copy, *common, "--checkpoint", model, *flags.split()) == 0
     [result] = read_records(exp / "results.jsonl")
-    assert result["wer"] < 15
+    assert result["error_rate"] < 15
 
 
 def test_a_hotword_in_upper_case_is_boosted(model, clips, tmp_path):

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 MAX_HOURS = 20  # The leader decodes them alone. On more, the model learns the plain style well.
 _PROBED_CUTS = 12
 _LEAST_MATCHED = 0.7  # of the words. A model that gets fewer right has no style worth keeping.
-_BATCH_FRAMES = {"cpu": 10_000, "cuda": 50_000}
+_BATCH_FRAMES = {"cpu": 30_000, "cuda": 50_000}
 
 
 def restore_punctuation(run: Run, corpora: Sequence[tuple[CutIndex, str]]) -> None:
