@@ -64,27 +64,29 @@ def train(command: list[str], ranks: int) -> list[float]:
 
 
 def compare_sharding(options: Options, recipe: Path, flags: list[str]) -> None:
+    """DDP runs on the fewest ranks only, since each of its ranks holds the same on any number."""
+
+    def measure(ranks: int, is_sharded: bool) -> tuple[float, dict[str, torch.Tensor]]:
+        with tempfile.TemporaryDirectory() as exp:
+            own = [
+                f"--exp-dir={exp}",
+                f"--max-steps={options.steps}",
+                f"--shard-model={is_sharded}",
+            ]
+            peaks = train([sys.executable, str(recipe / "train.py"), *flags, *own], ranks)
+            state = load_checkpoint(Path(exp) / f"checkpoint-{options.steps}.pt", lazily=True)
+        name = "sharded" if is_sharded else "DDP"
+        print(f"{ranks} ranks, {name}: GB", *(f"{peak:.2f}" for peak in peaks), flush=True)
+        return max(peaks[1:]), state["model"]
+
+    fewest = min(options.world_sizes)
+    whole, wanted = measure(fewest, False)
     for ranks in options.world_sizes:
-        peaks, weights = {}, {}
-        for name, sharded in (("DDP", "false"), ("sharded", "true")):
-            with tempfile.TemporaryDirectory() as exp:
-                own = [
-                    "--exp-dir",
-                    exp,
-                    "--max-steps",
-                    str(options.steps),
-                    "--shard-model",
-                    sharded,
-                ]
-                peaks[name] = train([sys.executable, str(recipe / "train.py"), *flags, *own], ranks)
-                last = Path(exp) / f"checkpoint-{options.steps}.pt"
-                weights[name] = load_checkpoint(last, lazily=True)["model"]
-            print(
-                f"{ranks} ranks, {name}: GB", *(f"{peak:.2f}" for peak in peaks[name]), flush=True
-            )
-        share = max(peaks["sharded"][1:]) / max(peaks["DDP"][1:])
-        gap = max((t - weights["DDP"][k]).abs().max() for k, t in weights["sharded"].items())
-        print(f"Other ranks than the leader need {share:.0%}. The weights differ by {gap:.1e}.")
+        peak, weights = measure(ranks, True)
+        print(f"  The other ranks than the leader need {peak / whole:.0%} of DDP's.")
+        if ranks == fewest:
+            gap = max((tensor - wanted[name]).abs().max() for name, tensor in weights.items())
+            print(f"  The weights differ from DDP's by {gap:.1e}.", flush=True)
 
 
 def _megabytes(name: str) -> float:

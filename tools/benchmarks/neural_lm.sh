@@ -29,7 +29,7 @@ done
 
 nunatak prepare --work-dir "$work" --corpus-dir "$work/corpus" --vocab-size 200 \
   --lm-text "$text" --hlg false
-nunatak train --work-dir "$work" --config tiny --init-from openai/whisper-tiny \
+nunatak train --work-dir "$work" --config tiny --init-from openai/whisper-tiny --init-modules encoder \
   --init-vocabulary new --freeze-layers 2 --max-steps 450 --valid-every-n-epochs 0 --average-period 0
 nunatak train-lm --work-dir "$work" --lm-text "$text"
 
