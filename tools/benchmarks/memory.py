@@ -31,9 +31,8 @@ from nunatak.recipe.scripts import make_run, parse_train_flags
 from nunatak.recipe.train import build_trainer
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.runtime.ranks.group import Group
+from nunatak.runtime.ranks.process import return_freed_memory
 from nunatak.training.layers import checkpoint_activations, checkpointed_parts
-
-_M_MMAP_THRESHOLD = -3  # glibc's mallopt parameter
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,8 @@ def compare_activations(options: Options, recipe: Path, flags: list[str]) -> Non
     settings, given = parse_train_flags(module, None, flags)
     run = make_run(module, settings, given, Group(Placement(), torch.device("cpu")))
     trainer = build_trainer(run, load_build(recipe))
-    task, batch = trainer.task.train(), trainer.data.dummy_batch(trainer.data.largest_shapes()[0])
+    shape, units = trainer.data.largest_shapes()[0], trainer.data.units
+    task, batch = trainer.task.train(), trainer.data.dummy_batch(shape)
 
     def measure(recomputes: bool) -> tuple[float, float]:
         if recomputes:
@@ -116,14 +116,13 @@ def compare_activations(options: Options, recipe: Path, flags: list[str]) -> Non
     rounds = [(measure(False)[0], measure(True)[0]) for _ in range(options.steps)]
     ratio = statistics.median(recomputed / plain for plain, recomputed in rounds)
     # From here on, freed tensors go back to the system at once. That would distort the times.
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)
+    return_freed_memory(1 << 16)
     peaks = []
     for recomputes in (True, False):
-        libc.malloc_trim(0)
+        ctypes.CDLL(None).malloc_trim(0)
         peaks.append(measure(recomputes)[1])
     print(
-        f"{batch.size / trainer.data.units.length_per_unit:.0f} {trainer.data.units.unit} a batch. "
+        f"{shape.size / units.length_per_unit:.0f} {units.unit} a batch. "
         f"Activations take {peaks[1]:.0f} MB, and {peaks[0]:.0f} MB with checkpointing "
         f"({peaks[0] / peaks[1]:.0%}), in {ratio:.2f} times the time."
     )

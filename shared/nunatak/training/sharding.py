@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from nunatak.runtime.checkpoints.average import averaged_weights
 from nunatak.runtime.ranks.group import Group
+from nunatak.runtime.ranks.process import return_freed_memory
 from nunatak.training.layers import repeated_layers
 
 State = dict[str, Any]
@@ -60,6 +61,8 @@ class Shards:
         reduce_dtype: torch.dtype = torch.float32,
     ) -> None:
         self._task, self._group, self._mesh = task, group, make_mesh(group)
+        if group.device.type == "cpu":  # The gathered layers would fragment the heap.
+            return_freed_memory(1 << 19)
         self.module: Any = _Root(task)  # Training calls this in place of the task.
         self._sharded: dict[Tensor, DTensor] = {}  # FSDP's parameter for each of the recipe's
         self._whole = [p for p in task.parameters() if p.ndim < 2]

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 WANTED_OPEN_FILES = 65536  # Every tensor from a loader worker travels as a file descriptor.
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _M_MMAP_THRESHOLD = 1, -3
 
 
 def die_with_parent(parent_id: int) -> None:
@@ -38,6 +38,12 @@ def raise_open_file_limit() -> None:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def return_freed_memory(least_bytes: int) -> None:
+    """Have glibc give blocks of this size back at once. By default it keeps those under 32 MB."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, least_bytes)
 
 
 def usable_cores() -> int:
