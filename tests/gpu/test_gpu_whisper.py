@@ -21,7 +21,8 @@ def test_it_gives_the_text_and_times_of_the_cpu(tmp_path, is_tuned, method):
 
     def words(device, precision):
         recognizer = Recognizer(model, device=device, precision=precision, method=method)
-        found = recognizer.transcribe_all([*CLIPS, np.tile(CLIPS[1], 7)], 16000)
+        long = np.concatenate([CLIPS[1], np.zeros(25 * 16000, np.float32), CLIPS[0]])
+        found = recognizer.transcribe_all([*CLIPS, long], 16000)
         return [[(word.text, word.start, word.end) for word in each.words] for each in found]
 
     assert words("cuda", "fp32") == words("cpu", "fp32")

@@ -4,6 +4,7 @@ import enum
 import fcntl
 import warnings
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from simulated_gpu.memory import Memory
 
 storage_of = torch._C.TensorBase.untyped_storage
+
+_IS_WATCHED = ContextVar("is_watched", default=True)  # A loader pins memory in its own thread.
 
 
 class Place(enum.Enum):
@@ -36,11 +39,14 @@ class Gpu:
     sync_debug_mode: int = 0  # As in torch: 0 is silent, 1 warns and 2 raises.
     has_context: bool = False
     was_forked: bool = False
-    is_watched: bool = True
 
     @property
     def device(self):
         return torch.device("cuda", self.index)
+
+    @property
+    def is_watched(self):
+        return _IS_WATCHED.get()
 
     def open_context(self):
         if self.was_forked:
@@ -66,12 +72,12 @@ class Gpu:
     @contextmanager
     def unwatched(self):
         """Within this, the simulation does its own work, to which no rule applies."""
-        before, self.is_watched = self.is_watched, False
+        before = _IS_WATCHED.set(False)
         try:
             with torch._C._DisableTorchDispatch():
                 yield
         finally:
-            self.is_watched = before
+            _IS_WATCHED.reset(before)
 
 
 GPU = Gpu()

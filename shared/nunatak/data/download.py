@@ -121,8 +121,8 @@ def _require_space(folder: Path, needed: float, purpose: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
-            f"{folder} has {_size(free)} free, and {purpose} needs about {_size(needed)}. Free "
-            f"some space, or make that folder a link to a larger disk. {_CORPUS_ADVICE}"
+            f"{folder} has {_size(free)} of free space, and {purpose} needs about {_size(needed)}. "
+            f"Free some, or make that folder a link to a larger disk. {_CORPUS_ADVICE}"
         )
 
 
