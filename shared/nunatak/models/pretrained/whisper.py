@@ -53,7 +53,6 @@ _TUNING_CONFIG = {
     "warmup_steps": 100,
     "schedule": "cosine",
     "label_smoothing": 0.0,
-    "enable_spec_aug": False,
     "freeze": ("decoder.embed_tokens",),
 }
 _EPOCHS = 4
