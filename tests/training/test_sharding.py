@@ -1,5 +1,6 @@
 """--shard-model, on gloo with real processes."""
 
+import gzip
 import shutil
 import signal
 
@@ -91,6 +92,16 @@ def test_whisper_is_validated_first_and_tuned_as_under_ddp(work, tmp_path, lora)
     back_to(2, work / "sharded", work / "again")
     train(work, "again", *flags, *SHARDED)
     assert same_weights(work / "again", work / "sharded")
+
+
+@pytest.mark.slow
+def test_training_goes_on_after_a_validation_in_which_a_rank_had_no_batch(work):
+    dev = work / "data/fbank/librispeech_cuts_dev-clean-2.jsonl.gz"
+    dev.write_bytes(gzip.compress(gzip.decompress(dev.read_bytes()).splitlines()[0]))
+    flags = [*SHORT, "--valid-interval", 1, "--num-encoder-layers", 3, "--dist-timeout", 10]
+    train(work, "ddp", *flags)
+    train(work, "sharded", *flags, *SHARDED)
+    assert_same_run(work / "ddp", work / "sharded")
 
 
 @pytest.mark.slow

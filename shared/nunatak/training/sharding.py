@@ -78,6 +78,10 @@ class Shards:
         policy = MixedPrecisionPolicy(layer_dtype, reduce_dtype, cast_forward_inputs=False)
         for layer in self._layers.values():
             self._shard(layer, mp_policy=policy, reshard_after_forward=True)
+        # FSDP would prefetch by the order of past calls, which validation makes differ by rank.
+        layers = [*self._layers.values()]
+        for layer, before in zip(layers, [*layers[:1], *layers], strict=False):
+            layer.set_modules_to_backward_prefetch([before])
         self._shard(self.module, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduce_dtype))
 
     def _from_leader(self, tensor: Tensor) -> Tensor:
