@@ -17,5 +17,5 @@ MYPYPATH=tools mypy --explicit-package-bases tools/*.py
 for folder in tools/{benchmarks,peers}/ egs/*/*/ egs/librispeech/ASR/zipformer/; do
   mypy "$folder"*.py
 done
-shellcheck -x run.sh .ci/run shared/*.sh tools/*.sh tools/*.sbatch tests/simulated_gpu/run egs/*/*/prepare.sh
+shellcheck -x run.sh .ci/run shared/*.sh tools/{,benchmarks/}*.sh tools/*.sbatch tests/simulated_gpu/run egs/*/*/prepare.sh
 lint-imports

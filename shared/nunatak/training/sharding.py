@@ -194,7 +194,7 @@ class Shards:
     def collect(self, state: State) -> State:
         """Join a checkpoint's `DTensor`s in the leader's main memory. The others keep nothing."""
 
-        def join(tensor: DTensor) -> Tensor | None:
+        def join(tensor: Any) -> Tensor | None:
             with self._group.watch("gathering a checkpoint", meets_peers=True):
                 whole = tensor.detach().full_tensor()
                 return whole.to("cpu", copy=True) if self._group.is_leader else None

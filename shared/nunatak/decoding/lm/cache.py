@@ -98,7 +98,7 @@ def _pack(value: Any) -> Any:
 def _unpack(empty: Any, packed: Any) -> Any:
     if isinstance(empty, np.ndarray):
         return packed.numpy().view(empty.dtype)
-    return empty._make(map(_unpack, empty, packed)) if isinstance(empty, tuple) else packed
+    return empty._make(map(_unpack, empty, packed)) if hasattr(empty, "_make") else packed
 
 
 @contextmanager

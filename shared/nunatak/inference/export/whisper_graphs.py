@@ -28,6 +28,11 @@ _CROSS = ["n_layer_cross_k", "n_layer_cross_v"]
 _CACHES = ["n_layer_self_k_cache", "n_layer_self_v_cache"]
 
 
+def _halves(task: AsrTask) -> tuple[Any, Any]:
+    """The `WholeWhisperEncoder` and the `WhisperDecoder`."""
+    return task.model.encoder, task.model.decoder
+
+
 def whisper_graphs(task: AsrTask) -> OnnxFiles:
     tokenizer = task.tokenizer
     assert isinstance(tokenizer, WhisperTokenizer)
@@ -43,7 +48,7 @@ def whisper_graphs(task: AsrTask) -> OnnxFiles:
 
 
 def _metadata(task: AsrTask, tokenizer: WhisperTokenizer) -> dict[str, Any]:
-    decoder, languages = task.model.decoder, tokenizer.language_ids
+    decoder, languages = _halves(task)[1], tokenizer.language_ids
     prompt = [tokenizer.sos_id]
     if tokenizer.is_multilingual:
         prompt += [min(languages.values()), tokenizer.transcribe_id]
@@ -81,7 +86,7 @@ def _cross(decoder: Any, hidden: Tensor) -> tuple[Tensor, ...]:
 
 
 def _encoder_graph(task: AsrTask, tokenizer: WhisperTokenizer) -> Graph:
-    encoder, decoder = task.model.encoder, task.model.decoder
+    encoder, decoder = _halves(task)
 
     def encode(mel: Tensor) -> tuple[Tensor, ...]:
         # sherpa-onnx appends up to 10 s of zeros, which are not silence on this scale and make an
@@ -137,7 +142,7 @@ class _Step(nn.Module):
         decoder, frames = self.decoder, cross_keys.size(2)
         bias = key_bias(offset * 0 + frames, frames) if self._is_tuned else 0
         places = offset + torch.arange(tokens.size(1))
-        is_visible = torch.arange(offset[0] + tokens.size(1)) <= places[:, None]
+        is_visible = torch.arange(offset[0] + tokens.size(1)) <= places[:, None]  # type: ignore[call-overload]
         table = decoder.embed_tokens.weight.t()  # Used twice, so that the file holds it once.
         x = table.index_select(1, tokens[0]).t()[None] + decoder.embed_positions(places)
         past = [cache[:, :, : offset[0]] for cache in (past_keys, past_values)]
@@ -159,7 +164,7 @@ class _Step(nn.Module):
 
 
 def _decoder_graph(task: AsrTask) -> Graph:
-    encoder, decoder = task.model.encoder, task.model.decoder
+    encoder, decoder = _halves(task)
     step = _Step(decoder, is_tuned=not encoder.needs_padding)
     names = ["tokens", *(f"in_{name}" for name in _CACHES), *_CROSS, "offset"]
     outputs = ["logits", *(f"out_{name}" for name in _CACHES), "cross_attention_weights"]

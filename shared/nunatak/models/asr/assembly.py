@@ -1,6 +1,6 @@
 """Building an ASR model, from a recipe's encoder or from a checkpoint's description."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -95,7 +95,8 @@ def attach_heads(
                 f"--model {config.model} brings its own CTC output, so its heads cannot change. "
                 "Write it as an encoder: docs/changing-a-recipe.md."
             )
-        model, decoder_head = encoder.build(tokenizers), AttentionHead
+        decoder_head: Callable[..., Head] = AttentionHead
+        model = encoder.build(tokenizers)
     else:
         model, decoder_head = AsrModel(encoder, config, tokenizers), encoder.decoder_head
         for kind, own_config in own_heads.items():

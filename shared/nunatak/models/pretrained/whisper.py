@@ -128,8 +128,8 @@ class WhisperFamily(Family):
             raise UserError(
                 "--enable-musan true mixes stored features, and Whisper has others. Leave it out."
             )
-        defaults = {"enable_musan": False, "tokenizer": None, "cr_ctc": False, "join_seconds": None}
-        defaults["init_vocabulary"] = "checkpoint"
+        defaults: dict[str, Any] = {"enable_musan": False, "cr_ctc": False, "join_seconds": None}
+        defaults |= {"tokenizer": None, "init_vocabulary": "checkpoint"}
         if values["freeze_layers"] is None:
             defaults["freeze_layers"] = 0  # Freezes the convolutions.
         if values["lr"] <= MAX_FINE_TUNING_LR:

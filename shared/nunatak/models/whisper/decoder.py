@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -101,7 +102,7 @@ class WhisperDecoder(nn.Module):
         self.suppressed = suppressed
         self.embed_tokens = nn.Embedding(vocab_size, dim)
         self.embed_positions = nn.Embedding(max_tokens, dim)
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             _Layer(dim, heads, feedforward_dim, dropout) for _ in range(num_layers)
         )
         self.layer_norm = nn.LayerNorm(dim)

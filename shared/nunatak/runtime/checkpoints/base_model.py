@@ -31,5 +31,5 @@ def hash_weights(weights: Mapping[str, Tensor], names: Iterable[str]) -> str:
     checksum = hashlib.sha256()
     for name in sorted(names):
         checksum.update(f"{name} {tuple(weights[name].shape)}".encode())
-        checksum.update(weights[name].detach().float().contiguous().numpy())
+        checksum.update(weights[name].detach().float().contiguous().numpy().data)
     return checksum.hexdigest()

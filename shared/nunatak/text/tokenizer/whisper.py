@@ -86,7 +86,7 @@ class WhisperTokenizer(MultilingualTokenizer, ByteFallback):
 def _bpe(pieces: str, merges: str) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # Only training encodes.
 
-    pairs = [tuple(merge.split(" ")) for merge in merges.split("\n") if merge]
+    pairs = [merge.partition(" ")[::2] for merge in merges.split("\n") if merge]
     bpe = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces.split("\n"))}, pairs))
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
