@@ -17,6 +17,7 @@ from nunatak.models.tts.transformer import TransformerTts
 from nunatak.reporting.media import Picture, Sound
 from nunatak.tasks.base import Task
 from nunatak.tasks.tts.config import TtsLossConfig
+from nunatak.text.tokenizer import Tokenizer
 from nunatak.text.tokenizer.tts import SpokenTokenizer
 from nunatak.text.tts_rules import TEXT_RULES
 
@@ -60,7 +61,7 @@ class TtsTask(Task):
     ) -> None:
         super().__init__()
         self.tokenizer, self.features, self.text = tokenizer, features, text
-        self.tokenizers = [tokenizer]
+        self.tokenizers: list[Tokenizer] = [tokenizer]
         self.normalize = TEXT_RULES[text.rule]
         self.loss_config = loss = loss or TtsLossConfig()
         self.model = TransformerTts(config, features.num_mel_bins, tokenizer.vocab_size)
