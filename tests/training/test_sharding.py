@@ -25,6 +25,7 @@ from nunatak.files import read_records
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from support import faults
 from support.small_models import ZIPFORMER
+from support.wav2vec2_models import save_encoder
 from support.whispers import talker
 
 pytestmark = pytest.mark.usefixtures("private_cache")
@@ -126,6 +127,17 @@ def test_another_vocabulary_and_frozen_layers(work, trained):
     train(work, "ddp", *flags)
     train(work, "sharded", *flags, *SHARDED)
     assert_same_run(work / "ddp", work / "sharded")
+
+
+@pytest.mark.slow
+def test_a_front_end_that_runs_per_row_and_an_inherited_optimiser(work, tmp_path):
+    save_encoder(tmp_path / "model")
+    train(work, "ddp", "--init-from", tmp_path / "model", *SHORT)
+    flags = ["--init-from", work / "ddp/checkpoint-4.pt", "--init-optimizer", "true", *SHORT]
+    flags += ["--init-vocabulary", "checkpoint", "--head-lr-scale", 30]
+    train(work, "further", *flags)
+    train(work, "sharded", *flags, *SHARDED, "--activation-checkpointing", "true")
+    assert_same_run(work / "further", work / "sharded")
 
 
 @pytest.mark.slow
