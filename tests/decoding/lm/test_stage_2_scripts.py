@@ -22,6 +22,7 @@ def stage_2(work, texts, **flags):
         script = runpy.run_path(ROOT / f"local/{name}.py")
         step = script[name]
         step.__globals__["training_texts"] = lambda *_: Transcripts(lambda: iter(texts))
+        step.__globals__["training_indexes"] = lambda *_: []
         step(None, work, script["Options"](**options))
     return {word for word in read_arpa(work.data / "lm/3-gram.arpa").vocabulary if word[0] != "<"}
 
