@@ -1,6 +1,7 @@
 """--shard-model, on gloo with real processes."""
 
 import gzip
+import re
 import shutil
 import signal
 
@@ -29,6 +30,7 @@ from support.wav2vec2_models import save_encoder
 from support.whispers import talker
 
 pytestmark = pytest.mark.usefixtures("private_cache")
+KEY_BIAS = re.compile(r"(project_memory|attention\.project_in|k_proj)\.bias")
 SHARDED = ["--shard-model", "true"]
 SHORT = ["--max-steps", 4, "--save-every-n", 2, "--average-period", 1, "--max-duration", 6]
 
@@ -41,8 +43,11 @@ def assert_same_run(first, second, atol=1e-4):
     """The weights, their average, the optimiser's state, and what validation found."""
     one, other = (last_checkpoint(exp) for exp in (first, second))
     assert one["step"] == other["step"] and one.keys() == other.keys()
-    for key in ("model", "average"):
-        torch.testing.assert_close(one[key], other[key], rtol=0, atol=atol)
+    assert one["average"]["count"] == other["average"]["count"]
+    for pair in zip(*((s["model"], s["average"]["weights"]) for s in (one, other)), strict=True):
+        # A bias on attention's keys has no gradient but rounding, which Adam scales up to a step.
+        kept = [{k: t for k, t in each.items() if not KEY_BIAS.search(k)} for each in pair]
+        torch.testing.assert_close(*kept, rtol=0, atol=atol)
     moments = (state["optimizer"]["state"] for state in (one, other))
     torch.testing.assert_close(*moments, rtol=0.01, atol=atol)
     one, other = (read_records(exp / "metrics.jsonl")[-1] for exp in (first, second))

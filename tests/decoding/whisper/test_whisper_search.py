@@ -31,7 +31,7 @@ def model(request, tmp_path, private_cache):
 @pytest.mark.parametrize("samples", [500, 40001, 479_000, 480_000])
 @torch.no_grad()
 def test_logits_equal_those_of_transformers(tmp_path, private_cache, samples):
-    folder, clip = save_whisper(tmp_path / "model"), np.resize(CLIPS[1], samples)
+    folder, clip = save_whisper(tmp_path / "model"), np.resize(np.trim_zeros(CLIPS[1]), samples)
     clip[-400:] = 0  # transformers mirrors the end of the 30 s, where we take silence.
     task, tokens = AsrTask.from_checkpoint(local_checkpoint(folder)).eval(), torch.arange(9)[None]
     features = torch.from_numpy(task.features.extract(clip - clip.mean()))[None]
