@@ -19,6 +19,11 @@ def describe(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
+def size_text(count: float) -> str:
+    """A number of bytes, for a message."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
 def first_few(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
     """A list shortened for a message, such as `a, b, c and 9 more`."""
     shown = separator.join(map(str, items[:limit]))

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nunatak.errors import UserError, describe
+from nunatak.errors import UserError, describe, size_text
 from nunatak.files import Stamp, file_state, read_lines, writing_to
 from nunatak.files.ownership import refuse_foreign
 from nunatak.logs import progress_bar
@@ -113,16 +113,13 @@ def _fetch_rest(url: str, partial: Path) -> None:
             raise ConnectionError("the connection closed early")
 
 
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
 def _require_space(folder: Path, needed: float, purpose: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
-            f"{folder} has {_size(free)} of free space, and {purpose} needs about {_size(needed)}. "
-            f"Free some, or make that folder a link to a larger disk. {_CORPUS_ADVICE}"
+            f"{folder} has {size_text(free)} of free space, and {purpose} needs about "
+            f"{size_text(needed)}. Free some, or make that folder a link to a larger disk. "
+            f"{_CORPUS_ADVICE}"
         )
 
 
@@ -188,7 +185,8 @@ def announce_cost(archives: Iterable[Archive], download_dir: Path, mirror: str |
         to_unpack += size  # Audio hardly compresses.
     if to_unpack:
         logger.info(
-            f"Downloading {_size(to_fetch)}, which unpacks to at least {_size(to_unpack)} more."
+            f"Downloading {size_text(to_fetch)}, which unpacks to at least "
+            f"{size_text(to_unpack)} more."
         )
     for note in dict.fromkeys(archive.note for archive in missing if archive.note):
         logger.info("%s", note)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from nunatak.models.pretrained.family import State, lacks_heads
 from nunatak.models.pretrained.huggingface import local_checkpoint
 from nunatak.models.pretrained.registry import family_of
 from nunatak.runtime.checkpoints.average import averaged_weights, uses_average
+from nunatak.runtime.checkpoints.base_model import BaseModel
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.tasks.asr.config import TokenizerConfig
 from nunatak.tasks.asr.task import AsrTask
@@ -218,18 +219,18 @@ def take_over_weights(task: AsrTask, run: Run) -> None:
     if old and config.init_optimizer:
         _check_optimizer_fits(old, task, state["settings"], run, path)
     original = {"step": state.get("step", 0), **old.stored()} if old else state
-    source, base = config.init_from or path, None
+
+    def copy_weights() -> tuple[str, BaseModel | None]:
+        if old:
+            transfer_weights(old, task)
+        else:
+            task.model.load_state_dict(weights, strict=False)
+        task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
+        source, exp = config.init_from or path, run.folders.exp
+        return task.origin, lora_base(task, original, source, exp) if config.use_lora else None
+
     is_sharded = run.settings[TrainConfig].shard_model
-    with run.group.apart() if is_sharded else nullcontext():
-        if needs_weights(run):
-            if old:
-                transfer_weights(old, task)
-            else:
-                task.model.load_state_dict(weights, strict=False)
-            task.origin = _fingerprint(old.model if old else task.model.get_submodule("encoder"))
-            base = lora_base(task, original, source, run.folders.exp) if config.use_lora else None
-    if is_sharded:
-        task.origin, base = run.group.broadcast((task.origin, base))
+    task.origin, base = run.group.from_leader(copy_weights) if is_sharded else copy_weights()
     task.start = Start(baseline_of(old, task, run.data_module.normalize) if old else None)
     if base:
         start_lora(task, original, base, config.lora_r, config.lora_alpha)

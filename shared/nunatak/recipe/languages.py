@@ -64,9 +64,7 @@ def _stated(cuts: CutIndex, tokenizer: MultilingualTokenizer) -> str | None:
 def _detected(run: Run, cuts: CutIndex) -> str:
     if not run.settings[TrainConfig].shard_model:
         return _guess(run, cuts)
-    with run.group.apart():  # Only the leader may hold the whole model.
-        code = _guess(run, cuts) if run.group.is_leader else ""
-    return run.group.broadcast(code)
+    return run.group.from_leader(lambda: _guess(run, cuts))  # Only it may hold the whole model.
 
 
 @torch.no_grad()

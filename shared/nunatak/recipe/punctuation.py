@@ -6,6 +6,7 @@ than it did untouched. So the labels keep their words, and take the rest from it
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -39,9 +40,7 @@ def restore_punctuation(run: Run, corpora: Sequence[tuple[CutIndex, str]]) -> No
     if not (corpora and run[LanguageConfig].restore_punctuation) or hours > MAX_HOURS:
         return
     for cuts, language in corpora:
-        with run.group.apart():
-            texts = _cached(run, cuts, language) if run.group.is_leader else {}
-        if texts := run.group.broadcast(texts):
+        if texts := run.group.from_leader(partial(_cached, run, cuts, language)):
             cuts.written = {(cuts.folder_of(0), name): text for name, text in texts.items()}
             logger.info(
                 f"The labels of {cuts.manifests[0].name} take the starting model's case and "

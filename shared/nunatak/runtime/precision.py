@@ -45,10 +45,15 @@ class PrecisionConfig:
             backends.cudnn.benchmark = few_shapes
             backends.cuda.enable_cudnn_sdp(few_shapes)
 
+    def autocast_dtype(self, device: "torch.device") -> "torch.dtype | None":
+        import torch
+
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.format_on(device))
+
     def autocast(self, device: "torch.device") -> AbstractContextManager[Any]:
         import torch
 
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.format_on(device))
+        dtype = self.autocast_dtype(device)
         return torch.autocast(device.type, dtype) if dtype else nullcontext()
 
 

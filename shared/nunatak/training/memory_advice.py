@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from nunatak.data.batching.train_data import BaseBatch
+from nunatak.errors import size_text
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.training.layers import Recomputed, checkpointed_parts
 from nunatak.training.optim.optimizers import can_be_sharded
@@ -58,10 +59,6 @@ def activation_bytes(
     return outside[0] + sum(inside), outside[0] + sum(inputs.values()) + max(inside, default=0)
 
 
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
-
-
 def _checkpointing_advice(setup: TrainSetup, task: nn.Module, batch: BaseBatch) -> str:
     parts, device = checkpointed_parts(task), setup.group.device
     if not parts or isinstance(parts[0].forward, Recomputed):
@@ -78,8 +75,8 @@ def _checkpointing_advice(setup: TrainSetup, task: nn.Module, batch: BaseBatch) 
             raise
         return unmeasured
     return (
-        f" --activation-checkpointing true would cut this batch's activations from {_size(before)} "
-        f"to {_size(after)}, for about a third more time."
+        " --activation-checkpointing true would cut this batch's activations from "
+        f"{size_text(before)} to {size_text(after)}, for about a third more time."
     )
 
 
@@ -95,7 +92,7 @@ def _sharding_advice(setup: TrainSetup, task: nn.Module, optimizer: torch.optim.
     flags = " ".join(["--shard-model true", *needs])
     return (
         f" {flags} would cut each rank's weights, gradients and optimiser state from about "
-        f"{_size(total)} to {_size(total / (ranks if ranks > 1 else _USUAL_RANKS))}."
+        f"{size_text(total)} to {size_text(total / (ranks if ranks > 1 else _USUAL_RANKS))}."
     )
 
 

@@ -46,10 +46,9 @@ def place(setup: TrainSetup, task: Task) -> "Shards | None":
     from nunatak.training.sharding import Shards
 
     # Autocast would otherwise keep a 16-bit copy of every layer for the backward pass.
-    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-    layers = setup.precision.for_training(group.device).format_on(group.device)
-    gradients = "bf16" if setup.speed.gradient_sum == "bf16" else "fp32"
-    return Shards(task, group, dtypes[layers], dtypes[gradients])
+    layers = setup.precision.for_training(group.device).autocast_dtype(group.device)
+    gradients = torch.bfloat16 if setup.speed.gradient_sum == "bf16" else torch.float32
+    return Shards(task, group, layers, gradients)
 
 
 def _log_sharding(setup: TrainSetup) -> None:

@@ -85,7 +85,7 @@ class WhisperSearch(Search):
             searched, waiting = waiting, []
             for batch in self._batches(searched):
                 with self.model.precision.autocast(self.model.device):
-                    self._search(batch, outputs["features"])
+                    self._search(batch, outputs["features"], energies)
             for segment in searched:
                 if not segment.paths or segment.paths[0].is_whole:
                     done.append(segment)
@@ -118,7 +118,9 @@ class WhisperSearch(Search):
             for segment, own in zip(batch, hidden, strict=True):
                 segment.hidden = own[: self._encoder.output_lengths(len(segment.frames))]
 
-    def _search(self, segments: Sequence[_Segment], features: Tensor) -> None:
+    def _search(
+        self, segments: Sequence[_Segment], features: Tensor, energies: Sequence[np.ndarray]
+    ) -> None:
         self._encode(segments, features)
         searcher, encoded = self._searcher, [segment.hidden for segment in segments]
         lengths = torch.tensor([len(each) for each in encoded])
@@ -129,7 +131,7 @@ class WhisperSearch(Search):
         found = zip(segments, lists, languages.tolist(), detected.no_speech.tolist(), strict=True)
         for segment, paths, language, no_speech in found:
             segment.language = language
-            energy = log_energy(features[segment.row, segment.frames.start : segment.frames.stop])
+            energy = energies[segment.row][segment.frames.start : segment.frames.stop]
             text = searcher.tokenizer.decode(paths[0].tokens)
             segment.paths = [] if is_non_speech(paths[0], text, no_speech, energy) else paths
         if self._may_warn:

@@ -1,7 +1,7 @@
 """The process group as one rank sees it, with collectives on host objects."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -130,6 +130,12 @@ class Group:
             with self._collective():
                 distributed.broadcast_object_list(box, src=0, group=self._host_group)
         return box[0]
+
+    def from_leader(self, work: Callable[[], Value]) -> Value:
+        """Return what `work` gives on rank 0, which alone runs it and may take any time."""
+        with self.apart():
+            results = [work()] if self.is_leader else []
+        return self.broadcast(results)[0]
 
     def broadcast_bytes(self, data: bytes) -> bytes:
         """Return rank 0's bytes, which may be gigabytes."""
