@@ -20,9 +20,10 @@ from nunatak.config import option, parse_flags
 from nunatak.data.batching.config import LoaderConfig
 from nunatak.data.index import CutIndex
 from nunatak.data.workdir import Manifests, WorkDir
+from nunatak.decoding.choice import choose_methods, open_search
 from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.graph.k2_backend import k2_imports
-from nunatak.decoding.methods import GRAPH_METHODS, choose_methods, open_search
+from nunatak.decoding.methods import GRAPH_METHODS
 from nunatak.decoding.model import AcousticModel
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors

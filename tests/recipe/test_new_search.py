@@ -13,7 +13,7 @@ import nunatak
 from helpers import RECIPE, ROOT, WORDS, run, run_main
 from nunatak.audio.io import read_audio
 from nunatak.cli import transcribe
-from nunatak.decoding.methods import recipe_methods
+from nunatak.decoding.choice import recipe_methods
 from nunatak.files import read_records
 from nunatak.reporting import page
 from nunatak.runtime.checkpoints.file import load_checkpoint, save_checkpoint

@@ -26,8 +26,8 @@ from torch.utils._pytree import tree_leaves
 from nunatak.audio.io import read_audio
 from nunatak.config import Parser, Settings, option
 from nunatak.data.batching.config import LoaderConfig
+from nunatak.decoding.choice import choose_methods, open_search
 from nunatak.decoding.config import SearchFolders
-from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import AcousticModel
 from nunatak.dist import Placement, pick_device
 from nunatak.errors import UserError, report_errors

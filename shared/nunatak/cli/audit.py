@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
     refuse_foreign([exp_dir / "audit.tsv", exp_dir / "report.html"], "Move it away or rename it.")
     with heavy_imports():
         from nunatak.data.index import CutIndex
-        from nunatak.decoding.methods import choose_methods, open_search
+        from nunatak.decoding.choice import choose_methods, open_search
         from nunatak.decoding.model import load_model
         from nunatak.dist import Placement, pick_device
         from nunatak.evaluation.audit import Audited, audit_part

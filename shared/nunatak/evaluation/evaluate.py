@@ -14,8 +14,9 @@ from nunatak.data.corpus import AsrDataModule
 from nunatak.data.index import CutIndex
 from nunatak.data.run import Folders, Run
 from nunatak.data.workdir import MIX_RECORD
+from nunatak.decoding.choice import choose_methods, open_search
 from nunatak.decoding.config import DecodeConfig, Method, SearchFolders
-from nunatak.decoding.methods import LanguageMethod, NbestMethod, choose_methods, open_search
+from nunatak.decoding.methods import LanguageMethod, NbestMethod
 from nunatak.decoding.model import AcousticModel, load_model
 from nunatak.decoding.neural.lodr import estimate_lodr
 from nunatak.decoding.search import Search

@@ -6,8 +6,8 @@ from functools import partial
 
 from nunatak.config import Flags, Settings, options_of
 from nunatak.data.batching.config import LoaderConfig, OnTheFlyConfig
+from nunatak.decoding.choice import choose_methods, search_groups
 from nunatak.decoding.config import ChunkConfig, DecodeConfig, Method
-from nunatak.decoding.methods import choose_methods, search_groups
 from nunatak.models.encoders.zipformer.config import ZipformerConfig
 from nunatak.recipe.flags import Script
 from nunatak.recipe.icefall.data_flags import IcefallInputFlags, data_values

@@ -12,8 +12,8 @@ from nunatak.config import Flags, Settings
 from nunatak.data.corpus import AsrDataModule, DataModule
 from nunatak.data.run import Folders, Run
 from nunatak.data.tts_corpus import TtsDataModule
+from nunatak.decoding.choice import recipe_methods
 from nunatak.decoding.config import Method
-from nunatak.decoding.methods import recipe_methods
 from nunatak.errors import report_errors
 from nunatak.inference.synthesis.config import SynthesisConfig, TextConfig
 from nunatak.logs import log_to_terminal

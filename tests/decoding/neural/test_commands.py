@@ -7,7 +7,7 @@ from torch import nn
 
 import nunatak
 from helpers import decode_here
-from nunatak.decoding.methods import choose_methods
+from nunatak.decoding.choice import choose_methods
 from nunatak.files import content_hash, read_records
 from nunatak.runtime.checkpoints.file import load_checkpoint
 from nunatak.text.tokenizer.loading import tokenizer_from_state

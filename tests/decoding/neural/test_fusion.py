@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from nunatak.decoding.choice import choose_methods, open_search
 from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.lm.model import LanguageModel
 from nunatak.decoding.lm.train import train_ngram
-from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.errors import UserError
 from nunatak.runtime.precision import PrecisionConfig

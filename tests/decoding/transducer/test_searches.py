@@ -11,14 +11,10 @@ import torch
 
 import nunatak
 from nunatak.audio.io import read_audio
+from nunatak.decoding.choice import choose_methods, open_search
 from nunatak.decoding.config import SearchFolders
 from nunatak.decoding.lm.hotwords import Hotwords
-from nunatak.decoding.methods import (
-    AttentionRescoring,
-    ModifiedBeamSearch,
-    choose_methods,
-    open_search,
-)
+from nunatak.decoding.methods import AttentionRescoring, ModifiedBeamSearch
 from nunatak.decoding.model import AcousticModel, Outputs
 from nunatak.runtime.precision import PrecisionConfig
 from support.beam_cases import LENGTH_BONUS, LM_SCALE, SETUPS, make, readings

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nunatak.config import option
+from nunatak.decoding.choice import recipe_methods, search_groups
 from nunatak.decoding.config import ChunkConfig, Method
-from nunatak.decoding.methods import METHODS, recipe_methods, search_groups
+from nunatak.decoding.methods import METHODS
 from nunatak.errors import UserError
 from nunatak.runtime.checkpoints.config import AverageConfig
 from nunatak.runtime.precision import PrecisionConfig

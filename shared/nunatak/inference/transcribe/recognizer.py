@@ -19,10 +19,10 @@ from nunatak.audio.windows import Window, Windowing, array_sound, audio_files, f
 from nunatak.config import Settings, from_keywords
 from nunatak.data.batching.plan import sorted_batches
 from nunatak.data.workdir import WorkDir
+from nunatak.decoding.choice import choose_methods, open_search
 from nunatak.decoding.config import ChunkConfig, SearchFolders
 from nunatak.decoding.ctc.searches import with_ctc_timing
 from nunatak.decoding.hypothesis import Hypothesis
-from nunatak.decoding.methods import choose_methods, open_search
 from nunatak.decoding.model import Outputs, load_model
 from nunatak.decoding.timing.seams import join_at_seams
 from nunatak.decoding.timing.words import AlignedWord

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from nunatak.config import Option, Parser, option, options_of
 from nunatak.data.workdir import WorkDir
+from nunatak.decoding.choice import recipe_methods
 from nunatak.decoding.config import ChunkConfig
-from nunatak.decoding.methods import recipe_methods
 from nunatak.errors import UserError
 from nunatak.recipe.find import load_datamodule, script_environment
 from nunatak.recipe.pipeline.prepare_flags import PrepareFlags, StagesConfig, is_same
