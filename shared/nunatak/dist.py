@@ -28,6 +28,7 @@ __all__ = ["cleanup_dist", "get_local_rank", "get_rank", "get_world_size", "setu
 logger = logging.getLogger(__name__)
 
 DEFAULT_PORT = 12354
+LOOPBACK = "127.0.0.1"
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # Batch and interactive shells have step ids from here on.
 _SIOCGIFADDR = 0x8915  # Linux ioctl for the address of a network interface
 
@@ -40,7 +41,7 @@ class Placement:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    address: str = "127.0.0.1"
+    address: str = LOOPBACK
     port: int = DEFAULT_PORT
     launcher_has_store: bool = False  # If this is false, rank 0 listens on the port.
     on_one_machine: bool = False  # The ranks then listen on the loopback interface only.
@@ -66,7 +67,7 @@ def _slurm_tasks() -> int:
 def _slurm_first_node() -> str:
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
     if not nodes:
-        return "127.0.0.1"
+        return LOOPBACK
     name = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]  # n[03-08,11],m1 gives n03.
     if shutil.which("scontrol"):  # A node's name in Slurm need not be a host name.
         answer = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True)
@@ -80,15 +81,16 @@ def find_placement(port: int | None = None, local_rank: int | None = None) -> Pl
     """Return where torchrun or srun put this process, or None if neither started it."""
     address = os.environ.get("MASTER_ADDR")
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
         placement = Placement(
             launcher="torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else "environment",
             rank=environment_number("RANK", 0),
             world_size=environment_number("WORLD_SIZE", 1),
             local_rank=environment_number("LOCAL_RANK", local_rank or 0),
-            address=address or "127.0.0.1",
+            address=address or LOOPBACK,
             port=environment_number("MASTER_PORT", port or DEFAULT_PORT),
             launcher_has_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-            on_one_machine=not address,
+            on_one_machine=not address or (is_one_node and address == LOOPBACK),
         )
     elif _slurm_tasks() > 1:
         # Jobs that share a node need different ports, below the range that the kernel hands out.
@@ -100,7 +102,7 @@ def find_placement(port: int | None = None, local_rank: int | None = None) -> Pl
             rank=environment_number("SLURM_PROCID", 0),
             world_size=_slurm_tasks(),
             local_rank=environment_number("SLURM_LOCALID", 0),
-            address="127.0.0.1" if on_one_machine else address or _slurm_first_node(),
+            address=LOOPBACK if on_one_machine else address or _slurm_first_node(),
             port=environment_number("MASTER_PORT", port or job_port),
             on_one_machine=on_one_machine,
         )
@@ -242,7 +244,7 @@ def setup_dist(
             rank=rank or 0,
             world_size=world_size or 1,
             local_rank=environment_number("LOCAL_RANK", rank or 0),
-            address=os.environ.get("MASTER_ADDR", "127.0.0.1"),
+            address=os.environ.get("MASTER_ADDR", LOOPBACK),
             port=environment_number("MASTER_PORT", master_port or DEFAULT_PORT),
             launcher_has_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
             on_one_machine="MASTER_ADDR" not in os.environ,

@@ -229,9 +229,14 @@ def test_icefalls_helpers_work_as_icefalls_do(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_store_of_one_machine_listens_on_loopback_only(work):
+@pytest.mark.parametrize("launcher", ["--world-size", "launch_node.sh"])
+def test_the_store_of_one_machine_listens_on_loopback_only(work, launcher):
     port = free_port()
-    process = start(*train_command(work, "--world-size", 2, "--master-port", port))
+    if launcher == "--world-size":
+        process = start(*train_command(work, "--world-size", 2, "--master-port", port))
+    else:
+        command = [LAUNCH_NODE, 0, 1, "cpu:2", RECIPE / "train.py", *train_flags(work)]
+        process = start(*command, env={"MASTER_PORT": str(port)})
 
     def listeners():
         rows = [
@@ -241,5 +246,5 @@ def test_the_store_of_one_machine_listens_on_loopback_only(work):
         ]
         return {row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}")}
 
-    wait_until(listeners, process)
+    wait_until((work / "exp/config.yaml").exists, process)
     assert listeners() == {f"0100007F:{port:04X}"}

@@ -87,6 +87,22 @@ def test_a_lower_rate_also_rescues_a_run_that_was_killed_as_it_diverged(work, ha
     assert last_checkpoint(work / "exp")["history"][-1]["step"] == 2
 
 
+def test_a_run_that_ends_on_an_exploded_but_finite_loss_fails(work):
+    flags = [*QUICK, "--optimizer", "adamw", "--save-every-n", 2, "--max-steps"]
+    assert train_here(work, *flags, 4) == 0
+    error = train_here(work, *flags, 20, "--lr", 3)
+    assert "the loss has risen from" in error and has_diverged(work / "exp")
+    assert train_here(work, *flags, 20, *advised(error)) == 0
+
+
+def test_one_bad_batch_at_the_end_is_no_explosion():
+    health = Health()
+    for step in range(1, 130):
+        health.add(step, 20.0 if step == 100 else 0.05)
+        assert not health.has_exploded(step)
+        assert health.is_diverging == (100 <= step < 108)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_sound_step_lies_just_before_the_loss_takes_off(seed):
     rng, health = random.Random(seed), Health()

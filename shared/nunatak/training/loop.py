@@ -345,10 +345,8 @@ class Trainer:
         if not (names or validates or number == 1 or _is_due(number, config.log_interval)):
             return False
         record = monitor.read_back()
-        if is_last and self.checkpoints.health.bad_streak >= min(
-            3, number
-        ):  # too short for the limit
-            monitor.fail_on_bad_steps(number)
+        if is_last:
+            monitor.check_end(number)
         if validates and self.data.valid_names:
             return self._validate_and_save(record, names, stops)
         monitor.report(record, {})

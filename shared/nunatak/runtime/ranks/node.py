@@ -15,7 +15,7 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from nunatak.config import Parser
-from nunatak.dist import Placement, environment_number
+from nunatak.dist import LOOPBACK, Placement, environment_number
 from nunatak.errors import EXIT_UNFINISHED, UserError, report_errors
 from nunatak.runtime.gpus import gpu_problem
 from nunatak.runtime.ranks.config import LaunchConfig
@@ -29,12 +29,15 @@ def main() -> int:
     without_help = [word for word in flags if word not in ("-h", "--help")]
     given, _ = Parser([LaunchConfig], None).read_known(without_help)
     timeout = LaunchConfig(**given).dist_timeout
-    address, port = os.environ["MASTER_ADDR"], environment_number("MASTER_PORT", 0)
+    address = LOOPBACK if nodes == 1 else os.environ["MASTER_ADDR"]
+    port = environment_number("MASTER_PORT", 0)
     if os.environ.get("CUDA_VISIBLE_DEVICES") and (gpus := torch.cuda.device_count()) < ranks:
         advice = gpu_problem(0) or "Check the list, or use cpu:N."
         raise UserError(f"GPUS names {ranks} GPUs, and torch sees {gpus} of them. {advice}")
     # torchrun would wait 15 minutes for a missing node, and not say which. It shares this store.
-    place = Placement(launcher="torchrun", rank=node, world_size=nodes, address=address, port=port)
+    place = Placement(
+        "torchrun", node, nodes, address=address, port=port, on_one_machine=nodes == 1
+    )
     store = roll_call(place, timeout, "node")
     logging.disable(logging.ERROR)  # The ranks say what went wrong, and they know more about it.
     # After a signal, torchrun gives the ranks only 30 s by default. They finish their step and then

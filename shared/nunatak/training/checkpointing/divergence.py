@@ -64,9 +64,16 @@ class Health:
         return loss - self.lowest_loss > (factor - 1) * abs(self.lowest_loss) + _LOSS_NOISE
 
     @property
+    def _is_mean_high(self) -> bool:
+        return self.mean_loss is not None and self._has_risen(self.mean_loss, _DIVERGED_RISE)
+
+    @property
     def is_diverging(self) -> bool:
-        mean = self.mean_loss
-        return self.bad_streak > 1 or (mean is not None and self._has_risen(mean, _DIVERGED_RISE))
+        return self.bad_streak > 1 or self._is_mean_high
+
+    def has_exploded(self, step: int) -> bool:
+        """Whether the loss is finite but far too high, and for longer than one bad batch explains."""
+        return self._is_mean_high and step - self.sound_step > _PROBATION_STEPS
 
     def rebase(self) -> None:
         """Reset the baseline loss, which new settings may legitimately raise."""

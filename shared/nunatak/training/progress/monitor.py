@@ -29,6 +29,7 @@ from nunatak.training.setup import TrainSetup
 logger = logging.getLogger(__name__)
 
 BAD_STREAKS_ALLOWED = 3  # limit on scattered bad steps, as a multiple of --max-bad-steps
+_BAD_STEPS_AT_END = 3
 SLOW_RANK_WAIT = 0.25  # warn of a rank whose data wait exceeds the others' median by this much
 
 
@@ -165,14 +166,25 @@ class Monitor:
                     f"ranks. Its {self._items}: {'; '.join(by_rank)}"
                 )
             if health.bad_streak >= self._config.max_bad_steps:
-                self.fail_on_bad_steps(step.step)
+                self._fail_on_bad_steps(step.step)
             if health.bad_score >= BAD_STREAKS_ALLOWED * self._config.max_bad_steps:
                 raise Diverged(
                     f"up to step {step.step}, over {MOST_BAD_SHARE:.0%} of the recent steps had a "
                     f"non-finite loss or gradient; the log names their {self._items}."
                 )
 
-    def fail_on_bad_steps(self, step: int) -> None:
+    def check_end(self, step: int) -> None:
+        """Refuse to finish on diverged weights, which no later step can mend."""
+        health = self._health
+        if health.bad_streak >= min(_BAD_STEPS_AT_END, step):
+            self._fail_on_bad_steps(step)
+        if health.has_exploded(step):
+            raise Diverged(
+                f"the loss has risen from {health.lowest_loss:.3g} to {health.mean_loss:.3g} by the "
+                f"last step, {step}."
+            )
+
+    def _fail_on_bad_steps(self, step: int) -> None:
         raise Diverged(
             f"the last {self._health.bad_streak} steps, up to step {step}, had a non-finite loss "
             f"or gradient; the log names their {self._items}."
