@@ -64,8 +64,9 @@ def make_index(beam_size: int) -> NDArray[np.int32]:
 @inlined
 def log_add(a: float, b: float) -> float:
     high, low = max(a, b), min(a, b)
-    # Past 16 nats the sum is within float32's rounding of the log-probabilities.
-    return high + math.log(1.0 + math.exp(low - high)) if low > high - 16 else high
+    if not low > high - 16:  # The sum is then within float32's rounding of the log-probabilities.
+        return high
+    return high + math.log(np.float32(1) + math.exp(np.float32(low - high)))
 
 
 @compiled
@@ -112,26 +113,28 @@ def offer(heap: Heap, count: int, place: int, score: float) -> int:
     An option that only ties with the worst of a full heap loses, so the search is deterministic.
     """
     scores, places = heap
-    if count < len(scores):
-        loser, at = NONE, count
-        while at:
-            parent = (at - 1) >> 1
-            if scores[parent] <= score:
-                break
-            scores[at], places[at], at = scores[parent], places[parent], parent
-    elif score > scores[0]:
-        loser, at = places[0], 0
-        while 2 * at + 1 < count:
-            child = 2 * at + 1
-            if child + 1 < count and scores[child + 1] < scores[child]:
-                child += 1
-            if scores[child] >= score:
-                break
-            scores[at], places[at], at = scores[child], places[child], child
-    else:
+    if count < len(scores):  # Most frames never fill the heap, so it is ordered only once full.
+        scores[count], places[count] = score, place
+        for at in range((count + 1) // 2 - 1 if count + 1 == len(scores) else -1, -1, -1):
+            _sift_down(heap, at, places[at], scores[at])
+        return NONE
+    if not score > scores[0]:
         return place
-    scores[at], places[at] = score, place
+    loser = places[0]
+    _sift_down(heap, 0, place, score)
     return loser
+
+
+@inlined
+def _sift_down(heap: Heap, at: int, place: int, score: float) -> None:
+    scores, places = heap
+    while 2 * at + 1 < len(scores):
+        child = 2 * at + 1
+        child += child + 1 < len(scores) and scores[child + 1] < scores[child]
+        if scores[child] >= score:
+            break
+        scores[at], places[at], at = scores[child], places[child], child
+    scores[at], places[at] = score, place
 
 
 @inlined
