@@ -104,6 +104,32 @@ def test_a_search_for_the_best_alone_drops_far_prefixes_and_finds_the_same(tmp_p
     assert [found[0].text for found in alone] == [found[0].text for found in listed]
 
 
+@pytest.mark.parametrize("boosted", [False, True])
+@pytest.mark.parametrize("setup", SETUPS)
+def test_recombination_never_loses_the_best_hypothesis(tmp_path, setup, boosted):
+    tokenizer, lm = make(setup, tmp_path)
+    hotwords = Hotwords({tokenizer.decode([4, 5]): 1.0}, tokenizer) if boosted else None
+    # Peaky output leaves few prefixes with a parent in the beam, so most can be recombined.
+    batch = (5 * random_log_probs(30, 40, seed=3)).log_softmax(dim=-1), torch.full((30,), 40)
+    settings = {"beam_size": 1024, "lm": lm, "hotwords": hotwords, "token_beam": 3}
+    alone, listed = (BeamSearch(tokenizer, nbest=n, **settings)(*batch) for n in (1, 2))
+    assert all(a[0].score > b[0].score - 1e-4 for a, b in zip(alone, listed, strict=True))
+
+
+def test_old_near_ties_do_not_crowd_out_a_word_that_the_next_one_confirms(tmp_path):
+    tokenizer = CharTokenizer.train(["A B C X Y Z"])
+    text = [list(words) for words in ("ACZY", "BCZY", "CAC", "CBC", "CX", "CX")] * 5
+    train_ngram(text, 2, tmp_path / "lm.arpa")
+    spoken = tokenizer.encode("A C A C A C C C X Y")
+    logits = 30.0 * torch.eye(tokenizer.vocab_size)[[i for t in spoken for i in (t, 0, 0)]]
+    a, b, x, z = (tokenizer.encode(letter)[0] for letter in "ABXZ")
+    logits[:, b], logits[:, z] = logits[:, a] - 0.1, logits[:, x] - 1
+    settings = {"beam_size": 4, "lm": LanguageModel(tmp_path / "lm.arpa", tokenizer), "lm_scale": 1}
+    batch = logits.log_softmax(dim=-1)[None], torch.tensor([len(logits)])
+    alone, listed = (BeamSearch(tokenizer, nbest=n, **settings)(*batch)[0][0] for n in (1, 2))
+    assert alone.text.endswith("Z Y") and listed.text.endswith("X Y")
+
+
 def test_threads_change_nothing(tmp_path, monkeypatch):
     search = narrow_search("words over pieces", tmp_path)
     expected = search(*tied_batch())

@@ -26,7 +26,10 @@ from nunatak.decoding.beam.hypotheses import (
     start,
 )
 from nunatak.decoding.beam.jit import inlined, parallel
+from nunatak.decoding.beam.recombination import recombine
 from nunatak.decoding.beam.scorers import Scorers, bonus_ceiling
+
+_RECOMBINATION_FRAMES = 8  # Recombining more often costs more than it saves.
 
 
 class Emissions(NamedTuple):
@@ -43,6 +46,7 @@ class _Memory(NamedTuple):
     links: Records  # (frames * beam size,); pages that are never written cost no memory
     heap: Heap
     by_hash: NDArray[np.int32]
+    by_state: NDArray[np.int32]
     tokens: NDArray[np.int32]  # (tokens per frame,): the frame's candidates, best first
     scores: NDArray[np.float32]
     stays: NDArray[np.float64]  # (beam size,): each prefix's CTC score, should it stay as it is
@@ -63,6 +67,7 @@ class Pruning(NamedTuple):
     tokens_per_frame: int
     token_beam: float  # nats below the frame's best output
     score_beam: float  # nats below the best prefix
+    recombines: bool
 
 
 # The next frame, the sizes of the beam and of the traceback, and the score of the skipped blanks.
@@ -104,6 +109,7 @@ def _start(emissions: Emissions, scorers: Scorers, pruning: Pruning, beam: Recor
         links=np.empty(len(emissions.blanks) * beam_size, LINK),
         heap=make_heap(beam_size),
         by_hash=make_index(beam_size),
+        by_state=make_index(beam_size),
         tokens=np.empty(tokens_per_frame, np.int32),
         scores=np.empty(tokens_per_frame, np.float32),
         stays=np.empty(beam_size),
@@ -131,7 +137,7 @@ def _search(
     skipped: float,
 ) -> _Position:
     """Go on to the last frame, or to the first that gives a neural LM a token to read."""
-    follows_blank, links_before = False, link_count
+    follows_blank, links_before, recombined_at = False, link_count, first_frame
     for frame in range(first_frame, len(emissions.blanks)):
         blank: float = np.float64(emissions.blanks[frame])
         blank = blank if FLOOR < blank < math.inf else FLOOR
@@ -139,10 +145,13 @@ def _search(
         if not offered:  # Only a blank is left, which moves every prefix alike.
             skipped, follows_blank = skipped + blank, True
             continue
-        beam = memory.beam[:size]
+        beam = memory.beam
         if follows_blank:
             for place in range(size):
                 beam[place].am_blank, beam[place].am_token = beam[place].am, -math.inf
+        if pruning.recombines and frame >= recombined_at + _RECOMBINATION_FRAMES:
+            size, recombined_at = recombine(beam[:size], memory.by_state, memory.by_hash), frame
+        beam = beam[:size]
         best = _score_stays(beam, memory, frame, offered, blank)
         kept = _Kept(0, 0, best - pruning.score_beam, pruning.score_beam)
         for candidate in range(offered):

@@ -38,11 +38,12 @@ HYPOTHESIS = np.dtype(
         ("token_score", "f4"),  # the log-probability of the token that it took in this frame
         *SCORER_FIELDS,
         ("is_longer", "?"),  # It took a token in this frame.
+        ("is_beaten", "?"),  # CTC: see `recombine`
     ],
     align=True,
 )
 LINK = np.dtype([("previous", "i4"), ("token", "i4"), ("frame", "i4"), ("score", "f4")])
-_HASH_MULTIPLIER = 0x5851F42D4C957F2D  # It is odd, so no bit is lost when the product wraps.
+HASH_MULTIPLIER = 0x5851F42D4C957F2D  # It is odd, so no bit is lost when the product wraps.
 
 
 class Heap(NamedTuple):
@@ -80,7 +81,7 @@ def start(scorers: Scorers, beam: Records) -> None:
 @inlined
 def extend(scorers: Scorers, old: Record, new: Record, label: int, score: float) -> None:
     """Turn `new`, a copy of `old`, into `old` plus a label. The caller sets the acoustic score."""
-    new.parent_hash, new.hash = old.hash, ((old.hash ^ old.hash >> 29) + label) * _HASH_MULTIPLIER
+    new.parent_hash, new.hash = old.hash, ((old.hash ^ old.hash >> 29) + label) * HASH_MULTIPLIER
     new.label, new.token_score, new.is_longer = label, score, True
     score_token(scorers, old, new, label >> 1, label & 1 == 1)
 

@@ -66,6 +66,12 @@ def start_scores(scorers: Scorers, empty: Record) -> None:
 
 
 @inlined
+def state_of(own: Record) -> tuple[int, int, int, bool]:
+    """All that the bonus of further tokens depends on, unless there is a neural LM."""
+    return own.lm_state, own.word_node, own.hotword_state, own.ends_unspaced
+
+
+@inlined
 def score_token(scorers: Scorers, old: Record, new: Record, token: int, breaks: bool) -> None:
     """Turn `new`, a copy of `old`, into `old` plus a token. Its bonus is -inf if that is ruled out.
 

@@ -30,8 +30,8 @@ class BeamSearch:
     It ranks by `CTC score + lm_scale * LM score + length_bonus * length + hotword boosts`.
     Length is in the LM's units, or in tokens if there is no LM. A frame offers its best
     `tokens_per_frame` tokens that lie within `token_beam` nats of its best output. A search for the
-    best hypothesis alone also drops prefixes that are far behind. A search is cheap to make, since
-    `lm` and `hotwords` hold the tables.
+    best hypothesis alone also recombines prefixes, and drops those that are far behind. A search is
+    cheap to make, since `lm` and `hotwords` hold the tables.
 
     It runs on the CPU, an utterance at a time on each of `torch.get_num_threads()` threads. With
     `neural`, a batch's utterances advance together, and share each step of that LM.
@@ -63,10 +63,12 @@ class BeamSearch:
         self._ctc, self._trace_back = ctc, hypotheses.trace_back
         self._tokenizer, self._nbest, size = tokenizer, nbest, tokenizer.vocab_size
         # A prefix that is far behind never comes first, unless a large bonus is still to come.
-        wants_best = nbest == 1 and not hotwords and not neural
+        wants_best = nbest == 1 and not neural
         margin = token_beam + abs(length_bonus) + (LM_SWING * lm_scale if lm else 0)
-        score_beam = margin if wants_best else math.inf
-        self._pruning = ctc.Pruning(beam_size, tokens_per_frame, float(token_beam), score_beam)
+        score_beam = margin if wants_best and not hotwords else math.inf
+        self._pruning = ctc.Pruning(
+            beam_size, tokens_per_frame, float(token_beam), score_beam, wants_best
+        )
         self._blank, self._neural = tokenizer.blank_id, neural
         self._scorers = scorers.make_scorers(lm, hotwords, lm_scale, length_bonus, size)
         self._tokens = np.arange(size, dtype=np.int32)
@@ -86,7 +88,7 @@ class BeamSearch:
         log_probs, rows = log_probs.detach().float(), list(enumerate(lengths.tolist()))
         if log_probs.is_cpu:
             return self.search_each([log_probs[i, :n].contiguous().numpy() for i, n in rows])
-        _, count, token_beam, _ = self._pruning
+        count, token_beam = self._pruning.tokens_per_frame, self._pruning.token_beam
         count += int((self._tokens < 0).sum())  # Tokens that are never written may be the best.
         pruned = *_best_columns(log_probs, count, token_beam), log_probs[..., self._blank]
         scores, columns, blanks = (each.contiguous().cpu().numpy() for each in pruned)
