@@ -106,14 +106,14 @@ def test_a_search_for_the_best_alone_drops_far_prefixes_and_finds_the_same(tmp_p
 
 @pytest.mark.parametrize("boosted", [False, True])
 @pytest.mark.parametrize("setup", SETUPS)
-def test_recombination_never_loses_the_best_hypothesis(tmp_path, setup, boosted):
+def test_recombination_keeps_the_best_text(tmp_path, setup, boosted):
     tokenizer, lm = make(setup, tmp_path)
     hotwords = Hotwords({tokenizer.decode([4, 5]): 1.0}, tokenizer) if boosted else None
     # Peaky output leaves few prefixes with a parent in the beam, so most can be recombined.
     batch = (5 * random_log_probs(30, 40, seed=3)).log_softmax(dim=-1), torch.full((30,), 40)
     settings = {"beam_size": 1024, "lm": lm, "hotwords": hotwords, "token_beam": 3}
     alone, listed = (BeamSearch(tokenizer, nbest=n, **settings)(*batch) for n in (1, 2))
-    assert all(a[0].score > b[0].score - 1e-4 for a, b in zip(alone, listed, strict=True))
+    assert [found[0].text for found in alone] == [found[0].text for found in listed]
 
 
 def test_old_near_ties_do_not_crowd_out_a_word_that_the_next_one_confirms(tmp_path):

@@ -27,13 +27,14 @@ def recombine(beam: Records, by_state: NDArray[np.int32], by_hash: NDArray[np.in
         best = by_state[bucket]
         if best == NONE or own.am + own.bonus > beam[best].am + beam[best].bonus:
             by_state[bucket] = place
-    index_beam(beam, by_hash)
     for place in range(len(beam)):
-        own, best = beam[place], by_state[_bucket(beam[place], by_state)]
-        # A prefix whose parent is in the beam may yet gain that one's alignments.
-        own.is_beaten = (
-            best != place and _beats(beam[best], own) and find_parent(beam, by_hash, own) == NONE
-        )
+        best = by_state[_bucket(beam[place], by_state)]
+        beam[place].is_beaten = best != place and _beats(beam[best], beam[place])
+    index_beam(beam, by_hash)
+    for place in range(len(beam)):  # A parent's alignments may yet add to its child's score.
+        parent = find_parent(beam, by_hash, beam[place])
+        if parent != NONE:
+            beam[place].is_beaten = beam[parent].is_beaten = False
     size = 0
     for place in range(len(beam)):
         if not beam[place].is_beaten:
