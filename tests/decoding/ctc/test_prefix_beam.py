@@ -116,6 +116,15 @@ def test_recombination_keeps_the_best_text(tmp_path, setup, boosted):
     assert [found[0].text for found in alone] == [found[0].text for found in listed]
 
 
+def test_a_half_spoken_hotword_is_not_recombined_with_a_prefix_that_leads():
+    tokenizer = CharTokenizer.train(["ABCDEX"])
+    frames = [i for token in tokenizer.encode("XBCDE") for i in (token, *[0] * 9)]
+    logits = 30.0 * torch.eye(tokenizer.vocab_size)[frames]
+    logits[0, tokenizer.encode("A")] = 25.5
+    search = BeamSearch(tokenizer, hotwords=Hotwords({"ABCDE": 1.0}, tokenizer))
+    assert search.search_one(logits.log_softmax(dim=-1).numpy())[0].text == "ABCDE"
+
+
 def test_old_near_ties_do_not_crowd_out_a_word_that_the_next_one_confirms(tmp_path):
     tokenizer = CharTokenizer.train(["A B C X Y Z"])
     text = [list(words) for words in ("ACZY", "BCZY", "CAC", "CBC", "CX", "CX")] * 5
