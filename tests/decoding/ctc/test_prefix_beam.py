@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 import torch
@@ -104,16 +105,37 @@ def test_a_search_for_the_best_alone_drops_far_prefixes_and_finds_the_same(tmp_p
     assert [found[0].text for found in alone] == [found[0].text for found in listed]
 
 
-@pytest.mark.parametrize("boosted", [False, True])
-@pytest.mark.parametrize("setup", SETUPS)
-def test_recombination_keeps_the_best_text(tmp_path, setup, boosted):
+@pytest.mark.parametrize("setup", [name for name in SETUPS if name != "unspaced words"])
+def test_a_narrow_beam_s_lattice_holds_the_true_n_best_list(tmp_path, setup):
+    """Each token is a spike with one rival, so a text's tokens have few alignments."""
     tokenizer, lm = make(setup, tmp_path)
-    hotwords = Hotwords({tokenizer.decode([4, 5]): 1.0}, tokenizer) if boosted else None
-    # Peaky output leaves few prefixes with a parent in the beam, so most can be recombined.
-    batch = (5 * random_log_probs(30, 40, seed=3)).log_softmax(dim=-1), torch.full((30,), 40)
-    settings = {"beam_size": 1024, "lm": lm, "hotwords": hotwords, "token_beam": 3}
-    alone, listed = (BeamSearch(tokenizer, nbest=n, **settings)(*batch) for n in (1, 2))
-    assert [found[0].text for found in alone] == [found[0].text for found in listed]
+    settings = {"lm": lm, "lm_scale": LM_SCALE, "length_bonus": LENGTH_BONUS}
+    rng = random.Random(0)
+    for _ in range(4):
+        pairs = [rng.sample([3, 4, 5], 2) for _ in range(9)]
+        logits = torch.full((8 * len(pairs), 6), -1000.0)
+        logits[:, 0] = 0
+        for frame, pair in zip(logits[3::8], pairs, strict=True):
+            frame[0], frame[pair] = -1000, torch.tensor([0, -2 * rng.random()])
+        log_probs, expected = logits.log_softmax(dim=-1), {}
+        for tokens in itertools.product(*pairs):
+            am, (units,) = (
+                log_probs[3::8][range(9), tokens].sum(),
+                readings(tokens, tokenizer, lm, setup),
+            )
+            lm_score = oracle(lm).score(units) if lm else 0
+            scores = (
+                am.item() + LM_SCALE * lm_score + LENGTH_BONUS * len(units),
+                am.item(),
+                lm_score,
+            )
+            text = tokenizer.decode(tokens)
+            expected[text] = max(expected.get(text, scores), scores)
+        search = BeamSearch(tokenizer, beam_size=64, nbest=20, **settings)
+        found = search.search_one(log_probs.numpy())
+        assert [h.text for h in found] == sorted(expected, key=expected.get, reverse=True)[:20]
+        for h in found:
+            assert (h.score, h.am_score, h.lm_score) == pytest.approx(expected[h.text], abs=1e-4)
 
 
 def test_a_half_spoken_hotword_is_not_recombined_with_a_prefix_that_leads():
@@ -121,7 +143,7 @@ def test_a_half_spoken_hotword_is_not_recombined_with_a_prefix_that_leads():
     frames = [i for token in tokenizer.encode("XBCDE") for i in (token, *[0] * 9)]
     logits = 30.0 * torch.eye(tokenizer.vocab_size)[frames]
     logits[0, tokenizer.encode("A")] = 25.5
-    search = BeamSearch(tokenizer, hotwords=Hotwords({"ABCDE": 1.0}, tokenizer))
+    search = BeamSearch(tokenizer, beam_size=2, hotwords=Hotwords({"ABCDE": 1.0}, tokenizer))
     assert search.search_one(logits.log_softmax(dim=-1).numpy())[0].text == "ABCDE"
 
 
@@ -136,7 +158,7 @@ def test_old_near_ties_do_not_crowd_out_a_word_that_the_next_one_confirms(tmp_pa
     settings = {"beam_size": 4, "lm": LanguageModel(tmp_path / "lm.arpa", tokenizer), "lm_scale": 1}
     batch = logits.log_softmax(dim=-1)[None], torch.tensor([len(logits)])
     alone, listed = (BeamSearch(tokenizer, nbest=n, **settings)(*batch)[0][0] for n in (1, 2))
-    assert alone.text.endswith("Z Y") and listed.text.endswith("X Y")
+    assert alone.text == listed.text == "A C A C A C C C Z Y"
 
 
 def test_threads_change_nothing(tmp_path, monkeypatch):

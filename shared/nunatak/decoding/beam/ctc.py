@@ -26,7 +26,8 @@ from nunatak.decoding.beam.hypotheses import (
     start,
 )
 from nunatak.decoding.beam.jit import inlined, parallel
-from nunatak.decoding.beam.recombination import recombine
+from nunatak.decoding.beam.lattice import Lattice
+from nunatak.decoding.beam.recombination import LOSER, drop_losers, find_winners
 from nunatak.decoding.beam.scorers import Scorers, bonus_ceiling
 
 _RECOMBINATION_FRAMES = 8  # Recombining more often costs more than it saves.
@@ -46,7 +47,8 @@ class _Memory(NamedTuple):
     links: Records  # (frames * beam size,); pages that are never written cost no memory
     heap: Heap
     by_hash: NDArray[np.int32]
-    by_state: NDArray[np.int32]
+    winners: NDArray[np.int32]  # (beam size,)
+    losers: Records  # as many as `links`, since each prefix has an entry there
     tokens: NDArray[np.int32]  # (tokens per frame,): the frame's candidates, best first
     scores: NDArray[np.float32]
     stays: NDArray[np.float64]  # (beam size,): each prefix's CTC score, should it stay as it is
@@ -67,16 +69,14 @@ class Pruning(NamedTuple):
     tokens_per_frame: int
     token_beam: float  # nats below the frame's best output
     score_beam: float  # nats below the best prefix
-    recombines: bool
 
 
-# The next frame, the sizes of the beam and of the traceback, and the score of the skipped blanks.
-_Position = tuple[int, int, int, float]
-_START: _Position = 0, 1, 0, 0.0
+# The next frame; the sizes of the beam, the traceback and the losers; the skipped blanks' score.
+_Position = tuple[int, int, int, int, float]
+_START: _Position = 0, 1, 0, 0, 0.0
 
 
-def search(emissions: Emissions, scorers: Scorers, pruning: Pruning) -> tuple[Records, Records]:
-    """Return the final beam, scored as whole utterances, and its traceback."""
+def search(emissions: Emissions, scorers: Scorers, pruning: Pruning) -> Lattice:
     memory = _start(emissions, scorers, pruning, np.zeros(pruning.beam_size, HYPOTHESIS))
     end = _search(emissions, scorers, memory, pruning, *_START)
     return _finish(scorers, memory, end)
@@ -87,7 +87,7 @@ def search_together(
     scorers: Scorers,
     pruning: Pruning,
     read: Callable[[Records, NDArray[np.int64]], None],
-) -> list[tuple[Records, Records]]:
+) -> list[Lattice]:
     """`search` with a neural LM. Each utterance runs until it has a token for that to `read`."""
     beams = np.zeros((len(utterances), pruning.beam_size), HYPOTHESIS)
     rows = zip(utterances, beams, strict=True)
@@ -96,7 +96,7 @@ def search_together(
     while waiting := [i for i, each in enumerate(utterances) if at[i][0] < len(each.blanks)]:
         for i in waiting:
             at[i] = _search(utterances[i], scorers, memories[i], pruning, *at[i])
-        read(beams, np.array([size for _, size, _, _ in at]))
+        read(beams, np.array([size for _, size, *_ in at]))
     return [_finish(scorers, *each) for each in zip(memories, at, strict=True)]
 
 
@@ -109,7 +109,8 @@ def _start(emissions: Emissions, scorers: Scorers, pruning: Pruning, beam: Recor
         links=np.empty(len(emissions.blanks) * beam_size, LINK),
         heap=make_heap(beam_size),
         by_hash=make_index(beam_size),
-        by_state=make_index(beam_size),
+        winners=np.empty(beam_size, np.int32),
+        losers=np.empty(len(emissions.blanks) * beam_size, LOSER),
         tokens=np.empty(tokens_per_frame, np.int32),
         scores=np.empty(tokens_per_frame, np.float32),
         stays=np.empty(beam_size),
@@ -117,12 +118,12 @@ def _start(emissions: Emissions, scorers: Scorers, pruning: Pruning, beam: Recor
     )
 
 
-def _finish(scorers: Scorers, memory: _Memory, position: _Position) -> tuple[Records, Records]:
-    _, size, _, skipped = position
+def _finish(scorers: Scorers, memory: _Memory, position: _Position) -> Lattice:
+    frames, size, _, loser_count, skipped = position
     beam = memory.beam[:size]
     beam["am"] += skipped
     finish(scorers, beam)
-    return beam, memory.links
+    return Lattice(beam, memory.links, memory.losers[:loser_count], frames)
 
 
 @parallel
@@ -134,24 +135,28 @@ def _search(
     first_frame: int,
     size: int,
     link_count: int,
+    loser_count: int,
     skipped: float,
 ) -> _Position:
     """Go on to the last frame, or to the first that gives a neural LM a token to read."""
-    follows_blank, links_before, recombined_at = False, link_count, first_frame
+    follows_blank, links_before = False, link_count
     for frame in range(first_frame, len(emissions.blanks)):
+        # No two prefixes share a neural LM's state.
+        if frame % _RECOMBINATION_FRAMES == 0 and size > 1 and not len(scorers.neural):
+            beam, losers = memory.beam[:size], memory.losers[loser_count:]
+            find_winners(beam, memory.by_hash, memory.winners)
+            lost = drop_losers(beam, memory.winners, losers, frame)
+            size, loser_count = size - lost, loser_count + lost
         blank: float = np.float64(emissions.blanks[frame])
         blank = blank if FLOOR < blank < math.inf else FLOOR
         offered = _candidates(emissions, frame, blank, pruning.token_beam, memory)
         if not offered:  # Only a blank is left, which moves every prefix alike.
             skipped, follows_blank = skipped + blank, True
             continue
-        beam = memory.beam
+        beam = memory.beam[:size]
         if follows_blank:
             for place in range(size):
                 beam[place].am_blank, beam[place].am_token = beam[place].am, -math.inf
-        if pruning.recombines and frame >= recombined_at + _RECOMBINATION_FRAMES:
-            size, recombined_at = recombine(beam[:size], memory.by_state, memory.by_hash), frame
-        beam = beam[:size]
         best = _score_stays(beam, memory, frame, offered, blank)
         kept = _Kept(0, 0, best - pruning.score_beam, pruning.score_beam)
         for candidate in range(offered):
@@ -165,8 +170,8 @@ def _search(
                 link_count = link(memory.beam[size], memory.links, link_count, frame)
                 size += 1
         if len(scorers.neural) and link_count > links_before:
-            return frame + 1, size, link_count, skipped
-    return len(emissions.blanks), size, link_count, skipped
+            return frame + 1, size, link_count, loser_count, skipped
+    return len(emissions.blanks), size, link_count, loser_count, skipped
 
 
 @inlined

@@ -38,7 +38,6 @@ HYPOTHESIS = np.dtype(
         ("token_score", "f4"),  # the log-probability of the token that it took in this frame
         *SCORER_FIELDS,
         ("is_longer", "?"),  # It took a token in this frame.
-        ("is_beaten", "?"),  # CTC: see `recombine`
     ],
     align=True,
 )

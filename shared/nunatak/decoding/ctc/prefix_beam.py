@@ -18,10 +18,12 @@ from nunatak.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from nunatak.decoding.beam.ctc import Emissions
+    from nunatak.decoding.beam.lattice import Lattice
     from nunatak.decoding.neural.fusion import NeuralFusion, Slots
 
 MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 128, 100
 LM_SWING = 12.0  # nats that an n-gram LM may yet give one prefix over another
+_PATHS_PER_TEXT = 4  # Many paths can spell one text, so an n-best list stops looking at some point.
 
 
 class BeamSearch:
@@ -30,8 +32,8 @@ class BeamSearch:
     It ranks by `CTC score + lm_scale * LM score + length_bonus * length + hotword boosts`.
     Length is in the LM's units, or in tokens if there is no LM. A frame offers its best
     `tokens_per_frame` tokens that lie within `token_beam` nats of its best output. A search for the
-    best hypothesis alone also recombines prefixes, and drops those that are far behind. A search is
-    cheap to make, since `lm` and `hotwords` hold the tables.
+    best hypothesis alone also drops prefixes that are far behind. A search is cheap to make, since
+    `lm` and `hotwords` hold the tables.
 
     It runs on the CPU, an utterance at a time on each of `torch.get_num_threads()` threads. With
     `neural`, a batch's utterances advance together, and share each step of that LM.
@@ -60,15 +62,13 @@ class BeamSearch:
         _check_range("token_beam", token_beam, 0, 1000)
         from nunatak.decoding.beam import ctc, hypotheses, scorers  # Greedy search needs no numba.
 
-        self._ctc, self._trace_back = ctc, hypotheses.trace_back
+        self._ctc = ctc
         self._tokenizer, self._nbest, size = tokenizer, nbest, tokenizer.vocab_size
         # A prefix that is far behind never comes first, unless a large bonus is still to come.
-        wants_best = nbest == 1 and not neural
+        wants_best = nbest == 1 and not hotwords and not neural
         margin = token_beam + abs(length_bonus) + (LM_SWING * lm_scale if lm else 0)
-        score_beam = margin if wants_best and not hotwords else math.inf
-        self._pruning = ctc.Pruning(
-            beam_size, tokens_per_frame, float(token_beam), score_beam, wants_best
-        )
+        score_beam = margin if wants_best else math.inf
+        self._pruning = ctc.Pruning(beam_size, tokens_per_frame, float(token_beam), score_beam)
         self._blank, self._neural = tokenizer.blank_id, neural
         self._scorers = scorers.make_scorers(lm, hotwords, lm_scale, length_bonus, size)
         self._tokens = np.arange(size, dtype=np.int32)
@@ -110,7 +110,7 @@ class BeamSearch:
         return self._ctc.Emissions(log_probs, self._tokens[None], log_probs[:, self._blank].copy())
 
     def _search(self, emissions: "Emissions") -> list[Hypothesis]:
-        return self._best(*self._ctc.search(emissions, self._scorers, self._pruning))
+        return self._best(self._ctc.search(emissions, self._scorers, self._pruning))
 
     def _fused(self, utterances: Sequence["Emissions"]) -> Iterator[list[Hypothesis]]:
         assert self._neural
@@ -119,22 +119,16 @@ class BeamSearch:
             slots = self._neural.slots(len(utterances[rows]) * size)
             scorers = self._scorers._replace(neural=slots.gains)
             found = self._ctc.search_together(utterances[rows], scorers, self._pruning, slots.read)
-            yield from (self._best(beam, links, slots) for beam, links in found)
+            yield from (self._best(lattice, slots) for lattice in found)
 
-    def _best(
-        self, beam: np.ndarray, links: np.ndarray, slots: "Slots | None" = None
-    ) -> list[Hypothesis]:
-        frames = len(links) // self._pruning.beam_size
-        totals, path = beam["am"] + beam["bonus"], np.empty(frames, links.dtype)
+    def _best(self, lattice: "Lattice", slots: "Slots | None" = None) -> list[Hypothesis]:
         found: dict[str, Hypothesis] = {}
-        for place in np.argsort(-totals, kind="stable").tolist():
-            best = beam[place]
-            first, _ = self._trace_back(links, int(best["link"]), path)
-            tokens = tuple(path["token"][first:].tolist())
-            text = self._tokenizer.decode(tokens)
-            scores = float(totals[place]), float(best["am"]), float(best["lm_score"])
-            parts = slots.scores(best["neural_slot"]) if slots else {}
-            found.setdefault(text, Hypothesis(text, tokens, *scores, rescores=parts))
+        for path in lattice.best_paths(len(lattice.beam) + _PATHS_PER_TEXT * self._nbest):
+            text, scores = self._tokenizer.decode(path.tokens), (path.am_score, path.lm_score)
+            parts = slots.scores(lattice.beam[path.place]["neural_slot"]) if slots else {}
+            found.setdefault(
+                text, Hypothesis(text, path.tokens, -path.cost, *scores, rescores=parts)
+            )
             if len(found) == self._nbest:
                 break
         return list(found.values())
