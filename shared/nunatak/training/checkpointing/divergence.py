@@ -72,7 +72,7 @@ class Health:
         return self.bad_streak > 1 or self._is_mean_high
 
     def has_exploded(self, step: int) -> bool:
-        """Whether the loss is finite but far too high, and for longer than one bad batch explains."""
+        """Whether the loss is far too high, for longer than one bad batch explains."""
         return self._is_mean_high and step - self.sound_step > _PROBATION_STEPS
 
     def rebase(self) -> None:

@@ -180,8 +180,8 @@ class Monitor:
             self._fail_on_bad_steps(step)
         if health.has_exploded(step):
             raise Diverged(
-                f"the loss has risen from {health.lowest_loss:.3g} to {health.mean_loss:.3g} by the "
-                f"last step, {step}."
+                f"the loss has risen from {health.lowest_loss:.3g} to {health.mean_loss:.3g} by "
+                f"the last step, {step}."
             )
 
     def _fail_on_bad_steps(self, step: int) -> None:
