@@ -10,7 +10,7 @@ import numpy as np
 
 from nunatak.text.words import has_unspaced
 
-MAX_WORDS = 20_000_000  # An n-gram LM of this size trains in under 3 GB of memory.
+MAX_WORDS = 20_000_000  # A 3-gram of this text is an ARPA file of up to 1 GB.
 
 _SPACE, _LETTER, _WHOLE_WORD, _SIGN = range(4)  # character classes for counting words
 _BLOCK_CHARACTERS = 1_000_000

@@ -65,7 +65,7 @@ def kaldingram_arpa(sentences, order):
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 4, 7])
-def test_the_file_equals_kaldingram_s_byte_for_byte(tmp_path, order, monkeypatch):
+def test_the_file_has_kaldingram_s_lines_whatever_the_block_size(tmp_path, order, monkeypatch):
     monkeypatch.setattr("nunatak.decoding.lm.train._LINES_PER_WRITE", 50)
     rng = random.Random(order)
     for _ in range(40):
@@ -76,5 +76,17 @@ def test_the_file_equals_kaldingram_s_byte_for_byte(tmp_path, order, monkeypatch
             rng.choices(words, weights, k=rng.randint(1, longest))
             for _ in range(rng.choice([1, 3, 100]))
         ] * rng.choice([1, 1, 2, 3])
+        monkeypatch.setattr("nunatak.decoding.lm.train._BLOCK", rng.choice([7, 100, 10**6]))
         train_ngram(sentences, order, tmp_path / "lm.arpa")
-        assert (tmp_path / "lm.arpa").read_text("utf-8") == kaldingram_arpa(sentences, order)
+        ours, theirs = (
+            [
+                sorted(section.replace("-0.0000000", "0.0000000").split("\n"))
+                for section in text.split("\n\n")
+            ]
+            for text in (
+                (tmp_path / "lm.arpa").read_text("utf-8"),
+                kaldingram_arpa(sentences, order),
+            )
+        )
+        assert ours == theirs
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["lm.arpa"]

@@ -1,17 +1,20 @@
 """Training a back-off n-gram model with unmodified Kneser-Ney smoothing, in numpy.
 
-The text is one array of word ids, and an n-gram is known by the place where it first occurs. At
-most three orders are in memory at once, so memory grows with the text and hardly with the order.
+The text is one array of word ids, and an n-gram is known by a place where it occurs. N-grams are
+counted in blocks, which wait on disk, so memory holds little more than the text.
 """
 
 import gzip
+import pickle
+import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +35,7 @@ MIN_DISCOUNT, MAX_DISCOUNT = 0.1, 0.95
 
 _NOT_WORDS = {"", SENTENCE_START, SENTENCE_END, UNKNOWN_WORD}
 _START_ID = 0
+_BLOCK = 500_000  # occurrences of n-grams that are sorted at once, or more if of one history
 _LINES_PER_WRITE = 100_000
 
 Integers = NDArray[np.int32]
@@ -47,14 +51,37 @@ class _Text:
 
 
 @dataclass(frozen=True)
-class _Counts:
-    """The distinct n-grams of one order, numbered in order of first occurrence."""
+class _Block:
+    """The distinct n-grams that follow a range of histories, sorted by history."""
 
-    order: int
-    places: Integers  # position of the first occurrence
+    histories: slice  # among the (n-1)-grams
+    places: Integers  # position of an occurrence
     counts: Integers  # occurrences
-    prefixes: Integers  # index of its prefix among the (n-1)-grams
-    suffixes: Integers  # index of its suffix among them
+    prefixes: Integers  # index of its prefix within `histories`
+    suffixes: Integers  # index of its suffix among the (n-1)-grams
+
+
+class _Order:
+    """The n-grams of one order, numbered through its blocks, which lie in a nameless file."""
+
+    def __init__(self, n: int, file: IO[bytes]) -> None:
+        self.n, self.size, self._file = n, 0, file
+        self._blocks = self._once = self._twice = 0
+
+    def add(self, block: _Block) -> None:
+        pickle.dump(block, self._file)
+        self.size, self._blocks = self.size + len(block.counts), self._blocks + 1
+        self._once += int(np.count_nonzero(block.counts == 1))
+        self._twice += int(np.count_nonzero(block.counts == 2))
+
+    def __iter__(self) -> Iterator[_Block]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._blocks))
+
+    @property
+    def discount(self) -> float:
+        estimate = self._once / max(self._once + 2 * self._twice, 1)
+        return min(max(estimate, MIN_DISCOUNT), MAX_DISCOUNT) if self.n > 1 else 0
 
 
 def train_ngram(sentences: Iterable[list[str]], order: int, arpa_path: Path) -> None:
@@ -68,9 +95,15 @@ def train_ngram(sentences: Iterable[list[str]], order: int, arpa_path: Path) -> 
     with (
         atomic_write(arpa_path) as raw,
         gzip.GzipFile("", "wb", 6, raw, mtime=0) if is_gzipped else nullcontext(raw) as file,
+        ExitStack() as stack,
     ):
-        for block in _arpa_text(text, order):
-            file.write(block.encode())
+        orders = [
+            _Order(n, stack.enter_context(tempfile.TemporaryFile(dir=arpa_path.parent)))
+            for n in range(1, order + 1)
+        ]
+        _count(text, orders)
+        for lines in _arpa_text(text, orders):
+            file.write(lines.encode())
 
 
 def _number_words(sentences: Iterable[list[str]]) -> _Text:
@@ -83,126 +116,113 @@ def _number_words(sentences: Iterable[list[str]]) -> _Text:
     return _Text(vocabulary=list(ids), words=np.frombuffer(words, np.int32))
 
 
-def _count(text: _Text, top_order: int) -> Iterator[_Counts]:
-    """Count each order in turn, from the unigrams up."""
-    words = text.words
+def _count(text: _Text, orders: list[_Order]) -> None:
+    """Fill each order in turn, from the unigrams up."""
+    words, end_id = text.words, text.vocabulary.index(SENTENCE_END)
+    orders[0].add(_unigrams(text))
     # `numbers[i]` is the n-gram that starts at place i, or -1 if the sentence ends too soon.
     numbers = words
-    places = _first_places(words)
-    no_history = np.zeros_like(places)
-    counts = np.bincount(words).astype(np.int32)
+    for shorter, order in pairwise(orders):
+        next_numbers = np.full(0 if order is orders[-1] else len(words), -1, np.int32)
+        for first, end in pairwise(_block_edges(shorter)):
+            places = np.flatnonzero((numbers[:-1] >= first) & (numbers[:-1] < end))
+            places = places[(numbers[places + 1] >= 0) & (words[places] != end_id)]
+            keys = numbers[places].astype(np.int64) * len(words) + numbers[places + 1]
+            _, rows, found, counts = np.unique(
+                keys, return_index=True, return_inverse=True, return_counts=True
+            )
+            if len(next_numbers):
+                next_numbers[places] = order.size + found
+            places = places[rows].astype(np.int32)
+            ends = numbers[places] - first, numbers[places + 1]
+            order.add(_Block(slice(first, end), places, counts.astype(np.int32), *ends))
+        numbers = next_numbers
+
+
+def _unigrams(text: _Text) -> _Block:
+    places, counts, no_history = np.zeros((3, len(text.vocabulary)), np.int32)
+    for start in range(0, len(text.words), _BLOCK):
+        words = text.words[start : start + _BLOCK]
+        places[words] = np.arange(start, start + len(words))
+        np.add.at(counts, words, np.int32(1))
     # <unk> counts once for each word that was seen once, which is the Good-Turing estimate.
     # A history that every word has followed then still has a word to back off to.
     singletons = sum(text.vocabulary[i] not in _NOT_WORDS for i in np.flatnonzero(counts == 1))
     counts[-1] = max(singletons, 1)
     counts[_START_ID] = 0  # <s> is never predicted.
-    yield _Counts(order=1, places=places, counts=counts, prefixes=no_history, suffixes=no_history)
+    return _Block(slice(0, 1), places, counts, no_history, no_history)
 
-    end_id = text.vocabulary.index(SENTENCE_END)
-    for order in range(2, top_order + 1):
-        fits = (numbers[:-1] >= 0) & (numbers[1:] >= 0) & (words[:-1] != end_id)
-        keys = numbers[:-1][fits].astype(np.int64)
-        keys *= len(words)
-        keys += numbers[1:][fits]
-        found = _number_by_first_occurrence(keys)
-        del keys
-        places = np.flatnonzero(fits)[_first_places(found)].astype(np.int32)
-        prefixes, suffixes = numbers[places], numbers[places + 1]
-        numbers = np.full(len(words), -1, np.int32)
-        numbers[:-1][fits] = found
-        counts = np.bincount(found).astype(np.int32)
-        del fits, found
-        yield _Counts(
-            order=order, places=places, counts=counts, prefixes=prefixes, suffixes=suffixes
+
+def _block_edges(histories: _Order) -> list[int]:
+    """Divide the n-grams into ranges that occur about `_BLOCK` times. <s> is one of them."""
+    edges, first = {0, min(1, histories.size), histories.size}, 0
+    for block in histories:
+        edges.update(
+            (first + np.flatnonzero(np.diff(block.counts.cumsum() // _BLOCK)) + 1).tolist()
         )
+        first += len(block.counts)
+        edges.add(first)
+    return sorted(edges)
 
 
-def _number_by_first_occurrence(keys: NDArray[np.int64]) -> Integers:
-    """Turn keys such as [7, 3, 7, 5] into [0, 1, 0, 2], and leave `keys` sorted.
-
-    `np.unique` could do most of this, but it takes three times the memory.
-    """
-    rows = keys.argsort().astype(np.int32)
-    keys.sort()
-    is_new = np.ones(len(keys), bool)
-    is_new[1:] = keys[1:] != keys[:-1]
-    first_rows = np.minimum.reduceat(rows, np.flatnonzero(is_new))
-    is_first = np.zeros(len(keys), bool)
-    is_first[first_rows] = True
-    ranks = is_first.cumsum(dtype=np.int32)[first_rows] - 1
-    numbers = np.empty_like(rows)
-    numbers[rows] = ranks[is_new.cumsum(dtype=np.int32) - 1]
-    return numbers
+def _estimate(orders: list[_Order]) -> Iterator[tuple[_Block, Floats]]:
+    """Yield the first order's blocks, with each n-gram's probability given its history."""
+    # Below the top order, an n-gram counts once for each distinct word that precedes it.
+    # Nothing precedes <unk> or an n-gram that begins with <s>, so those keep their counts.
+    contexts, first = np.zeros(orders[0].size, np.int32), 0
+    for longer in orders[1] if len(orders) > 1 else ():
+        np.add.at(contexts, longer.suffixes, np.int32(1))
+    for block in orders[0]:
+        own, first = contexts[first : first + len(block.counts)], first + len(block.counts)
+        counts = np.where(own > 0, own, block.counts).astype(np.float64)
+        totals = np.bincount(block.prefixes, weights=counts)
+        yield block, (counts - orders[0].discount) / totals[block.prefixes]
 
 
-def _first_places(numbers: Integers) -> Integers:
-    """Find where 0, 1, 2 and so on first occur, given that they first occur in this order."""
-    highest = np.maximum.accumulate(numbers)
-    return np.flatnonzero(np.diff(highest, prepend=np.int32(-1))).astype(np.int32)
-
-
-def _estimate(text: _Text, top_order: int) -> Iterator[tuple[_Counts, Floats]]:
-    """Yield each order's n-grams, and the discounted probability of each given its history."""
-    orders = _count(text, top_order)
-    ngrams = next(orders)
-    for longer in orders:
-        yield ngrams, _probabilities(ngrams, longer)
-        ngrams = longer
-    yield ngrams, _probabilities(ngrams, None)
-
-
-def _probabilities(ngrams: _Counts, longer: _Counts | None) -> Floats:
-    counts = ngrams.counts.astype(np.float64)
-    if longer is not None:
-        # Below the top order, an n-gram counts once for each distinct word that precedes it.
-        # Nothing precedes <unk> or an n-gram that begins with <s>, so those keep their counts.
-        contexts = np.bincount(longer.suffixes, minlength=len(counts))
-        np.copyto(counts, contexts, where=contexts > 0)
-    totals = np.bincount(ngrams.prefixes, weights=counts)
-    if ngrams.order > 1:
-        once, twice = (int(np.count_nonzero(ngrams.counts == n)) for n in (1, 2))
-        counts -= np.clip(once / max(once + 2 * twice, 1), MIN_DISCOUNT, MAX_DISCOUNT)
-    counts /= totals[ngrams.prefixes]
-    return counts
-
-
-def _backoffs(probs: Floats, longer: _Counts, longer_probs: Floats) -> Floats:
+def _backoffs(shorter_probs: Floats, block: _Block, probs: Floats) -> Floats:
     """Return the weights that make each history's probabilities sum to 1, or NaN for no history."""
-    seen = np.bincount(longer.prefixes, longer_probs, minlength=len(probs))
-    seen_below = np.bincount(longer.prefixes, probs[longer.suffixes], minlength=len(probs))
+    size = block.histories.stop - block.histories.start
+    seen = np.bincount(block.prefixes, probs, minlength=size)
+    seen_below = np.bincount(block.prefixes, shorter_probs[block.suffixes], minlength=size)
     is_history = (seen > 0) & (seen_below < 1)
-    return np.divide(1 - seen, 1 - seen_below, out=np.full(len(probs), np.nan), where=is_history)
+    return np.divide(1 - seen, 1 - seen_below, out=np.full(size, np.nan), where=is_history)
 
 
-def _arpa_text(text: _Text, top_order: int) -> Iterator[str]:
+def _arpa_text(text: _Text, orders: list[_Order]) -> Iterator[str]:
     yield "\\data\\\n"
-    for ngrams in _count(text, top_order):  # Counting twice costs less than keeping every order.
-        yield f"ngram {ngrams.order}={len(ngrams.places)}\n"
-    orders = _estimate(text, top_order)
-    ngrams, probs = next(orders)
-    for longer, longer_probs in orders:
-        yield from _section(text, ngrams, probs, _backoffs(probs, longer, longer_probs))
-        ngrams, probs = longer, longer_probs
-    yield from _section(text, ngrams, probs, np.full(len(probs), np.nan))
+    yield from (f"ngram {order.n}={order.size}\n" for order in orders)
+    vocabulary = np.array(text.vocabulary, object)
+    for order in orders:
+        yield f"\n\\{order.n}-grams:\n"
+        for places, probs, backoffs in _section(orders[order.n - 1 :]):
+            for start in range(0, len(places), _LINES_PER_WRITE):
+                rows = slice(start, start + _LINES_PER_WRITE)
+                columns = [
+                    vocabulary[text.words[places[rows] + i]].tolist() for i in range(order.n)
+                ]
+                fields = zip(
+                    _format_logs(np.maximum(probs[rows], 10**LOG10_ZERO), "{:.7f}\t"),
+                    map(" ".join, zip(*columns, strict=True)),
+                    _format_logs(backoffs[rows], "\t{:.7f}"),
+                    strict=True,
+                )
+                yield "\n".join(map("".join, fields)) + "\n"
     yield "\n\\end\\\n"
 
 
-def _section(text: _Text, ngrams: _Counts, probs: Floats, backoffs: Floats) -> Iterator[str]:
-    """Yield the lines of one order, with the n-grams of a history together."""
-    yield f"\n\\{ngrams.order}-grams:\n"
-    vocabulary = np.array(text.vocabulary, object)
-    by_history = np.argsort(ngrams.prefixes, kind="stable")
-    for start in range(0, len(by_history), _LINES_PER_WRITE):
-        rows = by_history[start : start + _LINES_PER_WRITE]
-        places = ngrams.places[rows]
-        columns = [vocabulary[text.words[places + i]].tolist() for i in range(ngrams.order)]
-        fields = zip(
-            _format_logs(np.maximum(probs[rows], 10**LOG10_ZERO), "{:.7f}\t"),
-            map(" ".join, zip(*columns, strict=True)),
-            _format_logs(backoffs[rows], "\t{:.7f}"),
-            strict=True,
-        )
-        yield "\n".join(map("".join, fields)) + "\n"
+def _section(orders: list[_Order]) -> Iterator[tuple[Integers, Floats, Floats]]:
+    """Yield the first order's places, probabilities and back-off weights, in pieces."""
+    if len(orders) == 1:
+        for block, probs in _estimate(orders):
+            yield block.places, probs, np.full(len(probs), np.nan)
+        return
+    places, probs, first = np.empty(orders[0].size, np.int32), np.empty(orders[0].size), 0
+    for block, own in _estimate(orders):
+        rows, first = slice(first, first + len(own)), first + len(own)
+        places[rows], probs[rows] = block.places, own
+    for longer, longer_probs in _estimate(orders[1:]):
+        rows = longer.histories
+        yield places[rows], probs[rows], _backoffs(probs, longer, longer_probs)
 
 
 def _format_logs(values: Floats, pattern: str) -> list[str]:
