@@ -42,6 +42,8 @@ def find_winners(beam: Records, index: NDArray[np.int32], winners: NDArray[np.in
     for place in range(len(beam)):
         own, best = beam[place], index[_bucket(beam[place], index)]
         winners[place] = best if best != place and _beats(beam[best], own) else NONE
+    if len(beam) == len(winners):  # A full beam loses more by pruning than by the case below.
+        return
     index_beam(beam, index)
     for place in range(len(beam)):  # A parent's alignments may yet add to its child's score.
         parent = find_parent(beam, index, beam[place])
