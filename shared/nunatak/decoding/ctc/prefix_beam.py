@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 128, 100
 LM_SWING = 12.0  # nats that an n-gram LM may yet give one prefix over another
+_TASKS_PER_THREAD = 8
 _PATHS_PER_TEXT = 4  # Many paths can spell one text, so an n-best list stops looking at some point.
 
 
@@ -137,10 +139,14 @@ class BeamSearch:
 def _on_threads(
     search: Callable[[Any], list[Hypothesis]], utterances: Sequence[Any]
 ) -> Iterator[list[Hypothesis]]:
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-    results = pool.map(search, utterances)
+    """A task holds several utterances, since handing one over can take as long as its search."""
+    threads = torch.get_num_threads()
+    size = max(1, len(utterances) // (_TASKS_PER_THREAD * threads))
+    tasks = [utterances[first : first + size] for first in range(0, len(utterances), size)]
+    pool = ThreadPoolExecutor(threads)
+    results = pool.map(lambda task: list(map(search, task)), tasks)
     pool.shutdown(wait=False)
-    return results
+    return chain.from_iterable(results)
 
 
 def _best_columns(log_probs: Tensor, count: int, token_beam: float) -> tuple[Tensor, Tensor]:
