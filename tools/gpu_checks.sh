@@ -108,15 +108,21 @@ part_decode() {
     --untrained large
 }
 
-part_nodes() {
+# NCCL takes two ranks on one card only if they seem to be on two hosts.
+train_on_two_nodes() {
   local rank ranks=()
-  prepare
   for rank in 0 1; do
     RANK=$rank WORLD_SIZE=2 LOCAL_RANK=0 NCCL_HOSTID=node-$rank NCCL_SOCKET_IFNAME=lo \
-      train --exp-dir "$out/nodes" --max-steps 60 --compile false --if-changed restart &
+      train --compile false --if-changed restart "$@" &
     ranks+=("$!")
   done
   for rank in "${ranks[@]}"; do wait "$rank"; done
+}
+
+part_nodes() {
+  prepare
+  train_on_two_nodes --exp-dir "$out/nodes" --max-steps 60
+  train_on_two_nodes --exp-dir "$out/sharded" --max-steps 10 --shard-model true --optimizer adamw
 }
 
 # Installs what tools/pack_offline.sh has packed, beside the packages of this machine's Python.

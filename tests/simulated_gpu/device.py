@@ -46,7 +46,9 @@ class Gpu:
 
     @property
     def is_watched(self):
-        return _IS_WATCHED.get()
+        """DTensor works out shapes on fake tensors, to which no rule applies."""
+        is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        return _IS_WATCHED.get() and not is_fake
 
     def open_context(self):
         if self.was_forked:
@@ -84,6 +86,7 @@ GPU = Gpu()
 
 
 def place_of(tensor):
+    tensor = getattr(tensor, "_local_tensor", tensor)  # A DTensor is where its shard is.
     try:
         return getattr(storage_of(tensor), "place", Place.HOST)
     except (RuntimeError, NotImplementedError):  # Sparse and wrapped tensors have no storage.

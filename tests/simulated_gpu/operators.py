@@ -101,8 +101,12 @@ class Rules(TorchDispatchMode):
     def _should_skip_dynamo(cls):
         return False  # Otherwise torch wraps every call, which doubles its time.
 
-    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # It comes back as operators on this rank's shards.
         kwargs, name = kwargs or {}, operator._opname
+        if not GPU.is_watched:
+            return operator(*args, **kwargs)
         inputs = tensors_in((*args, *kwargs.values()))
         places = set(map(place_of, inputs))
         if Place.DEVICE in places and _is_composite(operator):  # inference_mode sends these whole.

@@ -13,11 +13,17 @@ from simulated_gpu.device import GPU
 class Stream:
     """All work is done at once, so no stream ever waits for another."""
 
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.device = GPU.device
 
     def wait_stream(self, other):
         pass
+
+    def wait_event(self, event):
+        pass
+
+    def record_event(self, event=None):
+        return event or Event()
 
     def is_capturing(self):
         return GPU.capture is not None
@@ -25,6 +31,10 @@ class Stream:
 
 def _nothing(*_, **__):
     pass
+
+
+class Event:
+    record = wait = synchronize = _nothing
 
 
 def _set_device(device):
@@ -61,6 +71,7 @@ def install():
         manual_seed=torch.default_generator.manual_seed,
         manual_seed_all=_nothing,
         Stream=Stream,
+        Event=Event,
         current_stream=Stream,
         stream=lambda stream: nullcontext(),
         synchronize=_nothing,

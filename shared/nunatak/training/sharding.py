@@ -75,8 +75,10 @@ class Shards:
             for path, layer in repeated_layers(task).items()
             if all(uses[p] == 1 for p in layer.parameters())
         }
-        policy = MixedPrecisionPolicy(layer_dtype, reduce_dtype, cast_forward_inputs=False)
         for layer in self._layers.values():
+            has_rnn = any(isinstance(module, nn.RNNBase) for module in layer.modules())
+            dtype = None if has_rnn else layer_dtype  # Recurrences run in fp32, without autocast.
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
             self._shard(layer, mp_policy=policy, reshard_after_forward=True)
         # FSDP would prefetch by the order of past calls, which validation makes differ by rank.
         layers = [*self._layers.values()]
