@@ -2,12 +2,14 @@
 
 import gzip
 import shutil
+import sys
 
 import pytest
 
 from helpers import NUNATAK, run, same_weights, train_command
 from nunatak.files import read_records
 from support.lm_training import write_text
+from support.tts_helpers import MICRO_TTS, TTS_RECIPE
 from support.whispers import save_whisper
 
 pytestmark = pytest.mark.slow
@@ -18,7 +20,7 @@ PLAIN += ["--overlap-copies", "false"]
 
 
 def assert_follows_ddp(work, command):
-    dev = work / "data/fbank/librispeech_cuts_dev-clean-2.jsonl.gz"
+    (dev,) = work.glob("data/fbank/*_cuts_[dv]*.jsonl.gz")
     dev.write_bytes(gzip.compress(gzip.decompress(dev.read_bytes()).splitlines()[0]))
     run(*command, *SHORT, *PLAIN, "--exp-dir", work / "ddp")
     output = run(*command, *SHORT, "--shard-model", "true", "--exp-dir", work / "sharded")
@@ -60,3 +62,10 @@ def test_a_language_model(work, kind):
     flags = ["--work-dir", work, "--lm-text", write_text(work / "text.txt"), "--lm-type", kind]
     flags += ["--hidden-dim", 16, "--max-tokens", 512, "--tensorboard", "false"]
     assert_follows_ddp(work, [*NUNATAK, "train-lm", *flags])
+
+
+@pytest.mark.simulated_gpu(count=2)
+def test_text_to_speech_with_its_previews(tmp_path, real_data):
+    place = ["--work-dir", tmp_path / "work", "--config", MICRO_TTS]
+    run(TTS_RECIPE / "prepare.sh", *place, "--corpus-dir", real_data / "LJSpeech-1.1")
+    assert_follows_ddp(tmp_path / "work", [sys.executable, TTS_RECIPE / "train.py", *place])

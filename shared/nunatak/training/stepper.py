@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nunatak.data.batching.train_data import BaseBatch
 from nunatak.errors import describe
 from nunatak.models import kernels
+from nunatak.reporting.media import Picture, Sound
 from nunatak.runtime.precision import PrecisionConfig
 from nunatak.runtime.ranks.group import Group
 from nunatak.tasks.base import Evaluation, Task
@@ -174,6 +175,11 @@ class Stepper:
     def evaluate(self, batch: BaseBatch, task: Task | None = None) -> Evaluation:
         with self.precision.autocast(self.device):
             return (task or self.task).evaluate(batch.to(self.device))
+
+    def preview(self, batch: BaseBatch, task: Task) -> dict[str, Picture | Sound]:
+        """In fp32, unless the task is sharded: its layers are then gathered for autocast."""
+        with self.precision.autocast(self.device) if self.shards else nullcontext():
+            return task.preview(batch.to(self.device))
 
     def seconds_for(self, batch: BaseBatch) -> float:
         """Time this rank's forward and backward pass. The caller must zero the gradients."""

@@ -93,7 +93,7 @@ def _score(
                         logger.warning("%s Skipped in validation.", message)
                     result = stepper.evaluate(batch, task)
                     if is_first and group.is_leader and batch.ids and not items:
-                        previews = task.preview(batch.to(group.device))
+                        previews = stepper.preview(batch, task)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -35,7 +35,7 @@ def spectrograms(panels: Mapping[str, Tensor], config: MelConfig) -> np.ndarray:
     rows = figure.subplots(len(panels), sharex=True)
     for axes, (title, mel) in zip(rows, panels.items(), strict=True):
         axes.imshow(
-            mel.T.cpu().numpy(),
+            mel.T.float().cpu().numpy(),
             "magma",
             aspect="auto",
             origin="lower",
@@ -56,7 +56,7 @@ def gate(logits: Tensor, step_seconds: float) -> np.ndarray:
     figure = _figure(2.3)
     axes, ends = figure.subplots(), step_seconds * np.arange(1, len(logits) + 1)
     axes.plot(ends, ends == ends[-1], color="0.7", linewidth=4, label="true")
-    axes.plot(ends, logits.sigmoid().cpu().numpy(), marker=".", label="predicted")
+    axes.plot(ends, logits.sigmoid().float().cpu().numpy(), marker=".", label="predicted")
     axes.axhline(0.5, color="0.5", linestyle=":", label="threshold")
     axes.set_title("Stop gate", loc="left", fontsize=11)
     axes.set(xlabel="seconds", ylabel="probability", xlim=(0, 1.01 * ends[-1]))
@@ -77,7 +77,7 @@ def alignment(heads: Tensor, spelling: str, step_seconds: float) -> np.ndarray:
     for axes, (title, weights) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         steps, tokens = weights.shape
         axes.imshow(
-            weights.T.cpu().numpy(),
+            weights.T.float().cpu().numpy(),
             aspect="auto",
             origin="lower",
             interpolation="nearest",

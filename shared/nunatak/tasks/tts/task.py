@@ -15,6 +15,7 @@ from nunatak.models.layers import length_mask
 from nunatak.models.tts.config import TtsModelConfig
 from nunatak.models.tts.transformer import TransformerTts
 from nunatak.reporting.media import Picture, Sound
+from nunatak.runtime.precision import without_autocast
 from nunatak.tasks.base import Task
 from nunatak.tasks.tts.config import TtsLossConfig
 from nunatak.text.tokenizer import Tokenizer
@@ -145,6 +146,8 @@ class TtsTask(Task):
             "Predicted with teacher forcing": model.denormalize(predicted.refined[0]),
             "Synthesised from the text alone": spoken.mel[0],
         }
+        with without_autocast(mel.device):
+            samples = griffin_lim(spoken.mel[0].float(), self.features)
         step_seconds = model.config.reduction_factor / self.features.frames_per_second
         end = "the gate stopped it" if spoken.stopped[0] else "the gate did not stop it"
         return {
@@ -160,7 +163,7 @@ class TtsTask(Task):
                 f"{name}: cross-attention, with teacher forcing. It should be monotonic.",
             ),
             "audio": Sound(
-                griffin_lim(spoken.mel[0], self.features),
+                samples,
                 self.features.sample_rate,
                 f"Synthesised from the text alone; {end}: {text}",
             ),
