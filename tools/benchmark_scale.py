@@ -3,7 +3,7 @@
 
 start: measures train.py's time to its first step and its peak memory, on generated cuts.
 workers: measures two loader workers' private memory over many batches of the largest such corpus.
-prepare: measures the time and peak memory of stages 1 and 2, on generated files in MLS's layout.
+prepare: measures the time and peak memory of stages 1 and 2, on generated files for --recipe.
 plan: measures the time and peak memory of planning an epoch, and of one rank's share among 512.
 padding: counts the padded frames, fillers included, on the lengths of --work-dir's training set.
 """
@@ -50,6 +50,7 @@ class Options:
     cuts: tuple[int, ...] = option(
         (100_000, 1_000_000), "Sizes of the generated corpora, in cuts.", at_least=100
     )
+    recipe: Literal["mls", "custom"] = option("mls", "Recipe for the prepare check.")
     words: int = option(30, "Words in each transcript, for the prepare check.", at_least=1)
     batches: int = option(2000, "Number of batches for the workers check.", at_least=4)
     work_dir: Path | None = option(
@@ -102,10 +103,11 @@ def worker_megabytes(work: Path, batches: int) -> list[float]:
     return sizes
 
 
-def measure_prepare(folder: Path, cuts: int, words: int) -> None:
-    write_mls(folder / "mls_english", cuts, words)
-    command = [str(find_recipe("mls") / "prepare.sh"), "--work-dir", str(folder / "work")]
-    command += ["--corpus-dir", str(folder), "--language", "english", "--num-jobs", "1"]
+def measure_prepare(folder: Path, cuts: int, words: int, recipe: str) -> None:
+    write_mls(folder / "corpus/mls_english", cuts, words, as_tables=recipe == "custom")
+    command = [str(find_recipe(recipe) / "prepare.sh"), "--work-dir", str(folder / "work")]
+    command += ["--corpus-dir", str(folder / "corpus"), "--num-jobs", "1"]
+    command += ["--language", "english"] if recipe == "mls" else []
     steps = {"stage 1": ["1"], "tokens": ["2", "--lm", "none"], "n-gram": ["2", "--lm", ""]}
     for name, (stage, *more) in steps.items():
         with (folder / "log").open("w+") as log:
@@ -163,7 +165,7 @@ def main() -> None:
             measure_plan(cuts)
         if "prepare" in options.checks:
             with tempfile.TemporaryDirectory() as folder:
-                measure_prepare(Path(folder), cuts, options.words)
+                measure_prepare(Path(folder), cuts, options.words, options.recipe)
         has_workers = "workers" in options.checks and cuts == max(options.cuts)
         if "start" in options.checks or has_workers:
             with tempfile.TemporaryDirectory() as folder:

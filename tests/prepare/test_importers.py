@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+import tracemalloc
 import unicodedata
 
 import numpy as np
@@ -15,7 +16,6 @@ from nunatak.data.cuts import cut_text, load_samples, read_manifest
 from nunatak.data.workdir import Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.prepare.features import extract_corpus
-from nunatak.prepare.importers import detect as forms
 from nunatak.prepare.manifests import StageOneOptions, prepare_manifests
 from nunatak.recipe.find import load_datamodule
 from nunatak.text.asr_rules import normalize_text
@@ -163,8 +163,27 @@ FORMS = [
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_audio_and_text(form, clips, tmp_path):
+def test_every_form_gives_the_same_audio_and_text(form, clips, tmp_path, monkeypatch):
+    monkeypatch.setattr("nunatak.files.disk_list.BLOCK", 5)  # as in a large corpus
     assert heard(form(tmp_path / "corpus", clips), tmp_path / "work") == expected(clips)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [as_csv, as_nemo, as_kaldi])
+def test_an_importer_s_memory_does_not_grow_with_the_corpus(form, tmp_path, monkeypatch):
+    monkeypatch.setattr("nunatak.files.disk_list.BLOCK", 10)
+    peaks = []
+    for size in (10, 250, 450):
+        (folder := tmp_path / str(size) / "clips").mkdir(parents=True)
+        clips = [(folder / f"{n}.wav", "WORD " * 3000, "theo") for n in range(size)]
+        for path, *_ in clips:
+            soundfile.write(path, np.zeros(80), 8000)
+        corpus = form(folder.parent, clips)
+        tracemalloc.start()
+        assert len(Custom().scan(corpus, ())) == size
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 200 * 7500  # half of the further transcripts' bytes
 
 
 def test_commands_run_only_with_consent(clips, tmp_path):
@@ -272,14 +291,11 @@ def test_given_splits_are_kept(clips, tmp_path):
     assert sizes(write(tmp_path / "t.csv", "wav,txt,split", *rows)) == {"train": 7, "dev": 5}
 
 
-def test_limits(clips, tmp_path, monkeypatch):
+def test_limits(clips, tmp_path):
     soundfile.write(tmp_path / "long.flac", np.zeros(301_000), 1000)
     table = write(tmp_path / "t.csv", "path,text", "long.flac,a", f"{clips[0][0]},{'a' * 200_000}")
     with pytest.raises(UserError, match=r"(?s)20,000 characters.*limit of 300 s"):
         prepare(table, tmp_path, **NO_SPLITS)
-    monkeypatch.setattr(forms, "MAX_UTTERANCES", 2)
-    with pytest.raises(UserError, match="more than 2 lines"):
-        prepare(table, tmp_path)
 
 
 @pytest.mark.slow

@@ -105,13 +105,18 @@ def write_generated(work: WorkDir, corpus: Corpus, cuts: int, recordings: int = 
     ManifestIndex(Manifests(work.fbank, corpus).path("train")).token_counts(tokenizer)
 
 
-def write_mls(root: Path, cuts: int, words_per_cut: int) -> None:
-    """Write a corpus in MLS's layout, for stages 1 and 2. Its files are 0.1 s of noise each."""
+def write_mls(root: Path, cuts: int, words_per_cut: int, *, as_tables: bool = False) -> None:
+    """Write a corpus in MLS's layout, for stages 1 and 2. Its files are 0.1 s of noise each.
+
+    With `as_tables`, each part's text is in a table for the custom recipe.
+    """
     rng = np.random.default_rng(0)
     words = [word.lower() for word in _units("librispeech", rng)]
     for part, count in (("train", cuts), ("dev", 100), ("test", 100)):
         (root / part).mkdir(parents=True)
-        with (root / part / "transcripts.txt").open("w") as transcripts:
+        listing = root / f"{part}.tsv" if as_tables else root / part / "transcripts.txt"
+        with listing.open("w") as transcripts:
+            transcripts.write("path\ttext\n" * as_tables)
             for number, text in enumerate(_texts(words, np.full(count, words_per_cut), " ", rng)):
                 speaker, take = divmod(number, 1000)
                 name = f"{part}{speaker}_1_{take:06}"
@@ -121,4 +126,4 @@ def write_mls(root: Path, cuts: int, words_per_cut: int) -> None:
                 else:
                     path.parent.mkdir(parents=True)
                     soundfile.write(path, rng.normal(0, 0.1, 1600), 16000)
-                transcripts.write(f"{name}\t{text}\n")
+                transcripts.write(f"{path.relative_to(root) if as_tables else name}\t{text}\n")

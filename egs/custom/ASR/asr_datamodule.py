@@ -50,7 +50,7 @@ class CustomAsrDataModule(AsrDataModule):
     def sample_rate(self) -> int:  # type: ignore[override]
         return self.prepare_options.sample_rate
 
-    def scan(self, corpus_dir: Path, parts: Sequence[str]) -> list[Utterance]:
+    def scan(self, corpus_dir: Path, parts: Sequence[str]) -> Sequence[Utterance]:
         return read_user_corpus(corpus_dir, self.prepare_options, self.normalize)
 
     def normalize(self, text: str) -> str:

@@ -1,6 +1,7 @@
 """The contract between a recipe's corpus and the library."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -187,8 +188,9 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith("."):  # such as macOS's ._ copies
+    for name in sorted(os.listdir(folder)):  # A million names take less memory than their paths.
+        if not name.startswith("."):  # such as macOS's ._ copies
+            path = folder / name
             yield from _walk(path, seen) if path.is_dir() else [path]
 
 

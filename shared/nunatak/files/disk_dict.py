@@ -60,7 +60,8 @@ class DiskDict(MutableMapping[str, Value]):
         for (key,) in self._run("select key from items order by key"):
             yield key.decode(errors="surrogatepass")
 
-    def stream(self) -> Iterator[Value]:
-        """The values, much faster than `values` gives them."""
-        for (value,) in self._run("select value from items order by key"):
+    def stream(self, prefix: str = "") -> Iterator[Value]:
+        """The values of the keys that begin so, much faster than `values` gives them."""
+        query = "select value from items where key >= ? and key < ? order by key"
+        for (value,) in self._run(query, _encoded(prefix), _encoded(prefix) + b"\xff"):
             yield pickle.loads(value)

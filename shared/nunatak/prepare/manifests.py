@@ -17,6 +17,7 @@ from nunatak.data.workdir import FOREIGN_DATA_FIX, Manifests, WorkDir
 from nunatak.errors import UserError
 from nunatak.files import Stamp, file_state
 from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.files.draft import replacing
 from nunatak.files.ownership import refuse_foreign
 from nunatak.prepare.checks import span_of, usable_utterances
@@ -75,17 +76,15 @@ def prepare_manifests(
         for u in module.scan(corpus_dir, parts)
         if not parts or u.part in parts or u.split
     )
-    history, whole = None, list[Utterance]()
-    by_part = into_parts(_until_whole_is_needed(scanned, whole))
-    if whole:
-        whole[:0] = chain.from_iterable(by_part.values())
-        if any(utterance.command for utterance in whole):
-            whole = run_commands(whole, out_dir / "audio", options.num_jobs)
-        if split := next((u.split for u in whole if u.split), None):
-            history = SplitHistory(recordings, corpus_dir, split)
-            whole = draw_parts(whole, split, history, corpus_dir)
-        by_part = into_parts(u for u in whole if not parts or u.part in parts)
-        del whole
+    history = None
+    whole: Sequence[Utterance] = DiskList(scanned)
+    if any(utterance.command for utterance in whole):
+        whole = run_commands(whole, out_dir / "audio", options.num_jobs)
+    if split := next((u.split for u in whole if u.split), None):
+        history = SplitHistory(recordings, corpus_dir, split)
+        whole = draw_parts(whole, split, history, corpus_dir)
+    by_part = into_parts(u for u in whole if not parts or u.part in parts)
+    del whole
     missing = [part for part in parts if part not in by_part]
     if missing or not by_part:
         what = f"part {missing[0]}" if missing else "utterances"
@@ -159,20 +158,6 @@ def prepare_manifests(
     recordings.set_parts(sorted(by_part))
     if not pending:
         logger.info("The manifests in %s are up to date.", out_dir)
-
-
-def _until_whole_is_needed(
-    utterances: Iterator[Utterance], rest: list[Utterance]
-) -> Iterator[Utterance]:
-    """From the first one that needs a command run or a split drawn, they go to `rest`.
-
-    Those steps work on the whole corpus in memory.
-    """
-    for utterance in utterances:
-        if utterance.command or utterance.split:
-            rest += [utterance, *utterances]
-        else:
-            yield utterance
 
 
 def _states(utterances: Part) -> Iterator[object]:

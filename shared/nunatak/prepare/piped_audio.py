@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nunatak.data.corpus import Utterance
 from nunatak.files import atomic_write, digest, file_state
+from nunatak.files.disk_list import DiskList
 
 
 def _run(command: str, folder: Path) -> Path | str:
@@ -30,7 +31,9 @@ def _run(command: str, folder: Path) -> Path | str:
     return path
 
 
-def run_commands(utterances: Sequence[Utterance], folder: Path, num_jobs: int) -> list[Utterance]:
+def run_commands(
+    utterances: Sequence[Utterance], folder: Path, num_jobs: int
+) -> Sequence[Utterance]:
     """Give each utterance that has a command the file that it wrote, or else its fault."""
     commands = list({u.command: None for u in utterances if u.command and not u.fault})
     with ThreadPoolExecutor(num_jobs) as pool:
@@ -42,4 +45,4 @@ def run_commands(utterances: Sequence[Utterance], folder: Path, num_jobs: int) -
             return utterance._replace(audio=result)
         return utterance._replace(fault=result)
 
-    return list(map(finished, utterances))
+    return DiskList(map(finished, utterances))

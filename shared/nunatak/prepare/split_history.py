@@ -84,7 +84,7 @@ class SplitHistory:
             self.source, self.entries = Path(record["path"]).parent, _read(Path(record["path"]))
 
     def entries_of(self, utterances: Iterable[Utterance]) -> list[Entry]:
-        state = functools.cache(file_state)
+        state = functools.lru_cache(file_state)  # A recording's segments mostly come in a row.
         entries = []
         for u in utterances:
             place = shar.first_place(u.in_shar) if u.in_shar else ""

@@ -12,6 +12,7 @@ from nunatak.data.corpus import Split, Utterance
 from nunatak.data.held_out import LEAST_OVERLAP
 from nunatak.errors import UserError
 from nunatak.files import digest
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.split_history import TRAIN, Entry, SplitHistory
 
 logger = logging.getLogger(__name__)
@@ -23,10 +24,9 @@ Link = tuple[int, int]  # indices of two entries that must stay in one part
 
 def draw_parts(
     utterances: Sequence[Utterance], split: Split, history: SplitHistory, corpus: Path
-) -> list[Utterance]:
+) -> Sequence[Utterance]:
     """Give its part to each utterance that has a `split`, and add it to the history."""
-    indices = [index for index, u in enumerate(utterances) if u.split and not u.fault]
-    pool = [utterances[index] for index in indices]
+    pool = DiskList(filter(_is_free, utterances))
     entries = history.entries_of(pool)
     parts = history.parts_of(entries, [TRAIN, *split.shares])
     if kept := sum(map(bool, parts)):
@@ -34,7 +34,7 @@ def draw_parts(
     if kept < len(pool):
         if not (drawn := _draw(pool, entries, parts, history.entries, split)):
             if any(utterance.fault for utterance in utterances):
-                return list(utterances)  # The list of faults will say more than the error below.
+                return utterances  # The list of faults will say more than the error below.
             raise UserError(
                 f"{corpus}: {len(pool)} utterances are too few to make "
                 f"{' and '.join(split.shares)} from. Add more, or give --dev-share 0 "
@@ -49,11 +49,17 @@ def draw_parts(
             "start from no model of that split."
         )
     history.add(entry._replace(part=part) for entry, part in zip(entries, parts, strict=True))
-    result = list(utterances)
-    for index, u, part in zip(indices, pool, parts, strict=True):
-        is_same = part == TRAIN and u.part.startswith(TRAIN)  # such as train-1
-        result[index] = u if is_same else u._replace(part=part)
-    return result
+    chosen = iter(parts)
+    return DiskList(_in_part(u, next(chosen)) if _is_free(u) else u for u in utterances)
+
+
+def _is_free(utterance: Utterance) -> bool:
+    return bool(utterance.split) and not utterance.fault
+
+
+def _in_part(utterance: Utterance, part: str) -> Utterance:
+    is_same = part == TRAIN and utterance.part.startswith(TRAIN)  # such as train-1
+    return utterance if is_same else utterance._replace(part=part)
 
 
 def _draw(

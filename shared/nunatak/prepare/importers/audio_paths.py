@@ -12,6 +12,8 @@ from pathlib import Path
 
 from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import walk_files
+from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.splits import role_of, role_of_folder
 
 _PREFERRED = {".wav": 0, ".flac": 1}  # if a recording exists in several formats
@@ -43,16 +45,15 @@ class CorpusFiles:
         self.suffixes_in = functools.cache(_suffixes_by_stem)  # A folder may hold a million clips.
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        files = list(self._files or ())
-        if self._files is None:
-            with suppress(PermissionError):  # A table may lie among other people's folders.
-                files.extend(walk_files(self.root))
-        by_name = defaultdict(list)
-        for path in files:
-            if path.suffix.lower() not in _NEVER_AUDIO:
-                for name in {path.name, path.stem}:
-                    by_name[_nfc(name)].append(path)
+    def _by_name(self) -> DiskDict[Path]:
+        """Each file under its name and its stem, which a NUL and a serial number follow."""
+        by_name = DiskDict[Path]()
+        with suppress(PermissionError):  # A table may lie among other people's folders.
+            files = walk_files(self.root) if self._files is None else self._files
+            for number, path in enumerate(files):
+                if path.suffix.lower() not in _NEVER_AUDIO:
+                    for name in {path.name, path.stem}:
+                        by_name[f"{_nfc(name)}\0{number:012}"] = path
         return by_name
 
     def role_of(self, path: Path) -> str:
@@ -88,7 +89,7 @@ class CorpusFiles:
                 preference,
             )
 
-        found = [path for path in self._by_name.get(last, ()) if holds_audio(path)]
+        found = [path for path in self._by_name.stream(f"{last}\0") if holds_audio(path)]
         if nearby:
             found = [p for p in found if p.is_relative_to(listing.parent)]
             found = [p for p in found if shared_folders(p) == len(folders)]
@@ -104,7 +105,7 @@ class CorpusFiles:
     @functools.cached_property
     def _roles(self) -> set[str]:
         """The splits that folders name."""
-        by_folder = {path.parent: path for paths in self._by_name.values() for path in paths}
+        by_folder = {path.parent: path for path in self._by_name.stream()}
         return set(map(self.role_of, by_folder.values())) - {""}
 
     def _words(self, path: Path) -> set[str]:
@@ -133,7 +134,7 @@ class AudioFinder:
         home = listing.parent
         # Common Voice and LJSpeech name bare files. Kaldi, WeNet and lhotse start above data/.
         folders = [home, home / "clips", home / "wavs", home / "audio", *home.parents[:3]]
-        relative = [name for name in names if name and not os.path.isabs(name)]
+        relative = DiskList(name for name in names if name and not os.path.isabs(name))
         sample = relative[:: len(relative) // _PATHS_TRIED + 1]
         folder = next((f for f in folders if any(self._find(f, n) for n in sample)), None)
         self._folder = folder or home

@@ -1,6 +1,7 @@
 """Detects the format of a table or manifest from its content, and reads it."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats import faulty
@@ -25,7 +27,6 @@ from nunatak.prepare.importers.formats.kaldi import read_kaldi
 from nunatak.prepare.importers.formats.lhotse import manifest_kind, read_lhotse
 from nunatak.prepare.importers.splits import role_of
 
-MAX_UTTERANCES = 2_000_000  # per file; each takes about 2 kB of memory
 _KALDI_FILES = ("wav.scp", "text", "segments", "utt2spk", "feats.scp")
 
 
@@ -50,14 +51,10 @@ def detect_format(path: Path, options: CorpusOptions, files: CorpusFiles) -> tup
     return kind or "json", kind is not None
 
 
-def read_listing(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
+def read_listing(path: Path, options: CorpusOptions, files: CorpusFiles) -> DiskList[Utterance]:
     """Read one table or manifest. Ids and parts are "" where it states none."""
     form = detect_format(path, options, files)[0]
-    if next(islice(read_lines(path, normalize=False), MAX_UTTERANCES, None), None):
-        raise UserError(
-            f"{path} has more than {MAX_UTTERANCES:,} lines. Split it into files such as "
-            "train-1.csv and train-2.csv, and give their folder."
-        )
+    found: Iterable[Utterance]
     if form == "kaldi":
         found = read_kaldi(path.parent, options)
     elif form in ("table", "headerless", "json"):
@@ -66,9 +63,9 @@ def read_listing(path: Path, options: CorpusOptions, files: CorpusFiles) -> list
         raise UserError(f"{path} holds only recordings. Give the folder with their supervisions.")
     else:
         found = read_lhotse(path, form, options)
-    if not found:
+    if not (utterances := DiskList(map(_with_role, found))):
         raise UserError(f"{path} lists no utterances. Add some, or remove the file.")
-    return [_with_role(utterance) for utterance in found]
+    return utterances
 
 
 def _with_role(utterance: Utterance) -> Utterance:

@@ -1,18 +1,21 @@
 """Chooses which files of a corpus folder to read, and refuses to drop a table silently."""
 
+import functools
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance, walk_files
 from nunatak.errors import UserError, first_few
 from nunatak.files import read_lines
+from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.files.signatures import MEMORY_NAME
 from nunatak.prepare.importers.audio_paths import AudioFinder, CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
@@ -41,7 +44,7 @@ _NAMES_SHOWN = 8
 _MAX_PARTS = 20  # With more tables per split than this, they merge into one part.
 
 
-def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
+def read_corpus(corpus: Path, options: CorpusOptions) -> Sequence[Utterance]:
     """Read all that a file or a folder states. Ids and parts are "" where it states none."""
     if corpus.is_file() and options.skip_tables:
         logger.warning("--skip-tables has no effect, since %s is one file.", corpus)
@@ -56,46 +59,56 @@ def read_corpus(corpus: Path, options: CorpusOptions) -> list[Utterance]:
     if corpus.is_file():
         below = CorpusFiles(corpus.parent)
         return found or _parts_by_folder(read_listing(corpus, options, below), below)
-    files = sorted({*files} - {*transcripts}) if transcripts else files
+    files = _without(files, {*transcripts})
     below = CorpusFiles(corpus, files)
     tables = _tables(files, options, below)
     # A list with no header beside transcripts may well hold something else, such as speakers.
     labelled = [] if {*tables.values()} - {"", "headerless"} else read_sidecars(corpus, files)
     if found:  # Pseudo-labelled audio needs no sidecar transcript.
-        labelled = [utterance for utterance in labelled if utterance.text is not None]
+        labelled = DiskList(u for u in labelled if u.text is not None)
     is_read = labelled or (found and not any(tables.values()))
     parts = {} if is_read else _choose_tables(corpus, tables)
-    found += labelled
     listed = {path: read_listing(path, options, below) for path in parts}
     _refuse_overlapping_tables(
         corpus, {path: listed[path] for path, part in parts.items() if not part}
     )
-    rows = [u._replace(part=u.part or part) for path, part in parts.items() for u in listed[path]]
-    found += _parts_by_folder(rows, below)
-    _check_unread(corpus, [path for path in tables if path not in parts], found, options, below)
+    rows = (u._replace(part=u.part or part) for path, part in parts.items() for u in listed[path])
+    everything = DiskList(chain(found, labelled, _parts_by_folder(DiskList(rows), below)))
+    unread = [path for path in tables if path not in parts]
+    _check_unread(corpus, unread, everything, options, below)
     if not transcripts:  # Pseudo-labelling drops many recordings on purpose.
-        _warn_of_unlisted_audio(corpus, [path for path in files if path not in tables], found)
+        _warn_of_unlisted_audio(corpus, _without(files, tables), everything)
+    return everything
+
+
+def _without(files: Sequence[Path], unwanted: Collection[Path]) -> Sequence[Path]:
+    return DiskList(path for path in files if path not in unwanted) if unwanted else files
+
+
+def _disk_set(keys: Iterable[object]) -> DiskDict[None]:
+    found = DiskDict[None]()
+    found.update((str(key), None) for key in keys)
     return found
 
 
-def _parts_by_folder(utterances: list[Utterance], files: CorpusFiles) -> list[Utterance]:
+def _parts_by_folder(utterances: Sequence[Utterance], files: CorpusFiles) -> Sequence[Utterance]:
     """One table may list audio that lies in train/ and test/, as with Hugging Face and AISHELL."""
     if any(utterance.part for utterance in utterances):
         return utterances
-    roles = [files.role_of(u.audio) for u in utterances]
+    roles = DiskList(files.role_of(u.audio) for u in utterances)
     in_files = {role for role, u in zip(roles, utterances, strict=True) if os.path.isfile(u.audio)}
     if "train" not in in_files or len(in_files - {""}) < 2:
         return utterances
-    return [u._replace(part=role) for role, u in zip(roles, utterances, strict=True)]
+    return DiskList(u._replace(part=role) for role, u in zip(roles, utterances, strict=True))
 
 
 def _refuse_overlapping_tables(corpus: Path, tables: Mapping[Path, Sequence[Utterance]]) -> None:
     """Tables without a split in their names make one corpus only if each has audio of its own."""
-    owners: dict[Path, Path] = {}
+    owners = DiskDict[Path]()
     for path, utterances in tables.items() if len(tables) > 1 else ():
         for utterance in utterances:
-            if not utterance.fault and owners.setdefault(utterance.audio, path) != path:
-                raise _several_lists(corpus, [owners[utterance.audio], path])
+            if not utterance.fault and owners.setdefault(str(utterance.audio), path) != path:
+                raise _several_lists(corpus, [owners[str(utterance.audio)], path])
 
 
 def _several_lists(corpus: Path, paths: Sequence[Path]) -> UserError:
@@ -107,15 +120,15 @@ def _several_lists(corpus: Path, paths: Sequence[Path]) -> UserError:
 
 def _read_shar_folders(
     corpus: Path, shards: Sequence[Path], files: Sequence[Path], options: CorpusOptions
-) -> list[Utterance]:
+) -> Sequence[Utterance]:
     """A folder's name may give its split. Any table outside these folders is refused."""
     firsts = {shard.parent: shard for shard in shards}
     parts = {} if corpus.is_file() else _part_names(corpus, list(firsts.values()))
-    found = [
+    found = DiskList(
         utterance._replace(part=utterance.part or parts.get(firsts[shard.parent], ""))
         for shard in shards
         for utterance in read_shard(shard)
-    ]
+    )
     others = [p for p in files if not (p.parent in firsts and SHAR_FILE.fullmatch(p.name))]
     if tables := [
         path for path, form in _tables(others, options, CorpusFiles(corpus, files)).items() if form
@@ -128,20 +141,20 @@ def _read_shar_folders(
 
 
 def _names(corpus: Path, paths: Sequence[Path]) -> str:
-    return first_few([path.relative_to(corpus) for path in paths], _NAMES_SHOWN)
+    return first_few(DiskList(path.relative_to(corpus) for path in paths), _NAMES_SHOWN)
 
 
-def _corpus_files(corpus: Path, options: CorpusOptions) -> list[Path]:
+def _corpus_files(corpus: Path, options: CorpusOptions) -> Sequence[Path]:
     """List the folder's files, less those that are not meant to be read."""
-    files = list(walk_files(corpus))
+    files = DiskList(walk_files(corpus))
     # People keep their work folder inside their corpus, and its manifests are not theirs.
     memories = (f"data/{MEMORY_NAME}", "data/prepare.conf")
     for work in [path.parents[1] for path in files if any(map(path.match, memories))]:
         prefix = os.path.join(work, "")
         if work.is_relative_to(corpus):
-            files = [p for p in files if not _WORK_FILES.match(str(p).removeprefix(prefix))]
+            files = DiskList(p for p in files if not _WORK_FILES.match(str(p).removeprefix(prefix)))
     for pattern in filter(None, map(str.strip, (options.skip_tables or "").split(","))):
-        files = [path for path in files if not path.match(pattern)]
+        files = DiskList(path for path in files if not path.match(pattern))
     extras = [path for path in files if _COMMON_VOICE_EXTRAS.fullmatch(path.name)]
     splits = [p for p in files if p.name in ("train.tsv", "cv-valid-train.csv")] if extras else []
     homes = {path.parent for path in splits if "up_votes" in "".join(_head(path)[:1])}
@@ -150,7 +163,7 @@ def _corpus_files(corpus: Path, options: CorpusOptions) -> list[Path]:
             "This is Common Voice, so its validated train, dev and test are read, and not "
             f"{_names(corpus, extras)}. To use one of those, give it as --corpus-dir."
         )
-    return [path for path in files if path not in extras]
+    return _without(files, extras)
 
 
 def _head(path: Path) -> list[str]:
@@ -161,14 +174,15 @@ def _tables(files: Sequence[Path], options: CorpusOptions, below: CorpusFiles) -
     """Return the format of each file that lists utterances, and "" for each doubtful one."""
     kaldi = [path for path in files if path.name == "wav.scp"]
     tables = dict.fromkeys(kaldi or [path for path in files if path.name == "feats.scp"], "kaldi")
-    texts = [path for path in files if path.suffix.lower() == ".txt"]
+    texts: Sequence[Path] = DiskList(path for path in files if path.suffix.lower() == ".txt")
     if texts:  # A .txt file that is named after another file is that file's transcript.
-        others = [path for path in files if path.suffix.lower() != ".txt"]
-        named = {
-            *others,
-            *(path.with_suffix("") for path in others if not _TABLE.search(path.name)),
-        }
-        texts = [path for path in texts if path.with_suffix("") not in named]
+        named = _disk_set(
+            name
+            for path in files
+            if path.suffix.lower() != ".txt"
+            for name in (path, path if _TABLE.search(path.name) else path.with_suffix(""))
+        )
+        texts = DiskList(path for path in texts if str(path.with_suffix("")) not in named)
     counts = Counter(path.parent for path in texts)
     texts = [path for path in texts if counts[path.parent] <= _MAX_TEXT_TABLES]
     for path in [*(path for path in files if _TABLE.search(path.name)), *texts]:
@@ -252,11 +266,11 @@ def _part_names(corpus: Path, tables: Sequence[Path]) -> dict[Path, str]:
     return names
 
 
-def _content(utterance: Utterance) -> tuple[object, ...]:
+def _content(utterance: Utterance) -> str:
     """A key that is equal for duplicate rows, whatever their format."""
     audio = utterance.command or os.path.normpath(utterance.audio)
     text = " ".join((utterance.text or "").casefold().split())
-    return audio, utterance.start, text, utterance.fault
+    return repr((audio, float(utterance.start), text, utterance.fault))
 
 
 def _names_recordings(path: Path, options: CorpusOptions) -> bool:
@@ -279,7 +293,7 @@ def _check_unread(
     below: CorpusFiles,
 ) -> None:
     """Refuse the folder if a table that was not read may hold an utterance that was not found."""
-    contents = set(map(_content, found)) if unread else set()
+    contents = functools.cache(lambda: _disk_set(map(_content, found)))
     lost, without_audio = [], []
     for path in unread:
         # Text that cannot be read is more likely a README than a table.
@@ -290,7 +304,7 @@ def _check_unread(
             )
             if not lists_utterances:
                 without_audio.append(path)
-            elif not contents.issuperset(map(_content, read_listing(path, options, below))):
+            elif any(_content(u) not in contents() for u in read_listing(path, options, below)):
                 lost.append(path)
         except UserError:
             if lists_utterances:
@@ -310,9 +324,9 @@ def _warn_of_unlisted_audio(
 ) -> None:
     if any(utterance.command for utterance in found):
         return  # Which files a command reads is not known.
-    listed = {os.path.normpath(utterance.audio) for utterance in found}
+    listed = _disk_set(os.path.normpath(utterance.audio) for utterance in found)
     others = (path for path in files if str(path) not in listed and path.suffix.lower() != ".txt")
-    if unlisted := list(filter(holds_audio, others)):
+    if unlisted := DiskList(filter(holds_audio, others)):
         logger.warning(
             "Not used, since no table that was read lists them: %s.", _names(corpus, unlisted)
         )

@@ -1,12 +1,14 @@
 """Reads a user's corpus as utterances, each with a part and an id of its own."""
 
+import functools
 import os
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from nunatak.data.corpus import Utterance
+from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.folder import read_corpus
 from nunatak.prepare.importers.splits import assign_parts
@@ -16,14 +18,14 @@ MAX_TEXT_CHARACTERS = 20_000
 
 def read_user_corpus(
     corpus: Path, options: CorpusOptions, normalize: Callable[[str], str]
-) -> list[Utterance]:
+) -> Sequence[Utterance]:
     """Return every utterance. Nothing is left out: one that cannot be used carries its fault."""
     utterances = _named(read_corpus(corpus, options))
-    first_places: dict[tuple[str, str], str] = {}
+    first_places = DiskDict[str]()
     is_all_held_out = options.dev_share + options.test_share == 1
 
     def fault(utterance: Utterance) -> str:
-        key = utterance.part, utterance.id
+        key = f"{utterance.part} {utterance.id}"
         if key in first_places:
             return f"the id is also at {first_places[key]}"
         first_places[key] = utterance.source
@@ -38,8 +40,9 @@ def read_user_corpus(
         is_scored = utterance.part.startswith(("dev", "test")) or is_all_held_out
         return "" if is_scored or normalize(utterance.text) else "the transcript is empty"
 
-    utterances = [u._replace(fault=u.fault or fault(u)) for u in utterances]
-    return assign_parts(utterances, options)
+    return assign_parts(
+        DiskList(u._replace(fault=u.fault or fault(u)) for u in utterances), options
+    )
 
 
 def _as_id(name: str) -> str:
@@ -48,16 +51,21 @@ def _as_id(name: str) -> str:
     return "_".join(unicodedata.normalize("NFC", name).split())
 
 
-def _named(utterances: Sequence[Utterance]) -> list[Utterance]:
+def _named(utterances: Sequence[Utterance]) -> Iterator[Utterance]:
     """An utterance with no id takes its file's name, with the folders if that is not enough."""
-    files = {u.audio for u in utterances if not (u.fault or u.command)}
-    stems = Counter(path.stem for path in files)
-    root = os.path.commonpath(files) if files else ""
+
+    def files() -> Iterator[Path]:
+        return (u.audio for u in utterances if not (u.fault or u.command))
+
+    by_stem, shared = DiskDict[str](), set()
+    for path in files():
+        if by_stem.setdefault(path.stem, str(path)) != str(path):
+            shared.add(path.stem)
+    root = functools.reduce(lambda *two: Path(os.path.commonpath(two)), files()) if shared else ""
 
     def recording_name(path: Path) -> str:
-        return path.stem if stems[path.stem] == 1 else "-".join(path.relative_to(root).parts)
+        return "-".join(path.relative_to(root).parts) if path.stem in shared else path.stem
 
-    named = []
     for u in utterances:
         if not u.fault:
             recording = u.recording or recording_name(u.audio)
@@ -68,5 +76,4 @@ def _named(utterances: Sequence[Utterance]) -> list[Utterance]:
                 u = u._replace(id=name, recording=_as_id(recording))
             else:
                 u = u._replace(id=u.id or recording, recording="")
-        named.append(u._replace(id=_as_id(u.id)))
-    return named
+        yield u._replace(id=_as_id(u.id))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nunatak.data.corpus import MODEL_LABELLED, Split, Utterance
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.config import CorpusOptions
 
 _ROLES = {
@@ -26,7 +27,7 @@ def role_of_folder(relative: Path) -> str:
     return next(filter(None, map(role_of, relative.parts)), "")
 
 
-def assign_parts(utterances: Sequence[Utterance], options: CorpusOptions) -> list[Utterance]:
+def assign_parts(utterances: Sequence[Utterance], options: CorpusOptions) -> Sequence[Utterance]:
     """Give every utterance a part. Those that have none are for training.
 
     Stage 1 is asked to draw dev from training if none is given, and test if neither is given.
@@ -43,4 +44,4 @@ def assign_parts(utterances: Sequence[Utterance], options: CorpusOptions) -> lis
         is_free = part.startswith("train") and part != MODEL_LABELLED
         return u._replace(part=part, split=split if is_free else None)
 
-    return list(map(assigned, utterances))
+    return DiskList(map(assigned, utterances))

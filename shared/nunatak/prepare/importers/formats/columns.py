@@ -1,11 +1,12 @@
 """Turns the rows of a table, or the objects of a JSONL manifest, into utterances."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import AudioFinder, CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats import faulty
@@ -80,44 +81,40 @@ def choose_columns(names: Sequence[str], place: str, options: CorpusOptions) -> 
 
 def to_utterances(
     path: Path,
-    rows: Sequence[Row],
+    rows: Iterable[Row],
     columns: Mapping[str, str],
     files: CorpusFiles,
     *,
     comma_is_decimal: bool,
-) -> list[Utterance]:
+) -> Iterator[Utterance]:
     """Make an utterance of each row. `columns` gives the column of each role."""
-    cells = [
-        {role: row.cells[name].strip() for role, name in columns.items() if name in row.cells}
-        for row in rows
-    ]
+    cells, origins = DiskList[dict[str, str]](), DiskList[tuple[int, str]]()
+    for row in rows:
+        cells.append({role: row.cells[n].strip() for role, n in columns.items() if n in row.cells})
+        origins.append((row.line, row.fault))
     time_columns = {role: _plain(columns[role]) for role in TIME_ROLES if role in columns}
     spans = SpanReader(time_columns, cells, comma_is_decimal=comma_is_decimal)
-    find = AudioFinder(path, [cell.get("audio", "") for cell in cells], files)
-    utterances = []
-    for row, cell in zip(rows, cells, strict=True):
-        source, name = f"{path}:{row.line}", cell.get("id", "")
+    find = AudioFinder(path, DiskList(cell.get("audio", "") for cell in cells), files)
+    for (line, fault), cell in zip(origins, cells, strict=True):
+        source, name = f"{path}:{line}", cell.get("id", "")
         try:
-            if row.fault or not cell.get("audio"):
-                raise ValueError(row.fault or "no audio file is named")
+            if fault or not cell.get("audio"):
+                raise ValueError(fault or "no audio file is named")
             audio = find.one(cell["audio"], cell.get("part", ""))
             start, end = spans.read(cell, audio)
             stated = spans.stated_length(cell, audio, is_nemo=columns["audio"] == "audio_filepath")
         except ValueError as error:
-            utterances.append(faulty(source, str(error), name)._replace(part=cell.get("part", "")))
+            yield faulty(source, str(error), name)._replace(part=cell.get("part", ""))
             continue
-        utterances.append(
-            Utterance(
-                part=cell.get("part", ""),
-                id=name,
-                audio=audio,
-                text=cell.get("text") or cell.get("raw_text", ""),
-                speaker=cell.get("speaker", ""),
-                source=source,
-                start=start,
-                end=end,
-                channel=int(cell["channel"]) if cell.get("channel", "").isdecimal() else None,
-                stated=stated,
-            )
+        yield Utterance(
+            part=cell.get("part", ""),
+            id=name,
+            audio=audio,
+            text=cell.get("text") or cell.get("raw_text", ""),
+            speaker=cell.get("speaker", ""),
+            source=source,
+            start=start,
+            end=end,
+            channel=int(cell["channel"]) if cell.get("channel", "").isdecimal() else None,
+            stated=stated,
         )
-    return utterances

@@ -1,13 +1,14 @@
 """CSV and TSV tables, as spreadsheets save them and as people type them."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import AudioFinder, CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats.columns import (
@@ -91,14 +92,14 @@ def table_layout(
     return header._replace(columns=choose_columns(header.names, place, options))
 
 
-def read_table(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
-    lines = list(read_lines(path, normalize=False))
+def read_table(path: Path, options: CorpusOptions, files: CorpusFiles) -> Iterator[Utterance]:
+    lines = DiskList(read_lines(path, normalize=False))
     header = table_layout(path, lines, options, files)
     assert header.columns
-    rows = list(read_rows(lines, header))
+    rows = read_rows(lines, header)
     found = to_utterances(
         path, rows, header.columns, files, comma_is_decimal=header.delimiter == ";"
     )
     if header.is_inferred and "speaker" not in header.columns:
-        found = [u._replace(speaker=speaker_in_id(u.audio.stem)) for u in found]
+        found = (u._replace(speaker=speaker_in_id(u.audio.stem)) for u in found)
     return found

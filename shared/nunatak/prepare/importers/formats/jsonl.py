@@ -9,6 +9,7 @@ from typing import Any
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import MAX_LINE_CHARACTERS, read_lines
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats.columns import Row, choose_columns, to_utterances
@@ -59,8 +60,8 @@ def is_transcript(record: dict[str, Any]) -> bool:
     return record.keys() >= {"path", "words", "fallback"}
 
 
-def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> list[Utterance]:
-    objects = list(json_objects(path))
+def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> Iterator[Utterance]:
+    objects = DiskList(json_objects(path))
     names = list(dict.fromkeys(name for _, record in objects for name in record or ()))
     if not names:
         raise UserError(f"{path}:{objects[0][0] if objects else 1}: {NOT_JSON}.")
@@ -82,7 +83,7 @@ def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> l
                 return Row(line=line, cells={}, fault=f"{name} is neither text nor a number")
         return Row(line=line, cells=cells)
 
-    rows = [row(line, record) for line, record in objects]
+    rows = (row(line, record) for line, record in objects)
     return to_utterances(path, rows, columns, files, comma_is_decimal=False)
 
 

@@ -3,7 +3,9 @@
 import logging
 import re
 import unicodedata
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from nunatak.audio.io import AudioError, audio_info
@@ -11,6 +13,8 @@ from nunatak.data.corpus import Utterance
 from nunatak.data.text import TranscriptLine
 from nunatak.errors import UserError
 from nunatak.files import read_lines
+from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import AudioFinder
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats import NEEDS_CONSENT, faulty
@@ -21,8 +25,8 @@ logger = logging.getLogger(__name__)
 _ROUNDING_SECONDS = 0.5  # The lengths in reco2dur are often rounded.
 
 
-def _read_map(path: Path, faults: list[Utterance]) -> dict[str, TranscriptLine]:
-    values: dict[str, TranscriptLine] = {}
+def _read_map(path: Path, faults: DiskList[Utterance]) -> DiskDict[TranscriptLine]:
+    values = DiskDict[TranscriptLine]()
     for number, line in read_lines(path, normalize=False) if path.is_file() else ():
         name, *rest = line.split(maxsplit=1)
         name = unicodedata.normalize("NFC", name)  # The value may be a path, so it stays as it is.
@@ -40,7 +44,7 @@ def _span(segment: TranscriptLine) -> tuple[str, float, float | None]:
     return unicodedata.normalize("NFC", fields[0]), parse_seconds(fields[1]), end
 
 
-def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
+def read_kaldi(folder: Path, options: CorpusOptions) -> DiskList[Utterance]:
     for name in ("wav.scp", "text"):
         if not (folder / name).is_file():
             raise UserError(
@@ -49,16 +53,16 @@ def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
             )
     if (folder / "feats.scp").is_file():
         logger.info("%s is not read: features are computed from the audio.", folder / "feats.scp")
-    found: list[Utterance] = []
+    found = DiskList[Utterance]()
     files = ("wav.scp", "text", "segments", "utt2spk", "reco2dur")
     recordings, texts, segments, speakers, durations = (_read_map(folder / f, found) for f in files)
-    find = AudioFinder(folder / "wav.scp", [r.text.strip('"') for r in recordings.values()])
-    used = set()
+    find = AudioFinder(folder / "wav.scp", DiskList(r.text.strip('"') for r in recordings.stream()))
+    used, has_segments = DiskDict[None](), bool(segments)
 
     def utterance(name: str, source: str) -> Utterance:
         recording, start, end = _span(segments[name]) if name in segments else (name, 0.0, None)
-        used.add(recording)
-        if segments and name not in segments:
+        used[recording] = None
+        if has_segments and name not in segments:
             raise ValueError("the transcript has no line in segments")
         if recording not in recordings:
             raise ValueError(f"the recording {recording} is not in wav.scp")
@@ -77,20 +81,24 @@ def read_kaldi(folder: Path, options: CorpusOptions) -> list[Utterance]:
         return made._replace(audio=find(audio.strip('"')))
 
     listed = segments or recordings
-    for name in dict.fromkeys([*listed, *texts]):
+    for name in chain(listed, (name for name in texts if name not in listed)):
         source = (segments.get(name) or texts.get(name) or listed[name]).source
         try:
             found.append(utterance(name, source))
         except ValueError as error:
             found.append(faulty(source, str(error), name))
-    unused = [name for name in recordings if name not in used]
-    found += [faulty(recordings[n].source, "the recording has no segment", n) for n in unused]
-    _warn_of_wrong_durations(durations, {u.recording: u.audio for u in found if not u.command})
+    unused = (line for line in recordings.stream() if line.id not in used)
+    found.extend(faulty(line.source, "the recording has no segment", line.id) for line in unused)
+    _warn_of_wrong_durations(durations, found if durations else ())
     return found
 
 
-def _warn_of_wrong_durations(durations: dict[str, TranscriptLine], audio: dict[str, Path]) -> None:
-    for name in [name for name in durations if name in audio]:
+def _warn_of_wrong_durations(
+    durations: Mapping[str, TranscriptLine], utterances: Iterable[Utterance]
+) -> None:
+    audio = DiskDict[Path]()
+    audio.update((u.recording, u.audio) for u in utterances if not u.command)
+    for name in (name for name in durations if name in audio):
         with suppress(AudioError, ValueError):  # Unreadable audio is listed later.
             info, stated = audio_info(audio[name]), parse_seconds(durations[name].text)
             if abs((seconds := info.samples / info.sample_rate) - stated) > _ROUNDING_SECONDS:

@@ -7,6 +7,8 @@ from typing import Any
 
 from nunatak.data.corpus import MODEL_LABELLED, Utterance
 from nunatak.errors import UserError
+from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import AudioFinder
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats import NEEDS_CONSENT, faulty
@@ -29,7 +31,7 @@ def recordings_beside(supervisions: Path) -> Path:
     return supervisions.with_name(supervisions.name.replace("supervisions", "recordings"))
 
 
-def records(path: Path, found: list[Utterance]) -> Iterator[tuple[str, Record]]:
+def records(path: Path, found: DiskList[Utterance]) -> Iterator[tuple[str, Record]]:
     """Yield each record with its file:line. A line that holds none is a fault in `found`."""
     for line, record in json_objects(path):
         if record is None:
@@ -39,7 +41,7 @@ def records(path: Path, found: list[Utterance]) -> Iterator[tuple[str, Record]]:
 
 
 @contextmanager
-def errors_as_faults(source: str, found: list[Utterance]) -> Iterator[None]:
+def errors_as_faults(source: str, found: DiskList[Utterance]) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -64,7 +66,7 @@ def from_supervision(supervision: Record, name: str, audio: Path, source: str) -
     )
 
 
-def _as_cuts(path: Path, found: list[Utterance]) -> Iterator[tuple[str, Record]]:
+def _as_cuts(path: Path, found: DiskList[Utterance]) -> Iterator[tuple[str, Record]]:
     """Join each supervision to its recording, as a cut that spans the whole recording."""
     beside = recordings_beside(path)
     if beside == path or not beside.is_file():
@@ -72,21 +74,20 @@ def _as_cuts(path: Path, found: list[Utterance]) -> Iterator[tuple[str, Record]]
             f"{path} holds supervisions. Put their recordings beside it, in a file of the same "
             "name with `recordings` for `supervisions`."
         )
-    recordings = {}
+    recordings, used = DiskDict[tuple[str, Record]](), DiskDict[None]()
     for source, record in records(beside, found):
         if (name := str(record.get("id"))) in recordings:
             found.append(faulty(source, "the id is also on an earlier line", name))
         else:
             recordings[name] = source, record
-    unused = dict(recordings)
     for source, record in records(path, found):
         if (name := str(record.get("recording_id"))) in recordings:
-            unused.pop(name, None)
+            used[name] = None
             yield source, {"recording": recordings[name][1], "supervisions": [record]}
         else:
             found.append(faulty(source, f"the recording {name} is not in {beside.name}"))
-    for name, (source, _) in unused.items():
-        found.append(faulty(source, "the recording has no supervision", name))
+    for name in (name for name in recordings if name not in used):
+        found.append(faulty(recordings[name][0], "the recording has no supervision", name))
 
 
 def _utterance(
@@ -116,8 +117,8 @@ def _utterance(
     )
 
 
-def read_lhotse(path: Path, kind: str, options: CorpusOptions) -> list[Utterance]:
-    found: list[Utterance] = []
+def read_lhotse(path: Path, kind: str, options: CorpusOptions) -> Iterator[Utterance]:
+    found = DiskList[Utterance]()
     for source, cut in records(path, found) if kind == "cuts" else _as_cuts(path, found):
         if "recording" not in cut:
             cause = "the cut is mixed, padded or without audio; use the plain cuts"
@@ -128,5 +129,5 @@ def read_lhotse(path: Path, kind: str, options: CorpusOptions) -> list[Utterance
             for supervision in cut["supervisions"]:
                 with errors_as_faults(source, found):
                     found.append(_utterance(cut, supervision, source, path.parent, options))
-    find = AudioFinder(path, [str(u.audio) for u in found if not (u.fault or u.command)])
-    return [u if u.fault or u.command else u._replace(audio=find(str(u.audio))) for u in found]
+    find = AudioFinder(path, DiskList(str(u.audio) for u in found if not (u.fault or u.command)))
+    return (u if u.fault or u.command else u._replace(audio=find(str(u.audio))) for u in found)

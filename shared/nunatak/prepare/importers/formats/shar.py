@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nunatak.data.corpus import Utterance
 from nunatak.data.shar import STORAGE, index_members
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.formats.lhotse import (
     Record,
     errors_as_faults,
@@ -29,7 +30,7 @@ def find_shards(files: Sequence[Path]) -> list[Path]:
     return [path for path in named if path.parent in folders]
 
 
-def read_shard(path: Path) -> list[Utterance]:
+def read_shard(path: Path) -> Sequence[Utterance]:
     """Each supervision is an utterance, whose `in_shar` says where its audio and features lie."""
     tars = {
         field: path.with_name(f"{field}{path.name[4:].partition('.jsonl')[0]}.tar")
@@ -37,7 +38,7 @@ def read_shard(path: Path) -> list[Utterance]:
     }
     places = {field: index_members(tar) for field, tar in tars.items() if tar.is_file()}
     tar = tars[next(iter(places), _FIELDS[0])]
-    found: list[Utterance] = []
+    found = DiskList[Utterance]()
     for source, cut in records(path, found):
         with errors_as_faults(source, found):
             own = {field: ids[cut["id"]] for field, ids in places.items() if cut["id"] in ids}

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,8 @@ from nunatak.audio.io import holds_audio
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import read_lines
+from nunatak.files.disk_dict import DiskDict
+from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.formats import faulty
 from nunatak.prepare.importers.splits import role_of_folder
 
@@ -33,12 +34,13 @@ def _transcript(paths: Sequence[Path]) -> str:
     return texts.pop()
 
 
-def read_sidecars(folder: Path, files: Sequence[Path]) -> list[Utterance]:
+def read_sidecars(folder: Path, files: Sequence[Path]) -> Sequence[Utterance]:
     """Pair each recording with its transcript. The list is empty if no recording has one."""
-    transcripts, others = defaultdict(list), []
+    transcripts, others = DiskDict[list[Path]](), DiskList[Path]()
     for path in files:
         if path.suffix.lower() in _TEXT_SUFFIXES:
-            transcripts[_key(path.with_suffix(""))].append(path)
+            key = _key(path.with_suffix(""))
+            transcripts[key] = [*transcripts.get(key, ()), path]
         else:
             others.append(path)
 
@@ -49,12 +51,12 @@ def read_sidecars(folder: Path, files: Sequence[Path]) -> list[Utterance]:
 
     if not any(beside(path) and holds_audio(path) for path in others):
         return []
-    found, paired = [], set()
+    found, paired = DiskList[Utterance](), DiskDict[None]()
     for path in filter(holds_audio, others):
         if not (texts := beside(path)):
             found.append(faulty(str(path), "the audio has no .txt or .lab beside it", path.stem))
             continue
-        paired.update(texts)
+        paired.update(dict.fromkeys(map(str, texts)))
         source, part = str(texts[0]), role_of_folder(path.parent.relative_to(folder))
         try:
             text = _transcript(texts)
@@ -62,7 +64,7 @@ def read_sidecars(folder: Path, files: Sequence[Path]) -> list[Utterance]:
             found.append(faulty(source, str(error).removeprefix(f"{source}: "), path.stem))
             continue
         found.append(Utterance(part=part, id="", audio=path, text=text, speaker="", source=source))
-    for path, *_ in transcripts.values():
-        if path not in paired and not _NO_TRANSCRIPTS.match(path.stem):
+    for path, *_ in transcripts.stream():
+        if str(path) not in paired and not _NO_TRANSCRIPTS.match(path.stem):
             found.append(faulty(str(path), "the transcript has no audio beside it", path.stem))
     return found

@@ -16,6 +16,7 @@ Cells = Mapping[str, str]  # A row's cells, by the role of their column.
 TIME_ROLES = ("start", "end", "duration")
 _MILLISECONDS = ("ms", "msec", "millis", "milliseconds")
 _SAMPLES = ("sample", "samples")
+_REMEMBERED_FILES = 20_000
 _ROUNDING_SECONDS = 0.5  # A stated duration may be rounded to whole seconds.
 
 
@@ -51,7 +52,7 @@ class SpanReader:
         self._comma_is_decimal = comma_is_decimal or any(
             re.fullmatch(r"0,\d+|\d+,(\d\d?|\d{4,})", time) for time in times
         )
-        self._info_of = functools.cache(audio_info)
+        self._info_of = functools.lru_cache(_REMEMBERED_FILES)(audio_info)
         self._last_starts: dict[str, float] = defaultdict(float)
         for row in rows:
             with suppress(ValueError):  # The fault is listed when its row is read.
