@@ -8,7 +8,7 @@
 #   speed    `large` at --max-duration 200 and 1000, against icefall if its checkout is given
 #   medium   the same for the `medium` Zipformer
 #   decode   tools/benchmark_decode.py on mini's model, with WER on speakers held out of tuning
-#   nodes    two ranks under real NCCL, which takes them for two hosts although they share a GPU
+#   nodes    two ranks on one GPU under real NCCL, with DDP and then sharded
 #   trial    each fast path's verdict and speed, and the kernels against torch's
 #   rnnt     `medium`'s step and greedy search with a transducer, against those with CTC
 #   input    data wait with stored and on-the-fly features, --max-duration auto, and a trace

@@ -36,7 +36,7 @@ nunatak train-lm --work-dir "$work" --lm-text "$text"
 decode() { nunatak decode --work-dir "$work" --test-sets test-clean "$@"; }
 neural=(--neural-lm "$work/exp-lm/best-valid-error.pt")
 decode
-decode --method ctc-beam-search --beam-size 32
+for beam in 32 256; do decode --method ctc-beam-search --beam-size "$beam"; done
 decode --beam-size 32 "${neural[@]}"
 decode --beam-size 32 "${neural[@]}" --neural-lm-fusion true
 
