@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -68,11 +68,7 @@ def read_corpus(corpus: Path, options: CorpusOptions) -> Sequence[Utterance]:
         labelled = DiskList(u for u in labelled if u.text is not None)
     is_read = labelled or (found and not any(tables.values()))
     parts = {} if is_read else _choose_tables(corpus, tables)
-    listed = {path: read_listing(path, options, below) for path in parts}
-    _refuse_overlapping_tables(
-        corpus, {path: listed[path] for path, part in parts.items() if not part}
-    )
-    rows = (u._replace(part=u.part or part) for path, part in parts.items() for u in listed[path])
+    rows = _rows_of_tables(corpus, parts, options, below)
     everything = DiskList(chain(found, labelled, _parts_by_folder(DiskList(rows), below)))
     unread = [path for path in tables if path not in parts]
     _check_unread(corpus, unread, everything, options, below)
@@ -102,13 +98,17 @@ def _parts_by_folder(utterances: Sequence[Utterance], files: CorpusFiles) -> Seq
     return DiskList(u._replace(part=role) for role, u in zip(roles, utterances, strict=True))
 
 
-def _refuse_overlapping_tables(corpus: Path, tables: Mapping[Path, Sequence[Utterance]]) -> None:
+def _rows_of_tables(
+    corpus: Path, parts: Mapping[Path, str], options: CorpusOptions, files: CorpusFiles
+) -> Iterator[Utterance]:
     """Tables without a split in their names make one corpus only if each has audio of its own."""
-    owners = DiskDict[Path]()
-    for path, utterances in tables.items() if len(tables) > 1 else ():
-        for utterance in utterances:
-            if not utterance.fault and owners.setdefault(str(utterance.audio), path) != path:
-                raise _several_lists(corpus, [owners[str(utterance.audio)], path])
+    owners, may_overlap = DiskDict[Path](), sum(not part for part in parts.values()) > 1
+    for path, part in parts.items():
+        for u in read_listing(path, options, files):
+            is_checked = may_overlap and not (part or u.fault)
+            if is_checked and (owner := owners.setdefault(str(u.audio), path)) != path:
+                raise _several_lists(corpus, [owner, path])
+            yield u._replace(part=u.part or part)
 
 
 def _several_lists(corpus: Path, paths: Sequence[Path]) -> UserError:

@@ -9,7 +9,6 @@ from typing import Any
 from nunatak.data.corpus import Utterance
 from nunatak.errors import UserError
 from nunatak.files import MAX_LINE_CHARACTERS, read_lines
-from nunatak.files.disk_list import DiskList
 from nunatak.prepare.importers.audio_paths import CorpusFiles
 from nunatak.prepare.importers.config import CorpusOptions
 from nunatak.prepare.importers.formats.columns import Row, choose_columns, to_utterances
@@ -61,11 +60,11 @@ def is_transcript(record: dict[str, Any]) -> bool:
 
 
 def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> Iterator[Utterance]:
-    objects = DiskList(json_objects(path))
-    names = list(dict.fromkeys(name for _, record in objects for name in record or ()))
+    names = list(dict.fromkeys(name for _, record in json_objects(path) for name in record or ()))
+    place = f"{path}:{next((line for line, _ in json_objects(path)), 1)}"
     if not names:
-        raise UserError(f"{path}:{objects[0][0] if objects else 1}: {NOT_JSON}.")
-    columns = choose_columns(names, f"{path}:{objects[0][0]}", options)
+        raise UserError(f"{place}: {NOT_JSON}.")
+    columns = choose_columns(names, place, options)
 
     def row(line: int, record: dict[str, Any] | None) -> Row:
         if record is None:
@@ -83,7 +82,7 @@ def read_json_lines(path: Path, options: CorpusOptions, files: CorpusFiles) -> I
                 return Row(line=line, cells={}, fault=f"{name} is neither text nor a number")
         return Row(line=line, cells=cells)
 
-    rows = (row(line, record) for line, record in objects)
+    rows = (row(line, record) for line, record in json_objects(path))
     return to_utterances(path, rows, columns, files, comma_is_decimal=False)
 
 

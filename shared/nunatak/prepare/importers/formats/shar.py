@@ -44,7 +44,7 @@ def read_shard(path: Path) -> Sequence[Utterance]:
             own = {field: ids[cut["id"]] for field, ids in places.items() if cut["id"] in ids}
             if not own:
                 raise ValueError(f"the cut is not in {tar}")
-            found += list(_utterances(cut, _stored(cut, own), tar, source))
+            found.extend(list(_utterances(cut, _stored(cut, own), tar, source)))  # all or none
     return found
 
 
