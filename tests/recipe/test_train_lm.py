@@ -106,7 +106,7 @@ def test_text_as_people_save_it_loses_only_held_out_and_unwritable_lines(work):
     assert stored.pop("SUGAR SUGAR SUGAR") == 1
     assert "".join(stored.elements()).replace(" ", "").count("O") == 600 and stored.total() > 1
     log = (work / "exp-lm/log/log-train-rank-0.txt").read_text()
-    assert "Of 19 lines, 16 are left out as dev or test sentences, and 1 for characters" in log
+    assert "Left out of 19 lines: 16 as dev or test sentences, and 1 for characters" in log
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,16 @@ def test_a_run_that_ends_on_an_exploded_but_finite_loss_fails(work):
     assert train_here(work, *flags, 20, *advised(error)) == 0
 
 
+@pytest.mark.parametrize(
+    ("easy_steps", "loss", "expected"), [(1, 2, False), (1, 50, True), (30, 2, True)]
+)
+def test_an_easy_first_batch_makes_no_ordinary_loss_an_explosion(easy_steps, loss, expected):
+    health = Health()
+    for step in range(1, 101):
+        health.add(step, 0.02 if step <= easy_steps else loss)
+    assert health.has_exploded(100) == expected
+
+
 def test_one_bad_batch_at_the_end_is_no_explosion():
     health = Health()
     for step in range(1, 130):

@@ -138,6 +138,21 @@ def test_a_narrow_beam_s_lattice_holds_the_true_n_best_list(tmp_path, setup):
             assert (h.score, h.am_score, h.lm_score) == pytest.approx(expected[h.text], abs=1e-4)
 
 
+def test_recombination_keeps_the_best_segmentation_of_unspaced_words(tmp_path):
+    tokenizer, lm = make("unspaced words", tmp_path)
+    logits = torch.full((48, 6), -1000.0)
+    logits[:, 0] = 0
+    logits[3::8, 0], logits[3::8, 3:] = -1000, torch.randn(6, 3, generator=torch.manual_seed(0))
+    log_probs = logits.log_softmax(dim=-1)
+    expected = max(
+        log_probs[3::8][range(6), tokens].sum().item() + 0.5 * oracle(lm).score(units)
+        for tokens in itertools.product([3, 4, 5], repeat=6)
+        for units in readings(tokens, tokenizer, lm, "unspaced words")
+    )
+    (found,) = BeamSearch(tokenizer, beam_size=64, lm=lm).search_one(log_probs.numpy())
+    assert found.score == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_half_spoken_hotword_is_not_recombined_with_a_prefix_that_leads():
     tokenizer = CharTokenizer.train(["ABCDEX"])
     frames = [i for token in tokenizer.encode("XBCDE") for i in (token, *[0] * 9)]

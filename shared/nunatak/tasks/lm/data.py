@@ -129,9 +129,9 @@ class LmData:
     def report(self, exp_dir: Path) -> None:
         tally = self._train.tally
         logger.info(
-            f"{self.summary()}. Of {tally['lines']:,} lines, {tally['held_out']:,} are left out "
+            f"{self.summary()}. Left out of {tally['lines']:,} lines: {tally['held_out']:,} "
             f"as dev or test sentences, and {tally['unknown']:,} for characters that the tokens "
-            f"lack. {tally['split']:,} long ones are split."
+            f"lack. Split for length: {tally['split']:,}."
         )
         if not self.valid_names:
             logger.warning("There is no dev text, so there will be no perplexity or best model.")

@@ -20,6 +20,7 @@ MOST_BAD_SHARE = 0.2  # Above this fraction of non-finite steps, `Health.bad_sco
 _SMOOTHING = 0.1  # The mean loss is an exponential moving average over about ten steps.
 _SPIKE_RISE, _DIVERGED_RISE = 2, 10  # multiples of the lowest mean loss so far
 _LOSS_NOISE = 0.5  # In nats per token. Near a loss of zero, a ratio alone means nothing.
+_HOPELESS_LOSS = 12  # nats per token: worse than guessing among 100,000 tokens
 _WHERE = "(for run.sh, after `--`)"
 _USUAL_LR_FACTOR = 5  # icefall's, for the Noam schedule
 # Diverging weights give some ordinary losses between the spikes, so those count only after a while.
@@ -73,7 +74,9 @@ class Health:
 
     def has_exploded(self, step: int) -> bool:
         """Whether the loss is far too high, for longer than one bad batch explains."""
-        return self._is_mean_high and step - self.sound_step > _PROBATION_STEPS
+        # Where no run of normal steps confirms the lowest loss, it may be one easy first batch's.
+        is_sure = self.sound_step >= _PROBATION_STEPS or (self.mean_loss or 0) > _HOPELESS_LOSS
+        return is_sure and self._is_mean_high and step - self.sound_step > _PROBATION_STEPS
 
     def rebase(self) -> None:
         """Reset the baseline loss, which new settings may legitimately raise."""
