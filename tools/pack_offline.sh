@@ -15,7 +15,9 @@ set -euo pipefail
 # shellcheck source=shared/common.sh
 . "$(dirname "$0")/../shared/common.sh"
 
-PINNED='^(lhotse|lilcom|soundfile|kaldi[a-z-]*|espeakng-loader|inflect)=='
+# Every other package of requirements.txt goes into .pack/wheels.
+ON_MACHINE='torch|numpy|scipy|sentencepiece|tensorboard|matplotlib|onnx|onnxruntime'
+ON_MACHINE+='|tokenizers|huggingface-hub|safetensors'
 THEIR_NEEDS=(audioread cytoolz intervaltree cffi pycparser more-itertools typeguard)
 
 case ${1:-} in -h | --help) sed -n '2,/^set/s/^# \{0,1\}//p' "$0" && exit ;; esac
@@ -30,7 +32,8 @@ download() {
 }
 
 rm -rf "$pack"/{wheels,av,numba,speech,icefall}
-mapfile -t wanted < <(grep -hE "$PINNED" "$NUNATAK_ROOT"/requirements*.txt)
+mapfile -t wanted < <(grep -oE '^[a-z0-9-]+==[^ ]+' "$NUNATAK_ROOT/requirements.txt" |
+  grep -vE "^($ON_MACHINE|av|numba)==")
 download "$pack/wheels" "${wanted[@]}" "${THEIR_NEEDS[@]}"
 download "$pack/av" "$(grep '^av==' "$NUNATAK_ROOT/requirements.txt")"
 download "$pack/numba" "$(grep '^numba==' "$NUNATAK_ROOT/requirements.txt")" 'llvmlite==0.50.*'
