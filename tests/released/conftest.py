@@ -105,3 +105,9 @@ def stored_2(unpacked_2, expected_2, tmp_path, monkeypatch, private_cache):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("NUNATAK_ROOT", str(ROOT))
     return folder
+
+
+@pytest.fixture
+def released_pruning(monkeypatch):
+    """The releases did not recombine prefixes, which changes the texts of such random models."""
+    monkeypatch.setattr("nunatak.decoding.ctc.prefix_beam.RECOMBINATION_FRAMES", 0)

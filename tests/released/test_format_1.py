@@ -42,7 +42,7 @@ def test_a_checkpoint_gives_the_same_output(name, expected, expected_outputs):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "tts"])
-def test_the_recognizer_gives_the_same_texts(name, expected):
+def test_the_recognizer_gives_the_same_texts(name, expected, released_pruning):
     assert measures.best_texts(checkpoint_of(name, expected)) == expected["texts"][name]
 
 

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stored_2")]
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name != "tts"])
-def test_a_checkpoint_gives_the_recorded_transcripts(name, expected_2):
+def test_a_checkpoint_gives_the_recorded_transcripts(name, expected_2, released_pruning):
     recorded = expected_2["runs"][name]
     assert format_2.transcripts(name, recorded["checkpoint"]) == recorded["transcripts"]
 

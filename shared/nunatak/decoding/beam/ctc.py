@@ -30,8 +30,6 @@ from nunatak.decoding.beam.lattice import Lattice
 from nunatak.decoding.beam.recombination import LOSER, drop_losers, find_winners
 from nunatak.decoding.beam.scorers import Scorers, bonus_ceiling
 
-_RECOMBINATION_FRAMES = 8  # Recombining more often costs more than it saves.
-
 
 class Emissions(NamedTuple):
     """One utterance's log-probabilities: all of them, or the few that a GPU has kept."""
@@ -69,6 +67,7 @@ class Pruning(NamedTuple):
     tokens_per_frame: int
     token_beam: float  # nats below the frame's best output
     score_beam: float  # nats below the best prefix
+    recombination_frames: int  # between recombinations, or 0 for none
 
 
 # The next frame; the sizes of the beam, the traceback and the losers; the skipped blanks' score.
@@ -139,10 +138,10 @@ def _search(
     skipped: float,
 ) -> _Position:
     """Go on to the last frame, or to the first that gives a neural LM a token to read."""
-    follows_blank, links_before = False, link_count
+    follows_blank, links_before, recombine_at = False, link_count, first_frame
     for frame in range(first_frame, len(emissions.blanks)):
-        # No two prefixes share a neural LM's state.
-        if frame % _RECOMBINATION_FRAMES == 0 and size > 1 and not len(scorers.neural):
+        if frame == recombine_at and pruning.recombination_frames:
+            recombine_at += pruning.recombination_frames
             beam, losers = memory.beam[:size], memory.losers[loser_count:]
             find_winners(beam, memory.by_hash, memory.winners)
             lost = drop_losers(beam, memory.winners, losers, frame)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS_PER_FRAME, MAX_WEIGHT = 128, 100
 LM_SWING = 12.0  # nats that an n-gram LM may yet give one prefix over another
+RECOMBINATION_FRAMES = 8  # Recombining more often costs more than it saves.
 _TASKS_PER_THREAD = 8
 _PATHS_PER_TEXT = 4  # Many paths can spell one text, so an n-best list stops looking at some point.
 
@@ -70,7 +71,10 @@ class BeamSearch:
         wants_best = nbest == 1 and not hotwords and not neural
         margin = token_beam + abs(length_bonus) + (LM_SWING * lm_scale if lm else 0)
         score_beam = margin if wants_best else math.inf
-        self._pruning = ctc.Pruning(beam_size, tokens_per_frame, float(token_beam), score_beam)
+        period = 0 if neural else RECOMBINATION_FRAMES  # No two prefixes share such an LM's state.
+        self._pruning = ctc.Pruning(
+            beam_size, tokens_per_frame, float(token_beam), score_beam, period
+        )
         self._blank, self._neural = tokenizer.blank_id, neural
         self._scorers = scorers.make_scorers(lm, hotwords, lm_scale, length_bonus, size)
         self._tokens = np.arange(size, dtype=np.int32)
