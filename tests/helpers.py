@@ -1,5 +1,6 @@
 """Running the product as a user does, and small corpora to run it on."""
 
+import gzip
 import os
 import socket
 import subprocess
@@ -82,6 +83,11 @@ def train_flags(work, *flags):
 
 def train_command(work, *flags):
     return [sys.executable, RECIPE / "train.py", *train_flags(work, *flags)]
+
+
+def keep_one_dev_cut(work):
+    (dev,) = work.glob("data/fbank/*_cuts_[dv]*.jsonl.gz")  # dev or valid
+    dev.write_bytes(gzip.compress(gzip.decompress(dev.read_bytes()).splitlines()[0]))
 
 
 def decode_command(work, *flags):

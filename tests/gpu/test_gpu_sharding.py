@@ -1,12 +1,11 @@
 """--shard-model on two simulated cards. `tools/gpu_checks.sh nodes` runs it under NCCL."""
 
-import gzip
 import shutil
 import sys
 
 import pytest
 
-from helpers import NUNATAK, run, same_weights, train_command
+from helpers import NUNATAK, keep_one_dev_cut, run, same_weights, train_command
 from nunatak.files import read_records
 from support.lm_training import write_text
 from support.tts_helpers import MICRO_TTS, TTS_RECIPE
@@ -20,8 +19,7 @@ PLAIN += ["--overlap-copies", "false"]
 
 
 def assert_follows_ddp(work, command):
-    (dev,) = work.glob("data/fbank/*_cuts_[dv]*.jsonl.gz")
-    dev.write_bytes(gzip.compress(gzip.decompress(dev.read_bytes()).splitlines()[0]))
+    keep_one_dev_cut(work)
     run(*command, *SHORT, *PLAIN, "--exp-dir", work / "ddp")
     output = run(*command, *SHORT, "--shard-model", "true", "--exp-dir", work / "sharded")
     assert "on cuda" in output and "sharded over 2 ranks" in output

@@ -1,6 +1,5 @@
 """--shard-model, on gloo with real processes."""
 
-import gzip
 import re
 import shutil
 import signal
@@ -14,6 +13,7 @@ from helpers import (
     decode_here,
     finish,
     free_port,
+    keep_one_dev_cut,
     last_checkpoint,
     run,
     same_weights,
@@ -102,8 +102,7 @@ def test_whisper_is_validated_first_and_tuned_as_under_ddp(work, tmp_path, lora)
 
 @pytest.mark.slow
 def test_training_goes_on_after_a_validation_in_which_a_rank_had_no_batch(work):
-    dev = work / "data/fbank/librispeech_cuts_dev-clean-2.jsonl.gz"
-    dev.write_bytes(gzip.compress(gzip.decompress(dev.read_bytes()).splitlines()[0]))
+    keep_one_dev_cut(work)
     flags = [*SHORT, "--valid-interval", 1, "--num-encoder-layers", 3, "--dist-timeout", 10]
     train(work, "ddp", *flags)
     train(work, "sharded", *flags, *SHARDED)

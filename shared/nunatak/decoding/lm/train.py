@@ -54,11 +54,16 @@ class _Text:
 class _Block:
     """The distinct n-grams that follow a range of histories, sorted by history."""
 
+    first: int  # number of its first n-gram
     histories: slice  # among the (n-1)-grams
     places: Integers  # position of an occurrence
     counts: Integers  # occurrences
     prefixes: Integers  # index of its prefix within `histories`
     suffixes: Integers  # index of its suffix among the (n-1)-grams
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first, self.first + len(self.counts))
 
 
 class _Order:
@@ -135,7 +140,7 @@ def _count(text: _Text, orders: list[_Order]) -> None:
                 next_numbers[places] = order.size + found
             places = places[rows].astype(np.int32)
             ends = numbers[places] - first, numbers[places + 1]
-            order.add(_Block(slice(first, end), places, counts.astype(np.int32), *ends))
+            order.add(_Block(order.size, slice(first, end), places, counts.astype(np.int32), *ends))
         numbers = next_numbers
 
 
@@ -150,18 +155,15 @@ def _unigrams(text: _Text) -> _Block:
     singletons = sum(text.vocabulary[i] not in _NOT_WORDS for i in np.flatnonzero(counts == 1))
     counts[-1] = max(singletons, 1)
     counts[_START_ID] = 0  # <s> is never predicted.
-    return _Block(slice(0, 1), places, counts, no_history, no_history)
+    return _Block(0, slice(0, 1), places, counts, no_history, no_history)
 
 
 def _block_edges(histories: _Order) -> list[int]:
     """Divide the n-grams into ranges that occur about `_BLOCK` times. <s> is one of them."""
-    edges, first = {0, min(1, histories.size), histories.size}, 0
+    edges = {0, min(1, histories.size)}
     for block in histories:
-        edges.update(
-            (first + np.flatnonzero(np.diff(block.counts.cumsum() // _BLOCK)) + 1).tolist()
-        )
-        first += len(block.counts)
-        edges.add(first)
+        starts = block.first + 1 + np.flatnonzero(np.diff(block.counts.cumsum() // _BLOCK))
+        edges.update([*starts.tolist(), block.rows.stop])
     return sorted(edges)
 
 
@@ -169,11 +171,11 @@ def _estimate(orders: list[_Order]) -> Iterator[tuple[_Block, Floats]]:
     """Yield the first order's blocks, with each n-gram's probability given its history."""
     # Below the top order, an n-gram counts once for each distinct word that precedes it.
     # Nothing precedes <unk> or an n-gram that begins with <s>, so those keep their counts.
-    contexts, first = np.zeros(orders[0].size, np.int32), 0
+    contexts = np.zeros(orders[0].size, np.int32)
     for longer in orders[1] if len(orders) > 1 else ():
         np.add.at(contexts, longer.suffixes, np.int32(1))
     for block in orders[0]:
-        own, first = contexts[first : first + len(block.counts)], first + len(block.counts)
+        own = contexts[block.rows]
         counts = np.where(own > 0, own, block.counts).astype(np.float64)
         totals = np.bincount(block.prefixes, weights=counts)
         yield block, (counts - orders[0].discount) / totals[block.prefixes]
@@ -216,10 +218,9 @@ def _section(orders: list[_Order]) -> Iterator[tuple[Integers, Floats, Floats]]:
         for block, probs in _estimate(orders):
             yield block.places, probs, np.full(len(probs), np.nan)
         return
-    places, probs, first = np.empty(orders[0].size, np.int32), np.empty(orders[0].size), 0
+    places, probs = np.empty(orders[0].size, np.int32), np.empty(orders[0].size)
     for block, own in _estimate(orders):
-        rows, first = slice(first, first + len(own)), first + len(own)
-        places[rows], probs[rows] = block.places, own
+        places[block.rows], probs[block.rows] = block.places, own
     for longer, longer_probs in _estimate(orders[1:]):
         rows = longer.histories
         yield places[rows], probs[rows], _backoffs(probs, longer, longer_probs)
